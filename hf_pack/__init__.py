@@ -1,0 +1,43 @@
+"""Exact sequence packing for the Hugging Face Trainer.
+
+Names load on first use, so that `import hf_pack` and `hf-pack --help` do not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from hf_pack.arguments import PackingArguments as PackingArguments
+    from hf_pack.collator import DataCollatorForPacking as DataCollatorForPacking
+    from hf_pack.data.files import load_examples as load_examples
+    from hf_pack.memory.fit import estimate_fit as estimate_fit
+    from hf_pack.modeling.features import encode_pack as encode_pack
+    from hf_pack.modeling.forward import verify_packing as verify_packing
+    from hf_pack.planning.binpack import plan_packs as plan_packs
+    from hf_pack.planning.profile import profile_packing as profile_packing
+    from hf_pack.trainer import PackingTrainer as PackingTrainer
+
+_HOMES = {
+    "DataCollatorForPacking": "collator",
+    "PackingArguments": "arguments",
+    "PackingTrainer": "trainer",
+    "encode_pack": "modeling.features",
+    "estimate_fit": "memory.fit",
+    "load_examples": "data.files",
+    "plan_packs": "planning.binpack",
+    "profile_packing": "planning.profile",
+    "verify_packing": "modeling.forward",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hf_pack' has no attribute {name!r}")
+    return getattr(import_module(f"hf_pack.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})
