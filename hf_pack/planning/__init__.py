@@ -1,0 +1,1 @@
+"""Which examples go together. Works on lengths and knows no model."""

@@ -1,0 +1,100 @@
+"""What each packing ratio would cost, measured on all the lengths rather than on a sample."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hf_pack.planning.binpack import Planner, checked_lengths
+
+MEGABATCH = 50  # batches that `group_by_length` sorts together
+
+
+@dataclass(frozen=True)
+class Candidate:
+    packing_ratio: float  # examples per row
+    padding: float  # unused share of the rows
+    waste: float  # share of the tokens that do not fit in that many rows
+    overflow: float  # share of the batches that need an extra pass if this ratio is given as a number
+
+
+@dataclass(frozen=True)
+class PackingProfile:
+    """The highest ratio without waste, and the alternatives. All shares are fractions."""
+
+    packing_ratio: float
+    padding: float
+    waste: float
+    candidates: tuple[Candidate, ...]
+    unpacked_padding: float  # random batches, padded to their longest example
+    grouped_padding: float  # the same under `group_by_length`
+    examples: int
+    tokens: int
+    batches: int
+    max_length: int
+    batch_size: int
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.examples:,} examples, {self.tokens:,} tokens; batches of {self.batch_size} x {self.max_length:,}",
+            f"{'':16}{'ratio':>8}{'padding':>9}{'waste':>8}{'overflow':>10}",
+            f"{'no packing':16}{1:8.2f}{self.unpacked_padding:9.1%}",
+            f"{'length grouping':16}{1:8.2f}{self.grouped_padding:9.1%}",
+        ]
+        for row in self.candidates:
+            name = "packed (auto)" if row.packing_ratio == self.packing_ratio else "packed"
+            lines.append(f"{name:16}{row.packing_ratio:8.2f}{row.padding:9.1%}{row.waste:8.1%}{row.overflow:10.1%}")
+        return "\n".join(lines)
+
+
+def profile_packing(lengths: ArrayLike, *, max_length: int, batch_size: int = 1) -> PackingProfile:
+    """Profiles batches of `batch_size` rows of `max_length` tokens. Longer examples count as truncated.
+
+    The result is the same in every process, and no global random state is used.
+    """
+    for name, value in (("max_length", max_length), ("batch_size", batch_size)):
+        checked_lengths([], value, name)
+    kept = np.minimum(checked_lengths(lengths, None, ""), max_length)
+    if not len(kept):
+        raise ValueError("There are no lengths to profile. Pass the token count of at least one example.")
+    capacity, tokens = max_length * batch_size, int(kept.sum())
+    held = np.cumsum(np.sort(Planner(kept, capacity).fills())[::-1])  # tokens in the n fullest batches
+    shuffled = np.random.default_rng(0).permutation(kept)
+
+    def candidate(batches: int) -> Candidate:
+        ratio, fitted = len(kept) / (batches * batch_size), int(held[min(batches, len(held)) - 1])
+        drawn = np.add.reduceat(shuffled, np.arange(0, len(kept), max(1, round(ratio * batch_size))))
+        return Candidate(
+            ratio, 1 - fitted / (batches * capacity), 1 - fitted / tokens, float((drawn > capacity).mean())
+        )
+
+    best = candidate(len(held))
+    top = max(best.packing_ratio, 1.0)
+    ratios = np.concatenate([np.linspace(1, top, 6)[:-1], top * np.array([1.05, 1.25, 1.5])])
+    counts = {int(np.ceil(len(kept) / (ratio * batch_size))) for ratio in ratios} | {len(held)}
+    return PackingProfile(
+        best.packing_ratio,
+        best.padding,
+        best.waste,
+        tuple(candidate(count) for count in sorted(counts, reverse=True)),
+        unpacked_padding=padded_share(shuffled, batch_size),
+        grouped_padding=padded_share(_grouped(shuffled, batch_size), batch_size),
+        examples=len(kept),
+        tokens=tokens,
+        batches=len(held),
+        max_length=max_length,
+        batch_size=batch_size,
+    )
+
+
+def padded_share(lengths: np.ndarray, batch_size: int) -> float:
+    """The share of padding when consecutive examples are padded to the longest of their batch."""
+    starts = np.arange(0, len(lengths), batch_size)
+    sizes = np.diff(starts, append=len(lengths))
+    return 1 - int(lengths.sum()) / int((np.maximum.reduceat(lengths, starts) * sizes).sum())
+
+
+def _grouped(lengths: np.ndarray, batch_size: int) -> np.ndarray:
+    size = batch_size * max(1, min(len(lengths) // (4 * batch_size), MEGABATCH))
+    whole = len(lengths) // size * size
+    return np.concatenate([np.sort(lengths[:whole].reshape(-1, size)).ravel(), np.sort(lengths[whole:])])
