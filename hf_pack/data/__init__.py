@@ -1,0 +1,1 @@
+"""Users' files and records, turned into checked examples."""

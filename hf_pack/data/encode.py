@@ -1,0 +1,182 @@
+"""Raw records to token ids and labels, a batch at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hf_pack.data.chat import Chat, Span, read_messages, read_tools
+from hf_pack.data.labels import encode_class, encode_label
+from hf_pack.data.parse import PART_SUFFIX
+from hf_pack.data.shapes import Columns, normal_name
+from hf_pack.data.spans import SpanTokenizer
+from hf_pack.example import IGNORE, Task, Traits
+
+Record = Mapping[str, Any]
+Encoded = dict[str, list[Any]]
+
+
+class _Rendered(NamedTuple):
+    text: str
+    targets: list[Span]
+    templated: bool  # the chat template wrote the special tokens
+
+
+class Encoder:
+    """Picklable, and hashed by `datasets` to find its cached output."""
+
+    def __init__(
+        self, tokenizer: Any, traits: Traits, columns: Columns, completion_only: bool = True, pair_format: str = "auto"
+    ) -> None:
+        self.tokenizer, self.traits, self.columns, self.completion_only = tokenizer, traits, columns, completion_only
+        if pair_format == "auto":  # a column called "prompt" is taken to be formatted already
+            plain = normal_name(columns.prompt or "") == "prompt" or not getattr(tokenizer, "chat_template", None)
+            pair_format = "plain" if plain else "chat"
+        self.pair_format = pair_format
+
+    def describe(self) -> str:
+        columns = self.columns
+        if self.traits.task is not Task.CAUSAL or columns.text:
+            return ", ".join(columns.names())
+        how = "chat template" if columns.messages or self.pair_format == "chat" else "joined"
+        return f"{', '.join(columns.names())}; {how}; loss on {'replies' if self.completion_only else 'all tokens'}"
+
+    def __call__(self, batch: Mapping[str, list[Any]], indices: Sequence[int]) -> Encoded:
+        records = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+        def each(read: Callable[[Record], Any]) -> list[Any]:
+            values = []
+            for index, record in zip(indices, records, strict=True):
+                try:
+                    values.append(read(record))
+                except ValueError as error:
+                    raise ValueError(f"Example {index}: {error}") from None
+            return values
+
+        encode = {Task.CAUSAL: self._causal, Task.SEQ2SEQ: self._seq2seq, Task.TOKENS: self._tagged}
+        return encode.get(self.traits.task, self._texts)(each)
+
+    def _causal(self, each: Callable[..., list[Any]]) -> Encoded:
+        if self.columns.text:
+            texts = each(lambda record: _text(record, self.columns.text))
+            encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            opening = self._opening()
+            return {"input_ids": [self._framed(ids, opening)[0] for ids in encoded]}
+        chats: list[Chat] = []  # built on first need: plain pairs need no template
+        rendered = each(lambda record: self._render(record, chats))
+        texts, spans, templated = zip(*rendered, strict=True)
+        result: Encoded = {"input_ids": [], "labels": []}
+        opening = self._opening()
+        for (ids, supervised), whole in zip(
+            SpanTokenizer(self.tokenizer)(texts, spans, templated), templated, strict=True
+        ):
+            if not whole:
+                ids, before, after = self._framed(ids, opening)
+                supervised = np.r_[np.zeros(before, dtype=bool), supervised, np.ones(after, dtype=bool)]
+            result["input_ids"].append(ids)
+            result["labels"].append(np.where(supervised, ids, IGNORE).tolist() if self.completion_only else ids)
+        return result
+
+    def _render(self, record: Record, chats: list[Chat]) -> _Rendered:
+        columns = self.columns
+        system = record.get(columns.system or "")
+        asked = record.get(columns.messages or columns.prompt or "")
+        if columns.messages:
+            messages, first_target = read_messages(asked), 0
+        else:
+            answer = record.get(columns.completion or "")
+            if not isinstance(asked, list) and self.pair_format == "plain":
+                prompt = "\n\n".join(filter(None, [system, self._prompt(record)]))
+                prompt += "" if normal_name(columns.prompt or "") == "prompt" or prompt[-1:].isspace() else "\n"
+                text = prompt + _text(record, columns.completion)
+                return _Rendered(text, [(len(prompt), len(text))], templated=False)
+            messages = read_messages(asked) if isinstance(asked, list) else [_turn("user", self._prompt(record))]
+            first_target = len(messages)
+            plain_answer = not isinstance(answer, list)
+            messages += (
+                [_turn("assistant", _text(record, columns.completion))] if plain_answer else read_messages(answer)
+            )
+        if system and messages[0]["role"] != "system":
+            messages, first_target = [_turn("system", system), *messages], first_target + 1
+        if not chats:
+            chats.append(Chat(self.tokenizer))
+        tools = read_tools(record.get(columns.tools or ""))
+        return _Rendered(*chats[0].render(messages, tools, first_target), templated=True)
+
+    def _prompt(self, record: Record) -> str:
+        context = record.get(self.columns.context or "")
+        return _text(record, self.columns.prompt) + (f"\n\n{context}" if context else "")
+
+    def _opening(self) -> list[int]:
+        """The special tokens that the tokenizer puts before a text."""
+        plain, framed = (self.tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+        return framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
+
+    def _framed(self, ids: list[int], opening: list[int]) -> tuple[list[int], int, int]:
+        """`ids` with BOS and EOS once each, and how many tokens that added at either end."""
+        eos = self.tokenizer.eos_token_id
+        before = [] if ids[: len(opening)] == opening else opening
+        after = [] if eos is None or ids[-1:] == [eos] else [eos]
+        return before + ids + after, len(before), len(after)
+
+    def _seq2seq(self, each: Callable[..., list[Any]]) -> Encoded:
+        result = {"input_ids": self.tokenizer(each(self._prompt), verbose=False)["input_ids"]}
+        if self.columns.completion:
+            targets = each(lambda record: _text(record, self.columns.completion))
+            result["labels"] = self.tokenizer(text_target=targets, verbose=False)["input_ids"]
+        return result
+
+    def _texts(self, each: Callable[..., list[Any]]) -> Encoded:
+        columns, result = self.columns, {}
+        names = (columns.text or "").split(",")
+        if len(names) > 1 and self.traits.task is not Task.CUSTOM:
+            raise ValueError(f"text_column names {names}, but this model reads one text. Use text_pair_column.")
+        for name in names:
+            texts = [each(lambda record, at=at: _text(record, at)) for at in (name, columns.text_pair) if at]
+            encoded = self.tokenizer(*texts, verbose=False)
+            result["input_ids" if len(names) == 1 else name + PART_SUFFIX] = encoded["input_ids"]
+            if columns.text_pair and "token_type_ids" in encoded and len(names) == 1:
+                result["token_type_ids"] = encoded["token_type_ids"]
+        if columns.label:
+            result["labels"] = each(lambda record: encode_label(record.get(columns.label), self.traits))
+        return result
+
+    def _tagged(self, each: Callable[..., list[Any]]) -> Encoded:
+        """A word's tag goes on its first token."""
+
+        def words_and_tags(record: Record) -> tuple[list[str], list[int]]:
+            words, tags = record.get(self.columns.text or ""), record.get(self.columns.label or "")
+            if not isinstance(words, list) or not words or (self.columns.label and len(tags or ()) != len(words)):
+                raise ValueError("token classification needs a non-empty list of words and one tag per word.")
+            return words, [encode_class(tag, self.traits) for tag in tags or ()]
+
+        words, tags = zip(*each(words_and_tags), strict=True)
+        encoded = self.tokenizer(list(words), is_split_into_words=True, verbose=False)
+        result: Encoded = {"input_ids": encoded["input_ids"]}
+        if self.columns.label:
+            result["labels"] = [
+                [
+                    IGNORE if word is None or word == before else own[word]
+                    for before, word in _with_previous(encoded, row)
+                ]
+                for row, own in enumerate(tags)
+            ]
+        return result
+
+
+def _with_previous(encoded: Any, row: int) -> Any:
+    words = encoded.word_ids(row)
+    return zip([None, *words], words, strict=False)
+
+
+def _turn(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
+
+
+def _text(record: Record, column: str | None) -> str:
+    value = record.get(column or "")
+    if isinstance(value, list | dict | bytes):
+        raise ValueError(f"{column!r} holds a {type(value).__name__}, but text is needed. Name another column.")
+    if value is None or not str(value).strip():
+        raise ValueError(f"{column!r} is empty. Fill it in, or remove the example.")
+    return str(value)

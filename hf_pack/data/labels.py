@@ -1,0 +1,42 @@
+"""Labels as users write them (names, lists of names, numbers) turned into what a classifier takes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from hf_pack.example import Task, Traits
+
+
+def label_names(values: Iterable[Any]) -> list[str]:
+    """The distinct names among labels or lists of labels, sorted. Empty if the labels are numbers."""
+    names: set[Any] = set()
+    for value in values:
+        names.update(value if isinstance(value, list) else [value])
+    return sorted(name for name in names if isinstance(name, str))
+
+
+def encode_label(value: Any, traits: Traits) -> Any:
+    """One example's label: a class index, a score, or a vector with one entry per output."""
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise ValueError("it has no label. Give it one, or remove it.")
+    if isinstance(value, list):
+        if value and not any(isinstance(item, str) for item in value):
+            return [float(item) for item in value]
+        chosen = {encode_class(name, traits) for name in value}
+        return [float(index in chosen) for index in range(traits.outputs or 0)]
+    if traits.outputs == 1 or traits.task is Task.CUSTOM:
+        try:
+            return float(value) if traits.outputs == 1 or isinstance(value, str) else value
+        except ValueError:
+            raise ValueError(f"its label {value!r} is not a number, which this model needs.") from None
+    return encode_class(value, traits)
+
+
+def encode_class(value: Any, traits: Traits) -> Any:
+    if not isinstance(value, str):
+        return int(value) if isinstance(value, bool) else value
+    if value not in traits.label2id:
+        raise ValueError(
+            f"its label {value!r} is not one of the model's ({', '.join(list(traits.label2id)[:8])}, ...). "
+            "Load the model with an id2label that lists every label."
+        )
+    return traits.label2id[value]
