@@ -1,0 +1,1 @@
+"""A stock model running a pack exactly."""

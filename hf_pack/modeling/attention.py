@@ -1,0 +1,74 @@
+"""The function that transformers calls for attention during a pack. It costs the sum of the squared lengths."""
+
+import inspect
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from hf_pack.modeling import portable, varlen
+from hf_pack.modeling.segments import CAUSAL, FULL, Pattern, Segments
+
+NAME = "hf_pack"  # transformers reads "flash", "sdpa" and "flex" out of a name, so it holds none of them
+BINDING = "_hf_pack_binding"
+
+
+class Binding(NamedTuple):
+    """What an attention module is told for the length of one pack."""
+
+    segments: Segments
+    use_varlen: bool
+    kernels_used: set[str]
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, packed_attention)
+    AttentionMaskInterface.register(NAME, Pattern)
+
+
+@cache
+def uses_interface(kind: type[nn.Module]) -> bool:
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+@torch.compiler.disable  # boundaries differ from pack to pack; a compiler that saw them would start again each time
+def packed_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Pattern | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """Query is [1, heads, T, size], key and value are [1, key heads, T, size]; the output is [1, T, heads, size]."""
+    segments, use_varlen, kernels_used = vars(module)[BINDING]
+    if isinstance(attention_mask, Pattern):
+        band = segments.cached(attention_mask, lambda: attention_mask.band(segments.longest))
+    elif attention_mask is None:
+        causal = kwargs.get("is_causal")
+        band = CAUSAL if (getattr(module, "is_causal", True) if causal is None else causal) else FULL
+    else:
+        raise NotImplementedError(f"{type(module).__name__} builds a mask of its own")
+    bias = kwargs.get("position_bias")
+    how = portable.Scoring(
+        scale=scaling,
+        band=band,
+        pattern=attention_mask,
+        dropout=dropout,
+        softcap=kwargs.get("softcap"),
+        sinks=kwargs.get("s_aux"),
+        bias=bias if bias is not None and bias.numel() else None,
+    )
+    # Under autocast, rotary embeddings leave query and key in fp32 while value has the lower precision.
+    kind = query.device.type
+    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    dtype = torch.get_autocast_dtype(kind) if autocast else value.dtype
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    fast = use_varlen and varlen.supports(query, value, how)
+    kernels_used.add("varlen" if fast else "sdpa" if how.softcap is None and how.sinks is None else "eager")
+    return (varlen if fast else portable).attend(query, key, value, segments, how).unsqueeze(0), None

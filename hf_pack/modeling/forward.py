@@ -1,0 +1,250 @@
+"""The `forward` that a prepared model answers with. A call without a pack goes straight to the stock one.
+
+The head and the loss run in here, beneath DDP, FSDP and autocast, which a call from outside would bypass.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers import PreTrainedModel
+
+from hf_pack.data.parse import PER_TOKEN, refuse_unpackable
+from hf_pack.example import Task, Traits
+from hf_pack.modeling.call import Call, Encoded, Layout, Strategy
+from hf_pack.modeling.losses import summed_loss
+from hf_pack.modeling.outputs import Deferred, PackOutput
+from hf_pack.modeling.split import is_sharded
+from hf_pack.modeling.traits import DATA_PARALLEL, PROMPT_TUNING, backbones, read_traits, takes_pack, unwrap
+from hf_pack.modeling.verify import Verification, run, verify
+from hf_pack.pack import Pack, PackedIds
+from hf_pack.row import pack_labels, row_tensors, targets_of
+
+_RUNTIME = "_hf_pack_runtime"
+_ROW = ("input_ids", "position_ids", "token_type_ids")
+
+
+class Request:
+    """What `PackingTrainer` asks of one call, passed as `pack_request`."""
+
+    def __init__(
+        self, smoothing: float = 0.0, reader: Callable[[Call, Encoded], None] | None = None, unedited: bool = True
+    ) -> None:
+        self.unedited = unedited  # the labels are as collated, so the pack's copy on the host can stand for them
+        self.smoothing = smoothing
+        self.reader = reader  # takes the results in place of a loss
+
+
+class Runtime:
+    """Installed as `model.forward`. Copies and pickles with the model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.stock = model, model.forward
+        self.compiler: tuple[str, str | None] | None = None
+        self.announces = True  # warn about a fallback; off when a trainer's summary says it
+        self.last: Verification | None = None
+        self._verified: dict[Any, tuple[Traits, Verification]] = {}
+        self._assumed: tuple[Traits, Verification] | None = None
+        self.__name__ = "forward"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Also names the columns that the collator reads, or a stock Trainer would remove them as unused."""
+        signature = inspect.signature(self.stock)
+        named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        columns = [name for name in PER_TOKEN if name not in signature.parameters and name != "attention_mask"]
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+            for name in columns
+            if name != "token_type_ids"
+        ]
+        return signature.replace(parameters=[*named, *added, *list(signature.parameters.values())[len(named) :]])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        ids = args[0] if args else kwargs.get("input_ids")
+        if kwargs.get("pack") is None and not isinstance(ids, PackedIds):
+            return self.stock(*args, **kwargs)
+        return self._packed(torch.compiler.is_compiling(), args, kwargs)
+
+    def forget(self) -> None:
+        self._verified.clear()
+
+    def assume(self, strategy: Strategy) -> None:
+        """For a model without weights, which cannot be verified but whose memory can be counted."""
+        self._assumed = read_traits(self.model), Verification(True, True, "assumed", 0.0, 0.0, None, strategy)
+
+    def verified(self, device: torch.device) -> tuple[Traits, Verification]:
+        """Verifies once for each device and precision that the model is used in."""
+        if self._assumed is not None:
+            return self._assumed
+        parameter = next(self.model.parameters())
+        autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        key = (device, parameter.dtype, parameter.shape, autocast)
+        if key not in self._verified:
+            traits = read_traits(self.model)
+            self._verified[key] = traits, verify(self.model, self.stock, traits, device)
+            if self.announces and not self._verified[key][1].packed:
+                warnings.warn(f"hf_pack: {type(self.model).__name__} runs as {self._verified[key][1]}.", stacklevel=2)
+        self.last = self._verified[key][1]
+        return self._verified[key]
+
+    def encode(
+        self, pack: Pack, row: dict[str, Any], options: dict[str, Any], compiled: bool = False
+    ) -> tuple[Call, Encoded]:
+        device = row["input_ids"].device
+        traits, verification = self.verified(device)
+        name = type(self.model).__name__
+        if not verification.exact:
+            raise RuntimeError(f"{name} gives different outputs for the same example, even alone: {verification}.")
+        if verification.strategy.layout is Layout.SINGLE and is_sharded(self.model):
+            raise ValueError(f"{name} has to run one example at a time, which FSDP cannot keep in step. Use DDP.")
+        if row.get("position_ids") is None:  # the caller picked keys out of the batch
+            row["position_ids"] = row_tensors(pack, traits)["position_ids"].to(device)
+        if row["input_ids"].shape != (1, sum(pack.lengths) + pack.filler):
+            raise ValueError(
+                f"input_ids of shape {tuple(row['input_ids'].shape)} are not the row of {pack}. Pass the batch as collated."
+            )
+        tensors = {name: row[name][0] for name in _ROW if row.get(name) is not None}
+        compiler = None if pack.weightless else self.compiler or (("inductor", None) if compiled else None)
+        call = Call(self.model, self.stock, traits, pack, tensors, row.get("labels"), options, compiler)
+        return call, run(call, verification.strategy)
+
+    @torch.compiler.disable  # `Wiring` compiles the layers' parts, which never see the boundaries
+    def _packed(self, compiled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = dict(zip(inspect.signature(self.stock).parameters, args, strict=False)) | kwargs
+        options = {name: value for name, value in given.items() if value is not None}
+        _refuse_unpackable_call(self.model, options)
+        pack = options.pop("pack") if "pack" in options else options["input_ids"].pack
+        row = {name: options.pop(name, None) for name in (*_ROW, "labels")}
+        request, items = options.pop("pack_request", None), options.pop("num_items_in_batch", None)
+        as_tuple = options.pop("return_dict", True) is False
+        for name in ("sequence_id", "attention_mask", "use_cache", "skip_logits"):
+            options.pop(name, None)
+
+        call, encoded = self.encode(pack, row, options, compiled)
+        if request is not None and request.reader is not None:
+            request.reader(call, encoded)
+            return PackOutput()
+        output = PackOutput()
+        if call.labels is not None:
+            output["loss"] = _loss(call, encoded, call.labels, request, items)
+        deferred = call.labels is not None and (request is not None or torch.is_grad_enabled())
+        output["logits"] = Deferred(lambda: _logits(call, encoded), call.device) if deferred else _logits(call, encoded)
+        if encoded.layers is not None:
+            output["hidden_states"] = tuple(F.pad(layer, (0, 0, 0, pack.filler))[None] for layer in encoded.layers)
+        return output.to_tuple() if as_tuple else output
+
+
+def runtime_of(model: Any) -> Runtime:
+    """The runtime of an unwrapped model, which need not be installed as its forward."""
+    if _RUNTIME not in vars(model):
+        vars(model)[_RUNTIME] = Runtime(model)
+    return vars(model)[_RUNTIME]
+
+
+def prepare(model: Any) -> Traits:
+    """Makes `model` accept packs. Does nothing the second time."""
+    traits, model = read_traits(model), unwrap(model)
+    if traits.task is Task.FEATURES:
+        raise ValueError(
+            f"{type(model).__name__} has no head, so there is nothing to train. Load it with an AutoModelFor... class, "
+            "or use it inside a module of your own through encode_pack."
+        )
+    if traits.task is not Task.CUSTOM and not _answers_with_runtime(model):
+        runtime = runtime_of(model)
+        runtime.stock, model.forward = model.forward, runtime
+        runtime.forget()
+        if isinstance(model, PreTrainedModel) and model.base_model is not model:
+            model.base_model.register_forward_pre_hook(_refuse_stray_pack, with_kwargs=True)
+    vars(model)["_replicate_for_data_parallel"] = _refuse_data_parallel
+    return traits
+
+
+def verify_packing(model: Any) -> Verification:
+    """Runs a tiny pack and its examples alone, on this model and device, and reports how packs will be run.
+
+    For a custom module, the report is that of its least packable backbone.
+    """
+    reports = []
+    for runtime in runtimes_in(model):
+        runtime.forget()
+        announces, runtime.announces = runtime.announces, False
+        try:
+            reports.append(runtime.verified(next(runtime.model.parameters()).device)[1])
+        finally:
+            runtime.announces = announces
+    return weakest(reports)
+
+
+def weakest(reports: list[Verification]) -> Verification:
+    return min(reports, key=lambda report: (report.exact, report.packed))
+
+
+def runtimes_in(model: Any) -> list[Runtime]:
+    """The model's own, or for a custom module those of its backbones."""
+    model = unwrap(model)
+    parts = backbones(model) if takes_pack(model) else [model]
+    if not parts:
+        raise ValueError(f"{type(model).__name__} takes a pack but holds no transformers model to run it through.")
+    return [runtime_of(part) for part in parts]
+
+
+def _answers_with_runtime(model: Any) -> bool:
+    forward = vars(model).get("forward")
+    while forward is not None and not isinstance(forward, Runtime):  # accelerate wraps it for mixed precision
+        forward = getattr(forward, "__wrapped__", None)
+    return forward is not None
+
+
+def _loss(call: Call, encoded: Encoded, labels: torch.Tensor, request: Request | None, items: Any) -> torch.Tensor:
+    host = pack_labels(call.pack) if request is not None and request.unedited else labels.detach().cpu()
+    assert host is not None
+    if call.traits.task is Task.SEQUENCE:
+        targets = np.asarray(host.float() if isinstance(host, torch.Tensor) and host.is_floating_point() else host)
+        _record_problem_type(call.model, targets)
+        items = None if items is None else items / targets[0].size  # a stock Trainer counts each label of an example
+    else:
+        targets = targets_of(call.pack, np.asarray(host).reshape(-1))
+    total, count = summed_loss(call, encoded, targets, request.smoothing if request else 0.0)
+    if items is None:
+        return total / max(count, 1)
+    return total / torch.as_tensor(items).to(total.device).clamp(min=1)
+
+
+def _logits(call: Call, encoded: Encoded) -> torch.Tensor:
+    logits = encoded.logits(encoded.states)
+    if call.traits.task is Task.SEQUENCE:
+        return logits
+    return (F.pad(logits, (0, 0, 0, call.pack.filler)) if call.pack.filler else logits)[None]
+
+
+def _record_problem_type(model: Any, labels: np.ndarray) -> None:
+    """The stock forward writes this to the config, and pipelines read it there to choose sigmoid or softmax."""
+    if getattr(getattr(model, "config", None), "problem_type", "") is None:
+        kinds = "single_label_classification", "regression", "multi_label_classification"
+        model.config.problem_type = kinds[labels.ndim if labels.dtype.kind == "f" else 0]
+
+
+def _refuse_unpackable_call(model: Any, options: dict[str, Any]) -> None:
+    if "input_ids" not in options or any(name in options for name in ("past_key_values", "cache")):
+        raise ValueError(f"A pack arrived with inputs_embeds or a cache, as under prompt tuning, which {PROMPT_TUNING}")
+    if options.pop("output_attentions", False):
+        raise ValueError("A pack has no attention matrix to return. Ask for output_attentions on a padded batch.")
+    refuse_unpackable(name for name in options if name != "position_ids")
+    unwrap(model)  # refuses adapters that were added after the collator was made
+
+
+def _refuse_stray_pack(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if "pack" in kwargs or isinstance(args[0] if args else kwargs.get("input_ids"), PackedIds):
+        raise RuntimeError(
+            f"A pack reached {type(module).__name__} directly, where its examples would mix. Call the whole model or "
+            "encode_pack; and if a library replaces model.forward (Liger does), create the collator afterwards."
+        )
+
+
+def _refuse_data_parallel() -> NoReturn:
+    raise ValueError(DATA_PARALLEL)

@@ -1,0 +1,121 @@
+"""Summed losses. The head and the cross-entropy run in chunks, on supervised positions only.
+
+Each chunk's gradient is taken while its logits exist, so no chunk is computed twice: a frozen head costs two matmuls
+and a trained one three. Backward then only scales the stored gradients.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
+
+from hf_pack.example import IGNORE, Task
+from hf_pack.modeling.call import Call, Encoded
+from hf_pack.pack import on_device, starts_of
+
+CHUNK_LOGITS = {"cpu": 2**23, "other": 2**26}  # entries of one chunk: 32 MiB and 256 MiB in fp32
+
+
+def default_chunk_tokens(device_type: str, outputs: int | None) -> int:
+    return max(64, CHUNK_LOGITS.get(device_type, CHUNK_LOGITS["other"]) // (outputs or 1))
+
+
+def chunk_tokens(call: Call) -> int:
+    return call.pack.chunk_tokens or default_chunk_tokens(call.device.type, call.traits.outputs)
+
+
+def summed_loss(call: Call, encoded: Encoded, targets: np.ndarray, smoothing: float) -> tuple[torch.Tensor, int]:
+    """The loss summed over the pack's targets, and their number. `targets` has one entry per row of logits."""
+    whole = call.traits.task is Task.SEQUENCE
+    supervised = np.ones(len(targets), dtype=bool) if targets.dtype.kind == "f" else targets != IGNORE
+    count, device = int(supervised.sum()), encoded.states.device
+    if encoded.own_losses is not None:
+        weights = on_device(np.add.reduceat(supervised, starts_of(call.pack.output_lengths), dtype=np.int64), device)
+        return (encoded.own_losses.where(weights > 0, 0.0) * weights).sum(), count
+    if whole:
+        total = example_losses(encoded.states, on_device(targets, device), call.traits.problem_type, smoothing).sum()
+    else:
+        states = encoded.states.index_select(0, on_device(np.flatnonzero(supervised), device))
+        wanted = on_device(targets[supervised], device)
+        if encoded.head is None or not count:
+            total = (
+                F.cross_entropy(states.float(), wanted, reduction="sum", label_smoothing=smoothing)
+                if count
+                else states.sum()
+            )
+        else:
+            trained = [parameter for parameter in call.model.parameters() if parameter.requires_grad]
+            total = _chunked(encoded.head, states, wanted, trained, chunk_tokens(call), smoothing)
+    if encoded.anchor is not None and (encoded.sharded or not count):
+        total = total + 0.0 * encoded.anchor.float().mean()  # DDP and FSDP wait for the head's backward
+    return total if encoded.router_loss is None else total + encoded.router_loss.to(total.device) * count, count
+
+
+def example_losses(
+    logits: torch.Tensor, labels: torch.Tensor, problem_type: str | None, smoothing: float
+) -> torch.Tensor:
+    """One loss per example of a sequence-level task, chosen as transformers chooses it."""
+    logits = logits.float()
+    if not labels.is_floating_point():
+        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+    if labels.ndim == 1 or problem_type == "regression":
+        return F.mse_loss(logits, labels.view_as(logits).float(), reduction="none").mean(-1)
+    return F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").mean(-1)
+
+
+def token_losses(log_probs: torch.Tensor, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
+    losses = -log_probs.gather(1, targets[:, None]).squeeze(1)
+    return (1 - smoothing) * losses - smoothing * log_probs.mean(-1) if smoothing else losses
+
+
+def _chunked(
+    head: Callable[[torch.Tensor], torch.Tensor],
+    states: torch.Tensor,
+    targets: torch.Tensor,
+    parameters: Sequence[torch.Tensor],
+    chunk: int,
+    smoothing: float,
+) -> torch.Tensor:
+    learns = torch.is_grad_enabled() and (states.requires_grad or bool(parameters))
+    pieces = -(-len(states) // chunk)
+    losses, state_grads = [], []
+    parameter_grads: dict[int, torch.Tensor] = {}
+    for hidden, wanted in zip(states.detach().tensor_split(pieces), targets.tensor_split(pieces), strict=True):
+        logits = head(hidden.requires_grad_(learns))  # [C, V]
+        with torch.no_grad():
+            wanted = wanted.to(logits.device)
+            log_probs = logits.log_softmax(-1, dtype=torch.float32)
+            losses.append(token_losses(log_probs, wanted, smoothing).sum())
+            if learns:  # d loss / d logits = softmax - target distribution
+                slope = log_probs.exp_().sub_(smoothing / logits.shape[-1]) if smoothing else log_probs.exp_()
+                slope.scatter_add_(1, wanted[:, None], slope.new_full((len(slope), 1), smoothing - 1))
+        if learns:
+            own, *others = torch.autograd.grad(logits, [hidden, *parameters], slope.to(logits.dtype), allow_unused=True)
+            state_grads.append(own)
+            for index, grad in enumerate(others):
+                if grad is not None:
+                    parameter_grads[index] = parameter_grads[index].add_(grad) if index in parameter_grads else grad
+            slope = others = grad = None  # type: ignore[assignment]
+        del logits, log_probs  # or they would still be held while the next chunk's are made
+    total = torch.stack(losses).sum()
+    if not learns:
+        return total
+    grads = [torch.cat(state_grads), *parameter_grads.values()]
+    return _WithGradients.apply(total, grads, states, *(parameters[index] for index in parameter_grads))
+
+
+class _WithGradients(torch.autograd.Function):
+    """A value whose gradients with respect to `inputs` are already known."""
+
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, grads: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(*grads)
+        return value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, None, *(grad * scale.to(grad.device) for grad in ctx.saved_tensors)

@@ -1,0 +1,71 @@
+"""Which queries see which keys: the boundaries inside a row, and the model's own pattern inside an example."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+T = TypeVar("T")
+Band = tuple[int, int]  # keys seen to the left and to the right of a query; -1 is all of them
+CAUSAL: Band = (-1, 0)
+FULL: Band = (-1, -1)
+
+
+class Segments:
+    """Segment i has `queries[i]` queries that attend to its `keys[i]` keys.
+
+    With fewer queries than keys they are its *last* positions. `key_source` says where in the row each key is, when
+    keys are shared between segments.
+    """
+
+    def __init__(
+        self, queries: Sequence[int], keys: Sequence[int] | None = None, key_source: np.ndarray | None = None
+    ) -> None:
+        self.queries = np.array(queries, dtype=np.int64)
+        self.keys = self.queries if keys is None else np.array(keys, dtype=np.int64)
+        self.key_source = key_source
+        self.longest = int(self.keys.max())
+        self._cache: dict[Hashable, Any] = {}
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Index tensors and masks are the same in every layer, so the first layer builds them."""
+        if key not in self._cache:
+            self._cache[key] = build()
+        return self._cache[key]
+
+
+class Pattern:
+    """What the model's mask builder returns during a pack: the rule, in place of a T x T tensor.
+
+    The rule is the only place where every model states its sliding window. Some never pass it as an argument.
+    """
+
+    def __init__(self, *, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: Any) -> None:
+        self._rule, self._local_size = mask_function, local_size
+
+    def allows(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        """For broadcastable positions within one example."""
+        zero = queries.new_zeros((1,) * queries.ndim)
+        return self._rule(zero, zero, queries, keys).expand(torch.broadcast_shapes(queries.shape, keys.shape))
+
+    def band(self, length: int) -> Band | None:
+        """The pattern as a window for examples of up to `length` tokens, or None if it is no window."""
+        edge = self._local_size or 0
+        with _disable_current_modes():  # these must be real tensors, also while memory is counted on fake ones
+            rows = torch.tensor([0, length - 1, length // 2, edge - 1, edge, edge + 1], device="cpu").clamp(
+                0, length - 1
+            )
+            columns = torch.arange(length, device="cpu")
+            try:
+                seen = self.allows(rows[:, None], columns[None, :])
+            except (RuntimeError, IndexError):  # the rule holds tensors on the model's device
+                return None
+            if seen.device.type != "cpu":
+                return None
+            right, left = int(seen[0].sum()) - 1, int(seen[1].sum()) - 1
+            distance = rows[:, None] - columns[None, :]
+            if not torch.equal(seen, (distance <= left) & (distance >= -right)):
+                return None
+        return -1 if left == length - 1 else left, -1 if right == length - 1 and length > 1 else right
