@@ -1,0 +1,1 @@
+"""Per-example results, offloaded logits and streaming metrics."""

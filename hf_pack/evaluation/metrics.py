@@ -1,0 +1,182 @@
+"""Metrics that are fed example by example and keep no logits."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hf_pack.evaluation.results import Result
+from hf_pack.example import IGNORE, Task, Traits
+
+_AVERAGED = tuple(
+    f"{name}{average}" for name in ("precision", "recall", "f1") for average in ("", "_weighted", "_macro")
+)
+CLASSIFICATION = ("accuracy", "mcc", *_AVERAGED)
+REGRESSION = ("pearson", "spearman", "kendall", "mse")
+BUILT_IN = ("loss", "perplexity", *CLASSIFICATION, *REGRESSION)
+FED_AT_A_TIME = 8192  # targets
+LANGUAGE_TASKS = (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ)
+
+
+def load_metrics(wanted: Sequence[Any], traits: Traits) -> list[Any]:
+    """Built-in names as they are, and everything else as (evaluate module, options for its `compute`)."""
+    regression = traits.outputs == 1 or traits.problem_type == "regression"
+    unsuited = {
+        Task.SEQUENCE: ("perplexity", *(CLASSIFICATION if regression else REGRESSION)),
+        Task.CUSTOM: ("perplexity",),
+        Task.TOKENS: ("perplexity", *REGRESSION),
+    }.get(traits.task, REGRESSION)
+    loaded: list[Any] = []
+    for metric in wanted:
+        module, options = metric if isinstance(metric, tuple) else (metric, {})
+        if isinstance(module, str) and module in unsuited:
+            raise ValueError(
+                f"The metric {module!r} does not suit this model. Choose from {[n for n in BUILT_IN if n not in unsuited]}."
+            )
+        if isinstance(module, str) and module in BUILT_IN and not options:
+            loaded.append(module)
+        else:
+            loaded.append(
+                (_load_module(module.removeprefix("evaluate:")) if isinstance(module, str) else module, options)
+            )
+            if not hasattr(loaded[-1][0], "add_batch"):
+                raise ValueError(f"eval_metrics takes names and evaluate modules, not {module!r}. Use compute_metrics.")
+    return loaded
+
+
+def _load_module(name: str) -> Any:
+    import evaluate
+
+    try:
+        return evaluate.load(name, keep_in_memory=True)
+    except OSError as error:
+        raise ValueError(
+            f"{name!r} is no built-in metric ({', '.join(BUILT_IN)}), and evaluate could not load it: {error}"
+        ) from error
+
+
+class Metrics:
+    def __init__(self, metrics: Sequence[Any], traits: Traits) -> None:
+        self._traits = traits
+        self._names = [metric for metric in metrics if isinstance(metric, str)]
+        self._modules = [metric for metric in metrics if not isinstance(metric, str)]
+        self.examples = self.targets = 0
+        self._loss = self._nll = 0.0
+        self._counts = _ClassCounts()
+        self._pairs: list[tuple[np.ndarray, np.ndarray]] = []  # regression: ranks need every score, one float each
+        self._unfed: list[tuple[np.ndarray, np.ndarray]] = []
+        self._unfed_targets = 0
+
+    @property
+    def needs_predictions(self) -> bool:
+        return bool(self._modules or set(self._names) - {"loss", "perplexity"})
+
+    def add(self, result: Result) -> None:
+        self.examples, self.targets = self.examples + 1, self.targets + result.targets
+        self._loss, self._nll = self._loss + result.loss, self._nll + result.nll
+        if self.needs_predictions and result.predicted is not None and result.expected is not None:
+            self._unfed.append((result.predicted, result.expected))
+            self._unfed_targets += len(result.expected)
+            if self._unfed_targets >= FED_AT_A_TIME:
+                self._feed()
+
+    def compute(self) -> dict[str, Any]:
+        self._feed()
+        values: dict[str, Any] = {}
+        if self.targets:
+            values["loss"] = self._loss / self.targets
+            if self._traits.task in LANGUAGE_TASKS:
+                with np.errstate(over="ignore"):
+                    values["perplexity"] = float(np.exp(self._nll / self.targets))
+            for name in self._names:
+                if name in CLASSIFICATION:
+                    values[name] = self._counts.score(name)
+                elif name in REGRESSION:
+                    values[name] = _regression_score(name, *map(np.concatenate, zip(*self._pairs, strict=True)))
+            for module, options in self._modules:
+                values |= module.compute(**options) or {}
+        return values | {"examples": self.examples, "targets": self.targets}
+
+    def _feed(self) -> None:
+        if not self._unfed:
+            return
+        predicted, expected = map(np.concatenate, zip(*self._unfed, strict=True))
+        self._unfed, self._unfed_targets = [], 0
+        traits = self._traits
+        regression = expected.dtype.kind == "f" and (expected.ndim == 1 or traits.problem_type == "regression")
+        if regression or any(name in REGRESSION for name in self._names):
+            if wrong := set(self._names) & set(CLASSIFICATION):
+                raise ValueError(f"The labels are scores, for which {sorted(wrong)} are not defined. Use {REGRESSION}.")
+            predicted = predicted.reshape(expected.shape)
+            self._pairs.append((predicted.astype(np.float64), expected.astype(np.float64)))
+        elif expected.ndim == 2:
+            predicted, expected = (predicted > 0).astype(np.int64), (expected > 0.5).astype(np.int64)
+            self._counts.add_multi_label(predicted, expected)
+        else:
+            predicted = predicted.argmax(-1) if traits.task.labels_whole_example else predicted
+            predicted, expected = predicted[expected != IGNORE], expected[expected != IGNORE]
+            self._counts.add(predicted, expected)
+        for module, _ in self._modules:
+            module.add_batch(predictions=predicted, references=expected)
+
+
+class _ClassCounts:
+    """Three numbers per class are all that these metrics need, so no confusion matrix is kept."""
+
+    def __init__(self) -> None:
+        self._table = np.zeros((3, 0))  # right, predicted and expected, by class
+        self._right = self._seen = 0
+        self._multi_label = False
+
+    def add(self, predicted: np.ndarray, expected: np.ndarray) -> None:
+        classes = max(self._table.shape[1], predicted.max(initial=0) + 1, expected.max(initial=0) + 1)
+        right = expected[predicted == expected]
+        self._add(
+            [np.bincount(ids, minlength=classes) for ids in (right, predicted, expected)], len(right), len(expected)
+        )
+
+    def add_multi_label(self, predicted: np.ndarray, expected: np.ndarray) -> None:
+        self._multi_label = True
+        counts = [marks.sum(0) for marks in (predicted & expected, predicted, expected)]
+        self._add(counts, int((predicted == expected).all(1).sum()), len(expected))
+
+    def _add(self, counts: list[np.ndarray], right: int, seen: int) -> None:
+        self._table = np.pad(self._table, ((0, 0), (0, len(counts[0]) - self._table.shape[1]))) + counts
+        self._right, self._seen = self._right + right, self._seen + seen
+
+    def score(self, name: str) -> float:
+        """As scikit-learn defines it, with `zero_division=0`. Without a suffix, the average is weighted."""
+        if name == "accuracy":
+            return self._right / max(self._seen, 1)
+        if name == "mcc":
+            return self._matthews()
+        right, predicted, expected = self._table if self._multi_label else self._table[:, self._table.any(0)]
+        kind, _, average = name.partition("_")
+        base = {"precision": predicted, "recall": expected, "f1": (predicted + expected) / 2}[kind]
+        by_class = np.divide(right, base, out=np.zeros_like(right), where=base > 0)
+        return float(by_class.mean() if average == "macro" else by_class @ expected / max(expected.sum(), 1))
+
+    def _matthews(self) -> float:
+        (right, predicted, expected), seen = self._table, float(self._seen)
+        correct = right.sum()
+        if self._multi_label:  # every (example, label) cell is one yes-or-no decision
+            seen *= len(right)
+            correct = seen - predicted.sum() - expected.sum() + 2 * correct
+            predicted, expected = (np.array([marks.sum(), seen - marks.sum()]) for marks in (predicted, expected))
+        spread = (seen**2 - predicted @ predicted) * (seen**2 - expected @ expected)
+        return float((correct * seen - predicted @ expected) / np.sqrt(spread)) if spread else 0.0
+
+
+def _regression_score(name: str, predicted: np.ndarray, expected: np.ndarray) -> float:
+    if name == "mse":
+        return float(np.mean((predicted - expected) ** 2))
+    if predicted.ndim == 2:
+        return float(np.mean([_regression_score(name, *pair) for pair in zip(predicted.T, expected.T, strict=True)]))
+    if constant := [side for side, values in (("predictions", predicted), ("labels", expected)) if np.ptp(values) == 0]:
+        warnings.warn(f"{name} is undefined, because the {' and the '.join(constant)} are constant.", stacklevel=2)
+        return float("nan")
+    from scipy import stats
+
+    correlate = {"pearson": stats.pearsonr, "spearman": stats.spearmanr, "kendall": stats.kendalltau}[name]
+    return float(correlate(predicted, expected).statistic)

@@ -1,0 +1,40 @@
+"""Per-example losses and predictions as a Parquet file."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hf_pack.evaluation.results import Result
+
+FORMAT_VERSION = 1
+ROWS_AT_A_TIME = 1024
+
+
+def write_predictions(results: Iterator[Result], path: Path, whole_example: bool) -> None:
+    """The file appears under its name only when it is complete."""
+    values = pa.list_(pa.float32() if whole_example else pa.int64())
+    schema = pa.schema(
+        {"index": pa.int64(), "loss": pa.float64(), "targets": pa.int64(), "predictions": values, "labels": values},
+        metadata={"hf_pack.predictions.version": str(FORMAT_VERSION)},
+    )
+
+    def flat(array: np.ndarray | None) -> np.ndarray | None:
+        return None if array is None else array.reshape(-1).astype(np.float32 if whole_example else np.int64)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with pq.ParquetWriter(partial, schema) as writer:
+            while chunk := list(islice(results, ROWS_AT_A_TIME)):
+                rows = [
+                    (own.index, own.mean_loss, own.targets, flat(own.predicted), flat(own.expected)) for own in chunk
+                ]
+                writer.write_table(pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema))
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

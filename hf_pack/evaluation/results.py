@@ -1,0 +1,87 @@
+"""What evaluation keeps of each example."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map
+
+from hf_pack.example import IGNORE, Example, Task
+from hf_pack.row import targets_of_example
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Which logits are wanted. The default is none."""
+
+    logits: bool = False
+    supervised_only: bool = False
+    top_k: int | None = None
+    dtype: torch.dtype = torch.float32
+    preprocess: Callable[[Any, Any], Any] | None = None
+    predicted: bool = False  # the most likely class at each target, or everywhere if there are no labels
+
+    def rows(self, example: Example, task: Task) -> int:
+        """Positions whose logits are kept."""
+        return example.targets(task) if self.supervised_only and example.labels is not None else example.outputs(task)
+
+    def bytes_per_row(self, width: int) -> int:
+        return min(self.top_k, width) * (self.dtype.itemsize + 8) if self.top_k else width * self.dtype.itemsize
+
+    def labels(self, example: Example, task: Task) -> np.ndarray | None:
+        """As the dataset has them; or, beside supervised logits only, the target of each row."""
+        if example.labels is None or task.labels_whole_example or not self.supervised_only:
+            return example.labels
+        targets = targets_of_example(example, task)
+        return targets[targets != IGNORE]
+
+
+@dataclass
+class Result:
+    index: int
+    input_ids: np.ndarray
+    labels: np.ndarray | None
+    targets: int = 0
+    loss: float = 0.0  # summed over the targets
+    nll: float = 0.0  # the same without label smoothing or any other addition
+    predicted: np.ndarray | None = None  # a class per position, or a whole-example task's logits
+    expected: np.ndarray | None = None  # what `predicted` is compared with
+    logits: Any = None  # CPU tensors with a leading axis of 1, perhaps nested
+
+    @property
+    def mean_loss(self) -> float | None:
+        return self.loss / self.targets if self.targets else None
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One example. `logits` is [positions, vocabulary] or [outputs], on the CPU; under `eval_top_k`, (values, ids)."""
+
+    index: int
+    logits: Any
+    loss: float | None  # the mean over its targets; None if it has none
+    labels: np.ndarray | None
+
+
+def rejoined(results: Iterable[Result]) -> Iterator[Result]:
+    """One result per row of the dataset: the pieces of a split example are put end to end again."""
+    for _, group in groupby(results, key=lambda result: result.index):
+        first, *others = pieces = list(group)
+        if not others:
+            yield first
+            continue
+        arrays = {
+            name: np.concatenate([getattr(piece, name) for piece in pieces])
+            for name in ("input_ids", "labels", "predicted", "expected")
+            if getattr(first, name) is not None
+        }
+        sums = {name: sum(getattr(piece, name) for piece in pieces) for name in ("targets", "loss", "nll")}
+        logits = first.logits if first.logits is None else tree_map(_joined, *(piece.logits for piece in pieces))
+        yield replace(first, logits=logits, **arrays, **sums)
+
+
+def _joined(*pieces: torch.Tensor) -> torch.Tensor:
+    return torch.cat(pieces, dim=int(pieces[0].ndim > 1 and all(len(piece) == 1 for piece in pieces)))

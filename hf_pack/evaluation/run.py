@@ -1,0 +1,86 @@
+"""Running the batches of an evaluation: every rank ends up with every example's result, in dataset order."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from hf_pack.evaluation.reader import Reader
+from hf_pack.evaluation.results import Result, rejoined
+from hf_pack.example import Task
+from hf_pack.loading import PackLoader
+from hf_pack.memory.budget import Budget, is_out_of_memory, release_memory
+from hf_pack.modeling.forward import Request
+from hf_pack.modeling.patches import patched
+from hf_pack.modeling.split import is_sharded
+from hf_pack.modeling.traits import evaluating
+from hf_pack.pack import Batch
+from hf_pack.ranks import gather, world_size
+
+
+@dataclass
+class Evaluation:
+    model: Any
+    loader: PackLoader
+    reader: Reader
+    budget: Budget
+    device: torch.device
+    to_device: Callable[[Batch], Batch]
+    on_batch: Callable[[], None]
+    recovers: bool
+    custom_loss: Callable[[Batch], torch.Tensor] | None = None  # a user's loss, as the mean over a pass's targets
+
+    def results(self) -> Iterator[Result]:
+        return rejoined(self._pieces())
+
+    def _pieces(self) -> Iterator[Result]:
+        for batch in self.loader:
+            for results in gather(self._run(batch)):  # consecutive batches went to consecutive ranks
+                if isinstance(results, str):
+                    raise torch.OutOfMemoryError(results)
+                results.reverse()
+                while results:  # so that what the caller has finished with can be freed
+                    yield results.pop()
+            self.on_batch()
+
+    def _run(self, batch: Batch) -> list[Result] | str:
+        """The batch's results, or why it cannot be run."""
+        packer, sharded = self.loader.packer, is_sharded(self.model)
+        waiting = [batch] if sharded else packer.passes(batch, self.budget.tokens, sharing=True)
+        results = {}
+        while waiting:
+            inputs = waiting.pop()
+            pack = inputs["pack"]
+            try:
+                results.update(zip(map(id, pack.examples), self._forward(inputs), strict=True))
+                continue
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or sharded or not self.recovers:
+                    raise
+            release_memory()  # outside the handler, whose traceback holds the failed pass's tensors
+            if len(pack) == 1 and pack.tokens > self.budget.tokens:
+                return f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone. Lower max_length."
+            self.budget.shrink(pack.computed_tokens)
+            waiting += packer.passes(inputs, self.budget.tokens, sharing=True)
+        return [] if batch["pack"].weightless else [results[id(example)] for example in batch["pack"].examples]
+
+    def _forward(self, batch: Batch) -> list[Result]:
+        """Leaves the model's mode and the random state alone, so evaluating never changes training."""
+        inputs, pack = self.to_device(batch), batch["pack"]
+        rng = torch.random.fork_rng([] if self.device.type == "cpu" else [self.device], device_type=self.device.type)
+        with torch.no_grad(), rng, patched(evaluating(self.model)):
+            if pack.task is Task.CUSTOM:
+                self.reader.read_custom(pack, self.model(**inputs), inputs.get("labels"))
+            else:
+                self.model(**inputs, pack_request=Request(reader=self.reader))
+            results, self.reader.results = self.reader.results, []
+            if self.custom_loss is not None and "labels" in inputs:
+                loss = float(self.custom_loss(inputs))
+                for result in results:
+                    result.loss = loss * result.targets if result.targets else 0.0
+        if world_size() > 1:  # pickling a view would send all that it is a view of
+            for result in results:
+                result.logits = tree_map_only(torch.Tensor, torch.clone, result.logits)
+        return results

@@ -1,0 +1,1 @@
+"""What fits on the device, by counting and by trying."""

@@ -1,0 +1,84 @@
+"""Verifying the model and sizing its passes, on the device and in the precision that it will train in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hf_pack.arguments import PackingOptions
+from hf_pack.data.corpus import Corpus
+from hf_pack.example import Example
+from hf_pack.loading import PackLoader
+from hf_pack.memory.budget import Budget, Workload, cap_memory, plan_budget
+from hf_pack.memory.search import stretched, worst_pack
+from hf_pack.modeling.forward import Request, runtimes_in, weakest
+from hf_pack.modeling.patches import Patch, patched
+from hf_pack.modeling.split import is_sharded
+from hf_pack.modeling.traits import evaluating
+from hf_pack.modeling.verify import Verification
+from hf_pack.pack import Batch
+from hf_pack.planning.sampler import PackSampler
+from hf_pack.sizes import parse_size
+from hf_pack.training.loss import model_loss
+
+BALANCING_ROOM = 1.25  # evening out compute gives a rank with short examples more tokens than a batch's worth
+
+
+def verified(model: Any, loader: PackLoader, to_device: Callable[[Batch], Batch], device: torch.device) -> Verification:
+    """Through an ordinary call, so that verification runs beneath the same FSDP hooks and autocast as training."""
+    runtimes = runtimes_in(model)
+    for runtime in runtimes:
+        runtime.forget()
+    quiet = [Patch(runtime, "announces", False) for runtime in runtimes]
+    rng = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+    with torch.no_grad(), rng, patched(evaluating(model) + quiet):
+        model(**to_device(loader.packer.filler(loader.source.first)))
+    if not (reports := [runtime.last for runtime in runtimes if runtime.last is not None]):
+        raise ValueError("The module takes `pack` but never passes it to encode_pack, so its examples could mix.")
+    return weakest(reports)
+
+
+def memory_limit(options: PackingOptions) -> int | None:
+    return None if options.memory_limit is None else parse_size(options.memory_limit, "memory_limit")
+
+
+def size_passes(
+    model: Any,
+    optimizer: Any,
+    loader: PackLoader,
+    options: PackingOptions,
+    to_device: Callable[[Batch], Batch],
+    device: torch.device,
+) -> Budget:
+    cap_memory(device, memory_limit(options))
+    if not isinstance(options.max_tokens_per_forward, str):
+        return Budget(int(options.max_tokens_per_forward), "given")
+    longest, task = _longest_example(loader), loader.packer.task
+    if is_sharded(model):
+        return Budget(_largest_batch(loader), "a whole batch; not measured under FSDP")
+
+    def step(tokens: int) -> None:
+        collator = loader.packer.collator
+        plain = [
+            Patch(collator, "share_prefixes", False),
+            *(Patch(own, "compiler", None) for own in runtimes_in(model)),
+        ]
+        with patched(plain):
+            batch = loader.packer.batch(worst_pack(longest, task, tokens))
+            model_loss(model, to_device(batch), Request())[0].backward()
+
+    work = Workload(model, optimizer, device, step, longest.tokens(task), _largest_batch(loader), memory_limit(options))
+    return plan_budget(work, options.auto_checkpointing, options.skip_oom_examples)
+
+
+def _longest_example(loader: PackLoader) -> Example:
+    source = loader.source
+    if isinstance(source, Corpus):
+        return source[int(source.lengths.argmax())]
+    return stretched(source.first, loader.packer.task, source.overlong.limit)
+
+
+def _largest_batch(loader: PackLoader) -> int:
+    how, sampler = loader.batching, loader.batch_sampler
+    tokens = int(how.capacity * (BALANCING_ROOM if how.ranks > 1 and how.balance and how.examples is None else 1))
+    return min(tokens, int(sampler.lengths.sum())) if isinstance(sampler, PackSampler) else tokens
