@@ -1,0 +1,95 @@
+"""Running one measurement in a process of its own, and recording where it was taken."""
+
+import json
+import platform
+import resource
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+RESULTS = Path(__file__).parent / "results"
+GIB = 2**30
+_MARK = "RESULT "
+
+
+def isolated(function: str, **arguments: Any) -> dict[str, Any]:
+    """Calls `module:function` in a fresh interpreter. Running out of memory is a result, not a failure."""
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.harness", function, json.dumps(arguments)],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+    )
+    for line in done.stdout.splitlines():
+        if line.startswith(_MARK):
+            return json.loads(line.removeprefix(_MARK))
+    if done.returncode == -9 or "out of memory" in done.stderr.lower():
+        return {"failed": "out of memory"}
+    raise RuntimeError(f"{function}({arguments}) failed:\n{done.stderr[-3000:]}")
+
+
+def peak_rss_gib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GIB
+
+
+@contextmanager
+def anonymous_peak() -> Iterator[list[float]]:
+    """Samples resident memory that no file backs, in GiB. The kernel keeps no high-water mark of it."""
+    peak, stop, process = [0.0], threading.Event(), psutil.Process()
+
+    def sample() -> None:
+        while not stop.wait(0.005):
+            memory = process.memory_info()
+            peak[0] = max(peak[0], (memory.rss - getattr(memory, "shared", 0)) / GIB)
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield peak
+    finally:
+        stop.set()
+        thread.join()
+
+
+def environment() -> dict[str, Any]:
+    import torch
+
+    cpuinfo = Path("/proc/cpuinfo")
+    names = (
+        [line.partition(":")[2].strip() for line in cpuinfo.read_text().splitlines() if line.startswith("model name")]
+        if cpuinfo.exists()
+        else []
+    )
+    installed = {package.name.lower(): package.version for package in metadata.distributions()}
+    commit = subprocess.run(
+        ["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True, cwd=ROOT
+    ).stdout.strip()
+    return {
+        "cpu": f"{names[0] if names else platform.processor()}, {psutil.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}",
+        "ram_gib": round(psutil.virtual_memory().total / GIB),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "versions": {name: installed[name] for name in ("torch", "transformers", "peft", "trl") if name in installed},
+        "commit": commit,
+    }
+
+
+def save(name: str, results: Any, folder: Path = RESULTS) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_text(
+        json.dumps({"environment": environment(), "results": results}, indent=1) + "\n"
+    )
+
+
+if __name__ == "__main__":
+    from importlib import import_module
+
+    module, _, name = sys.argv[1].partition(":")
+    print(f"\n{_MARK}{json.dumps(getattr(import_module(module), name)(**json.loads(sys.argv[2])))}")

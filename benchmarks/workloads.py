@@ -1,0 +1,136 @@
+"""The models and the tokenised examples that every contender gets."""
+
+import random
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from hf_pack import load_examples
+from hf_pack.data.shapes import Columns
+from hf_pack.data.source import Preparation
+from hf_pack.example import Task, Traits
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+MAX_LENGTH = 1024
+# Each adds one technique to the one before. "hf_pack" adds oneDNN's matmuls, which only AMD processors get.
+TECHNIQUES = (
+    "attention per example",
+    "+ chunked head",
+    "+ grouped attention calls",
+    "+ folded LoRA",
+    "hf_pack",
+    "hf_pack + shared prefixes",
+)
+
+
+class Workload(NamedTuple):
+    title: str
+    file: str
+    examples: int
+    contenders: dict[str, tuple[int, ...]]  # with the batch sizes that are tried; TRL and hf_pack count rows
+    model: str = SMOLLM
+    task: Task = Task.CAUSAL
+
+
+# At a batch size of 1 the stock contenders are all the same run, so only "padded" has it.
+WORKLOADS = {
+    "dolly": Workload(
+        "Short instructions (Dolly)",
+        "dolly_hhrlhf_small.jsonl",
+        48,
+        {
+            "padded": (1, 4),
+            "group_by_length": (2, 4),
+            "batch_rebalance": (2,),
+            "flattening": (2, 4),
+            "TRL": (1,),
+            **dict.fromkeys(TECHNIQUES, (1,)),
+        },
+    ),
+    "gsm8k": Workload(
+        "Loss on every token (GSM8K)",
+        "gsm8k_test.jsonl",
+        20,
+        {"padded": (1,), "group_by_length": (4,), "flattening": (2,), "TRL": (1,), "hf_pack": (1,)},
+    ),
+    "glaive": Workload(
+        "Long tool chats (Glaive)",
+        "glaive_toolcall_sharegpt.json",
+        8,
+        {"padded": (1,), "group_by_length": (2,), "flattening": (2,), "TRL": (1,), TECHNIQUES[-1]: (2,)},
+    ),
+    "shared": Workload(
+        "A shared prompt (Banking77 with its labels listed)",
+        "banking77_train.csv",
+        12,
+        {"padded": (1,), "TRL": (1,), "hf_pack": (1,), TECHNIQUES[-1]: (1, 8)},
+    ),
+    "proteins": Workload(
+        "Proteins (E. coli)",
+        "ecoli_k12_uniprot.fasta",
+        64,
+        {"padded": (1, 8), "group_by_length": (4, 8), TECHNIQUES[3]: (2,), "hf_pack": (2,)},
+        "facebook/esm2_t6_8M_UR50D",
+        Task.MASKED,
+    ),
+    "intents": Workload(
+        "Short sentences (Banking77)",
+        "banking77_train.csv",
+        320,
+        {"padded": (16, 64), "group_by_length": (32, 64), TECHNIQUES[3]: (1,), "hf_pack": (1,)},
+        "distilbert/distilbert-base-uncased",
+        Task.SEQUENCE,
+    ),
+}
+
+
+def load_model(workload: Workload, lora: bool = True) -> Any:
+    """A causal LM gets LoRA r=16 on all linear layers; an encoder trains all its weights."""
+    torch.manual_seed(0)
+    if workload.task is Task.MASKED:
+        return transformers.AutoModelForMaskedLM.from_pretrained(workload.model, dtype="float32")
+    if workload.task is Task.SEQUENCE:
+        return transformers.AutoModelForSequenceClassification.from_pretrained(
+            workload.model, dtype="float32", num_labels=77
+        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype="float32")
+    return (
+        get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")) if lora else model
+    )
+
+
+def load_tokenizer(workload: Workload) -> Any:
+    chats = workload.model == SMOLLM  # the same vocabulary, with a chat template
+    return transformers.AutoTokenizer.from_pretrained(workload.model + "-Instruct" * chats)
+
+
+def tokenise(name: str, path: str, max_length: int = MAX_LENGTH) -> list[dict[str, Any]]:
+    """The whole file, shuffled and cut to `max_length`."""
+    workload, records = WORKLOADS[name], list(load_examples(path))
+    labels = sorted({record["category"] for record in records if "category" in record})
+    if name == "shared":
+        listing = f"Classify the customer's message. The intents are: {', '.join(labels)}.\n\nMessage: "
+        records = [
+            {"prompt": f"{listing}{record['text']}\nIntent:", "completion": f" {record['category']}"}
+            for record in records
+        ]
+    random.Random(0).shuffle(records)
+    traits = Traits(
+        workload.task,
+        outputs=len(labels) if name == "intents" else None,
+        label2id={label: at for at, label in enumerate(labels)},
+    )
+    preparation = Preparation(
+        traits, load_tokenizer(workload), Columns(), max_length, "truncate", name != "gsm8k", "plain", progress=False
+    )
+    corpus = preparation.corpus(*preparation.tokenised(records))
+    return [
+        {"input_ids": own.input_ids.tolist()} | ({} if own.labels is None else {"labels": own.labels.tolist()})
+        for own in corpus
+    ]
+
+
+def count_tokens(examples: list[dict[str, Any]]) -> int:
+    return sum(len(example["input_ids"]) for example in examples)

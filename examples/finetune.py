@@ -1,0 +1,122 @@
+"""Finetune a causal or encoder-decoder language model, with LoRA unless told otherwise.
+
+    accelerate launch examples/finetune.py
+    accelerate launch examples/finetune.py --model_name_or_path M --dataset FILE_OR_HUB_NAME --output_dir out
+
+With no flags, SmolLM2-135M-Instruct learns to write docstrings for functions of Python's standard library. It prints
+the held-out loss before and after, and saves an adapter that plain `peft` loads. Every `PackingArguments` field is a
+flag too.
+"""
+
+import ast
+import random
+import sysconfig
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig
+
+from hf_pack import PackingArguments, PackingTrainer, load_examples
+from hf_pack.scripts import held_out, parse_flags, plain_errors
+
+DOCSTRING_EXAMPLES = 720
+
+
+@dataclass
+class Flags:
+    model_name_or_path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    dataset: str | None = field(default=None, metadata={"help": "A file, a glob, a folder or a hub name."})
+    dataset_config: str | None = field(default=None, metadata={"help": "The configuration of a hub dataset."})
+    dataset_split: str = "train"
+    eval_dataset: str | None = field(default=None, metadata={"help": "Default: a tenth of the data, at most 500."})
+    streaming: bool = field(default=False, metadata={"help": "Read the data as a stream. Needs --max_steps."})
+    chat_template: str | None = field(default=None, metadata={"help": "A Jinja file to use as the chat template."})
+    lora: bool = field(default=True, metadata={"help": "--no_lora trains all weights."})
+    lora_r: int = 16
+    lora_alpha: int = 32
+    lora_dropout: float = 0.0
+    lora_target_modules: list[str] | None = field(default=None, metadata={"help": "Default: all linear layers."})
+    load_in_4bit: bool = field(default=False, metadata={"help": "QLoRA. Needs the qlora extra."})
+    merge: bool = field(default=False, metadata={"help": "Also save a plain model, in output_dir/merged."})
+    trust_remote_code: bool = False
+
+
+def docstring_pairs() -> list[dict[str, str]]:
+    """Short functions of the standard library without their docstrings, and those docstrings."""
+    pairs = {}
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and len(node.body) > 1 and (docstring := ast.get_docstring(node)):
+                node.body = node.body[1:]
+                if len(code := ast.unparse(node)) < 900 and len(docstring) < 600:
+                    pairs[code] = {
+                        "instruction": f"Write the docstring of this function.\n\n{code}",
+                        "response": docstring,
+                    }
+    return random.Random(0).sample(list(pairs.values()), min(DOCSTRING_EXAMPLES, len(pairs)))
+
+
+def load_model(flags: Flags, args: Any) -> Any:
+    half = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+    options: dict[str, Any] = {"dtype": half if flags.lora else torch.float32}
+    if flags.load_in_4bit:
+        options["device_map"] = {"": args.device}
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=half
+        )
+    config = AutoConfig.from_pretrained(flags.model_name_or_path, trust_remote_code=flags.trust_remote_code)
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    return kind.from_pretrained(flags.model_name_or_path, trust_remote_code=flags.trust_remote_code, **options)
+
+
+def main() -> None:
+    flags, args = parse_flags(
+        Flags,
+        PackingArguments,
+        output_dir="outputs/finetune",
+        per_device_train_batch_size=4,
+        num_train_epochs=1,
+        learning_rate=None,
+    )
+    if not flags.lora and (flags.load_in_4bit or flags.merge):
+        raise ValueError("--load_in_4bit and --merge need adapters. Remove them, or remove --no_lora.")
+    args.learning_rate = (3e-4 if flags.lora else 2e-5) if args.learning_rate is None else args.learning_rate
+    tokenizer = AutoTokenizer.from_pretrained(flags.model_name_or_path, trust_remote_code=flags.trust_remote_code)
+    if flags.chat_template:
+        tokenizer.chat_template = Path(flags.chat_template).read_text(encoding="utf-8")
+    if flags.dataset is None:
+        data = docstring_pairs()
+    else:
+        where = {"name": flags.dataset_config, "split": flags.dataset_split, "streaming": flags.streaming}
+        data = load_examples(flags.dataset, tokenizer=tokenizer, **where)
+    train, evaluation = (
+        (data, load_examples(flags.eval_dataset, tokenizer=tokenizer)) if flags.eval_dataset else held_out(data)
+    )
+
+    targets = flags.lora_target_modules or "all-linear"
+    lora = LoraConfig(
+        r=flags.lora_r, lora_alpha=flags.lora_alpha, lora_dropout=flags.lora_dropout, target_modules=targets
+    )
+    trainer = PackingTrainer(
+        model=load_model(flags, args),
+        args=args,
+        train_dataset=train,
+        eval_dataset=evaluation,
+        processing_class=tokenizer,
+        peft_config=lora if flags.lora else None,
+    )
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train(args.resume_from_checkpoint)
+    after = trainer.evaluate()["eval_loss"]
+    trainer.save_model()
+    if flags.merge:
+        trainer.save_merged_model(Path(args.output_dir, "merged"))
+    trainer.accelerator.print(f"Held-out loss: {before:.3f} before, {after:.3f} after. Saved in {args.output_dir}.")
+
+
+if __name__ == "__main__":
+    with plain_errors("finetune.py"):
+        main()

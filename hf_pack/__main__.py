@@ -1,0 +1,3 @@
+from hf_pack.cli import main
+
+main()

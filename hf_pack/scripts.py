@@ -1,0 +1,75 @@
+"""What the command line and the example scripts have in common. Importing it loads no torch."""
+
+import os
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+MOST_HELD_OUT = 500
+
+
+@contextmanager
+def plain_errors(program: str) -> Iterator[None]:
+    """A user's mistake ends in one message and exit status 1. HF_PACK_TRACEBACK=1 shows where it was raised."""
+    formatter, warnings.formatwarning = warnings.formatwarning, lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        yield
+    except Exception as error:
+        expected = isinstance(error, ValueError | OSError | ImportError) or type(error).__name__ == "OutOfMemoryError"
+        if not expected or os.environ.get("HF_PACK_TRACEBACK"):
+            raise
+        sys.exit(f"{program}: error: {error}")
+    finally:
+        warnings.formatwarning = formatter
+
+
+def parse_flags(flags: type, arguments: type, **defaults: Any) -> Any:
+    """Both dataclasses, filled from the command line. `defaults` replace those of `arguments`."""
+    import torch
+    from transformers import HfArgumentParser
+
+    parser = HfArgumentParser((flags, arguments))
+    on_cpu = not torch.accelerator.is_available()  # several processes and bf16 on a CPU both need use_cpu
+    parser.set_defaults(**{"logging_steps": 10, "use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu} | defaults)
+    return parser.parse_args_into_dataclasses()
+
+
+def held_out(data: Any) -> tuple[Any, Any]:
+    """Training and evaluation data: a seeded random tenth is held out, or the head of a stream."""
+    if not hasattr(data, "__len__"):
+        return data.skip(MOST_HELD_OUT // 5), data.take(MOST_HELD_OUT // 5)
+    if len(data) < 2:
+        raise ValueError("There is only one example, so none can be held out. Pass --eval_dataset.")
+    size = max(1, min(MOST_HELD_OUT, len(data) // 10))
+    if not isinstance(data, list):
+        parts = data.train_test_split(test_size=size, seed=0, keep_in_memory=True)
+        return parts["train"], parts["test"]
+    shuffled = random.Random(0).sample(data, len(data))
+    return shuffled[size:], shuffled[:size]
+
+
+def describe_labels(data: Any, args: Any) -> tuple[bool, dict[str, Any]]:
+    """Whether the labels tag words, and the `from_pretrained` options for a head that fits them."""
+    from hf_pack.data.labels import label_names
+    from hf_pack.data.shapes import WORDS, normal_name, recognise
+    from hf_pack.example import Task
+    from hf_pack.training.setup import named_columns
+
+    names = [args.text_column] if args.text_column else WORDS
+    words = any(
+        isinstance(value, list) for name, value in data[0].items() if normal_name(name) in map(normal_name, names)
+    )
+    column = recognise(data.column_names, Task.TOKENS if words else Task.SEQUENCE, named_columns(args)).label
+    if column is None:
+        raise ValueError(f"None of the columns {data.column_names} is known as the label. Name it with label_column.")
+    values = [value for value in data[column] if value is not None]
+    if classes := label_names(values):
+        return words, {"id2label": dict(enumerate(classes)), "label2id": {name: at for at, name in enumerate(classes)}}
+    if words:
+        return True, {"num_labels": max(map(max, values)) + 1}
+    if isinstance(values[0], list):
+        return False, {"num_labels": len(values[0])}
+    return False, {"num_labels": 1 if isinstance(values[0], float) else max(2, max(values) + 1)}
