@@ -113,7 +113,7 @@ def build(
 
 
 def grouped_sample(everything: list[dict[str, Any]], batch_size: int, tokens: int) -> list[dict[str, Any]]:
-    """Batches that `group_by_length` forms on the whole file, evenly spread over the lengths. A sample would pad more."""
+    """Batches that `group_by_length` forms on the whole file, spread over the lengths. A sample would pad more."""
     lengths = [len(example["input_ids"]) for example in everything]
     order = get_length_grouped_indices(lengths, batch_size, generator=torch.Generator().manual_seed(0))
     batches = [order[start : start + batch_size] for start in range(0, len(order) - batch_size + 1, batch_size)]

@@ -73,7 +73,10 @@ def environment() -> dict[str, Any]:
         ["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True, cwd=ROOT
     ).stdout.strip()
     return {
-        "cpu": f"{names[0] if names else platform.processor()}, {psutil.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}",
+        "cpu": (
+            f"{names[0] if names else platform.processor()}, {psutil.cpu_count()} cores, "
+            f"{torch.backends.cpu.get_cpu_capability()}"
+        ),
         "ram_gib": round(psutil.virtual_memory().total / GIB),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "versions": {name: installed[name] for name in ("torch", "transformers", "peft", "trl") if name in installed},

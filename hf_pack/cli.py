@@ -106,7 +106,10 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError(f"The model cannot be moved to {options.device or 'the GPU'}: {error}") from error
     report = verify_packing(model)
     fields = {name: getattr(report, name) for name in ("exact", "packed", "kernel", "error", "tolerance", "reason")}
-    text = f"{type(model).__name__} on {model.device} in {options.dtype}: {'packed' if report.packed else 'not packed'}\n{report}"
+    text = (
+        f"{type(model).__name__} on {model.device} in {options.dtype}: "
+        f"{'packed' if report.packed else 'not packed'}\n{report}"
+    )
     print(json.dumps({"model": type(model).__name__} | fields, indent=2) if options.json else text)
     if not report.exact:
         sys.exit(1)

@@ -41,6 +41,7 @@ class Traits:
     token_types: int = 0  # how many token_type_ids the model tells apart; 0 if it takes none
     problem_type: str | None = None
     label2id: dict[str, int] = field(default_factory=dict)
+    uncarried: tuple[str, ...] = ()  # inputs that the model takes and a pack has no place for
     arguments: tuple[str, ...] = ()  # the named parameters of a custom module's forward
 
 

@@ -1,5 +1,6 @@
 """Data loaders that yield packs. They shard by themselves, so accelerate must not be given them to shard again."""
 
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ class Packer:
     rates: MaskingRates
     seed: int
     training: bool
+    fixed_shape: bool = False  # every pass is filled up to its limit, so that a compiler sees one shape
 
     @property
     def task(self) -> Task:
@@ -57,13 +59,10 @@ class Packer:
     def passes(self, batch: Batch, limit: int, sharing: bool) -> list[Batch]:
         examples = batch["pack"].examples
         groups = split_into_passes(examples, self.task, limit, sharing and batch["pack"].sharing is not None)
-        pack, multiple = batch["pack"], self.collator.pad_to_multiple_of or 1
-        as_wanted = pack.weightless or (sum(pack.lengths) + pack.filler) == -(-sum(pack.lengths) // multiple) * multiple
-        return (
-            [batch]
-            if len(groups) == 1 and as_wanted
-            else [self.batch([examples[at] for at in group]) for group in groups]
-        )
+        if len(groups) == 1 and (batch["pack"].weightless or not self.fixed_shape):
+            return [batch]
+        length = limit if self.fixed_shape else 0
+        return [self.collator._collate([examples[at] for at in group], length=length) for group in groups]
 
 
 class PackLoader(DataLoader[Any]):
@@ -156,7 +155,10 @@ class StreamBatches(IterableDataset[Batch]):
 
     def _one_epoch(self, epoch: int) -> Iterator[Batch]:
         how, task = self.how, self.packer.task
-        self.stream.set_epoch(epoch)
+        if self.packer.training:
+            self.stream.set_epoch(epoch)
+        else:
+            self.stream.losses = Losses()
         chunks = DataLoader(_Chunks(self.stream), batch_size=None, **self.reading)
         examples = self.stream.shortened(chain.from_iterable(chunks))
         head = list(islice(examples, COMPARED_EXAMPLES))
@@ -166,6 +168,12 @@ class StreamBatches(IterableDataset[Batch]):
         divided = len({checksum for checksum, _ in seen}) > 1
         if divided and not self.packer.training:
             raise ValueError("The ranks read different evaluation streams. Give each the whole stream, in one order.")
+        if divided and how.rank == 0:
+            warnings.warn(
+                "hf_pack: the ranks read different streams, so each trains on all of its own. If they are one stream "
+                "in different orders, every example is repeated: seed its shuffling.",
+                stacklevel=2,
+            )
         rank, ranks = (0, 1) if divided else (how.rank, how.ranks)
         packs = pack_stream(chain(head, examples), lambda example: example.tokens(task), how, self.buffer_size, epoch)
         while True:

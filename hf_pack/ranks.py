@@ -1,6 +1,7 @@
 """The little that processes have to tell each other. Every rank must make the same calls in the same order."""
 
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -16,5 +17,16 @@ def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values = [value] * world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
     return values
+
+
+@cache
+def _host_group(world: Any) -> Any:
+    """Through NCCL, objects would pass through device memory, and would wait for the work queued there."""
+    if "gloo" in dist.get_backend(world) or not dist.is_gloo_available():
+        return world
+    try:
+        return dist.new_group(backend="gloo")
+    except RuntimeError:  # gloo found no interface that reaches the other nodes
+        return world

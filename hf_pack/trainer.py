@@ -79,7 +79,9 @@ class PackingTrainer(Trainer):
 
         # A subclass's compute_loss may edit input_ids, and NEFTune's noise differs from one example to the next.
         shares = not self._overrides_loss and args.neftune_noise_alpha is None
-        self._inputs = Inputs(self.model, args, self._options, tokenizer, data_collator, shares)
+        self._inputs = Inputs(
+            self.model, args, self._options, tokenizer, data_collator, shares, self._compiler is not None
+        )
         self.data_collator = self._inputs.collator
         refuse_setup(args, self.accelerator, self.model, self._inputs.traits)
         self._evaluator = Evaluator(self, [*(self._options.eval_metrics or ()), *eval_metrics])

@@ -25,6 +25,7 @@ class Corpus:
             self._dataset = dataset.with_format("numpy", columns=used_columns(dataset.column_names, traits))
 
         too_long = np.flatnonzero(sizes.longest_text > overlong.limit)
+        self._overlong_lengths = dict(zip(too_long.tolist(), sizes.tokens[too_long].tolist(), strict=True))
         counts, piece_lengths = np.ones(self.rows, dtype=np.int64), []
         for row in tqdm(too_long.tolist(), desc="Shortening long examples", delay=2, disable=not progress):
             pieces = overlong.pieces(self._read(row), self.losses)
@@ -44,6 +45,11 @@ class Corpus:
         example = self._read(int(self._row[position]))
         if example.longest_text(self.traits.task) <= self.overlong.limit:
             return example
+        if self._overlong_lengths.get(example.index) != example.tokens(self.traits.task):
+            raise ValueError(
+                f"Example {example.index} has another length each time it is read, and is now over the limit of "
+                f"{self.overlong.limit}. Set a max_length that the dataset's transform never exceeds."
+            )
         return self.overlong.take(example, self.overlong.cuts(example)[self._piece[position]])
 
     def __iter__(self) -> Iterator[Example]:

@@ -26,8 +26,10 @@ UNPACKABLE = {
 }
 
 
-def refuse_unpackable(columns: Any) -> None:
+def refuse_unpackable(columns: Any, uncarried: tuple[str, ...] = ()) -> None:
     for name in columns:
+        if name in uncarried and name not in UNPACKABLE:
+            raise ValueError(f"The model reads the column {name!r}, which a pack cannot carry. Use the stock Trainer.")
         if name in UNPACKABLE:
             raise ValueError(f"The column {name!r} cannot be packed: {UNPACKABLE[name]}.")
 
@@ -50,7 +52,7 @@ def parse_example(record: Mapping[str, Any] | Example, index: int, traits: Trait
         if not isinstance(record, Mapping):
             raise ValueError(f"it is a {type(record).__name__}. Pass a dict such as {{'input_ids': [...]}}.")
         fields = {name: value for name, value in record.items() if value is not None}
-        refuse_unpackable(fields)
+        refuse_unpackable(fields, traits.uncarried)
         if traits.task is Task.CUSTOM:
             return _parse_custom(fields, index, traits)
         return _parse_single(fields, index, traits)

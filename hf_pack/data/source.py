@@ -1,6 +1,7 @@
 """Any dataset that a Trainer accepts, raw or tokenised, as a `Corpus` or a `Stream` of examples."""
 
 import os
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,7 @@ from hf_pack.data.parse import (
     refuse_unpackable,
     used_columns,
 )
-from hf_pack.data.scan import reads_plainly, scan
+from hf_pack.data.scan import is_arrow, reads_plainly, scan
 from hf_pack.data.shapes import Columns, recognise
 from hf_pack.example import Example, Task, Traits
 from hf_pack.ranks import world_size
@@ -68,7 +69,7 @@ class Preparation:
             raise ValueError(f"An example must be a dict such as {{'text': ...}}, not a {type(record).__name__}.")
         names, models_text = list(record), self.traits.task in (Task.CAUSAL, Task.MASKED)
         if is_tokenised(names):
-            refuse_unpackable(names)
+            refuse_unpackable(names, self.traits.uncarried)
             used = used_columns(names, self.traits)
             labelled = any(name in names for name in (*LABELS, *TARGET_MASKS))
             return Reading(None, models_text and not labelled, tuple(name for name in names if name not in used))
@@ -92,13 +93,16 @@ class Preparation:
     def tokenised(self, dataset: Any) -> tuple[Any, Reading]:
         if not len(dataset):
             raise ValueError("The dataset is empty. Check its path, its split and any filter applied to it.")
-        reading = self.reading(dataset[0])
+        listed = isinstance(dataset, list) and all(isinstance(record, Mapping) for record in dataset)
+        reading = self.reading({name: None for record in dataset for name in record} if listed else dataset[0])
         if reading.encoder is None:
             return dataset, reading
         if reads_plainly(dataset):
             return self._map(dataset.with_format(None), reading.encoder), reading
+        if is_arrow(dataset):
+            warnings.warn("hf_pack: the dataset's transform is applied once, when its text is tokenised.", stacklevel=2)
         rows = tqdm(range(len(dataset)), desc="Tokenising", delay=2, disable=not self.progress)
-        return list(_encode_records((dataset[row] for row in rows), reading.encoder)), reading
+        return list(_encode_records((dataset[row] for row in rows), self)), reading
 
     def corpus(self, dataset: Any, reading: Reading) -> Corpus:
         """Of what `tokenised` returned."""
@@ -138,6 +142,7 @@ class Stream:
     def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]], preparation: Preparation) -> None:
         self.traits, self.losses = preparation.traits, Losses()
         self._source: Any = source
+        self._preparation = preparation
         self.restarts = not isinstance(source, Iterator)
         records = self._records()
         first = next(records, None)
@@ -159,8 +164,9 @@ class Stream:
         return self._parsed(self._records())
 
     def _parsed(self, records: Iterator[Any]) -> Iterator[Example]:
-        encoder = self.reading.encoder
-        for index, record in enumerate(records if encoder is None else _encode_records(records, encoder)):
+        for index, record in enumerate(
+            records if self.reading.encoder is None else _encode_records(records, self._preparation)
+        ):
             yield parse_example(record, index, self.traits)
 
     def shortened(self, examples: Iterable[Example]) -> Iterator[Example]:
@@ -178,12 +184,17 @@ def _passed_on(encoder: Encoder) -> set[str]:
     return set(encoder.traits.arguments) - {*LABELS, *encoder.columns.names()}
 
 
-def _encode_records(records: Iterator[Any], encoder: Encoder) -> Iterator[dict[str, Any]]:
-    passed_on = _passed_on(encoder)
+def _encode_records(records: Iterator[Any], preparation: Preparation) -> Iterator[dict[str, Any]]:
+    """The columns are recognised again for each chunk, because a later record may bring an optional one."""
+    names: dict[str, None] = {}
     for start in count(step=RECORDS_AT_A_TIME):
         if not (chunk := list(islice(records, RECORDS_AT_A_TIME))):
             return
+        names |= {name: None for record in chunk for name in record}
+        encoder = preparation.reading(names).encoder
+        if encoder is None:
+            raise ValueError("Some examples are tokenised and others are not. Give them all in one form.")
         batch = {name: [record.get(name) for record in chunk] for name in encoder.columns.names()}
-        encoded = encoder(batch, range(start, start + len(chunk)))
+        encoded, passed_on = encoder(batch, range(start, start + len(chunk))), _passed_on(encoder)
         for row, record in enumerate(chunk):
             yield {name: record.get(name) for name in passed_on} | {name: encoded[name][row] for name in encoded}

@@ -39,6 +39,7 @@ class Evaluator:
         )
         self._traits = self._inputs.traits
         self._metrics = load_metrics(metrics, self._traits)
+        self._room = _agreed_room(self._options, self._args.output_dir)
         self._budget: Budget | None = None  # set once an evaluation has run out of memory
 
     def loader(
@@ -54,7 +55,7 @@ class Evaluator:
             and not self._traits.task.labels_whole_example
             and not (sized and self._trainer.preprocess_logits_for_metrics)
         ):
-            waiting = min(BATCH_LOGIT_BYTES, max(SMALLEST_BATCH_LOGIT_BYTES, self._room().host_bytes))
+            waiting = min(BATCH_LOGIT_BYTES, max(SMALLEST_BATCH_LOGIT_BYTES, self._room.host_bytes))
             limits.append(max(1, waiting // self._keep(True).bytes_per_row(self._traits.outputs or 1)))
         return self._inputs.evaluation_loader(source, min(filter(None, limits), default=None))
 
@@ -101,7 +102,7 @@ class Evaluator:
             pass
 
     def _collect(self, results: Iterator[Result], loader: PackLoader, keep: Keep, predicting: bool) -> tuple[Any, Any]:
-        args, compute, room = self._args, self._trainer.compute_metrics, self._room()
+        args, compute, room = self._args, self._trainer.compute_metrics, self._room
         assert isinstance(loader.source, Corpus)
         rows = groupby(map(loader.packer.masked, loader.source), key=lambda example: example.index)
         lengths = [sum(keep.rows(piece, self._traits.task) for piece in pieces) for _, pieces in rows]
@@ -167,11 +168,11 @@ class Evaluator:
         dtype = getattr(torch, options.eval_logits_dtype)
         return Keep(logits, options.eval_logits == "supervised", options.eval_top_k, dtype, preprocess, predicted)
 
-    def _room(self) -> Room:
-        given, sharers = self._options.eval_host_memory, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        host = psutil.virtual_memory().available // 4 if given is None else parse_size(given, "eval_host_memory")
-        host = min(gather(host // sharers))  # ranks must agree, because it sizes their batches
-        return Room(host, self._options.eval_offload_dir or self._args.output_dir, sharers)
+
+def _agreed_room(options: Any, output_dir: str) -> Room:
+    given, sharers = options.eval_host_memory, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    host = psutil.virtual_memory().available // 4 if given is None else parse_size(given, "eval_host_memory")
+    return Room(min(gather(host // sharers)), options.eval_offload_dir or output_dir, sharers)  # it sizes batches
 
 
 def _tapped(results: Iterator[Result], metrics: Metrics) -> Iterator[Result]:

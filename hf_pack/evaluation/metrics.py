@@ -32,7 +32,8 @@ def load_metrics(wanted: Sequence[Any], traits: Traits) -> list[Any]:
         module, options = metric if isinstance(metric, tuple) else (metric, {})
         if isinstance(module, str) and module in unsuited:
             raise ValueError(
-                f"The metric {module!r} does not suit this model. Choose from {[n for n in BUILT_IN if n not in unsuited]}."
+                f"The metric {module!r} does not suit this model. Choose from "
+                f"{[n for n in BUILT_IN if n not in unsuited]}."
             )
         if isinstance(module, str) and module in BUILT_IN and not options:
             loaded.append(module)

@@ -12,7 +12,7 @@ from hf_pack.evaluation.results import Result, rejoined
 from hf_pack.example import Task
 from hf_pack.loading import PackLoader
 from hf_pack.memory.budget import Budget, is_out_of_memory, release_memory
-from hf_pack.modeling.forward import Request
+from hf_pack.modeling.forward import Request, runtimes_in
 from hf_pack.modeling.patches import patched
 from hf_pack.modeling.split import is_sharded
 from hf_pack.modeling.traits import evaluating
@@ -48,7 +48,8 @@ class Evaluation:
     def _run(self, batch: Batch) -> list[Result] | str:
         """The batch's results, or why it cannot be run."""
         packer, sharded = self.loader.packer, is_sharded(self.model)
-        waiting = [batch] if sharded else packer.passes(batch, self.budget.tokens, sharing=True)
+        sharing = all(own.last is not None and own.last.strategy.sharing for own in runtimes_in(self.model))
+        waiting = [batch] if sharded else packer.passes(batch, self.budget.tokens, sharing)
         results = {}
         while waiting:
             inputs = waiting.pop()
@@ -60,10 +61,13 @@ class Evaluation:
                 if not is_out_of_memory(error) or sharded or not self.recovers:
                     raise
             release_memory()  # outside the handler, whose traceback holds the failed pass's tensors
-            if len(pack) == 1 and pack.tokens > self.budget.tokens:
-                return f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone. Lower max_length."
-            self.budget.shrink(pack.computed_tokens)
-            waiting += packer.passes(inputs, self.budget.tokens, sharing=True)
+            if len(pack) == 1 and not 1 < pack.tokens <= self.budget.tokens:
+                return (
+                    f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even "
+                    "alone. Lower max_length."
+                )
+            self.budget.shrink(pack.computed_tokens if sharing else pack.tokens)
+            waiting += packer.passes(inputs, self.budget.tokens, sharing)
         return [] if batch["pack"].weightless else [results[id(example)] for example in batch["pack"].examples]
 
     def _forward(self, batch: Batch) -> list[Result]:

@@ -206,4 +206,7 @@ def _flags(row: FitRow, dtype: str, lora_r: int, max_length: int, memory_limit: 
     flags += {"bfloat16": " --bf16", "float16": " --fp16", "float32": ""}[dtype]
     flags += " --gradient_checkpointing" * row.checkpointing
     tokens = row.max_tokens_per_forward
-    return f"{flags} --max_length {min(max_length, tokens)} --max_tokens_per_forward {tokens} --memory_limit {memory_limit}"
+    return (
+        f"{flags} --max_length {min(max_length, tokens)} --max_tokens_per_forward {tokens} --memory_limit "
+        f"{memory_limit}"
+    )

@@ -87,6 +87,7 @@ class Runtime:
         if key not in self._verified:
             traits = read_traits(self.model)
             self._verified[key] = traits, verify(self.model, self.stock, traits, device)
+            torch.clear_autocast_cache()  # weights cast under no_grad must not be reused by a pass that learns
             if self.announces and not self._verified[key][1].packed:
                 warnings.warn(f"hf_pack: {type(self.model).__name__} runs as {self._verified[key][1]}.", stacklevel=2)
         self.last = self._verified[key][1]
@@ -106,7 +107,8 @@ class Runtime:
             row["position_ids"] = row_tensors(pack, traits)["position_ids"].to(device)
         if row["input_ids"].shape != (1, sum(pack.lengths) + pack.filler):
             raise ValueError(
-                f"input_ids of shape {tuple(row['input_ids'].shape)} are not the row of {pack}. Pass the batch as collated."
+                f"input_ids of shape {tuple(row['input_ids'].shape)} are not the row of {pack}. Pass the "
+                "batch as collated."
             )
         tensors = {name: row[name][0] for name in _ROW if row.get(name) is not None}
         compiler = None if pack.weightless else self.compiler or (("inductor", None) if compiled else None)
@@ -125,13 +127,16 @@ class Runtime:
         for name in ("sequence_id", "attention_mask", "use_cache", "skip_logits"):
             options.pop(name, None)
 
+        # Before any work is queued, so that waiting for the device costs next to nothing.
+        edited = row["labels"] is not None and not (request is not None and request.unedited)
+        host_labels = _to_host(row["labels"]) if edited else pack_labels(pack)
         call, encoded = self.encode(pack, row, options, compiled)
         if request is not None and request.reader is not None:
             request.reader(call, encoded)
             return PackOutput()
         output = PackOutput()
-        if call.labels is not None:
-            output["loss"] = _loss(call, encoded, call.labels, request, items)
+        if call.labels is not None and host_labels is not None:
+            output["loss"] = _loss(call, encoded, host_labels, request, items)
         deferred = call.labels is not None and (request is not None or torch.is_grad_enabled())
         output["logits"] = Deferred(lambda: _logits(call, encoded), call.device) if deferred else _logits(call, encoded)
         if encoded.layers is not None:
@@ -200,15 +205,17 @@ def _answers_with_runtime(model: Any) -> bool:
     return forward is not None
 
 
-def _loss(call: Call, encoded: Encoded, labels: torch.Tensor, request: Request | None, items: Any) -> torch.Tensor:
-    host = pack_labels(call.pack) if request is not None and request.unedited else labels.detach().cpu()
-    assert host is not None
+def _to_host(labels: torch.Tensor) -> np.ndarray:
+    return (labels.float() if labels.is_floating_point() else labels).detach().cpu().numpy()
+
+
+def _loss(call: Call, encoded: Encoded, labels: np.ndarray, request: Request | None, items: Any) -> torch.Tensor:
     if call.traits.task is Task.SEQUENCE:
-        targets = np.asarray(host.float() if isinstance(host, torch.Tensor) and host.is_floating_point() else host)
+        targets = labels
         _record_problem_type(call.model, targets)
         items = None if items is None else items / targets[0].size  # a stock Trainer counts each label of an example
     else:
-        targets = targets_of(call.pack, np.asarray(host).reshape(-1))
+        targets = targets_of(call.pack, labels.reshape(-1))
     total, count = summed_loss(call, encoded, targets, request.smoothing if request else 0.0)
     if items is None:
         return total / max(count, 1)
@@ -217,6 +224,8 @@ def _loss(call: Call, encoded: Encoded, labels: torch.Tensor, request: Request |
 
 def _logits(call: Call, encoded: Encoded) -> torch.Tensor:
     logits = encoded.logits(encoded.states)
+    if encoded.sharded and encoded.anchor is not None and logits.requires_grad:
+        logits = logits + 0.0 * encoded.anchor.mean()  # so that FSDP's backward takes one course on every rank
     if call.traits.task is Task.SEQUENCE:
         return logits
     return (F.pad(logits, (0, 0, 0, call.pack.filler)) if call.pack.filler else logits)[None]

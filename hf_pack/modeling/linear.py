@@ -41,7 +41,9 @@ def prefers_onednn() -> bool:
 
 def _suits_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
     plain_cpu = type(x) is torch.Tensor and x.device.type == "cpu" and x.dtype == weight.dtype == torch.float32
-    return plain_cpu and x.numel() * len(weight) >= ONEDNN_MIN_WORK and prefers_onednn()
+    return (
+        plain_cpu and x.numel() * len(weight) >= ONEDNN_MIN_WORK and prefers_onednn() and torch.backends.mkldnn.enabled
+    )
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

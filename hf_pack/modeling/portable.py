@@ -80,7 +80,8 @@ def _group(segments: Segments, device: torch.device) -> _Grouping:
     for index in np.lexsort((-keys, -queries)).tolist():
         grown = max(width, keys[index])
         padding = height * grown - queries[index] * keys[index] + (grown - width) * height * len((members or [[]])[-1])
-        if members and padding <= CALL_COST.get(device.type, CALL_COST["other"]):
+        close = 2 * queries[index] + 8 >= height  # padding is kept for backward, so it must not double the memory
+        if members and close and padding <= CALL_COST.get(device.type, CALL_COST["other"]):
             members[-1].append(index)
             width = grown
         else:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_pack.example import Example, Task, Traits
 from hf_pack.modeling.call import Call
@@ -18,6 +19,7 @@ from hf_pack.row import row_tensors
 
 LENGTHS = (7, 3, 12, 9)
 TARGET_LENGTHS = (4, 8, 2, 6)
+MOST_CLASSES = 64
 SHARED_PREFIX = 5  # the last two examples open alike
 
 
@@ -67,18 +69,33 @@ def probe_call(
     return Call(model, forward, traits, pack, {name: tensor[0] for name, tensor in tensors.items()}, labels)
 
 
-def run_alone(call: Call, with_labels: bool = False) -> list[Any]:
+def run_alone(call: Call) -> list[Any]:
     """The stock forward's output for each example, unpadded."""
     outputs = []
     for example in call.pack.examples:
         columns = {"input_ids": example.input_ids, "attention_mask": np.ones_like(example.input_ids)}
         if example.token_type_ids is not None:
             columns["token_type_ids"] = example.token_type_ids
-        if example.labels is not None and (with_labels or call.traits.task is Task.SEQ2SEQ):
+        if example.labels is not None and call.traits.task is Task.SEQ2SEQ:
             columns["labels"] = example.labels
         tensors = {name: torch.tensor(values[None], device=call.device) for name, values in columns.items()}
         outputs.append(call.forward(**call.arguments(**tensors)))
     return outputs
+
+
+def labelled_batch(call: Call) -> dict[str, torch.Tensor]:
+    """Rows of one length, whose labels go through as many classes as a small batch can hold."""
+    traits, first = call.traits, call.pack.examples[0]
+    assert first.labels is not None
+    classifies = traits.task in (Task.SEQUENCE, Task.TOKENS)
+    rows = min(max(traits.outputs or 2, 2), MOST_CLASSES) if classifies else 2
+    if traits.task is Task.SEQUENCE and traits.pad_id is None and isinstance(call.model, PreTrainedModel):
+        rows = 1  # a decoder's classifier refuses more
+    ids, labels = np.stack([first.input_ids] * rows), np.stack([first.labels] * rows)
+    if classifies and labels.dtype.kind == "i":
+        labels = np.arange(labels.size).reshape(labels.shape) % (traits.outputs or 1)
+    columns = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": labels}
+    return {name: torch.tensor(values, device=call.device) for name, values in columns.items()}
 
 
 def shortened_settings(model: nn.Module) -> list[Patch]:

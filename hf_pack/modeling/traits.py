@@ -23,6 +23,7 @@ PROMPT_TUNING = (
     "adds or activates tokens once per row, so only a pack's first example would get them. Use LoRA or another "
     "method that adapts weights."
 )
+_CARRIED = ("input_ids", "labels", "attention_mask", "decoder_attention_mask", "token_type_ids", "args", "kwargs")
 _TASKS_BY_SUFFIX = {
     "ForCausalLM": Task.CAUSAL,
     "ForMaskedLM": Task.MASKED,
@@ -112,6 +113,7 @@ def read_traits(model: Any) -> Traits:
         token_types=_token_types(backbone, config),
         problem_type=getattr(own_config, "problem_type", None),
         label2id={str(name): int(index) for index, name in (getattr(own_config, "id2label", None) or {}).items()},
+        uncarried=() if task is Task.CUSTOM else tuple(name for name in list(parameters)[1:] if name not in _CARRIED),
         arguments=tuple(parameters)[1:] if task is Task.CUSTOM else (),
     )
 

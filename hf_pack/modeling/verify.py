@@ -15,7 +15,14 @@ from hf_pack.modeling.fallback import run_padded
 from hf_pack.modeling.flat import run_flat
 from hf_pack.modeling.losses import example_losses
 from hf_pack.modeling.patches import Patch, patched
-from hf_pack.modeling.probe import probe_call, probe_examples, rounding_noise, run_alone, shortened_settings
+from hf_pack.modeling.probe import (
+    labelled_batch,
+    probe_call,
+    probe_examples,
+    rounding_noise,
+    run_alone,
+    shortened_settings,
+)
 from hf_pack.modeling.traits import evaluating, loss_and_logits, text_config
 from hf_pack.modeling.wiring import use_attention
 
@@ -78,7 +85,7 @@ class _Reference:
             self.outputs = self._alone()
             with patched(rounding_noise(model, step)):
                 nudged = self._alone()
-            self.own_loss = task is not Task.FEATURES and not self._has_usual_loss(max(step * 4, 1e-4))
+            self.own_loss = task is not Task.FEATURES and not self._has_usual_loss()
         config = text_config(model)
         experts = any(getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
         self._robust = experts and step > 1e-4  # in low precision, rounding sends the odd token to another expert
@@ -113,23 +120,25 @@ class _Reference:
             errors.append(by_row.quantile(0.7) if self._robust else by_row.max())
         return float(torch.stack(errors).max().nan_to_num(float("inf")))
 
-    def _has_usual_loss(self, tolerance: float) -> bool:
+    def _has_usual_loss(self) -> bool:
+        """On a batch with every class in it, since class weights cancel out of a single example's mean."""
         call, traits = self.call, self.call.traits
         if "labels" not in call.parameters:
             return True
-        for example, output in zip(call.pack.examples, run_alone(call, with_labels=True), strict=True):
-            loss, logits = loss_and_logits(output)
-            labels, logits = torch.tensor(example.labels, device=logits.device), logits.float()
-            if traits.task is Task.SEQUENCE:
-                usual = [example_losses(logits.reshape(1, -1), labels[None], traits.problem_type, 0.0)[0]]
-            else:  # a few causal models leave the shift to the caller; a pack always shifts
-                usual = [F.cross_entropy(logits[0], labels)]
-                usual += [F.cross_entropy(logits[0, :-1], labels[1:])] * (traits.task is Task.CAUSAL)
-            router_loss = call.router_loss(output)
-            loss = loss.float() - (0.0 if router_loss is None else router_loss)
-            if not any(torch.isclose(loss, value, rtol=tolerance, atol=tolerance) for value in usual):
-                return False
-        return True
+        inputs = labelled_batch(call)
+        labels = inputs["labels"].clone()
+        loss, logits = loss_and_logits(output := call.forward(**call.arguments(**inputs)))
+        logits, labels = logits.float(), labels.to(logits.device)
+        if traits.task is Task.SEQUENCE:
+            usual = [example_losses(logits.reshape(len(labels), -1), labels, traits.problem_type, 0.0).mean()]
+        else:
+            usual = [F.cross_entropy(logits.flatten(0, 1), labels.flatten())]
+            if traits.task is Task.CAUSAL:  # a few causal models leave the shift to the caller; a pack always shifts
+                usual.append(F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
+        tolerance = max(1e-4, 2 * torch.finfo(loss.dtype).eps)  # both come from the same logits
+        router_loss = call.router_loss(output)
+        loss = loss.float() - (0.0 if router_loss is None else router_loss)
+        return any(torch.isclose(loss.to(value.device), value, rtol=tolerance, atol=tolerance) for value in usual)
 
 
 def _first_exact(reference: _Reference) -> Verification:
@@ -139,7 +148,8 @@ def _first_exact(reference: _Reference) -> Verification:
         if failure is None:
             break
         reason = reason or f"{'the varlen kernel' if strategy.varlen else 'packing'} {failure}"
-    if failure is None and strategy.layout is Layout.FUSED and reference.call.pack.sharing is not None:
+    call = reference.call
+    if failure is None and strategy.layout is Layout.FUSED and call.pack.sharing is not None and not call.routes:
         shares = _attempt(reference, replace(strategy, sharing=True))[2] is None
         strategy = replace(strategy, sharing=shares)
     packed = strategy.layout in (Layout.FUSED, Layout.ISOLATED)

@@ -19,7 +19,6 @@ from hf_pack.planning.sampler import Batching
 from hf_pack.training.setup import named_columns
 
 _ONLY_PAD = (
-    transformers.DataCollatorForLanguageModeling,  # its masking rates are adopted
     transformers.DataCollatorForSeq2Seq,
     transformers.DataCollatorForTokenClassification,
     transformers.DataCollatorWithFlattening,
@@ -34,7 +33,7 @@ NO_TARGET = (
 
 class Inputs:
     def __init__(
-        self, model: Any, args: Any, options: PackingOptions, tokenizer: Any, given: Any, shares: bool
+        self, model: Any, args: Any, options: PackingOptions, tokenizer: Any, given: Any, shares: bool, compiles: bool
     ) -> None:
         """`given` is the user's `data_collator`. One that does more than pad is applied to each example alone."""
         self.args, self.options = args, options
@@ -51,11 +50,7 @@ class Inputs:
                 given, "whole_word_mask", False
             ):
                 rates, tokenizer = given if given.mlm else options, given.tokenizer if tokenizer is None else tokenizer
-            elif (
-                given is not None
-                and given is not transformers.default_data_collator
-                and type(given) not in _ONLY_PAD[1:]
-            ):
+            elif given is not None and given is not transformers.default_data_collator and type(given) not in _ONLY_PAD:
                 self._transform = given
             self.collator = DataCollatorForPacking(
                 tokenizer,
@@ -66,8 +61,9 @@ class Inputs:
                 pad_to_multiple_of=options.pad_to_multiple_of,
                 logits_chunk_tokens=options.logits_chunk_tokens,
             )
-        self.collator.share_prefixes = options.share_prefixes and shares
         self.traits = self.collator._traits
+        self._fixed_shape = compiles and not self.collator.pad_to_multiple_of and self.traits.task is not Task.SEQ2SEQ
+        self.collator.share_prefixes = options.share_prefixes and shares and not self._fixed_shape
         self._evaluation_rates: MaskingRates = replace(self.collator._rates, selected=options.eval_mlm_probability)
         self._preparation = Preparation(
             self.traits,
@@ -96,6 +92,8 @@ class Inputs:
         if is_stream(records):
             source = Stream(records, preparation)
             reading = source.reading
+            if keep and name == "evaluation" and not source.restarts:  # it will be needed more than once
+                source = self.settled(source)
         else:
             with self.args.main_process_first(desc="tokenising"):
                 records, reading = preparation.tokenised(records)
@@ -127,9 +125,9 @@ class Inputs:
             rank=args.process_index,
             ranks=args.world_size,
             hidden_size=self.traits.hidden_size,
-            balance=not (args.torch_compile or self.collator.pad_to_multiple_of),  # fixed shapes cost the same anyway
+            balance=not (self._fixed_shape or self.collator.pad_to_multiple_of),  # fixed shapes cost the same anyway
         )
-        packer = Packer(self.collator, self.collator._rates, self.seed, training=True)
+        packer = Packer(self.collator, self.collator._rates, self.seed, training=True, fixed_shape=self._fixed_shape)
         return make_loader(source, packer, how, args, self.options.stream_buffer_size)
 
     def evaluation_loader(self, source: Corpus | Stream, most_tokens: int | None = None) -> PackLoader:

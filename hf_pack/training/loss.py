@@ -9,7 +9,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from hf_pack.example import IGNORE, Task
 from hf_pack.modeling.forward import Request
-from hf_pack.modeling.padding import padded
+from hf_pack.modeling.padding import Blocks, length_groups
 from hf_pack.pack import on_device
 
 
@@ -26,7 +26,7 @@ def model_loss(model: Any, inputs: Mapping[str, Any], request: Request) -> tuple
 def function_loss(function: Callable[..., Any], model: Any, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, Any]:
     """A user's `compute_loss_func`, given what it gets unpacked: one padded row of logits and labels per example.
 
-    `num_items_in_batch` is this pass's own count, so the result is its mean whether the function divides or averages.
+    `num_items_in_batch` counts the rows' own targets, so it returns their mean whether it divides or averages.
     """
     pack, labels = inputs["pack"], inputs.get("labels")
     if pack.task is Task.CUSTOM:
@@ -35,10 +35,14 @@ def function_loss(function: Callable[..., Any], model: Any, inputs: Mapping[str,
         outputs = model(
             **{name: value for name, value in inputs.items() if name != "labels" or pack.task is Task.SEQ2SEQ}
         )
-    if not pack.task.labels_whole_example:
-        lengths, logits = pack.output_lengths, outputs["logits"][0]
-        outputs = CausalLMOutput(logits=padded(logits, lengths, 0.0))
-        labels = padded(
-            on_device(np.concatenate([own.labels for own in pack.examples]), logits.device), lengths, IGNORE
-        )
-    return function(outputs, labels, num_items_in_batch=torch.tensor(max(pack.targets, 1))), outputs
+    if pack.task.labels_whole_example:
+        return function(outputs, labels, num_items_in_batch=torch.tensor(max(pack.targets, 1))), outputs
+    logits, groups = outputs["logits"][0], length_groups(pack.output_lengths)  # in groups, to keep the padding small
+    blocks = Blocks(pack.output_lengths, groups, logits.device)
+    labels = on_device(np.concatenate([own.labels for own in pack.examples]), logits.device)
+    total = 0.0 * logits[0, 0]
+    for group, own_logits, own_labels in zip(groups, blocks.pad(logits, 0.0), blocks.pad(labels, IGNORE), strict=True):
+        if count := sum(pack.examples[member].targets(pack.task) for member in group):
+            mean = function(CausalLMOutput(logits=own_logits), own_labels, num_items_in_batch=torch.tensor(count))
+            total = total + mean * count
+    return total / max(pack.targets, 1), outputs

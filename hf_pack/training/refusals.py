@@ -35,7 +35,8 @@ def refuse_arguments(args: Any) -> None:
         ),
         (
             loaders.split_batches or loaders.dispatch_batches,
-            "accelerator_config's split_batches and dispatch_batches cut batches by rows, and a pack is one. Remove them.",
+            "accelerator_config's split_batches and dispatch_batches cut batches by rows, and a pack is one. "
+            "Remove them.",
         ),
         (
             not args.dataloader_in_order and args.dataloader_num_workers,

@@ -20,6 +20,8 @@ from hf_pack.training.lookahead import Lookahead
 from hf_pack.training.meter import Meter
 from hf_pack.training.updates import Updates
 
+ADVICE = "Start with them trainable, and freeze them in a callback's on_train_begin."
+
 
 class Session:
     """Made once the model is wrapped and the optimizer exists, just before the first step."""
@@ -31,6 +33,7 @@ class Session:
         if checkpoint and isinstance(loader.dataset, StreamBatches) and not args.ignore_data_skip:
             loader.dataset.resumed_batches = trainer.state.global_step * args.gradient_accumulation_steps
 
+        self._reduced = self._trainable()  # DDP all-reduces what was trainable when it wrapped the model
         self.report = sizing.verified(model, loader, trainer._prepare_inputs, args.device)
         if args.label_smoothing_factor and self.report.strategy.own_loss:
             raise ValueError(
@@ -41,9 +44,6 @@ class Session:
             budget.tokens = min(budget.tokens, resumed_tokens)
         collator = loader.packer.collator
         collator.share_prefixes &= self.report.strategy.sharing
-        self._fixes_shape = (
-            trainer._compiler is not None and not options.pad_to_multiple_of and loader.packer.task is not Task.SEQ2SEQ
-        )
         for runtime in runtimes_in(model):
             runtime.compiler = trainer._compiler
         sharded = is_sharded(model)
@@ -57,7 +57,6 @@ class Session:
             sharded=sharded,
             sharing=collator.share_prefixes,
         )
-        self._fix_shape()
         self.meter, self.lookahead = Meter(), Lookahead()
         layers = (module for module in model.modules() if not isinstance(module, torch.nn.Embedding))
         self.matmul_parameters = sum(parameter.numel() for layer in layers for parameter in layer.parameters(False))
@@ -88,22 +87,27 @@ class Session:
         """An encoder that unfreezes needs far more memory from then on."""
         if self._trainable() == self._planned_for:
             return
+        grown = any(now and not then for now, then in zip(self._trainable(), self._reduced, strict=False))
+        if grown and self._trainer.args.world_size > 1 and not self.updates.sharded:
+            raise ValueError(
+                f"Parameters were unfrozen that DDP does not know, so the ranks would drift apart. {ADVICE}"
+            )
         optimised = {parameter for group in self._trainer.optimizer.param_groups for parameter in group["params"]}
         if not self.updates.sharded and any(
             p.requires_grad and p not in optimised for p in self._trainer.model.parameters()
         ):
             warnings.warn(
                 "hf_pack: parameters were unfrozen that the optimizer does not hold, so they will not be trained. "
-                "Start with them trainable, and freeze them in a callback's on_train_begin.",
+                + ADVICE,
                 stacklevel=2,
             )
         before, after = self.updates.budget, self._size_passes()
         if after.tokens != before.tokens and self._trainer.args.process_index == 0:
             tqdm.write(
-                f"hf_pack: the trainable parameters changed; passes are now up to {after.tokens:,} tokens ({after.basis})"
+                f"hf_pack: the trainable parameters changed; passes are now up to {after.tokens:,} tokens "
+                f"({after.basis})"
             )
         before.tokens, before.basis = after.tokens, after.basis
-        self._fix_shape()
 
     def closing_figures(self, runtime: float) -> dict[str, float]:
         total, updates = self.meter.total, self.updates
@@ -129,10 +133,6 @@ class Session:
             trainer.optimizer,
             self.loader,
             trainer._options,
-            trainer._prepare_inputs,
+            trainer._mean_loss,
             trainer.args.device,
         )
-
-    def _fix_shape(self) -> None:
-        if self._fixes_shape:
-            self.loader.packer.collator.pad_to_multiple_of = self.updates.budget.tokens

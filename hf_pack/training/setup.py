@@ -49,7 +49,8 @@ def _adopt_label_names(model: Any, dataset: Any, named: Columns) -> None:
         return
     if len(names) != traits.outputs:
         raise ValueError(
-            f"{column!r} holds {len(names)} different labels but the model has {traits.outputs} outputs. Load it with num_labels={len(names)}."
+            f"{column!r} holds {len(names)} different labels but the model has {traits.outputs} outputs. Load "
+            f"it with num_labels={len(names)}."
         )
     config = unwrap(model).config
     config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}

@@ -11,7 +11,7 @@ from hf_pack.example import Example
 from hf_pack.loading import PackLoader
 from hf_pack.memory.budget import Budget, Workload, cap_memory, plan_budget
 from hf_pack.memory.search import stretched, worst_pack
-from hf_pack.modeling.forward import Request, runtimes_in, weakest
+from hf_pack.modeling.forward import runtimes_in, weakest
 from hf_pack.modeling.patches import Patch, patched
 from hf_pack.modeling.split import is_sharded
 from hf_pack.modeling.traits import evaluating
@@ -19,7 +19,6 @@ from hf_pack.modeling.verify import Verification
 from hf_pack.pack import Batch
 from hf_pack.planning.sampler import PackSampler
 from hf_pack.sizes import parse_size
-from hf_pack.training.loss import model_loss
 
 BALANCING_ROOM = 1.25  # evening out compute gives a rank with short examples more tokens than a batch's worth
 
@@ -47,28 +46,25 @@ def size_passes(
     optimizer: Any,
     loader: PackLoader,
     options: PackingOptions,
-    to_device: Callable[[Batch], Batch],
+    mean_loss: Callable[[Any, Batch], torch.Tensor],
     device: torch.device,
 ) -> Budget:
     cap_memory(device, memory_limit(options))
-    if not isinstance(options.max_tokens_per_forward, str):
-        return Budget(int(options.max_tokens_per_forward), "given")
-    longest, task = _longest_example(loader), loader.packer.task
+    given = None if isinstance(options.max_tokens_per_forward, str) else int(options.max_tokens_per_forward)
     if is_sharded(model):
-        return Budget(_largest_batch(loader), "a whole batch; not measured under FSDP")
+        return Budget(given or _largest_batch(loader), "given" if given else "a whole batch; not measured under FSDP")
+    longest, task = _longest_example(loader), loader.packer.task
 
     def step(tokens: int) -> None:
-        collator = loader.packer.collator
-        plain = [
-            Patch(collator, "share_prefixes", False),
-            *(Patch(own, "compiler", None) for own in runtimes_in(model)),
-        ]
-        with patched(plain):
-            batch = loader.packer.batch(worst_pack(longest, task, tokens))
-            model_loss(model, to_device(batch), Request())[0].backward()
+        uncompiled = [Patch(runtime, "compiler", None) for runtime in runtimes_in(model)]
+        with patched([Patch(loader.packer.collator, "share_prefixes", False), *uncompiled]):
+            mean_loss(model, loader.packer.batch(worst_pack(longest, task, tokens))).backward()
 
-    work = Workload(model, optimizer, device, step, longest.tokens(task), _largest_batch(loader), memory_limit(options))
-    return plan_budget(work, options.auto_checkpointing, options.skip_oom_examples)
+    # A given size is taken on trust, but the longest example is still tried.
+    largest = longest.tokens(task) if given else _largest_batch(loader)
+    work = Workload(model, optimizer, device, step, longest.tokens(task), largest, memory_limit(options))
+    budget = plan_budget(work, options.auto_checkpointing, options.skip_oom_examples)
+    return Budget(given, f"given; the longest example: {budget.basis}") if given else budget
 
 
 def _longest_example(loader: PackLoader) -> Example:

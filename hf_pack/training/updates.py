@@ -104,7 +104,8 @@ class Updates:
                 why = "FSDP cannot repeat a pass on one rank" if self.sharded else "recover_from_oom is off"
                 tokens = inputs["pack"].tokens
                 raise torch.OutOfMemoryError(
-                    f"Out of memory on a pass of {tokens:,} tokens, and {why}. Set a lower max_tokens_per_forward and resume."
+                    f"Out of memory on a pass of {tokens:,} tokens, and {why}. Set a lower "
+                    "max_tokens_per_forward and resume."
                 ) from error
             return None
 
@@ -119,12 +120,15 @@ class Updates:
         pack = inputs["pack"]
         model.zero_grad()
         release_memory()
-        if len(pack) > 1 or pack.tokens <= self.budget.tokens:  # a lone example gets a second chance too
+        if pack.weightless:
+            self._failure = "Not even a few tokens fit in memory. Check what else is using the device."
+        elif len(pack) > 1 or 1 < pack.tokens <= self.budget.tokens:  # a lone example gets a second chance too
             self.budget.shrink(pack.computed_tokens if self.sharing else pack.tokens)
-        elif self.skips and not pack.weightless:
+        elif self.skips:
             self._skipped.append(pack.examples[0])
             warnings.warn(
-                f"hf_pack: example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory and is skipped.",
+                f"hf_pack: example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory "
+                "and is skipped.",
                 stacklevel=2,
             )
         else:

@@ -1,0 +1,58 @@
+"""Measures, stores the raw results in benchmarks/results, and rewrites the pages that show them.
+
+    python -m benchmarks --data FOLDER            everything; over an hour on two CPU cores
+    python -m benchmarks --data FOLDER dolly      some parts
+    python -m benchmarks pages                    only the pages, from the stored results
+
+docs/benchmarks.md lists the public files that FOLDER must hold.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import evaluation, memory, overheads, pages, planning, support, training
+from benchmarks.harness import save
+from benchmarks.workloads import WORKLOADS
+
+NEED_NO_DATA: dict[str, Callable[[], Any]] = {
+    "estimate": memory.accuracy,
+    "fits": memory.what_fits,
+    "support": support.measure,
+}
+NEED_DATA: dict[str, Callable[[Path], Any]] = {
+    "overheads": overheads.measure,
+    "evaluation": evaluation.measure,
+    "planning": planning.measure,
+}
+PARTS = [*WORKLOADS, *NEED_DATA, *NEED_NO_DATA]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}, pages")
+    parser.add_argument("--data", type=Path, metavar="FOLDER")
+    parser.add_argument("--repeats", type=int, default=1, help="runs of each training contender; the median is shown")
+    options = parser.parse_args()
+    parts = [part for part in options.parts or PARTS if part != "pages"]
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"unknown parts: {sorted(unknown)}")
+    if options.data is None and set(parts) - set(NEED_NO_DATA):
+        parser.error("--data is needed")
+    for part in parts:
+        if part in WORKLOADS:
+            measure: Callable[[], Any] = partial(
+                training.measure, part, str(options.data / WORKLOADS[part].file), options.repeats
+            )
+        else:
+            measure = NEED_NO_DATA.get(part) or partial(NEED_DATA[part], options.data)
+        save(part, measure())
+    pages.write()
+
+
+if __name__ == "__main__":
+    main()

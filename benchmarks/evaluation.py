@@ -1,0 +1,63 @@
+"""Memory and speed of evaluation, on SmolLM2-135M and its vocabulary of 49,152."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from benchmarks.harness import anonymous_peak, isolated
+from benchmarks.workloads import WORKLOADS, count_tokens, load_model, load_tokenizer, tokenise
+from hf_pack import PackingArguments, PackingTrainer
+
+RUNS = [
+    ("stock", "compute_metrics", 48),
+    ("hf_pack", "compute_metrics", 48),
+    ("stock", "loss", 48),
+    ("hf_pack", "loss", 48),
+    ("hf_pack", "streaming", 100),
+    ("hf_pack", "streaming", 1000),
+]
+
+
+def measure(folder: Path) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "examples.json")).write_text(
+            json.dumps(tokenise("dolly", str(folder / WORKLOADS["dolly"].file)))
+        )
+        runs = [{"contender": contender, "wanted": wanted, "count": count} for contender, wanted, count in RUNS]
+        return [run | isolated("benchmarks.evaluation:evaluate", examples_file=str(file), **run) for run in runs]
+
+
+def accuracy(prediction: Any) -> dict[str, float]:
+    labels = prediction.label_ids[:, 1:]
+    return {"accuracy": float((prediction.predictions.argmax(-1)[:, :-1] == labels)[labels != -100].mean())}
+
+
+def evaluate(examples_file: str, contender: str, wanted: str, count: int) -> dict[str, Any]:
+    workload, examples = WORKLOADS["dolly"], json.loads(Path(examples_file).read_text())[:count]
+    model, compute = load_model(workload, lora=False), accuracy if wanted == "compute_metrics" else None
+    with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:  # a system's temporary folder may be held in RAM
+        common = {"output_dir": folder, "use_cpu": True, "per_device_eval_batch_size": 4, "disable_tqdm": True}
+        if contender == "stock":
+            args = transformers.TrainingArguments(**common, eval_accumulation_steps=1)
+            trainer = transformers.Trainer(
+                model, args, transformers.DataCollatorForSeq2Seq(load_tokenizer(workload)), compute_metrics=compute
+            )
+        else:
+            names = ["accuracy", "f1", "mcc"] if wanted == "streaming" else None
+            trainer = PackingTrainer(
+                model, PackingArguments(**common, eval_host_memory="64MiB", eval_metrics=names), compute_metrics=compute
+            )
+        with anonymous_peak() as peak:
+            started = time.perf_counter()
+            metrics = trainer.evaluate(examples)
+            seconds = time.perf_counter() - started
+    return {
+        "tokens": count_tokens(examples),
+        "seconds": seconds,
+        "peak_gib": peak[0],
+        "accuracy": metrics.get("eval_accuracy"),
+    }

@@ -1,0 +1,169 @@
+"""Builds every causal and masked LM of the installed transformers tiny, and checks how hf_pack runs it.
+
+The check is independent of hf_pack's own verification: other examples, a pack longer than the model's context, and
+gradients as well as logits and loss.
+"""
+
+import copy
+import signal
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.models.auto import modeling_auto
+
+from hf_pack import DataCollatorForPacking, verify_packing
+from hf_pack.example import Task
+from hf_pack.modeling.traits import read_traits
+
+VOCABULARY, MOST_PARAMETERS, SECONDS = 128, 30_000_000, 40
+LENGTHS = (37, 2, 19, 50, 11, 26)
+_SMALL = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input entity_vocab_size",
+    64: "max_position_embeddings n_positions max_seq_len context_length",
+    32: (
+        "hidden_size n_embd d_model dim emb_dim embed_dim embedding_size word_embed_proj_dim pooler_hidden_size "
+        "lru_width attention_hidden_size true_hidden_size input_embedding_size output_embedding_size "
+        "intra_bottleneck_size d_embed"
+    ),
+    48: (
+        "intermediate_size n_inner d_ff dff ffn_dim hidden_dim d_inner encoder_ffn_dim decoder_ffn_dim "
+        "ffn_hidden_size intermediate_size_mlp dim_ff"
+    ),
+    16: (
+        "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
+        "kv_lora_rank q_lora_rank"
+    ),
+    8: (
+        "head_dim d_head dim_head kv_channels v_head_dim qk_rope_head_dim qk_nope_head_dim linear_key_head_dim "
+        "linear_value_head_dim state_size mamba_d_state ssm_state_size mamba_chunk_size chunk_size "
+        "index_head_dim hidden_size_per_layer_input global_head_dim"
+    ),
+    6: "sliding_window attention_chunk_size local_attention window_size",
+    4: (
+        "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads "
+        "decoder_attention_heads num_key_value_heads num_experts num_local_experts n_routed_experts "
+        "moe_num_experts linear_num_key_heads linear_num_value_heads rotary_dim index_n_heads"
+    ),
+    2: "num_experts_per_tok moe_topk moe_k encoder_layers decoder_layers",
+    1: "n_group topk_group n_groups first_k_dense_replace pad_token_id pad_index",
+    0: "bos_token_id num_kv_shared_layers",
+}
+SMALL = {name: value for value, names in _SMALL.items() for name in names.split()}
+SMALL |= dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], 4) | {
+    "eos_token_id": 2,
+    "decoder_start_token_id": 2,
+}
+SPECIAL: dict[str, dict[str, Any]] = {
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "mask_token_id": 3, "token_dropout": True},
+    "mamba2": {"num_heads": 8},
+    "bamba": {"mamba_n_heads": 8, "mamba_d_head": 8, "attn_layer_indices": [1]},
+    "falcon_h1": {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_ssm": 64},
+    "granitemoehybrid": {"mamba_n_heads": 8, "mamba_d_head": 8, "layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "xmod": {"default_language": "en_XX"},
+}
+
+
+def shrunk(config_class: Any) -> Any:
+    defaults = config_class()
+    settings = {name: SMALL[name] for name, value in vars(defaults).items() if name in SMALL and type(value) is int}
+    settings |= {
+        name: value
+        for name, value in SMALL.items()
+        if name in ("num_key_value_heads", "head_dim") and vars(defaults).get(name, 0) is None
+    }
+    for name in getattr(defaults, "sub_configs", {}):
+        if (part := getattr(defaults, name, None)) is not None:
+            settings[name] = shrunk(type(part))
+    return config_class(**settings | SPECIAL.get(config_class.model_type, {}))
+
+
+def build(family: str, class_name: str, causal: bool) -> Any:
+    kind = getattr(transformers, class_name)
+    config = shrunk(kind.config_class)
+    if causal and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    with torch.device("meta"):
+        if kind._from_config(copy.deepcopy(config)).num_parameters() > MOST_PARAMETERS:
+            raise ValueError("too large")
+    torch.manual_seed(0)
+    model = kind._from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.data.normal_(std=0.1)
+    return model
+
+
+def outcome(model: Any, logits: torch.Tensor, loss: torch.Tensor) -> list[torch.Tensor]:
+    grads = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], materialize_grads=True)
+    return [logits.detach().clamp(-1e4, 1e4), loss.detach(), torch.cat([grad.flatten() for grad in grads])]
+
+
+def alone(model: Any, examples: list[dict[str, Any]], own_loss: bool) -> list[torch.Tensor]:
+    shift, rows, total, count = int(read_traits(model).task is Task.CAUSAL), [], torch.zeros(()), 0
+    for example in examples:
+        ids = torch.tensor([example["input_ids"]])
+        output = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids.clone())
+        rows.append(output.logits[0])
+        targets = ids[0, shift:]
+        total = total + len(targets) * (
+            output.loss if own_loss else F.cross_entropy(output.logits[0, : len(targets)], targets)
+        )
+        count += len(targets)
+    return outcome(model, torch.cat(rows), total / count)
+
+
+def check(family: str, class_name: str, causal: bool) -> dict[str, Any]:
+    rng = np.random.default_rng(1)
+    examples = [dict.fromkeys(("input_ids", "labels"), rng.integers(4, VOCABULARY, n).tolist()) for n in LENGTHS]
+    try:
+        model = build(family, class_name, causal)
+        wanted = alone(model, examples, own_loss=False)
+        if not all(part.isfinite().all() for part in wanted):
+            raise ValueError("not finite")
+    except Exception as error:
+        return {"status": "not built", "detail": f"{type(error).__name__}: {str(error).strip()[:60]}"}
+    try:
+        report = verify_packing(model)
+        wanted = alone(model, examples, own_loss=True) if report.strategy.own_loss else wanted
+        output = model(**DataCollatorForPacking(model=model)(examples))
+        got = outcome(model, output.logits[0], output.loss)
+    except Exception as error:
+        return {"status": "refused", "detail": f"{type(error).__name__}: {str(error).strip()[:100]}"}
+    difference = max(
+        float((mine - theirs).abs().max() / theirs.abs().max()) for mine, theirs in zip(got, wanted, strict=True)
+    )
+    status = "WRONG" if not difference < 1e-3 else "packed" if report.packed else "fallback"
+    return {"status": status, "detail": report.kernel, "reason": report.reason, "difference": difference}
+
+
+def _too_slow(*_: Any) -> None:
+    raise TimeoutError(f"took over {SECONDS} seconds")
+
+
+def measure(only: tuple[str, ...] = ()) -> list[dict[str, Any]]:
+    transformers.logging.set_verbosity_error()
+    signal.signal(signal.SIGALRM, _too_slow)
+    rows = []
+    for causal, names in (
+        (True, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+        (False, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    ):
+        for class_name, family in {
+            name: family for family, name in names.items() if not only or family in only
+        }.items():
+            signal.alarm(SECONDS)
+            with warnings.catch_warnings(action="ignore"):
+                rows.append(
+                    {"model": class_name, "family": family, "causal": causal} | check(family, class_name, causal)
+                )
+            signal.alarm(0)
+            print(*rows[-1].values(), flush=True)
+    return rows

@@ -1,0 +1,47 @@
+"""Out-of-memory errors on a CPU."""
+
+import torch
+
+from hf_pack.memory.counting import LiveBytes
+
+
+def fail_once(model, where, on_call):
+    """Raises in the first layer's `on_call`-th forward or backward. In backward, later layers have their gradients."""
+    layer, calls = next(module for name, module in model.named_modules() if name.endswith("layers.0.mlp")), []
+
+    def count(*_):
+        calls.append(None)
+        if len(calls) == on_call:
+            raise torch.OutOfMemoryError("CUDA out of memory (injected)")
+
+    def watch(module, inputs, output):
+        if where == "backward" and output.requires_grad:
+            output.register_hook(count)
+        elif where == ("forward" if module.training else "evaluation"):
+            count()
+
+    layer.register_forward_hook(watch)
+    return calls
+
+
+def fail_above(model, tokens):
+    def check(module, inputs):
+        if inputs[0].numel() > tokens:
+            raise torch.OutOfMemoryError("CUDA out of memory (injected)")
+
+    model.get_input_embeddings().register_forward_pre_hook(check)
+
+
+class SmallCard(LiveBytes):
+    """Runs out of memory once the tensors made inside it pass `capacity` bytes."""
+
+    def __init__(self, model, capacity):
+        super().__init__(model.parameters())
+        self.capacity = capacity
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        before = self.live
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if self.live > max(before, self.capacity):
+            raise torch.OutOfMemoryError("CUDA out of memory (simulated)")
+        return result

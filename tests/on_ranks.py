@@ -1,0 +1,241 @@
+"""Scenarios that every rank runs and checks against the one-process reference. `test_distributed.py` launches this."""
+
+import copy
+import itertools
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import faults
+import pytest
+import reference
+import tiny
+import torch
+import torch.distributed as dist
+import transformers
+from reference import assert_equal
+from test_resume import assert_identical, build
+from test_trainer import Recording, tagged
+
+from hf_pack.ranks import gather
+
+FOLDER = Path(sys.argv[1]) if __name__ == "__main__" else None
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+FIVE = (2, 8, 33, 80, 12)
+
+
+def assert_trains_as_one_process(model, stock, examples, head="causal", per_batch=1, accumulation=2, **options):
+    trainer = reference.trainer(
+        model, examples, **reference.in_order(per_batch, gradient_accumulation_steps=accumulation, **options)
+    )
+    metrics = trainer.train().metrics
+    losses = reference.descend(stock, reference.chunks(examples, per_batch * accumulation * RANKS), head)
+    whole = {
+        name: getattr(weight, "full_tensor", weight.clone)()
+        for name, weight in reference.weights(trainer.model).items()
+    }
+    assert_equal(whole, reference.weights(stock), 1e-4)
+    assert reference.logged(trainer) == pytest.approx(losses, rel=1e-4) and metrics["train_examples"] == len(examples)
+    return trainer
+
+
+def ddp_updates():
+    for (family, head), lengths in itertools.product(
+        [("llama", "causal"), ("bert", "masked"), ("bert", "sequence")], [FIVE, (9,)]
+    ):
+        for options in (
+            {},
+            {"recover_from_oom": False, "max_tokens_per_forward": 10, "per_batch": 2, "accumulation": 1},
+        ):
+            assert_trains_as_one_process(
+                tiny.model(family, head), tiny.model(family, head), tiny.examples(lengths, head), head, **options
+            )
+
+
+def ddp_lora_with_checkpointing():
+    model = tiny.with_lora(tiny.model())
+    assert_trains_as_one_process(
+        model, copy.deepcopy(model), tiny.examples(FIVE), gradient_checkpointing=True, ddp_find_unused_parameters=False
+    )
+
+
+def automatic_packs_make_the_one_process_updates():
+    from hf_pack.planning.sampler import Batching, PackSampler
+
+    examples = tiny.examples([3 + 7 * number % 23 for number in range(17)])
+    trainer = reference.trainer(model := tiny.model(), examples, max_length=50, per_device_train_batch_size=1)
+    loader = trainer.get_train_dataloader()
+    assert RANK or len(loader) == 3  # on one rank alone, this must not wait for the others
+    packs = list(PackSampler(loader.source.lengths, Batching(50, seed=42)).plan(0))
+    trainer.train()
+    reference.descend(
+        stock := tiny.model(), [[examples[at] for pack in own for at in pack] for own in reference.chunks(packs, RANKS)]
+    )
+    assert len(packs) == 5
+    assert_equal(reference.weights(model), reference.weights(stock))
+
+
+def stock_trainer_with_the_collator():
+    from hf_pack import DataCollatorForPacking
+
+    model, examples = tiny.model(), tiny.examples((3, 5, 8, 2, 10, 7, 4, 6))
+    args = reference.stock_arguments(per_device_train_batch_size=2, train_sampling_strategy="sequential")
+    transformers.Trainer(model, args, DataCollatorForPacking(model=model), examples).train()
+    reference.descend(stock := tiny.model(), reference.chunks(examples, 4))
+    assert_equal(reference.weights(model), reference.weights(stock))
+
+
+def _sharded(tied, lora):
+    """Units as accelerate makes them: each layer, the embeddings, the final norm with the head, and the root."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    base, mesh = tiny.model(tie_word_embeddings=tied), init_device_mesh("cpu", (RANKS,))
+    model = tiny.with_lora(base) if lora else base
+    stock = copy.deepcopy(model)
+    for layer in base.model.layers:
+        fully_shard(layer, mesh=mesh)
+    if not tied:
+        fully_shard(base.model.embed_tokens, mesh=mesh)
+        fully_shard([base.model.norm, base.lm_head], mesh=mesh, reshard_after_forward=False)
+    fully_shard(model, mesh=mesh)
+    model.is_distributed_loading_by_transformers = True  # the one way in which the Trainer takes FSDP2 on a CPU
+    return model, stock
+
+
+def fsdp_updates_and_evaluation():
+    for (tied, lora), lengths in itertools.product([(False, False), (True, False), (False, True)], [FIVE, (9,)]):
+        (model, stock), examples = _sharded(tied, lora), tiny.examples(lengths)
+        options = {"logits_chunk_tokens": 4, "max_tokens_per_forward": 20, "gradient_checkpointing": lora}
+        trainer = assert_trains_as_one_process(model, stock, examples, per_batch=2, accumulation=1, **options)
+        assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(
+            reference.mean_loss(stock, examples).item(), rel=1e-4
+        )
+
+
+def fsdp_with_a_users_loss():
+    from test_trainer import smoothed
+
+    model, stock = _sharded(tied=False, lora=False)
+    given = {"compute_loss_func": lambda output, labels, **_: smoothed(output.logits, labels, "mean")}
+    reference.trainer(model, examples := tiny.examples([9]), given=given).train()
+    reference.descend(stock, [examples], smoothing=0.3)
+    assert_equal({name: own.full_tensor() for name, own in reference.weights(model).items()}, reference.weights(stock))
+
+
+def fsdp_as_transformers_loads_it():
+    from transformers.distributed import DistributedConfig
+
+    if RANK == 0:
+        tiny.model().save_pretrained(FOLDER / "model")
+    dist.barrier()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        FOLDER / "model", distributed_config=DistributedConfig(fsdp_size=RANKS)
+    )
+    assert_trains_as_one_process(model, tiny.model(), tiny.examples(FIVE), logits_chunk_tokens=4)
+
+
+def recovery_on_one_rank():
+    examples = tiny.examples([4 + 5 * number % 17 for number in range(24)])
+    for where, on_call in itertools.product(["forward", "backward"], [1, 2, 4]):
+        calls = faults.fail_once(model := tiny.model(), where, on_call if RANK == 1 else 0)
+        trainer = assert_trains_as_one_process(model, tiny.model(), examples, per_batch=2)
+        assert calls and trainer._session.updates.budget.recoveries == (RANK == 1)
+
+
+def all_ranks_stop_when_one_cannot_recover():
+    faults.fail_above(model := tiny.model(), 50)
+    with pytest.raises(torch.OutOfMemoryError, match=r"On rank 0: Example 1 \(80 tokens\)"):
+        reference.trainer(model, tiny.examples((5, 80)), **reference.in_order(1)).train()
+
+
+def streams():
+    class OneEpoch(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **kwargs):
+            control.should_training_stop = True
+
+    data = tagged(101)
+
+    def endless():
+        return ({"input_ids": [4 + number // 50 % 50, 4 + number % 50, 9]} for number in itertools.count())
+
+    def seen(source, **options):
+        options = {"max_length": 32, "per_device_train_batch_size": 2, "stream_buffer_size": 40} | options
+        trainer = reference.trainer(tiny.model(), source, kind=Recording, given={"callbacks": [OneEpoch]}, **options)
+        steps = trainer.train().global_step
+        assert len(set(gather(steps))) == 1
+        return steps, sorted(number for own in gather(trainer.seen) for number in own)
+
+    steps, numbers = seen(endless, max_steps=10, dataloader_num_workers=2)
+    assert steps == 10 and len(set(numbers)) == len(numbers) > 300
+    assert seen(lambda: iter(data), max_steps=99, gradient_accumulation_steps=2)[1] == list(range(101))
+    assert seen(lambda: iter(data[:90] if RANK else data[90:]), max_steps=99)[1] == list(range(101))  # rank 0 runs dry
+
+
+def resume_in_a_later_epoch():
+    (unbroken := build(FOLDER / "run", gradient_accumulation_steps=1)).train()
+    dist.barrier()
+    (resumed := build(FOLDER / "again", gradient_accumulation_steps=1, save_strategy="no")).train(
+        str(FOLDER / "run" / "checkpoint-6")
+    )
+    assert_identical(resumed, unbroken)
+
+
+def evaluation():
+    from test_evaluation import LENGTHS, SCORES, assert_metrics, expected_scores
+
+    model = tiny.model("bert", "token")
+    for lengths, batch_size in [(LENGTHS, 1), (LENGTHS, 3), (LENGTHS, 64), ((9,), 1)]:
+        examples = tiny.examples(lengths, "token")
+        best = reference.all_logits(model, examples, "token")[0].argmax(-1)
+        labels = torch.tensor([label for own in examples for label in own["labels"]])
+        wanted = expected_scores(best[labels != -100], labels[labels != -100])
+        wanted |= {"loss": reference.mean_loss(model, examples, "token").item(), "examples": len(examples)}
+        trainer = reference.trainer(model, eval_metrics=SCORES, per_device_eval_batch_size=batch_size, max_length=60)
+        assert_metrics(trainer.evaluate(examples), wanted)
+        assert_metrics(trainer.evaluate(iter(examples)), wanted)
+
+
+def predictions():
+    model, examples = tiny.model(), [{"input_ids": own["input_ids"]} for own in tiny.examples((*range(2, 13), 6, 30))]
+    examples[11] = examples[4]
+    faults.fail_once(model, "evaluation", 16 if RANK == 1 else 0)
+    trainer = reference.trainer(
+        model, max_length=20, overlong="truncate", per_device_eval_batch_size=1, eval_host_memory="1KiB"
+    )
+    logits = trainer.predict(examples).predictions
+    assert len(logits) == 13 and [own.index for own in trainer.iter_predictions(examples)] == list(range(13))
+    for row, example in zip(logits, examples, strict=True):
+        wanted = tiny.model()(torch.tensor([example["input_ids"][:20]])).logits[0].detach().numpy()
+        assert_equal(row[: len(wanted)], wanted)
+
+
+def tokenising_happens_once():
+    from datasets import Dataset
+
+    from hf_pack.data import encode
+
+    calls, texts = [], encode._text
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encode, "_text", lambda *args: calls.append(1) or texts(*args))
+        reference.trainer(
+            tiny.model(), Dataset.from_dict({"text": ["ab", "cde"] * 50}), given={"processing_class": tiny.tokenizer()}
+        )
+    assert [count >= 100 for count in gather(len(calls))] == [True, False]
+
+
+if __name__ == "__main__":
+    reference.stock_arguments(ddp_timeout=60).device  # noqa: B018  starts the process group
+    assert dist.get_world_size() == RANKS > 1
+    outcomes = {}
+    for name in sys.argv[2:]:
+        try:
+            outcomes[name] = globals()[name]()
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+            raise
+        finally:
+            (FOLDER / f"rank{RANK}.json").write_text(json.dumps(outcomes))
+    dist.destroy_process_group()

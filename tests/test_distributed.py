@@ -1,0 +1,76 @@
+"""Real runs of two and three processes, over gloo on the loopback interface."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+SHARDS_ON_CPU = hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")  # not in transformers 5.17
+RUNS = {
+    "ddp": (
+        2,
+        [
+            "ddp_updates",
+            "ddp_lora_with_checkpointing",
+            "automatic_packs_make_the_one_process_updates",
+            "stock_trainer_with_the_collator",
+            "recovery_on_one_rank",
+            "all_ranks_stop_when_one_cannot_recover",
+            "resume_in_a_later_epoch",
+            "streams",
+            "tokenising_happens_once",
+            "evaluation",
+            "predictions",
+        ],
+    ),
+    "fsdp": (2, ["fsdp_as_transformers_loads_it", "fsdp_updates_and_evaluation", "fsdp_with_a_users_loss"]),
+    "three": (3, ["evaluation", "predictions", "ddp_lora_with_checkpointing"]),
+}
+# The launcher's store would listen on every interface, so the ranks meet through a file instead.
+START = """
+import runpy, sys, datetime, os, torch.distributed as dist
+ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", datetime.timedelta(seconds=60), ranks, rank)
+runpy.run_path("on_ranks.py", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_several_processes_do_what_one_does(run, tmp_path):
+    if run == "fsdp" and not SHARDS_ON_CPU:
+        pytest.skip("this Trainer takes FSDP2 on GPUs only")
+    ranks, scenarios = RUNS[run]
+    common = {
+        "WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 0,
+        "OMP_NUM_THREADS": 1,
+    }
+    common |= {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "HF_DATASETS_CACHE": tmp_path / "cache",
+        "TMPDIR": tmp_path,
+    }
+    processes = []
+    try:
+        for rank in range(ranks):
+            environment = os.environ | {
+                name: str(value) for name, value in (common | {"RANK": rank, "LOCAL_RANK": rank}).items()
+            }
+            with open(tmp_path / f"log{rank}", "w") as log:
+                command = [sys.executable, "-c", START, str(tmp_path), *scenarios]
+                processes.append(
+                    subprocess.Popen(command, env=environment, cwd=Path(__file__).parent, stdout=log, stderr=log)
+                )
+        codes = [process.wait(timeout=400) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert codes == [0] * ranks, "\n".join((tmp_path / f"log{rank}").read_text()[-3000:] for rank in range(ranks))
+    for rank in range(ranks):
+        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == dict.fromkeys(scenarios)

@@ -1,0 +1,252 @@
+"""Files as people save them. All sample data here is model-written."""
+
+import csv
+import gzip
+import io
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+import tiny
+from datasets import Dataset, DatasetDict
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hf_pack import load_examples
+from hf_pack.data import formats, textfile
+from hf_pack.data.files import READERS
+from hf_pack.data.shards import read_shards
+from hf_pack.data.textfile import TextFile
+
+quick = settings(max_examples=80, deadline=None, derandomize=True)
+ROWS = [
+    {"text": "café, noir", "id": "007", "score": 0.5},
+    {"text": "NA", "id": "12", "score": -1.25},
+    {"text": "null", "id": "3", "score": 2.0},
+]
+CSV = 'text,id,score\n"café, noir",007,0.5\nNA,12,-1.25\nnull,3,2\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def write(folder, name, content):
+    (path := Path(folder, name)).write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def parse(name, content):
+    with tempfile.TemporaryDirectory() as folder:
+        return list(READERS[name.rpartition(".")[2]](TextFile.open(write(folder, name, content))))
+
+
+VARIANTS = {
+    "plain.csv": CSV,
+    "bom.csv": CSV.encode("utf-8-sig"),
+    "crlf.csv": CSV.replace("\n", "\r\n"),
+    "utf16.csv": CSV.encode("utf-16"),
+    "utf16-unmarked.csv": CSV.encode("utf-16-le"),
+    "windows.csv": CSV.encode("cp1252"),
+    "semicolons.csv": "sep=;\ntext;id;score\ncafé, noir;007;0,5\nNA;12;-1,25\nnull;3;2\n",
+    "header.csv": CSV.replace("text,id,score", " Text ,ID,Score "),
+    "blank-rows.csv": CSV.replace("\nNA", "\n\n,,\nNA") + "\n\n",
+    "title.csv": "Reviews, by score\n\n" + CSV,
+    "padded-title.csv": "Reviews,,\n,,\n" + CSV,
+    "tabs.tsv": "text\tid\tscore\ncafé, noir\t007\t0.5\nNA\t12\t-1.25\nnull\t3\t2\n",
+    "zipped.csv.gz": gzip.compress(CSV.encode()),
+    "lines.jsonl": JSONL,
+    "untidy.jsonl": ("\n" + JSONL.replace("\n", "\r\n\r\n").replace('"text"', '"Text"')).encode("utf-16"),
+    "lines.json": JSONL,
+    "list.json": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"data": ROWS}),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_way_of_saving_gives_the_same_records(name, tmp_path):
+    path = write(tmp_path, name, VARIANTS[name])
+    assert list(load_examples(path)) == list(load_examples(path, streaming=True)) == ROWS
+
+
+def test_stray_quotes_in_a_tsv_swallow_no_row():
+    rows = parse("a.tsv", 'text\tlabel\n"He left\t1\nshe said "no"\t0\n5 ft 3"\t1\n')
+    assert [row["text"] for row in rows] == ['"He left', 'she said "no"', '5 ft 3"']
+
+
+cells = st.text('ab ,;"\n\té0', min_size=1, max_size=8).filter(str.strip)
+
+
+@quick
+@given(
+    st.lists(st.tuples(cells, cells), min_size=1, max_size=6),
+    st.sampled_from([",", ";"]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_what_a_csv_writer_wrote_is_read_back(rows, delimiter, quoting, encoding):
+    csv.writer(buffer := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows(
+        [("prompt", "completion"), *rows]
+    )
+    assert [tuple(row.values()) for row in parse("a.csv", buffer.getvalue().encode(encoding))] == rows
+
+
+values = st.recursive(
+    st.none() | st.integers() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@quick
+@given(
+    st.lists(st.fixed_dictionaries({"text": st.text(max_size=9), "meta": values}), min_size=1, max_size=4),
+    st.sampled_from([None, 2]),
+)
+def test_what_a_json_writer_wrote_is_read_back(records, indent):
+    assert parse("a.json", json.dumps(records, indent=indent)) == records
+    assert parse("a.jsonl", "\n".join(map(json.dumps, records))) == records
+
+
+@quick
+@given(st.lists(st.text("ACDEFG", min_size=1, max_size=30), min_size=1, max_size=5), st.integers(1, 12))
+def test_fasta_is_read_at_any_line_width(sequences, width):
+    text = "".join(
+        f">p{number} x\n" + "\n".join(reference.chunks(own, width)) + "\n\n" for number, own in enumerate(sequences)
+    )
+    assert [record["sequence"] for record in parse("a.fasta", text)] == sequences
+
+
+@quick
+@given(
+    st.lists(
+        st.lists(
+            st.tuples(st.text('a#"-', min_size=1, max_size=3), st.sampled_from(["O", "B-x"])), min_size=1, max_size=4
+        ),
+        min_size=1,
+        max_size=4,
+    ),
+    st.sampled_from(["\t", " ", " NN "]),
+)
+def test_conll_is_read_with_any_separator(sentences, separator):
+    text = "-DOCSTART- O\n\n" + "\n\n".join("\n".join(map(separator.join, sentence)) for sentence in sentences)
+    assert [list(zip(own["tokens"], own["tags"], strict=True)) for own in parse("a.conll", text)] == sentences
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(
+    st.binary(max_size=40) | st.text('{}[]",:;\t\n>ab1 ', max_size=40),
+    st.sampled_from(["csv", "tsv", "json", "jsonl", "txt", "fasta", "conll"]),
+)
+def test_any_bytes_give_records_or_a_message_that_names_the_file(content, extension):
+    try:
+        assert all(isinstance(record, dict) for record in parse(f"sample.{extension}", content))
+    except ValueError as error:
+        assert f"sample.{extension}" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,label\na,1\nb,c,2\nd,1\n", "line 3: this row has 3 cells"),
+        ("a.csv", 'text,label\n"a,1\nb,2\n', "line 2: a quoted cell is not closed"),
+        ("a.csv", "text;score\na;1,234\n", "line 2: '1,234' could be a decimal"),
+        ("a.csv", "text,Text\na,b\n", "names 'text' twice"),
+        ("a.csv", "text,label\n", "holds no records"),
+        ("a.csv", "text,label\nпривет мир,1\n".encode("cp1251"), "neither UTF-8 nor Windows-1252"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: this is not valid JSON"),
+        ("a.jsonl", '{"text": "éé"}\n'.encode() + b'{"text": "\xe9"}\n', "line 2: this is not utf-8"),
+        ("a.jsonl", '{"text": "a", "text": "b"}\n', "same key twice"),
+        ("a.jsonl", '{"a": ' + "[" * 100 + "]" * 100 + "}\n", "nested more than 64"),
+        ("a.json", "[" * 100_000, "nested more than 64"),
+        ("a.json", '[{"text": "a"},', "cut short"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged"),
+        ("a.fasta", "ACD\n", "line 1: expected residues after"),
+        ("a.conll", "a O\nb\n", "line 2: expected a word and its tag"),
+        ("a.pkl", "x", "pickles"),
+        ("a.xlsx", "x", "format 'xlsx'"),
+        ("a.parquet", "x", "not a readable Parquet"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_cannot_be_read_safely_is_named(name, content, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load_examples(write(tmp_path, name, content))
+
+
+def test_a_record_past_the_size_limit_is_refused(tmp_path):
+    path = write(tmp_path, "a.jsonl", '{"text": "a"}\n{"text": "' + "a" * textfile.MAX_RECORD_CHARACTERS + '"}\n')
+    with pytest.raises(ValueError, match="line 2: a record is over"):
+        list(formats.read_json(TextFile.open(path)))
+
+
+def test_records_of_varying_shape_come_back_unchanged(tmp_path):
+    records = [
+        {"messages": [{"role": "user", "content": "1"}], "answer": 7, "tools": None},
+        {
+            "messages": [{"role": "assistant", "content": None, "tool_calls": [{"arguments": {"x": [1]}}]}],
+            "answer": "b",
+            "tools": "[]",
+        },
+    ]
+    assert list(load_examples(write(tmp_path, "a.json", json.dumps(records)))) == [
+        records[0] | {"answer": "7"},
+        records[1],
+    ]
+
+
+def test_globs_folders_parquet_and_saved_datasets(tmp_path):
+    for number in (10, 2):
+        write(tmp_path, f"part{number}.txt", f"line {number}\n\n")
+    assert load_examples(tmp_path / "part*.txt")["text"] == load_examples(tmp_path)["text"] == ["line 2", "line 10"]
+    write(tmp_path, "part2.txt", "edited\n")
+    assert load_examples(tmp_path)["text"] == ["edited", "line 10"]
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
+    DatasetDict(test=Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
+    for streaming in (False, True):
+        assert list(load_examples(tmp_path / "a.parquet", streaming=streaming)) == ROWS
+        assert list(load_examples(tmp_path / "saved", split="test", streaming=streaming)) == ROWS
+    with pytest.raises(ValueError, match=r"splits \['test'\]"):
+        load_examples(tmp_path / "saved")
+    with pytest.raises(FileNotFoundError, match="No data file matches"):
+        load_examples("missing.jsonl")
+
+
+def test_a_hub_name_goes_to_datasets(monkeypatch):
+    monkeypatch.setattr("datasets.load_dataset", lambda *args, **kwargs: (args, kwargs))
+    assert load_examples("owner/data", name="main", streaming=True) == (
+        ("owner/data", "main"),
+        {"split": "train", "streaming": True},
+    )
+
+
+def shard(folder, name, tokens, dtype=np.uint16, announced=None):
+    header = np.zeros(256, dtype="<i4")
+    header[:3] = 20240520, 1, len(tokens) if announced is None else announced
+    return write(folder, name, header.tobytes() + np.array(tokens, dtype=dtype).tobytes())
+
+
+@quick
+@given(
+    st.lists(st.lists(st.integers(2, 5), max_size=9), min_size=1, max_size=4).filter(any),
+    st.sampled_from([np.uint8, np.uint16]),
+)
+def test_shards_are_cut_at_eos_and_lose_no_token(shards, dtype):
+    with tempfile.TemporaryDirectory() as folder:
+        documents = read_shards([shard(folder, f"{number}.bin", own, dtype) for number, own in enumerate(shards)], 2)[
+            "input_ids"
+        ].to_pylist()
+    assert sum(documents, []) == sum(shards, []) and all(documents)
+    assert all(own[-1] == 2 for own in documents[:-1]) and all(
+        2 not in own[number == 0 : -1] for number, own in enumerate(documents)
+    )
+
+
+def test_token_shards_train(tmp_path):
+    shard(tmp_path, "a_1.bin", [5, 6, 2, 7, 8])
+    shard(tmp_path, "a_2.bin", [9, 2, 10, 11])
+    data = load_examples(tmp_path / "a_*.bin", tokenizer=tiny.tokenizer())
+    assert data["input_ids"] == [[5, 6, 2], [7, 8, 9, 2], [10, 11]]
+    assert reference.trainer(tiny.model(), data).train().metrics["train_tokens"] == 9
+    with pytest.raises(ValueError, match="announces 9 tokens"):
+        load_examples(shard(tmp_path, "cut.bin", [5, 6], announced=9), tokenizer=tiny.tokenizer())

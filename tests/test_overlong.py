@@ -1,0 +1,104 @@
+"""Examples over max_length, and the scan that measures a dataset."""
+
+import numpy as np
+import pytest
+import tiny
+from datasets import Dataset
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hf_pack.data import scan as scanning
+from hf_pack.data.overlong import Losses
+from hf_pack.data.source import Preparation
+from hf_pack.example import Task, Traits
+
+
+def corpus(records, task=Task.CAUSAL, **options):
+    preparation = Preparation(Traits(task, tiny.VOCAB, tiny.VOCAB), tiny.tokenizer(), **options)
+    return preparation.corpus(*preparation.tokenised(records))
+
+
+DOCUMENTS = [{"input_ids": list(range(10, 10 + length))} for length in (3, 8, 9, 20)]
+
+
+@pytest.mark.parametrize("container", [list, Dataset.from_list])
+@pytest.mark.parametrize(
+    ("policy", "lengths", "losses"),
+    [
+        ("truncate", [3, 8, 8, 8], Losses(2, 13, 13)),
+        ("split", [3, 8, 8, 1, 8, 8, 4], Losses(2, 0, 3)),
+        ("auto", [3, 8, 8, 1, 8, 8, 4], Losses(2, 0, 3)),
+        ("drop", [3, 8], Losses(2, 29, 27)),
+    ],
+)
+def test_each_policy_counts_what_it_removes(policy, lengths, losses, container):
+    result = corpus(container(DOCUMENTS), max_length=8, overlong=policy)
+    assert result.lengths.tolist() == [len(example.input_ids) for example in result] == lengths
+    assert result.losses == losses and result.targets == sum(lengths) - len(lengths)
+
+
+def test_the_error_policy_names_the_example():
+    with pytest.raises(ValueError, match="Example 2 has 9 tokens but max_length is 8"):
+        corpus(DOCUMENTS, max_length=8, overlong="error")
+
+
+def decoded(examples):
+    return [tiny.tokenizer().decode(example.input_ids) for example in examples]
+
+
+def test_a_long_prompt_is_cut_at_the_front_so_that_a_target_is_left():
+    result = corpus(
+        [{"prompt": "abcdefghijkl", "completion": "XY"}, {"prompt": "ab", "completion": "STUVWXYZ"}], max_length=8
+    )
+    assert decoded(result) == ["<s>ijklXY</s>", "<s>abSTUVW"]
+    assert [example.targets(Task.CAUSAL) for example in result] == [3, 5] and result.losses.prompts_cut == 1
+
+
+def test_an_encoder_keeps_its_special_tokens():
+    preparation = Preparation(
+        Traits(Task.SEQUENCE, outputs=2, token_types=2), tiny.tokenizer(frame="<s> $A </s>"), max_length=9
+    )
+    (pair,) = preparation.corpus(*preparation.tokenised([{"text": "abcdefghij", "text_pair": "XY", "label": 1}]))
+    assert decoded([pair]) == ["<s>abcd</s>XY</s>"] and pair.token_type_ids.tolist() == [0] * 6 + [1] * 3
+    protein = [{"input_ids": tiny.tokenizer(frame="<s> $A </s>")("ABCDEFG").input_ids}]
+    assert decoded(corpus(protein, Task.MASKED, max_length=5)) == ["<s>ABC</s>", "<s>DEF</s>", "<s>G</s>"]
+    with pytest.raises(ValueError, match="overlong='split' needs a label per token"):
+        corpus([{"input_ids": [5], "labels": 1}], Task.SEQUENCE, overlong="split")
+
+
+@st.composite
+def records(draw):
+    def row(length):
+        def column(values):
+            return draw(st.lists(values, min_size=length, max_size=length))
+
+        mask = column(st.integers(0, 1))
+        mask[draw(st.integers(0, length - 1))] = 1
+        bits = column(st.integers(0, 1))
+        return {
+            "input_ids": column(st.integers(0, 9)),
+            "labels": column(st.sampled_from([-100, 1, 2])),
+            "attention_mask": mask,
+            "completion_mask": bits,
+        }
+
+    names = draw(st.sets(st.sampled_from(["labels", "attention_mask", "completion_mask"]))) | {"input_ids"}
+    rows = [row(length) for length in draw(st.lists(st.integers(1, 6), min_size=1, max_size=6))]
+    return [{name: own[name] for name in sorted(names)} for own in rows]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(records(), st.sampled_from([Task.CAUSAL, Task.MASKED, Task.TOKENS, Task.SEQ2SEQ]))
+def test_the_arrow_scan_agrees_with_the_parser(rows, task):
+    shuffled = Dataset.from_list(rows).shuffle(seed=0)
+    assert np.array_equal(
+        scanning.scan(shuffled, Traits(task, 10, 10)), scanning.scan(list(shuffled), Traits(task, 10, 10))
+    )
+
+
+def test_an_arrow_dataset_is_measured_without_visiting_its_rows(monkeypatch):
+    monkeypatch.setattr(scanning, "parse_example", lambda *_: pytest.fail("a row was parsed"))
+    dataset = Dataset.from_list([*tiny.examples([5, 9] * 500), {"input_ids": [999], "labels": [999]}]).select(
+        range(999, -1, -1)
+    )
+    assert corpus(dataset).lengths.tolist() == [9, 5] * 500

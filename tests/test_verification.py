@@ -1,0 +1,162 @@
+"""Verification catches what would train wrongly, stays quiet on what would not, and the fallback is exact."""
+
+import copy
+
+import pytest
+import reference
+import tiny
+import torch
+import torch.nn.functional as F
+from reference import assert_equal
+from torch import nn
+from transformers import BertForQuestionAnswering, BertForSequenceClassification, LlamaForCausalLM
+from transformers.modeling_outputs import CausalLMOutput
+
+from hf_pack import DataCollatorForPacking, verify_packing
+from hf_pack.modeling import families, segments, traits, varlen
+from hf_pack.modeling.call import Layout
+
+
+def lose_the_window(monkeypatch):
+    monkeypatch.setattr(segments.Pattern, "band", lambda self, length: segments.CAUSAL)
+    return tiny.model("mistral", sliding_window=4096)  # far beyond the probe's own length
+
+
+def lose_the_offset(monkeypatch):
+    monkeypatch.setattr(traits, "position_pad_id", lambda model: None)
+    return tiny.model("xlm-roberta", "masked")
+
+
+def lose_the_scaling(monkeypatch):
+    monkeypatch.setattr(families, "quirks", lambda *_: [])
+    return tiny.model("esm", "masked")
+
+
+def lose_the_convolution(monkeypatch):
+    monkeypatch.setattr(families, "is_mixer", lambda kind: False)
+    return tiny.model("lfm2")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("sabotage", [lose_the_window, lose_the_offset, lose_the_scaling, lose_the_convolution])
+def test_a_broken_fast_path_is_caught(sabotage, dtype, monkeypatch):
+    report = verify_packing(sabotage(monkeypatch).to(dtype))
+    assert report.exact and report.strategy.layout is not Layout.FUSED
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        ("llama", "causal"),
+        ("gemma2", "causal"),
+        ("mixtral", "causal"),
+        ("esm", "masked"),
+        ("bert", "sequence"),
+        ("t5", "seq2seq"),
+    ],
+)
+def test_half_precision_raises_no_alarm(family, head, dtype):
+    report = verify_packing(tiny.model(family, head).to(dtype))
+    assert report.exact and report.strategy.layout is Layout.FUSED and report.reason is None
+
+
+def test_verification_leaves_no_trace():
+    model = tiny.model("bert", "sequence", hidden_dropout_prob=0.1).train()
+    state, config = torch.get_rng_state(), model.config.to_dict()
+    verify_packing(model)
+    assert torch.equal(state, torch.get_rng_state()) and config == model.config.to_dict()
+    assert all(module.training and "forward" not in vars(module) for module in model.modules())
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_kernel_that_fails_gives_way_to_the_portable_one(monkeypatch):
+    monkeypatch.setattr(varlen, "runs_on", lambda device: True)  # on a CPU, the real kernel raises
+    report = verify_packing(tiny.model().bfloat16())
+    assert report.packed and report.kernel == "SDPA per example" and "the varlen kernel raised" in report.reason
+
+
+class Recurrent(nn.Module):
+    """Unknown to transformers, and deaf to position ids."""
+
+    def __init__(self, bidirectional=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.head = nn.Embedding(tiny.VOCAB, 8), nn.Linear(8 * (1 + bidirectional), tiny.VOCAB)
+        self.rnn = nn.GRU(8, 8, batch_first=True, bidirectional=bidirectional)
+
+    def forward(self, input_ids, labels=None, **kwargs):
+        logits = self.head(self.rnn(self.embed(input_ids))[0])
+        if labels is None:
+            return CausalLMOutput(logits=logits)
+        scores, targets = (logits, labels) if self.rnn.bidirectional else (logits[:, :-1], labels[:, 1:])
+        return CausalLMOutput(loss=F.cross_entropy(scores.flatten(0, 1), targets.flatten()), logits=logits)
+
+
+@pytest.mark.parametrize(
+    ("build", "head", "layout"),
+    [
+        (Recurrent, "causal", Layout.PADDED),
+        (lambda: Recurrent(bidirectional=True), "masked", Layout.SINGLE),  # padding would reach its tokens
+        (lambda: tiny.model("fnet", "masked"), "masked", Layout.SINGLE),
+        (lambda: tiny.model("bart", "sequence"), "sequence", Layout.PADDED),
+    ],
+)
+def test_the_fallback_gives_the_same_update_and_metrics(build, head, layout, capsys):
+    model, examples = build(), tiny.examples((3, 25, 8, 2, 10, 30, 12), head)
+    for example in examples if head == "sequence" else ():
+        example["input_ids"][-1] = tiny.EOS
+    stock, trainer = (
+        copy.deepcopy(model),
+        reference.trainer(model, examples, **reference.in_order(2, gradient_accumulation_steps=2)),
+    )
+    trainer.train()
+    reference.descend(stock, reference.chunks(examples, 4), head)
+    assert_equal(reference.weights(model), reference.weights(stock))
+    assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(
+        reference.mean_loss(stock, examples, head).item(), rel=1e-4
+    )
+    assert capsys.readouterr().out.count("padded fallback") == 1
+    assert verify_packing(model).strategy.layout is layout
+
+
+def test_a_stock_trainer_is_told_of_the_fallback():
+    model, examples = Recurrent(), tiny.examples()
+    with pytest.warns(UserWarning, match="Recurrent runs as padded fallback"):
+        logits = model(**DataCollatorForPacking(model=model)(examples)).logits
+    assert_equal(logits, reference.all_logits(model, examples))
+
+
+def test_a_loss_of_the_models_own_is_the_one_trained():
+    class Doubled(LlamaForCausalLM):
+        def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+            output = super().forward(input_ids=input_ids, attention_mask=attention_mask, labels=labels, **kwargs)
+            if labels is not None:
+                output.loss = 2 * output.loss
+            return output
+
+    model, examples = Doubled(tiny.config()), tiny.examples()
+    wanted, trainer = 2 * reference.mean_loss(model, examples).item(), reference.trainer(model, examples, max_steps=1)
+    assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(wanted, rel=1e-5)
+    assert trainer.train().training_loss == pytest.approx(wanted, rel=1e-5)
+
+
+def test_heads_that_cannot_be_packed_are_refused():
+    with pytest.raises(ValueError, match="BertForQuestionAnswering has a head that hf_pack does not pack"):
+        DataCollatorForPacking(model=BertForQuestionAnswering(tiny.config("bert")))
+    with pytest.raises(ValueError, match="has no head"):
+        DataCollatorForPacking(model=tiny.model("bert", "base"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_class_weights_in_a_models_own_loss_are_not_dropped(dtype):
+    class Weighted(BertForSequenceClassification):
+        def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+            output = super().forward(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+            loss = None if labels is None else F.cross_entropy(output.logits.float(), labels, torch.tensor([1.0, 9.0]))
+            return type(output)(loss=loss, **output)
+
+    model, examples = Weighted(tiny.config("bert")), tiny.examples([6] * 8, "sequence")
+    model.load_state_dict(tiny.model("bert", "sequence").state_dict())
+    wanted = model.to(dtype)(**{name: torch.tensor([own[name] for own in examples]) for name in examples[0]}).loss
+    assert reference.trainer(model, examples).train().training_loss == pytest.approx(wanted.item(), rel=1e-4)
