@@ -67,6 +67,8 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -95,8 +97,8 @@ def build(family: str, class_name: str, causal: bool) -> Any:
             raise ValueError("too large")
     torch.manual_seed(0)
     model = kind._from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
-    for parameter in model.parameters():
-        if parameter.ndim > 1:
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 or name.endswith("bias"):
             parameter.data.normal_(std=0.1)
     return model
 

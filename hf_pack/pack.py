@@ -86,7 +86,9 @@ class PackedIds(torch.Tensor):
     pack: Pack
 
     @staticmethod
-    def wrap(ids: torch.Tensor, pack: Pack) -> "PackedIds":
+    def wrap(ids: torch.Tensor, pack: Pack) -> Any:
+        if type(ids) is not torch.Tensor:  # a fake one, while memory is counted
+            return ids
         tagged = ids.as_subclass(PackedIds)
         tagged.pack = pack
         return tagged

@@ -1,7 +1,6 @@
 """What the command line and the example scripts have in common. Importing it loads no torch."""
 
 import os
-import random
 import sys
 import warnings
 from collections.abc import Iterator
@@ -37,18 +36,18 @@ def parse_flags(flags: type, arguments: type, **defaults: Any) -> Any:
     return parser.parse_args_into_dataclasses()
 
 
-def held_out(data: Any) -> tuple[Any, Any]:
+def held_out(data: Any) -> tuple[Any, ...]:
     """Training and evaluation data: a seeded random tenth is held out, or the head of a stream."""
+    import numpy as np
+
     if not hasattr(data, "__len__"):
         return data.skip(MOST_HELD_OUT // 5), data.take(MOST_HELD_OUT // 5)
     if len(data) < 2:
         raise ValueError("There is only one example, so none can be held out. Pass --eval_dataset.")
     size = max(1, min(MOST_HELD_OUT, len(data) // 10))
-    if not isinstance(data, list):
-        parts = data.train_test_split(test_size=size, seed=0, keep_in_memory=True)
-        return parts["train"], parts["test"]
-    shuffled = random.Random(0).sample(data, len(data))
-    return shuffled[size:], shuffled[:size]
+    order = np.random.default_rng(0).permutation(len(data))
+    parts = np.sort(order[size:]), np.sort(order[:size])
+    return tuple([data[row] for row in rows] if isinstance(data, list) else data.select(rows) for rows in parts)
 
 
 def describe_labels(data: Any, args: Any) -> tuple[bool, dict[str, Any]]:

@@ -101,7 +101,7 @@ def _sharded(tied, lora):
         fully_shard(base.model.embed_tokens, mesh=mesh)
         fully_shard([base.model.norm, base.lm_head], mesh=mesh, reshard_after_forward=False)
     fully_shard(model, mesh=mesh)
-    model.is_distributed_loading_by_transformers = True  # the one way in which the Trainer takes FSDP2 on a CPU
+    base._is_distributed_loading_by_transformers = True  # the one way in which the Trainer takes FSDP2 on a CPU
     return model, stock
 
 

@@ -134,7 +134,17 @@ def test_finetune_lowers_the_loss_and_saves_what_plain_libraries_load(example, t
 
 @pytest.mark.parametrize("flags", [["--no_lora"], ["--load_in_4bit", "--bf16"]], ids=str)
 def test_finetune_brings_its_own_data(flags, example, tmp_path):
-    before, after = losses(example("finetune.py", saved(tmp_path), "--max_steps", 4, "--learning_rate", 0.01, *flags))
+    before, after = losses(
+        example(
+            "finetune.py",
+            saved(tmp_path, hidden_size=64, intermediate_size=64),
+            "--max_steps",
+            4,
+            "--learning_rate",
+            0.01,
+            *flags,
+        )
+    )
     assert after < before
 
 

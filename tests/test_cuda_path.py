@@ -59,7 +59,13 @@ def test_the_kernel_is_given_arguments_that_make_it_exact(family, head, native_g
 @pytest.mark.parametrize(("family", "head"), [*MODELS, ("gemma2", "causal"), ("t5", "seq2seq")])
 def test_a_pass_never_reads_a_value_back_from_the_device(family, head, dropout):
     """A meta tensor has no values, so `.item()`, `nonzero` or a copy to the host would raise."""
-    rate = "attention_probs_dropout_prob" if family in ("bert", "esm") else "attention_dropout"
+    rate = (
+        "attention_probs_dropout_prob"
+        if family in ("bert", "esm")
+        else "dropout_rate"
+        if family == "t5"
+        else "attention_dropout"
+    )
     model = tiny.with_lora(tiny.model(family, head, **{rate: dropout})).to("meta", torch.bfloat16).train()
     batch = DataCollatorForPacking(model=model, share_prefixes=True)(
         with_prefixes() if head == "causal" else tiny.examples(head=head)
@@ -69,7 +75,7 @@ def test_a_pass_never_reads_a_value_back_from_the_device(family, head, dropout):
         model(**{name: value.to("meta") for name, value in batch.items()}, pack_request=Request()).loss.backward()
     operators = " ".join(event.key for event in profile.key_averages())
     fused = "_flash_attention_backward" if dropout else "_varlen_attn_backward"
-    assert (fused in operators) is (family not in ("gemma2", "t5"))  # softcap and biases take the portable path
+    assert (fused in operators) is (family != "gemma2")  # softcap takes the portable path
     assert any(parameter.grad is not None for parameter in model.parameters())
 
 

@@ -53,7 +53,7 @@ def test_metrics_equal_scikit_learn_on_examples_run_alone(family, head, batch_si
         if head in ("causal", "masked") and number % 2:  # or a random model would never be right
             example["labels"] = [-100, *best[:-1]] if head == "causal" else best
         for guess, label in zip(best, np.ravel(example["labels"])[head == "causal" :], strict=False):
-            predicted += [guess] * (label != -100)
+            predicted += [guess] * int(label != -100)
             labels += [label] * int(label != -100)
     metrics = reference.trainer(
         model, eval_metrics=SCORES, per_device_eval_batch_size=batch_size, logits_chunk_tokens=chunk

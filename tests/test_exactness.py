@@ -26,7 +26,7 @@ DECODERS = [
     "cohere",
     "mixtral",
 ]
-OTHER_DECODERS = ["gpt_oss", "qwen2_moe", "llama4_text", "falcon", "gptj", "bloom", "mpt"]
+OTHER_DECODERS = ["gpt_oss", "qwen2_moe", "llama4_text", "falcon", "gptj", "gpt_neox_japanese", "bloom", "mpt"]
 HYBRIDS = ["qwen3_next", "qwen3_5_text", "lfm2", "mamba2", "mamba"]
 ENCODERS = [
     "bert",

@@ -160,7 +160,7 @@ def test_any_bytes_give_records_or_a_message_that_names_the_file(content, extens
         ("a.jsonl", '{"a": ' + "[" * 100 + "]" * 100 + "}\n", "nested more than 64"),
         ("a.json", "[" * 100_000, "nested more than 64"),
         ("a.json", '[{"text": "a"},', "cut short"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "damaged"),
         ("a.fasta", "ACD\n", "line 1: expected residues after"),
         ("a.conll", "a O\nb\n", "line 2: expected a word and its tag"),
         ("a.pkl", "x", "pickles"),

@@ -40,10 +40,10 @@ class _Table:
         self.header_line, header, self.literal = 0, [], False
         for line, cells in islice(_csv_rows(file, self.delimiter, strict=False), SAMPLED_ROWS):
             # The header is the first row that is as wide as the table and more than a title.
-            if len(cells) >= width - (width > 2) and _filled(cells) >= min(2, width):
+            if len(cells) >= width and _filled(cells) >= min(2, width):
                 self.header_line, header = line, cells
                 break
-            if _filled(cells) > 2:
+            if _filled(cells) > 2 or any(normal_name(cell) in TEXT_COLUMNS for cell in cells):
                 raise file.error(line, f"the header has {len(cells)} cells but most rows have {width}.")
             warnings.warn(f"{file.path}, line {line} is taken as a title and skipped: {cells[0]!r}", stacklevel=2)
         self.header = [cell.strip() for cell in header]
@@ -117,7 +117,8 @@ def _sniff(file: TextFile) -> tuple[str, int]:
         rows = [cells for _, cells in islice(_csv_rows(file, delimiter, strict=False), SAMPLED_ROWS)]
         if delimiter == usual and rows and len(rows[0]) == 1 and normal_name(rows[0][0]) in TEXT_COLUMNS:
             return best
-        widths = Counter(len(cells) for cells in rows)
+        # A row may end in delimiters that the header lacks, or the other way round.
+        widths = Counter(max(at + 1 for at, cell in enumerate(cells) if cell.strip()) for cells in rows)
         width = max(widths, key=widths.__getitem__, default=1)
         names_columns = any(normal_name(cell) in TEXT_COLUMNS for cells in rows[:10] for cell in cells)
         score = widths[width] / max(len(rows), 1) + names_columns

@@ -56,7 +56,8 @@ class Call:
     def arguments(self, **tensors: Any) -> dict[str, Any]:
         """Keyword arguments for the stock forward: those of `tensors` that it names, and no cache."""
         arguments = {name: value for name, value in tensors.items() if name in self.parameters}
-        if isinstance(self.model, PreTrainedModel) and "use_cache" in self.parameters:
+        caches = "kwargs" in self.parameters and getattr(text_config(self.model), "use_cache", False)
+        if isinstance(self.model, PreTrainedModel) and ("use_cache" in self.parameters or caches):
             arguments["use_cache"] = False
         return arguments | self.options
 

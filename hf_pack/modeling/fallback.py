@@ -1,5 +1,6 @@
 """Running a pack as padded blocks through the unmodified model, for models whose examples cannot be isolated."""
 
+import numpy as np
 import torch
 
 from hf_pack.example import IGNORE, Task
@@ -8,6 +9,7 @@ from hf_pack.modeling.flat import chunk_head
 from hf_pack.modeling.padding import Blocks, length_groups
 from hf_pack.modeling.split import Split, is_sharded
 from hf_pack.modeling.traits import loss_and_logits
+from hf_pack.pack import on_device
 from hf_pack.row import padding_id
 
 
@@ -27,6 +29,10 @@ def run_padded(call: Call, strategy: Strategy) -> Encoded:
     if own_loss and call.labels is not None:
         whole = task is Task.SEQUENCE
         labels = outputs.pad(call.labels if whole else call.labels[0], IGNORE)
+        for block, group in zip(labels, groups, strict=True) if task is Task.CAUSAL else ():
+            # The pack hides each first label; whether that is a target is for the model's own loss to say.
+            firsts = [own[0] for at in group if (own := pack.examples[at].labels) is not None]
+            block[:, 0] = on_device(np.array(firsts), call.device)
         columns["labels"] = [block[:, 0] for block in labels] if whole else labels
 
     split = Split(call.model, call.forward) if strategy.split_head else None

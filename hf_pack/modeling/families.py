@@ -98,9 +98,13 @@ def quirks(name: str, module: nn.Module, segments: Segments) -> list[Patch]:
         )
         if is_cross_attention(name):
             patches.append(override(module, _without_zero_bias))
-    if attributes.get("support_avx512bf16_for_cpu"):  # bitsandbytes would repack the weight for inference only
-        patches.append(Patch(module, "support_avx512bf16_for_cpu", False))
-    return patches
+    return patches + staying_trainable(module)
+
+
+def staying_trainable(module: nn.Module) -> list[Patch]:
+    """In eval mode on some CPUs, bitsandbytes would repack a 4-bit weight for good, into a form for inference."""
+    flag = "support_avx512bf16_for_cpu"
+    return [Patch(module, flag, False)] if vars(module).get(flag) else []
 
 
 def _per_token(values: np.ndarray, segments: Segments, device: torch.device) -> torch.Tensor:

@@ -22,7 +22,10 @@ def per_example(forward: Callable[..., Any], lengths: Sequence[int], any_axis: b
     outputs = [forward(*own_args, **own_kwargs) for own_args, own_kwargs in pieces]
     if isinstance(outputs[0], torch.Tensor):
         return torch.cat(outputs, dim=-2)
-    return torch.cat([output[0] for output in outputs], dim=-2), *[None] * (len(outputs[0]) - 1)
+    firsts, *others = zip(*outputs, strict=True)
+    # What is the same for every example, such as a bias that the layer adds later, is kept; attention weights are not.
+    shared = [values[0] if all(value is values[0] for value in values) else None for values in others]
+    return type(outputs[0])([torch.cat(firsts, dim=-2), *shared])
 
 
 def unambiguous_length(length: int, sizes: set[int]) -> int:

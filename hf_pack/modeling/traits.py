@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from hf_pack.example import Task, Traits
-from hf_pack.modeling.families import position_pad_id
+from hf_pack.modeling.families import position_pad_id, staying_trainable
 from hf_pack.modeling.patches import Patch, patched
 
 DATA_PARALLEL = (
@@ -83,7 +83,9 @@ def backbones(module: nn.Module) -> list[Any]:
 
 
 def evaluating(model: nn.Module) -> list[Patch]:
-    return [Patch(module, "training", False) for module in model.modules()]
+    return [
+        patch for module in model.modules() for patch in (Patch(module, "training", False), *staying_trainable(module))
+    ]
 
 
 def read_traits(model: Any) -> Traits:

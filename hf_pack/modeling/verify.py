@@ -153,7 +153,7 @@ def _first_exact(reference: _Reference) -> Verification:
         shares = _attempt(reference, replace(strategy, sharing=True))[2] is None
         strategy = replace(strategy, sharing=shares)
     packed = strategy.layout in (Layout.FUSED, Layout.ISOLATED)
-    reason = reason or (None if packed else "it has no backbone that can be rewired")
+    reason = reason or (None if packed else "its attention cannot be isolated")
     reason = None if strategy.layout is Layout.ISOLATED else reason
     return Verification(
         failure is None, packed, _kernel(strategy, kernels), error, reference.tolerance, reason, strategy
