@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import evaluation, memory, overheads, pages, planning, support, training
+from benchmarks import evaluation, memory, overheads, pages, planning, support, techniques, training
 from benchmarks.harness import save
 from benchmarks.workloads import WORKLOADS
 
@@ -23,6 +23,7 @@ NEED_NO_DATA: dict[str, Callable[[], Any]] = {
     "support": support.measure,
 }
 NEED_DATA: dict[str, Callable[[Path], Any]] = {
+    "techniques": techniques.measure,
     "overheads": overheads.measure,
     "evaluation": evaluation.measure,
     "planning": planning.measure,

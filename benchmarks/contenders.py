@@ -4,8 +4,11 @@ import json
 import random
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -54,7 +57,7 @@ def train(
         Task.MASKED: lambda: transformers.DataCollatorForLanguageModeling(tokenizer),
         Task.SEQUENCE: lambda: transformers.DataCollatorWithPadding(tokenizer),
     }[spec.task]()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, leaving_out(contender):
         common = {"output_dir": folder, "use_cpu": True, "per_device_train_batch_size": batch_size}
         warm_up = everything[-max(batch_size, count // 12) :]
         build(contender, model, tokenizer, collator, warm_up, common | {"max_steps": 1}, options or {}).train()
@@ -100,16 +103,26 @@ def build(
         collator = transformers.DataCollatorWithFlattening() if contender == "flattening" else collator
         return transformers.Trainer(model, args, collator, examples)
     level = TECHNIQUES.index(contender)
-    if level < 2:
-        portable.CALL_COST = dict.fromkeys(portable.CALL_COST, -1)
-    if level < 3:
-        wiring.faster_linear = lambda module: []
-    if level < 4:
-        linear.prefers_onednn = lambda: False  # type: ignore[assignment]
-    args = PackingArguments(**common | {"max_length": MAX_LENGTH, "share_prefixes": level == 5} | options)
+    common |= {"max_length": MAX_LENGTH, "share_prefixes": level == 5}
+    args = PackingArguments(**common | options)
     return (PackingTrainer if level else WholeHeadTrainer)(
         model, args, train_dataset=examples, processing_class=tokenizer
     )
+
+
+@contextmanager
+def leaving_out(contender: str) -> Iterator[None]:
+    """Turns off the techniques that come after `contender`."""
+    switches: dict[int, Any] = {
+        2: mock.patch.dict(portable.CALL_COST, cpu=-1),
+        3: mock.patch.object(wiring, "faster_linear", lambda module: []),
+        4: mock.patch.object(linear, "prefers_onednn", lambda: False),
+    }
+    with ExitStack() as stack:
+        for level, switch in switches.items():
+            if contender in TECHNIQUES[:level]:
+                stack.enter_context(switch)
+        yield
 
 
 def grouped_sample(everything: list[dict[str, Any]], batch_size: int, tokens: int) -> list[dict[str, Any]]:

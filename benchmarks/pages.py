@@ -82,6 +82,11 @@ def training(name: str) -> str:
     )
 
 
+def techniques() -> str:
+    rows = [[name, *(f"{speed:.0f}" for speed in own)] for name, own in stored("techniques")["results"].items()]
+    return table(["", "median tokens/s", "slowest", "fastest"], rows)
+
+
 def overheads() -> str:
     result = stored("overheads")["results"]
     runs = result["pack_sizes"]
@@ -231,7 +236,10 @@ def chart() -> None:
 
 def write() -> None:
     tables: dict[str, Callable[[], str]] = {name: partial(training, name) for name in WORKLOADS}
-    tables |= {build.__name__: build for build in (machine, overheads, evaluation, planning, estimate, fits, support)}
+    tables |= {
+        build.__name__: build
+        for build in (machine, techniques, overheads, evaluation, planning, estimate, fits, support)
+    }
 
     def refilled(match: re.Match[str]) -> str:
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-SHARDS_ON_CPU = hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")  # not in transformers 5.17
+OLD_TRAINER = not hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")  # transformers 5.17
 RUNS = {
     "ddp": (
         2,
@@ -41,9 +41,11 @@ runpy.run_path("on_ranks.py", run_name="__main__")
 
 @pytest.mark.parametrize("run", RUNS)
 def test_several_processes_do_what_one_does(run, tmp_path):
-    if run == "fsdp" and not SHARDS_ON_CPU:
+    if run == "fsdp" and OLD_TRAINER:
         pytest.skip("this Trainer takes FSDP2 on GPUs only")
     ranks, scenarios = RUNS[run]
+    if OLD_TRAINER:  # it cannot load an optimizer onto the device "cpu:0"
+        scenarios = [name for name in scenarios if name != "resume_in_a_later_epoch"]
     common = {
         "WORLD_SIZE": ranks,
         "LOCAL_WORLD_SIZE": ranks,

@@ -49,6 +49,7 @@ VARIANTS = {
     "utf16-unmarked.csv": CSV.encode("utf-16-le"),
     "windows.csv": CSV.encode("cp1252"),
     "semicolons.csv": "sep=;\ntext;id;score\ncafé, noir;007;0,5\nNA;12;-1,25\nnull;3;2\n",
+    "minus.csv": CSV.replace("-1.25", "\u22121.25"),
     "header.csv": CSV.replace("text,id,score", " Text ,ID,Score "),
     "blank-rows.csv": CSV.replace("\nNA", "\n\n,,\nNA") + "\n\n",
     "title.csv": "Reviews, by score\n\n" + CSV,

@@ -190,3 +190,11 @@ def test_an_optional_column_that_only_later_records_have_is_read(wrap):
     records = [{"instruction": "a", "output": "b"}] * 300 + [{"instruction": "a", "input": "xyz", "output": "b"}]
     trainer = reference.trainer(tiny.model(), given={"processing_class": tiny.tokenizer()})
     assert [len(own.logits) for own in trainer.iter_predictions(wrap(records))][-2:] == [5, 10]
+
+
+def test_one_bad_cell_does_not_turn_scores_into_classes():
+    data = [{"text": "a", "score": score} for score in ("0.5", "0.25", "(0.1)", "1.5")]
+    with pytest.raises(ValueError, match=r"look like scores, but '\(0.1\)' is not a number"):
+        reference.trainer(
+            tiny.model("bert", "sequence", num_labels=4), data, given={"processing_class": tiny.tokenizer()}
+        )

@@ -1,5 +1,6 @@
 """Labels as users write them (names, lists of names, numbers) turned into what a classifier takes."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,12 @@ def label_names(values: Iterable[Any]) -> list[str]:
     names: set[Any] = set()
     for value in values:
         names.update(value if isinstance(value, list) else [value])
-    return sorted(name for name in names if isinstance(name, str))
+    found = sorted({name.strip() for name in names if isinstance(name, str)} - {""})
+    others = [name for name in found if not re.fullmatch(r"[-+]?\d*[.,]\d+", name)]
+    if others and len(others) < len(found) / 2:  # one bad cell must not turn every score into a class
+        odd = next((name for name in others if not name.lstrip("+-").isdigit()), others[0])
+        raise ValueError(f"The labels look like scores, but {odd!r} is not a number. Correct or remove that row.")
+    return found
 
 
 def encode_label(value: Any, traits: Traits) -> Any:
@@ -34,7 +40,7 @@ def encode_label(value: Any, traits: Traits) -> Any:
 def encode_class(value: Any, traits: Traits) -> Any:
     if not isinstance(value, str):
         return int(value) if isinstance(value, bool) else value
-    if value not in traits.label2id:
+    if (value := value.strip()) not in traits.label2id:
         raise ValueError(
             f"its label {value!r} is not one of the model's ({', '.join(list(traits.label2id)[:8])}, ...). "
             "Load the model with an id2label that lists every label."

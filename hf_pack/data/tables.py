@@ -22,6 +22,7 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})")
 _DECIMAL = {
     mark: re.compile(rf"[-+]?(0|[1-9][0-9]{{0,17}}|(?=[{mark}]))([{mark}][0-9]+)?([eE][-+]?[0-9]+)?") for mark in ".,"
 }
+_ASCII_FORMS = {ord(char) + 0xFEE0: char for char in "0123456789.,+-"} | {0x2212: "-"}
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
 
@@ -133,7 +134,7 @@ def _converters(table: _Table) -> list[Callable[[str], Any]]:
     grouped: dict[int, tuple[int, str]] = {}
     for line, cells in table.body():
         for column, cell in enumerate(cells):
-            if kinds[column] and (cell := cell.strip()):
+            if kinds[column] and (cell := _plain_number(cell)):
                 seen[column] = True
                 kinds[column] &= {
                     kind for kind, form in {"integer": _INTEGER, **_DECIMAL}.items() if form.fullmatch(cell)
@@ -154,9 +155,14 @@ def _converters(table: _Table) -> list[Callable[[str], Any]]:
     ]
 
 
+def _plain_number(cell: str) -> str:
+    """Without surrounding space, and with full-width digits and a typographic minus in their ASCII forms."""
+    return (cell if cell.isascii() else cell.translate(_ASCII_FORMS)).strip()
+
+
 def _integer(cell: str) -> int | None:
-    return int(cell) if cell.strip() else None
+    return int(_plain_number(cell)) if cell.strip() else None
 
 
 def _decimal(cell: str) -> float | None:
-    return float(cell.replace(",", ".")) if cell.strip() else None
+    return float(_plain_number(cell).replace(",", ".")) if cell.strip() else None

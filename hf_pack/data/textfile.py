@@ -21,7 +21,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_UNDECODED = re.compile("[\udc80-\udcff\x00]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class TextFile:
                     number += 1
                     if len(line) > limit:
                         raise self.too_long(number)
+                    if "\x00" in line:
+                        raise self.error(number, "there is a NUL character, as in a binary file. Remove it.")
                     if _UNDECODED.search(line):
                         raise self.error(number, f"this is not {self.encoding} text. Save the file as UTF-8.")
                     yield line.removeprefix("\ufeff")  # joined files carry a mark at each seam

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -105,7 +105,7 @@ class Column:
         assert self._file is not None
         try:
             self._file.seek((self._rows - 1) * prod(self._shape[1:]) * array.itemsize)
-            data: Any = memoryview(array.reshape(-1).view(np.uint8))
+            data = array.reshape(-1).view(np.uint8).data
             while data:
                 data = data[self._file.write(data) :]
         except OSError as error:
