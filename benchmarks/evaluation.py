@@ -40,7 +40,12 @@ def evaluate(examples_file: str, contender: str, wanted: str, count: int) -> dic
     workload, examples = WORKLOADS["dolly"], json.loads(Path(examples_file).read_text())[:count]
     model, compute = load_model(workload, lora=False), accuracy if wanted == "compute_metrics" else None
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:  # a system's temporary folder may be held in RAM
-        common = {"output_dir": folder, "use_cpu": True, "per_device_eval_batch_size": 4, "disable_tqdm": True}
+        common: dict[str, Any] = {
+            "output_dir": folder,
+            "use_cpu": True,
+            "per_device_eval_batch_size": 4,
+            "disable_tqdm": True,
+        }
         if contender == "stock":
             args = transformers.TrainingArguments(**common, eval_accumulation_steps=1)
             trainer = transformers.Trainer(

@@ -47,8 +47,8 @@ TINY = {
 def instruction_like(count: int, vocabulary: int) -> list[dict[str, Any]]:
     """Random tokens, in lengths spread like those of short instruction data; the last 40% are targets."""
     rng, examples = np.random.default_rng(0), []
-    for length in np.clip(rng.lognormal(5.0, 0.75, count), 20, 1024).astype(int):
-        ids, prompt = rng.integers(2, vocabulary, length).tolist(), int(0.6 * length)
+    for length in np.clip(rng.lognormal(5.0, 0.75, count), 20, 1024).astype(int).tolist():
+        ids, prompt = list(map(int, rng.integers(2, vocabulary, size=(length,)))), int(0.6 * length)
         examples.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
     return examples
 

@@ -299,3 +299,21 @@ def test_the_first_step_under_autocast_has_every_gradient():
     with torch.autocast("cpu", torch.bfloat16):
         loss = model(**batch).loss
     assert all(grad.any() for grad in reference.gradients(model, loss).values())
+
+
+def test_a_stock_trainers_label_smoothing_works_for_an_encoder_decoder():
+    model, examples = tiny.model("t5", "seq2seq"), tiny.examples(head="seq2seq")
+    stock, options = (
+        copy.deepcopy(model),
+        {"per_device_train_batch_size": 3, "max_steps": 1, "label_smoothing_factor": 0.1},
+    )
+    train_stock(model, DataCollatorForPacking(model=model), examples, **options)
+    reference.descend(stock, [examples], "seq2seq", smoothing=0.1)
+    assert_equal(reference.weights(model), reference.weights(stock))
+
+
+def test_a_forward_that_wraps_ours_can_be_prepared_again():
+    DataCollatorForPacking(model=(model := tiny.model()))
+    model.forward = lambda input_ids, inner=model.forward, **kwargs: inner(input_ids, **kwargs)
+    DataCollatorForPacking(model=model)
+    assert model(torch.tensor([[5, 6]])).logits.shape == (1, 2, tiny.VOCAB)

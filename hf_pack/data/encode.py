@@ -64,7 +64,7 @@ class Encoder:
             return {"input_ids": [self._framed(ids, opening)[0] for ids in encoded]}
         chats: list[Chat] = []  # built on first need: plain pairs need no template
         rendered = each(lambda record: self._render(record, chats))
-        texts, spans, templated = zip(*rendered, strict=True)
+        texts, spans, templated = map(list, zip(*rendered, strict=True))
         result: Encoded = {"input_ids": [], "labels": []}
         opening = self._opening()
         for (ids, supervised), whole in zip(

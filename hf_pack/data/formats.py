@@ -11,6 +11,7 @@ from hf_pack.data.shapes import normal_name
 from hf_pack.data.textfile import MAX_RECORD_CHARACTERS, TextFile
 
 MAX_NESTING = 64
+_WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|train)"\s*:\s*(?=\[\s*\{)')
 _SPACE = re.compile(r"\s*")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -49,7 +50,8 @@ def read_fasta(file: TextFile) -> Iterator[Record]:
 def read_conll(file: TextFile) -> Iterator[Record]:
     """A word in the first column and its tag in the last; a blank line between sentences."""
     for is_sentence, group in groupby(enumerate(file.lines(), start=1), key=lambda item: bool(item[1].strip())):
-        words, tags, size = [], [], 0
+        words: list[str] = []
+        tags, size = [], 0
         for number, line in group if is_sentence else ():
             if line.startswith("-DOCSTART-") or (not words and re.match(r"# ?[\w.]+ ?=|# id ", line)):
                 continue
@@ -66,17 +68,22 @@ def read_conll(file: TextFile) -> Iterator[Record]:
 
 def read_json(file: TextFile) -> Iterator[Record]:
     """JSON Lines, or a document that holds a list of records. The contents decide which, not the file's name."""
-    if _is_json_lines(file):
-        for number, line in enumerate(file.lines(), start=1):
-            if line.strip():
-                value, end = _decode(file, line, _skip_space(line, 0), number)
-                if line[end:].strip():
-                    raise file.error(number, "more follows the record on its line. Put one record on each line.")
-                yield _record(file, value, number)
-        return
+    return _read_json_lines(file) if _is_json_lines(file) else _read_json_document(file)
+
+
+def _read_json_lines(file: TextFile) -> Iterator[Record]:
+    for number, line in enumerate(file.lines(), start=1):
+        if line.strip():
+            value, end = _decode(file, line, _skip_space(line, 0), number)
+            if line[end:].strip():
+                raise file.error(number, "more follows the record on its line. Put one record on each line.")
+            yield _record(file, value, number)
+
+
+def _read_json_document(file: TextFile) -> Iterator[Record]:
     text = "".join(file.lines(limit=sys.maxsize - 1))
     position = _skip_space(text, 0)
-    if wrapper := re.compile(r'\{\s*"(?:data|rows|records|examples|train)"\s*:\s*(?=\[\s*\{)').match(text, position):
+    if wrapper := _WRAPPER.match(text, position):
         position = wrapper.end()
     in_list = text.startswith("[", position)
     position, line, counted = _skip_space(text, position + in_list), 1, 0
@@ -95,7 +102,7 @@ def read_json(file: TextFile) -> Iterator[Record]:
 def _is_json_lines(file: TextFile) -> bool:
     lines = (line.strip() for line in file.lines(limit=MAX_RECORD_CHARACTERS if ".jsonl" in file.path.name else 2**40))
     first = next((line for line in lines if line), "")
-    wraps_list = re.match(r'\{\s*"(?:data|rows|records|examples|train)"\s*:\s*\[', first) and not any(lines)
+    wraps_list = _WRAPPER.match(first) and not any(lines)
     return first.startswith("{") and first.endswith("}") and not wraps_list
 
 

@@ -64,7 +64,7 @@ class Evaluator:
         metrics = Metrics(self._metrics, self._traits)
         keep = self._keep(with_logits, trainer.preprocess_logits_for_metrics, metrics.needs_predictions)
         results = _tapped(self._results(loader, keep), metrics)
-        prediction, values = None, {}
+        prediction, values = None, None
         if with_logits:
             prediction, values = self._collect(results, loader, keep, predicting)
         for _ in results:
@@ -115,8 +115,8 @@ class Evaluator:
             batches = outputs.slices(prediction, size)
         elif whole:
             share = Room(room.host_bytes * size // max(len(lengths), size), room.directory, room.sharers)
-            batches = list(outputs.in_batches(results, lengths, size, share, include))
-            prediction = outputs.as_lists([batch for batch, _ in batches])
+            finished = list(outputs.in_batches(results, lengths, size, share, include))
+            prediction, batches = outputs.as_lists([batch for batch, _ in finished]), iter(finished)
         else:
             prediction, batches = None, outputs.in_batches(results, lengths, size, room, include)
         if compute is not None and args.batch_eval_metrics:
@@ -158,7 +158,7 @@ class Evaluator:
         limits = [
             None if isinstance(given, str) else given,
             session and session.updates.budget.tokens,
-            self._budget and self._budget.tokens,
+            self._budget.tokens if self._budget else None,
             CPU_PASS if given == "auto" and self._args.device.type == "cpu" else None,
         ]
         return min(filter(None, limits), default=None)

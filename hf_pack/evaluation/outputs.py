@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,6 @@ def slices(prediction: EvalPrediction, size: int) -> Iterator[tuple[EvalPredicti
     for start in range(0, count, size):
         parts = (prediction.predictions, prediction.label_ids, prediction.inputs, prediction.losses)
         yield (
-            EvalPrediction(*tree_map_only(np.ndarray, lambda array, at=start: array[at : at + size], parts)),
+            EvalPrediction(*tree_map_only(np.ndarray, itemgetter(slice(start, start + size)), parts)),
             start + size >= count,
         )

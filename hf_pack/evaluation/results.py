@@ -73,12 +73,14 @@ def rejoined(results: Iterable[Result]) -> Iterator[Result]:
         if not others:
             yield first
             continue
-        arrays = {
+        arrays: dict[str, Any] = {
             name: np.concatenate([getattr(piece, name) for piece in pieces])
             for name in ("input_ids", "labels", "predicted", "expected")
             if getattr(first, name) is not None
         }
-        sums = {name: sum(getattr(piece, name) for piece in pieces) for name in ("targets", "loss", "nll")}
+        sums: dict[str, Any] = {
+            name: sum(getattr(piece, name) for piece in pieces) for name in ("targets", "loss", "nll")
+        }
         logits = first.logits if first.logits is None else tree_map(_joined, *(piece.logits for piece in pieces))
         yield replace(first, logits=logits, **arrays, **sums)
 

@@ -50,7 +50,7 @@ class Evaluation:
         packer, sharded = self.loader.packer, is_sharded(self.model)
         sharing = all(own.last is not None and own.last.strategy.sharing for own in runtimes_in(self.model))
         waiting = [batch] if sharded else packer.passes(batch, self.budget.tokens, sharing)
-        results = {}
+        results: dict[int, Result] = {}
         while waiting:
             inputs = waiting.pop()
             pack = inputs["pack"]

@@ -28,9 +28,13 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, Pattern)
 
 
+def uses_interface(kind: Any) -> bool:
+    return _looks_up_interface(kind.forward)
+
+
 @cache
-def uses_interface(kind: type[nn.Module]) -> bool:
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+def _looks_up_interface(forward: Any) -> bool:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 

@@ -37,19 +37,21 @@ _CROSS_ATTENTION = re.compile(r"encoder_attn|EncDecAttention|cross_?att")
 
 
 @cache
-def is_mixer(kind: type[nn.Module]) -> bool:
+def _matches(pattern: re.Pattern[str], name: str) -> bool:
+    return pattern.search(name) is not None
+
+
+def is_mixer(kind: type) -> bool:
     """A convolution or a recurrence over tokens."""
-    return _MIXER.search(kind.__name__) is not None
+    return _matches(_MIXER, kind.__name__)
 
 
-@cache
-def is_attention(kind: type[nn.Module]) -> bool:
-    return _ATTENTION.search(kind.__name__) is not None
+def is_attention(kind: type) -> bool:
+    return _matches(_ATTENTION, kind.__name__)
 
 
-@cache
-def is_position_table(kind: type[nn.Module]) -> bool:
-    return _POSITION_TABLE.search(kind.__name__) is not None
+def is_position_table(kind: type) -> bool:
+    return _matches(_POSITION_TABLE, kind.__name__)
 
 
 def is_cross_attention(name: str) -> bool:

@@ -110,6 +110,9 @@ class Runtime:
                 f"input_ids of shape {tuple(row['input_ids'].shape)} are not the row of {pack}. Pass the "
                 "batch as collated."
             )
+        if traits.task is Task.SEQ2SEQ and row.get("labels") is None and pack.examples[0].labels is not None:
+            # A caller that computes its own loss withholds the labels, but the decoder's inputs are made of them.
+            row = row | {"labels": row_tensors(pack, traits)["labels"].to(device)}
         tensors = {name: row[name][0] for name in _ROW if row.get(name) is not None}
         compiler = None if pack.weightless else self.compiler or (("inductor", None) if compiled else None)
         call = Call(self.model, self.stock, traits, pack, tensors, row.get("labels"), options, compiler)
@@ -135,9 +138,9 @@ class Runtime:
             request.reader(call, encoded)
             return PackOutput()
         output = PackOutput()
-        if call.labels is not None and host_labels is not None:
+        if row["labels"] is not None and host_labels is not None:
             output["loss"] = _loss(call, encoded, host_labels, request, items)
-        deferred = call.labels is not None and (request is not None or torch.is_grad_enabled())
+        deferred = "loss" in output and (request is not None or torch.is_grad_enabled())
         output["logits"] = Deferred(lambda: _logits(call, encoded), call.device) if deferred else _logits(call, encoded)
         if encoded.layers is not None:
             output["hidden_states"] = tuple(F.pad(layer, (0, 0, 0, pack.filler))[None] for layer in encoded.layers)
@@ -160,9 +163,7 @@ def prepare(model: Any) -> Traits:
             "or use it inside a module of your own through encode_pack."
         )
     if traits.task is not Task.CUSTOM and not _answers_with_runtime(model):
-        runtime = runtime_of(model)
-        runtime.stock, model.forward = model.forward, runtime
-        runtime.forget()
+        model.forward = vars(model)[_RUNTIME] = Runtime(model)  # a new one: the present forward may call an old one
         if isinstance(model, PreTrainedModel) and model.base_model is not model:
             model.base_model.register_forward_pre_hook(_refuse_stray_pack, with_kwargs=True)
     vars(model)["_replicate_for_data_parallel"] = _refuse_data_parallel

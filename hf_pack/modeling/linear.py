@@ -33,7 +33,7 @@ def faster_linear(module: nn.Module) -> list[Patch]:
 
 @cache
 def prefers_onednn() -> bool:
-    """MKL, which PyTorch uses for fp32 matmuls, leaves AVX-512 unused on AMD processors. oneDNN does not."""
+    """On such a processor, oneDNN multiplies fp32 matrices about twice as fast as MKL, which PyTorch would use."""
     cpuinfo = Path("/proc/cpuinfo")
     amd = "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
     return amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -42,7 +42,10 @@ def prefers_onednn() -> bool:
 def _suits_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
     plain_cpu = type(x) is torch.Tensor and x.device.type == "cpu" and x.dtype == weight.dtype == torch.float32
     return (
-        plain_cpu and x.numel() * len(weight) >= ONEDNN_MIN_WORK and prefers_onednn() and torch.backends.mkldnn.enabled
+        plain_cpu
+        and x.numel() * len(weight) >= ONEDNN_MIN_WORK
+        and prefers_onednn()
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 

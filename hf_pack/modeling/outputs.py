@@ -14,7 +14,8 @@ class Deferred:
         kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
         self._autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         self._mixed, self._grad = torch.is_autocast_enabled(kind), torch.is_grad_enabled()
-        self._compute, self._value = compute, None
+        self._compute = compute
+        self._value: torch.Tensor | None = None
 
     def get(self) -> torch.Tensor:
         if self._value is None:

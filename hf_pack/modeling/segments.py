@@ -1,10 +1,11 @@
 """Which queries see which keys: the boundaries inside a row, and the model's own pattern inside an example."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.utils._python_dispatch import _disable_current_modes
 
 T = TypeVar("T")
@@ -20,9 +21,7 @@ class Segments:
     keys are shared between segments.
     """
 
-    def __init__(
-        self, queries: Sequence[int], keys: Sequence[int] | None = None, key_source: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, queries: ArrayLike, keys: ArrayLike | None = None, key_source: np.ndarray | None = None) -> None:
         self.queries = np.array(queries, dtype=np.int64)
         self.keys = self.queries if keys is None else np.array(keys, dtype=np.int64)
         self.key_source = key_source

@@ -52,7 +52,7 @@ def unwrap(model: Any) -> Any:
 
 
 def text_config(model: Any) -> Any:
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     return config.get_text_config(decoder=True) if getattr(config, "sub_configs", None) else config
 
 

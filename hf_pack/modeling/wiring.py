@@ -72,12 +72,12 @@ def _compiled_parts(layer: nn.Module, compiler: tuple[str, str | None]) -> list[
         return []
     parts = [own for child in layer.children() for own in (child if isinstance(child, nn.ModuleList) else [child])]
     return [
-        Patch(part, "forward", partial(_compiled(type(part), *compiler), part))
+        Patch(part, "forward", partial(_compiled(type(part).forward, *compiler), part))
         for part in parts
         if "forward" not in vars(part)
     ]
 
 
 @cache
-def _compiled(kind: Any, backend: str, mode: str | None) -> Callable[..., Any]:
-    return torch.compile(kind.forward, backend=backend, mode=mode)
+def _compiled(forward: Any, backend: str, mode: str | None) -> Callable[..., Any]:
+    return torch.compile(forward, backend=backend, mode=mode)

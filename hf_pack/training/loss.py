@@ -29,12 +29,7 @@ def function_loss(function: Callable[..., Any], model: Any, inputs: Mapping[str,
     `num_items_in_batch` counts the rows' own targets, so it returns their mean whether it divides or averages.
     """
     pack, labels = inputs["pack"], inputs.get("labels")
-    if pack.task is Task.CUSTOM:
-        outputs = model(**inputs)
-    else:  # an encoder-decoder needs its labels to make the decoder's inputs
-        outputs = model(
-            **{name: value for name, value in inputs.items() if name != "labels" or pack.task is Task.SEQ2SEQ}
-        )
+    outputs = model(**{name: value for name, value in inputs.items() if name != "labels" or pack.task is Task.CUSTOM})
     if pack.task.labels_whole_example:
         return function(outputs, labels, num_items_in_batch=torch.tensor(max(pack.targets, 1))), outputs
     logits, groups = outputs["logits"][0], length_groups(pack.output_lengths)  # in groups, to keep the padding small

@@ -65,7 +65,8 @@ class Updates:
 
     def _with_recovery(self, model: Any, batch: Batch, synchronise: bool) -> torch.Tensor:
         self._done.append(batch)
-        todo, losses = [batch], []
+        todo = [batch]
+        losses: list[torch.Tensor] = []
         while todo and self._failure is None:
             passes = self._passes(todo.pop(0))
             losses = []
