@@ -37,7 +37,9 @@ def isolated(function: str, **arguments: Any) -> dict[str, Any]:
 
 
 def peak_rss_gib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GIB
+    if (status := Path("/proc/self/status")).exists():  # on Linux, ru_maxrss starts at the parent's
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / GIB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / GIB
 
 
 @contextmanager

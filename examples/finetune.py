@@ -22,7 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from hf_pack import PackingArguments, PackingTrainer, load_examples
 from hf_pack.scripts import held_out, parse_flags, plain_errors
 
-DOCSTRING_EXAMPLES = 720
+DOCSTRING_EXAMPLES = 220
 
 
 @dataclass
@@ -77,7 +77,7 @@ def main() -> None:
         Flags,
         PackingArguments,
         output_dir="outputs/finetune",
-        per_device_train_batch_size=4,
+        per_device_train_batch_size=2,
         num_train_epochs=1,
         learning_rate=None,
     )

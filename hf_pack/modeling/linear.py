@@ -4,6 +4,7 @@ PEFT computes `W x + s * B(A(x))` with two elementwise passes over the output, a
 back. Here the low-rank product is accumulated straight into the output, and likewise into the input's gradient.
 """
 
+import os
 import platform
 from collections.abc import Callable
 from functools import cache
@@ -18,6 +19,7 @@ from torch.autograd.function import once_differentiable
 
 from hf_pack.modeling.patches import Patch, override
 
+ONEDNN_CACHED_SHAPES = 64  # every pack has new shapes, and the default of 1,024 grows to about 700 MiB
 ONEDNN_MIN_WORK = 2**22  # multiply-adds; below this its set-up for a new shape costs more than it saves
 
 
@@ -36,7 +38,11 @@ def prefers_onednn() -> bool:
     """On such a processor, oneDNN multiplies fp32 matrices about twice as fast as MKL, which PyTorch would use."""
     cpuinfo = Path("/proc/cpuinfo")
     amd = "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
-    return amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if not (amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+        return False
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read when oneDNN is first used
+        os.environ.setdefault(name, str(ONEDNN_CACHED_SHAPES))
+    return True
 
 
 def _suits_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
