@@ -103,8 +103,8 @@ def build(
         collator = transformers.DataCollatorWithFlattening() if contender == "flattening" else collator
         return transformers.Trainer(model, args, collator, examples)
     level = TECHNIQUES.index(contender)
-    common |= {"max_length": MAX_LENGTH, "share_prefixes": level == 5}
-    args = PackingArguments(**common | options)
+    settings: dict[str, Any] = {**common, "max_length": MAX_LENGTH, "share_prefixes": level == 5, **options}
+    args = PackingArguments(**settings)
     return (PackingTrainer if level else WholeHeadTrainer)(
         model, args, train_dataset=examples, processing_class=tokenizer
     )
