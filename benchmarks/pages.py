@@ -226,7 +226,7 @@ def chart() -> None:
             list(speeds), list(speeds.values()), color=["#d95f02" if who in TECHNIQUES else "#999999" for who in speeds]
         )
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set_title(WORKLOADS[name].title, fontsize=10)
+        axes.set_title(WORKLOADS[name].title.replace(" with its labels listed", ""), fontsize=10)
         axes.set_xlabel("real tokens per second, on two CPU cores")
         axes.margins(x=0.15)
         axes.invert_yaxis()

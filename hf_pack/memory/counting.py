@@ -19,6 +19,8 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self, existing: Iterable[torch.Tensor] = ()) -> None:
         super().__init__()
         self.live = self.peak = 0
+        existing = list(existing)
+        self._trained_shapes = {tensor.shape for tensor in existing if tensor.requires_grad}
         self._existing = [tensor.untyped_storage() for tensor in existing]
         self._known = set(map(id, self._existing))
 
@@ -29,8 +31,14 @@ class LiveBytes(TorchDispatchMode):
                 self._known.add(id(storage))
                 self.live += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())
-        self.peak = max(self.peak, self.live)
+        if not self._sums_gradients(func, result):
+            self.peak = max(self.peak, self.live)
         return result
+
+    def _sums_gradients(self, func: Any, result: Any) -> bool:
+        """Autograd adds up a tied weight's gradients in place, except under a dispatch mode such as this one."""
+        in_backward = func is torch.ops.aten.add.Tensor and not torch.is_grad_enabled()
+        return in_backward and result.shape in self._trained_shapes
 
     def _free(self, key: int, size: int) -> None:
         self._known.discard(key)
