@@ -99,17 +99,6 @@ def test_lora_dropout_is_applied():
     assert losses[0] != pytest.approx(losses[1], rel=1e-3)
 
 
-def test_wide_layers_are_exact_through_whichever_matmul_library_is_used(monkeypatch):
-    from test_exactness import assert_packs_exactly
-
-    from hf_pack.modeling import linear
-
-    monkeypatch.setattr(linear, "ONEDNN_MIN_WORK", 0)
-    monkeypatch.setattr(linear, "prefers_onednn", torch.backends.mkldnn.is_available)
-    assert_packs_exactly(tiny.with_lora(tiny.model("qwen2")), tiny.examples())
-    assert_packs_exactly(tiny.model("bert", "masked"), tiny.examples(head="masked"), "masked")
-
-
 def test_frozen_embeddings_stay_as_they_were():
     before = reference.weights(model := tiny.model())
     reference.trainer(model, tiny.examples(), freeze_embeddings=True).train()

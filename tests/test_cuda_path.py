@@ -70,7 +70,7 @@ def test_a_pass_never_reads_a_value_back_from_the_device(family, head, dropout):
     batch = DataCollatorForPacking(model=model, share_prefixes=True)(
         with_prefixes() if head == "causal" else tiny.examples(head=head)
     )
-    runtime_of(model.get_base_model()).assume(Strategy(varlen=True, sharing=True))
+    runtime_of(model.get_base_model()).assume(Strategy(varlen=True, sharing=True, shortcuts=True))
     with torch.profiler.profile() as profile:
         model(**{name: value.to("meta") for name, value in batch.items()}, pack_request=Request()).loss.backward()
     operators = " ".join(event.key for event in profile.key_averages())

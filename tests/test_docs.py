@@ -15,8 +15,8 @@ from hf_pack.arguments import PackingOptions
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    "sizes ranks example",
-    "pack",
+    "sizes ranks modes example",
+    "pack kernels",
     "row arguments",
     "planning",
     "data",

@@ -149,7 +149,7 @@ def test_passes_are_planned_again_when_the_backbone_unfreezes():
         model, LONG, given={"callbacks": [Unfreeze]}, memory_limit="8MiB", auto_checkpointing=False
     )
     trainer.train()
-    assert sizes[0] == 1024 and sizes[1] < 600
+    assert sizes[0] == 1024 and sizes[1] < 800
 
 
 @pytest.mark.parametrize(("method", "checkpointing"), [("full", False), ("lora", False), ("lora", True)])

@@ -13,9 +13,8 @@ from hf_pack.example import Task
 from hf_pack.loading import PackLoader
 from hf_pack.memory.budget import Budget, is_out_of_memory, release_memory
 from hf_pack.modeling.forward import Request, runtimes_in
-from hf_pack.modeling.patches import patched
 from hf_pack.modeling.split import is_sharded
-from hf_pack.modeling.traits import evaluating
+from hf_pack.modeling.traits import untraced
 from hf_pack.pack import Batch
 from hf_pack.ranks import gather, world_size
 
@@ -71,10 +70,8 @@ class Evaluation:
         return [] if batch["pack"].weightless else [results[id(example)] for example in batch["pack"].examples]
 
     def _forward(self, batch: Batch) -> list[Result]:
-        """Leaves the model's mode and the random state alone, so evaluating never changes training."""
         inputs, pack = self.to_device(batch), batch["pack"]
-        rng = torch.random.fork_rng([] if self.device.type == "cpu" else [self.device], device_type=self.device.type)
-        with torch.no_grad(), rng, patched(evaluating(self.model)):
+        with untraced(self.model, self.device):
             if pack.task is Task.CUSTOM:
                 self.reader.read_custom(pack, self.model(**inputs), inputs.get("labels"))
             else:

@@ -18,6 +18,7 @@ from hf_pack.memory.search import CUDA_CONTEXT, most_tokens, usable_bytes
 from hf_pack.modeling.families import is_attention
 from hf_pack.modeling.patches import Patch, patched
 from hf_pack.modeling.traits import backbones, text_config, unwrap
+from hf_pack.modes import random_state_kept
 from hf_pack.sizes import format_size
 
 CPU_PASS = 2048  # a CPU gains nothing from longer passes
@@ -111,7 +112,6 @@ def _try(work: Workload, wanted: int) -> tuple[int, str]:
     stepped = getattr(work.optimizer, "state", {})
     to_come = optimizer_bytes(work.optimizer, [parameter for parameter in parameters if parameter not in stepped])
     gradients = [parameter.grad for parameter in parameters]
-    devices = [] if work.device.type == "cpu" else [work.device]
 
     def attempt(tokens: int) -> None:
         ballast = torch.empty(to_come, dtype=torch.uint8, device=work.device)
@@ -123,7 +123,7 @@ def _try(work: Workload, wanted: int) -> tuple[int, str]:
     def peak(tokens: int) -> float:
         training = [Patch(module, "training", True) for module in work.model.modules()]
         try:
-            with torch.random.fork_rng(devices, device_type=work.device.type), patched(training):
+            with random_state_kept(work.device), patched(training):
                 attempt(tokens)
             return 0
         except RuntimeError as error:

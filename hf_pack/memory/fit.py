@@ -138,7 +138,7 @@ class _Weightless:
         self.chunk = default_chunk_tokens(device, self.traits.outputs)
         (runtime,) = runtimes_in(model)
         layout = Layout.FUSED if attends_through_interface(runtime.model) else Layout.ISOLATED
-        runtime.assume(Strategy(layout, varlen=device == "cuda"))
+        runtime.assume(Strategy(layout, varlen=device == "cuda", shortcuts=True))
         if checkpointing:
             enable_checkpointing(runtime.model)
         self.peak = cache(self._count)

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_pack.modeling import portable, varlen
 from hf_pack.modeling.segments import CAUSAL, FULL, Pattern, Segments
+from hf_pack.modes import autocast_dtype
 
 NAME = "hf_pack"  # transformers reads "flash", "sdpa" and "flex" out of a name, so it holds none of them
 BINDING = "_hf_pack_binding"
@@ -69,9 +70,7 @@ def packed_attention(
         bias=bias if bias is not None and bias.numel() else None,
     )
     # Under autocast, rotary embeddings leave query and key in fp32 while value has the lower precision.
-    kind = query.device.type
-    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    dtype = torch.get_autocast_dtype(kind) if autocast else value.dtype
+    dtype = autocast_dtype(query.device) or value.dtype
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
     fast = use_varlen and varlen.supports(query, value, how)
     kernels_used.add("varlen" if fast else "sdpa" if how.softcap is None and how.sinks is None else "eager")

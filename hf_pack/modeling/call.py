@@ -31,6 +31,7 @@ class Strategy:
     varlen: bool = False
     split_head: bool = True  # the head can be applied to chunks of hidden states
     sharing: bool = False  # computing a common prefix once is exact
+    shortcuts: bool = False  # layers that qualify run through hf_pack.kernels
     own_loss: bool = False  # the model's loss is not the task's usual one, so the model has to compute it
 
 

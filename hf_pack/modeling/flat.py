@@ -118,6 +118,7 @@ def _wiring(call: Call, strategy: Strategy, segments: Segments, kernels: set[str
         isolated=strategy.layout is Layout.ISOLATED,
         restart_tables=seq2seq or "position_ids" not in call.parameters,
         use_varlen=strategy.varlen,
+        use_shortcuts=strategy.shortcuts,
         compiler=call.compiler,
         kernels_used=kernels,
     )

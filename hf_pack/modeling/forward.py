@@ -21,6 +21,7 @@ from hf_pack.modeling.outputs import Deferred, PackOutput
 from hf_pack.modeling.split import is_sharded
 from hf_pack.modeling.traits import DATA_PARALLEL, PROMPT_TUNING, backbones, read_traits, takes_pack, unwrap
 from hf_pack.modeling.verify import Verification, run, verify
+from hf_pack.modes import autocast_dtype
 from hf_pack.pack import Pack, PackedIds
 from hf_pack.row import pack_labels, row_tensors, targets_of
 
@@ -82,8 +83,7 @@ class Runtime:
         if self._assumed is not None:
             return self._assumed
         parameter = next(self.model.parameters())
-        autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-        key = (device, parameter.dtype, parameter.shape, autocast)
+        key = (device, parameter.dtype, parameter.shape, autocast_dtype(device))
         if key not in self._verified:
             traits = read_traits(self.model)
             self._verified[key] = traits, verify(self.model, self.stock, traits, device)

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
+from hf_pack.modes import autocast_dtype
+
 
 class Deferred:
     """A tensor that is computed on first use, in the autocast and gradient modes of the call that promised it."""
 
     def __init__(self, compute: Callable[[], torch.Tensor], device: torch.device) -> None:
-        kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
-        self._autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        self._mixed, self._grad = torch.is_autocast_enabled(kind), torch.is_grad_enabled()
+        kind, dtype = device.type if torch.amp.is_autocast_available(device.type) else "cpu", autocast_dtype(device)
+        self._mixed, self._grad = dtype is not None, torch.is_grad_enabled()
+        self._autocast = torch.autocast(kind, dtype, self._mixed)
         self._compute = compute
         self._value: torch.Tensor | None = None
 

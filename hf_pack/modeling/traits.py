@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.models.auto import modeling_auto
 from hf_pack.example import Task, Traits
 from hf_pack.modeling.families import position_pad_id, staying_trainable
 from hf_pack.modeling.patches import Patch, patched
+from hf_pack.modes import random_state_kept
 
 DATA_PARALLEL = (
     "DataParallel divides a batch by rows, and a pack is a single row. Start one process per GPU with "
@@ -82,10 +84,14 @@ def backbones(module: nn.Module) -> list[Any]:
     return [backbone for child in module.children() for backbone in backbones(child)]
 
 
-def evaluating(model: nn.Module) -> list[Patch]:
-    return [
+@contextmanager
+def untraced(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Evaluation mode without gradients. The model's modes and the random state are afterwards as they were."""
+    patches = [
         patch for module in model.modules() for patch in (Patch(module, "training", False), *staying_trainable(module))
     ]
+    with torch.no_grad(), random_state_kept(device), patched(patches):
+        yield
 
 
 def read_traits(model: Any) -> Traits:
@@ -148,7 +154,7 @@ def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int]
     if "attention_mask" in parameters_of(model.forward):
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     try:
-        with torch.no_grad(), patched(evaluating(model)), torch.random.fork_rng(devices=[]):
+        with untraced(model, device):
             logits = first_output(model(**inputs)).float()
             if logits.ndim < 3:
                 return Task.SEQUENCE, logits[0].numel()

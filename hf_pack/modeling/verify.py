@@ -23,8 +23,9 @@ from hf_pack.modeling.probe import (
     run_alone,
     shortened_settings,
 )
-from hf_pack.modeling.traits import evaluating, loss_and_logits, text_config
+from hf_pack.modeling.traits import loss_and_logits, text_config, untraced
 from hf_pack.modeling.wiring import use_attention
+from hf_pack.modes import autocast_dtype
 
 NOISE_MARGIN = 4  # times the error that one rounding of the embeddings causes
 SMALLEST_TOLERANCE = 1e-4
@@ -61,8 +62,7 @@ def verify(model: Any, forward: Callable[..., Any], traits: Traits, device: torc
         return Verification(True, False, _kernel(strategy, frozenset()), 0.0, 0.0, reason, strategy)
     call = probe_call(model, forward, traits, probe_examples(model, traits), device)
     kept = [Patch(config, "problem_type", traits.problem_type)] if hasattr(config, "__dict__") else []
-    rng = torch.random.fork_rng(devices=[] if device.type == "cpu" else [device], device_type=device.type)
-    with torch.no_grad(), rng, patched(evaluating(model) + kept):
+    with untraced(model, device), patched(kept):
         try:
             with patched(shortened_settings(model)):
                 return _first_exact(_Reference(call))
@@ -148,13 +148,18 @@ def _first_exact(reference: _Reference) -> Verification:
         if failure is None:
             break
         reason = reason or f"{'the varlen kernel' if strategy.varlen else 'packing'} {failure}"
-    call = reference.call
+    call, packed = reference.call, strategy.layout in (Layout.FUSED, Layout.ISOLATED)
+    reason = reason or (None if packed else "its attention cannot be isolated")
+    reason = None if strategy.layout is Layout.ISOLATED else reason
+    if failure is None and packed:
+        with_shortcuts, _, objection = _attempt(reference, replace(strategy, shortcuts=True))
+        if objection is None:
+            strategy, error = replace(strategy, shortcuts=True), with_shortcuts
+        else:
+            reason = reason or f"fusing its layers {objection}"
     if failure is None and strategy.layout is Layout.FUSED and call.pack.sharing is not None and not call.routes:
         shares = _attempt(reference, replace(strategy, sharing=True))[2] is None
         strategy = replace(strategy, sharing=shares)
-    packed = strategy.layout in (Layout.FUSED, Layout.ISOLATED)
-    reason = reason or (None if packed else "its attention cannot be isolated")
-    reason = None if strategy.layout is Layout.ISOLATED else reason
     return Verification(
         failure is None, packed, _kernel(strategy, kernels), error, reference.tolerance, reason, strategy
     )
@@ -211,8 +216,7 @@ def _rounding_step(model: Any, device: torch.device) -> float:
     """The relative precision of the coarsest arithmetic in use."""
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
     dtypes |= {vars(module).get("compute_dtype") or torch.float32 for module in model.modules()}
-    if torch.is_autocast_enabled(device.type):
-        dtypes.add(torch.get_autocast_dtype(device.type))
+    dtypes.add(autocast_dtype(device) or torch.float64)
     if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         dtypes.add(torch.float16)  # TF32 has its mantissa
     if any(getattr(module, "state", None).__class__.__name__ == "MatmulLtState" for module in model.modules()):

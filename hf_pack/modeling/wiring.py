@@ -12,9 +12,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_pack.modeling import attention, families
 from hf_pack.modeling.isolate import per_example
-from hf_pack.modeling.linear import faster_linear
 from hf_pack.modeling.patches import Patch, override, surviving_checkpoints
 from hf_pack.modeling.segments import Segments
+from hf_pack.modeling.shortcuts import shortcuts
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Wiring:
     isolated: bool = False  # attention modules run example by example, instead of through the interface
     restart_tables: bool = False  # the model takes no position_ids, so its position tables run example by example
     use_varlen: bool = False
+    use_shortcuts: bool = False
     compiler: tuple[str, str | None] | None = None  # torch.compile's backend and mode
     kernels_used: set[str] = field(default_factory=set)
 
@@ -47,7 +48,10 @@ class Wiring:
                 binding = attention.Binding(segments, self.use_varlen, self.kernels_used)
                 patches.append(Patch(module, attention.BINDING, binding))
             patches += families.quirks(name, module, segments)
-            patches += faster_linear(module) if self.compiler is None else _compiled_parts(module, self.compiler)
+            if self.compiler is not None:
+                patches += _compiled_parts(module, self.compiler)
+            elif self.use_shortcuts:
+                patches += shortcuts(module)
         return surviving_checkpoints((module for _, module in named), patches)
 
     def _runs_per_example(self, kind: type[nn.Module]) -> bool:

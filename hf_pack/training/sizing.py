@@ -14,7 +14,7 @@ from hf_pack.memory.search import stretched, worst_pack
 from hf_pack.modeling.forward import runtimes_in, weakest
 from hf_pack.modeling.patches import Patch, patched
 from hf_pack.modeling.split import is_sharded
-from hf_pack.modeling.traits import evaluating
+from hf_pack.modeling.traits import untraced
 from hf_pack.modeling.verify import Verification
 from hf_pack.pack import Batch
 from hf_pack.planning.sampler import PackSampler
@@ -29,8 +29,7 @@ def verified(model: Any, loader: PackLoader, to_device: Callable[[Batch], Batch]
     for runtime in runtimes:
         runtime.forget()
     quiet = [Patch(runtime, "announces", False) for runtime in runtimes]
-    rng = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
-    with torch.no_grad(), rng, patched(evaluating(model) + quiet):
+    with untraced(model, device), patched(quiet):
         model(**to_device(loader.packer.filler(loader.source.first)))
     if not (reports := [runtime.last for runtime in runtimes if runtime.last is not None]):
         raise ValueError("The module takes `pack` but never passes it to encode_pack, so its examples could mix.")

@@ -1,0 +1,53 @@
+"""The second half of a gated MLP. Of the four wide tensors that autograd would keep, it keeps two."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
+
+from hf_pack.kernels import projection
+from hf_pack.kernels.projection import Weights
+
+
+class Activation(NamedTuple):
+    forward: Callable[[torch.Tensor], torch.Tensor]
+    backward: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # (the output's gradient, the input)
+
+
+SILU = Activation(F.silu, torch.ops.aten.silu_backward)
+GELU_TANH = Activation(partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh"))
+
+
+def gated(activation: Activation, gate: torch.Tensor, up: torch.Tensor, down: Weights | None) -> torch.Tensor:
+    """activation(gate) * up, projected by `down` if that is given."""
+    flat = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (gate, up))
+    return _Gated.apply(activation, *flat, *(down or ())).view(*gate.shape[:-1], -1)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, activation: Activation, gate: torch.Tensor, up: torch.Tensor, *down: Any) -> torch.Tensor:
+        output, low = activation.forward(gate).mul_(up), None
+        if down:
+            output, low = projection.forward(output, Weights(*down))
+            ctx.scale = down[-1]
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up, low, *down[:-1])
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gate, up, low, *down = ctx.saved_tensors
+        activated, for_down = ctx.activation.forward(gate), []
+        if down:
+            wanted = (True, *ctx.needs_input_grad[3:])
+            hidden = activated * up if projection.needs_input(wanted) else None
+            grad, *for_down = projection.backward(grad, hidden, low, Weights._make([*down, ctx.scale]), wanted)  # type: ignore[assignment]
+            del hidden
+        grad_up = activated.mul_(grad)
+        grad_activated = grad.mul_(up) if down else grad * up  # autograd's own gradient must stay as it is
+        return None, ctx.activation.backward(grad_activated, gate), grad_up, *for_down

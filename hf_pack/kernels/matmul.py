@@ -1,0 +1,52 @@
+"""Matrix products through the faster of PyTorch's two CPU libraries. MKL, its default, is slow on AMD processors."""
+
+import os
+import platform
+from functools import cache
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+CACHED_SHAPES = 64  # every pack has new shapes, and oneDNN's default of 1,024 grows to about 700 MiB
+MIN_WORK = 2**22  # multiply-adds; below this, oneDNN's set-up for a new shape costs more than it saves
+WIDE = 8  # outputs per row from which oneDNN wins without AVX-512 too, as in a language model's head
+
+
+@cache
+def has_onednn_gain() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    amd = "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
+    if not (amd and torch.backends.mkldnn.is_available()):
+        return False
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read when oneDNN is first used
+        os.environ.setdefault(name, str(CACHED_SHAPES))
+    return True
+
+
+@cache
+def has_avx512() -> bool:
+    """MKL leaves it unused on an AMD processor, so oneDNN is about twice as fast at every shape."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def suits_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    if not (type(x) is torch.Tensor and x.is_cpu and x.dtype == weight.dtype == torch.float32):
+        return False
+    if x.numel() * len(weight) < MIN_WORK or not (has_onednn_gain() and torch.backends.mkldnn.enabled):
+        return False
+    return has_avx512() or (weight.is_contiguous() and weight.numel() >= WIDE * x.numel())
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`F.linear`, without a gradient."""
+    if suits_onednn(x, weight):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+def over_tokens(wide: torch.Tensor, narrow: torch.Tensor) -> torch.Tensor:
+    """[T, N] and [T, r] -> [N, r]. Each library has an order of the factors in which it is much the faster."""
+    if suits_onednn(narrow.t(), wide.t()):
+        return linear(narrow.t(), wide.t()).t()
+    return wide.t() @ narrow

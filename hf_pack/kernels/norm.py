@@ -1,0 +1,33 @@
+"""RMS normalisation, computed in fp32, that keeps only its input for backward."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """For x and weight of one dtype."""
+    if x.is_cuda:  # PyTorch fuses it there. Autocast would return fp32, which the stock layer does not.
+        with torch.autocast("cuda", enabled=False):
+            return F.rms_norm(x, weight.shape, weight, eps)
+    return _RMSNorm.apply(x, weight, eps)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        factor = (length.square_() / x.shape[-1] + eps).rsqrt_()
+        ctx.save_for_backward(x, weight, factor)
+        return (x * factor).to(x.dtype).mul_(weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight, factor = ctx.saved_tensors
+        grad_weight = (x * factor).mul_(grad).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        grad_x = grad.float() * weight
+        along_x = (grad_x * x).mean(-1, keepdim=True) * factor.square()
+        return grad_x.addcmul_(x, along_x, value=-1).mul_(factor), grad_weight, None

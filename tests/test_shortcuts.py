@@ -1,0 +1,156 @@
+"""The fused layers are used where they apply, give what the stock ones give, and stand back for anything unusual."""
+
+import copy
+
+import pytest
+import reference
+import tiny
+import torch
+from reference import assert_equal
+from test_exactness import assert_packs_exactly
+from transformers.models.llama import modeling_llama as llama
+
+from hf_pack import DataCollatorForPacking, verify_packing
+from hf_pack.kernels import matmul
+from hf_pack.modeling import shortcuts
+
+EVERY_KERNEL = {"_Projection", "_Gated", "_RMSNorm", "_Rotation"}
+
+
+def with_uneven_norms(model):
+    """A weight of ones would hide a mistake in where it is applied."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.add_(torch.linspace(-0.5, 0.5, parameter.numel()).view_as(parameter))
+    return model
+
+
+def packed_loss(model):
+    return model.train()(**DataCollatorForPacking(model=model)(tiny.examples())).loss
+
+
+def kernels_in(loss):
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.name().removesuffix("Backward") for node in seen} & EVERY_KERNEL
+
+
+@pytest.mark.parametrize(
+    ("family", "wanted"),
+    [
+        ("llama", EVERY_KERNEL),
+        ("qwen3", EVERY_KERNEL),
+        ("mistral", EVERY_KERNEL),
+        ("gemma2", EVERY_KERNEL - {"_RMSNorm"}),  # its norm scales by 1 + weight
+        ("cohere", {"_Projection", "_Gated"}),  # it rotates neighbours, not halves
+        ("opt", {"_Projection"}),
+    ],
+)
+def test_a_layer_is_fused_only_if_its_code_is_the_known_one(family, wanted):
+    model = tiny.with_lora(with_uneven_norms(tiny.model(family)))
+    assert kernels_in(packed_loss(copy.deepcopy(model))) == wanted
+    assert_packs_exactly(model, tiny.examples())
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [None, {"bias": "all"}, {"target_modules": ["down_proj"]}, {"target_modules": ["up_proj"]}, {"use_dora": True}],
+    ids=str,
+)
+@pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh", "relu"])
+def test_every_mix_of_trained_and_frozen_tensors_gets_its_gradients(activation, lora):
+    model = with_uneven_norms(tiny.model(hidden_act=activation, mlp_bias=True, attention_bias=True))
+    assert_packs_exactly(model if lora is None else tiny.with_lora(model, **lora), tiny.examples())
+
+
+@pytest.mark.parametrize("avx512", [False, True])
+def test_either_matmul_library_is_exact(avx512, monkeypatch):
+    monkeypatch.setattr(matmul, "MIN_WORK", 0)
+    monkeypatch.setattr(matmul, "has_onednn_gain", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(matmul, "has_avx512", lambda: avx512)
+    assert_packs_exactly(tiny.with_lora(tiny.model("qwen2")), tiny.examples(), logits_chunk_tokens=7)
+    assert_packs_exactly(tiny.model("bert", "masked"), tiny.examples(head="masked"), "masked", logits_chunk_tokens=7)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "autocast"), [(torch.float32, True), (torch.bfloat16, True), (torch.bfloat16, False)]
+)
+def test_half_precision_gradients_are_as_close_to_fp32_as_the_stock_ones(dtype, autocast, lora):
+    def build(dtype):
+        model = with_uneven_norms(tiny.model()).bfloat16().to(dtype)
+        return tiny.with_lora(model) if lora else model
+
+    def gradient(model, loss_of, mixed):
+        with torch.autocast("cpu", torch.bfloat16, mixed):
+            loss = loss_of(model)
+        return torch.cat([own.float().flatten() for own in reference.gradients(model, loss).values()])
+
+    def alone(model):
+        return reference.mean_loss(model, tiny.examples())
+
+    exact = gradient(build(dtype).float(), alone, False)
+    stock, fused = (gradient(build(dtype), loss_of, autocast) for loss_of in (alone, packed_loss))
+    assert 0 < (fused - exact).norm() < 1.5 * (stock - exact).norm()
+
+
+@pytest.mark.parametrize("part", ["act_fn", "down_proj", "down_proj.base_layer", "up_proj.lora_B.default"])
+@pytest.mark.parametrize("how", ["hook", "forward"])
+def test_what_a_user_attached_to_a_layer_still_runs(part, how):
+    def build():
+        model = tiny.with_lora(tiny.model())
+        module = model.get_submodule(f"base_model.model.model.layers.0.mlp.{part}")
+        if how == "hook":  # only in training, where verification would not notice its absence
+            module.register_forward_hook(lambda own, _, output: output * (1 + own.training))
+        else:
+            module.forward = lambda x, stock=module.forward: stock(x) * (1 + module.training)
+        return model.train()
+
+    assert_equal(packed_loss(build()), reference.mean_loss(build(), tiny.examples()))
+    assert not torch.isclose(packed_loss(build()), packed_loss(tiny.with_lora(tiny.model())))
+
+
+def test_a_function_that_a_library_replaced_is_left_alone(monkeypatch):
+    stock = llama.LlamaMLP.forward
+    monkeypatch.setattr(llama.LlamaMLP, "forward", lambda self, x: stock(self, x))
+    monkeypatch.setattr(llama, "rotate_half", lambda x: x.flip(-1))
+    assert kernels_in(packed_loss(tiny.with_lora(tiny.model()))) == {"_Projection", "_RMSNorm"}
+
+
+def test_the_stock_rotary_function_is_back_after_a_checkpointed_pass():
+    before, model = llama.apply_rotary_pos_emb, tiny.model()
+    model.gradient_checkpointing_enable()
+    packed_loss(model).backward()
+    assert llama.apply_rotary_pos_emb is before
+
+
+def test_a_wrong_kernel_is_caught_and_the_model_is_packed_without_any(monkeypatch):
+    monkeypatch.setattr(shortcuts, "rms_norm", lambda x, weight, eps: x * weight)
+    report = verify_packing(model := tiny.with_lora(tiny.model()))
+    assert report.exact and report.packed and report.strategy.sharing and "fusing its layers changed" in report.reason
+    assert kernels_in(packed_loss(copy.deepcopy(model))) == set()
+    assert_packs_exactly(model, tiny.examples())
+
+
+def test_fused_layers_keep_less_for_backward(monkeypatch):
+    def kept():
+        model, storages = tiny.with_lora(tiny.model(intermediate_size=128)), {}
+        packed_loss(model)
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = packed_loss(model)
+        weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+        assert loss.requires_grad
+        return sum(size for address, size in storages.items() if address not in weights)
+
+    fused = kept()
+    monkeypatch.setattr(shortcuts, "ACTIVATIONS", {})
+    assert fused < 0.8 * kept()
