@@ -4,21 +4,17 @@ import json
 import random
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.harness import GIB, peak_rss_gib
-from benchmarks.workloads import MAX_LENGTH, TECHNIQUES, WORKLOADS, count_tokens, load_model, load_tokenizer
+from benchmarks.workloads import MAX_LENGTH, SHARING, WORKLOADS, count_tokens, load_model, load_tokenizer
 from hf_pack import PackingArguments, PackingTrainer
 from hf_pack.example import Task
-from hf_pack.modeling import linear, portable, wiring
 
 STOCK = ("padded", "group_by_length", "batch_rebalance", "flattening")
 
@@ -30,13 +26,7 @@ class Stopwatch(transformers.TrainerCallback):
         self.started = _now()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self.seconds = _now() - self.started
-
-
-class WholeHeadTrainer(PackingTrainer):
-    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        labels = inputs.pop("labels")
-        return torch.nn.functional.cross_entropy(model(**inputs).logits[0, :-1], labels[0, 1:])
+        self.ended = _now()
 
 
 def train(
@@ -57,7 +47,7 @@ def train(
         Task.MASKED: lambda: transformers.DataCollatorForLanguageModeling(tokenizer),
         Task.SEQUENCE: lambda: transformers.DataCollatorWithPadding(tokenizer),
     }[spec.task]()
-    with tempfile.TemporaryDirectory() as folder, leaving_out(contender):
+    with tempfile.TemporaryDirectory() as folder:
         common = {"output_dir": folder, "use_cpu": True, "per_device_train_batch_size": batch_size}
         warm_up = everything[-max(batch_size, count // 12) :]
         build(contender, model, tokenizer, collator, warm_up, common | {"max_steps": 1}, options or {}).train()
@@ -69,7 +59,7 @@ def timed(trainer: Any, examples: list[dict[str, Any]]) -> dict[str, Any]:
     loss = trainer.train().training_loss
     on_gpu = trainer.args.device.type == "cuda"
     peak = torch.cuda.max_memory_allocated() / GIB if on_gpu else peak_rss_gib()
-    return {"tokens_per_second": count_tokens(examples) / watch.seconds, "peak_gib": peak, "loss": loss}
+    return {"tokens": count_tokens(examples), "span": (watch.started, watch.ended), "peak_gib": peak, "loss": loss}
 
 
 def build(
@@ -102,27 +92,8 @@ def build(
         )
         collator = transformers.DataCollatorWithFlattening() if contender == "flattening" else collator
         return transformers.Trainer(model, args, collator, examples)
-    level = TECHNIQUES.index(contender)
-    settings: dict[str, Any] = {**common, "max_length": MAX_LENGTH, "share_prefixes": level == 5, **options}
-    args = PackingArguments(**settings)
-    return (PackingTrainer if level else WholeHeadTrainer)(
-        model, args, train_dataset=examples, processing_class=tokenizer
-    )
-
-
-@contextmanager
-def leaving_out(contender: str) -> Iterator[None]:
-    """Turns off the techniques that come after `contender`."""
-    switches: dict[int, Any] = {
-        2: mock.patch.dict(portable.CALL_COST, cpu=-1),
-        3: mock.patch.object(wiring, "faster_linear", lambda module: []),
-        4: mock.patch.object(linear, "prefers_onednn", lambda: False),
-    }
-    with ExitStack() as stack:
-        for level, switch in switches.items():
-            if contender in TECHNIQUES[:level]:
-                stack.enter_context(switch)
-        yield
+    settings: dict[str, Any] = {**common, "max_length": MAX_LENGTH, "share_prefixes": contender == SHARING, **options}
+    return PackingTrainer(model, PackingArguments(**settings), train_dataset=examples, processing_class=tokenizer)
 
 
 def grouped_sample(everything: list[dict[str, Any]], batch_size: int, tokens: int) -> list[dict[str, Any]]:
@@ -137,20 +108,7 @@ def grouped_sample(everything: list[dict[str, Any]], batch_size: int, tokens: in
     return [everything[index] for batch in chosen for index in batch]
 
 
-def matmul_rates() -> dict[str, float]:
-    """FLOP/s on the shapes of SmolLM2's MLP, through PyTorch's default library and through the one hf_pack picks."""
-    x, weight, rates = torch.randn(1024, 576), torch.randn(1536, 576), {}
-    for name, multiply in (("default", torch.nn.functional.linear), ("best", linear._linear)):
-        seconds = []
-        for _ in range(200):
-            started = time.perf_counter()
-            multiply(x, weight)
-            seconds.append(time.perf_counter() - started)
-        rates[name] = 2 * x.numel() * len(weight) / sorted(seconds)[len(seconds) // 2]
-    return rates
-
-
 def _now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return time.perf_counter()
+    return time.monotonic()

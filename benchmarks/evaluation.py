@@ -8,7 +8,8 @@ from typing import Any
 
 import transformers
 
-from benchmarks.harness import anonymous_peak, isolated
+from benchmarks.harness import anonymous_peak
+from benchmarks.pace import paced
 from benchmarks.workloads import WORKLOADS, count_tokens, load_model, load_tokenizer, tokenise
 from hf_pack import PackingArguments, PackingTrainer
 
@@ -28,7 +29,7 @@ def measure(folder: Path) -> list[dict[str, Any]]:
             json.dumps(tokenise("dolly", str(folder / WORKLOADS["dolly"].file)))
         )
         runs = [{"contender": contender, "wanted": wanted, "count": count} for contender, wanted, count in RUNS]
-        return [run | isolated("benchmarks.evaluation:evaluate", examples_file=str(file), **run) for run in runs]
+        return [run | paced("benchmarks.evaluation:evaluate", examples_file=str(file), **run) for run in runs]
 
 
 def accuracy(prediction: Any) -> dict[str, float]:
@@ -57,12 +58,12 @@ def evaluate(examples_file: str, contender: str, wanted: str, count: int) -> dic
                 model, PackingArguments(**common, eval_host_memory="64MiB", eval_metrics=names), compute_metrics=compute
             )
         with anonymous_peak() as peak:
-            started = time.perf_counter()
+            started = time.monotonic()
             metrics = trainer.evaluate(examples)
-            seconds = time.perf_counter() - started
+            ended = time.monotonic()
     return {
         "tokens": count_tokens(examples),
-        "seconds": seconds,
+        "span": (started, ended),
         "peak_gib": peak[0],
         "accuracy": metrics.get("eval_accuracy"),
     }

@@ -78,7 +78,9 @@ def compare(shape: str, miniature: bool) -> list[dict[str, Any]]:
             build(*arguments, common | {"max_steps": 1}, {}).train()  # warm-up
             if not miniature:
                 torch.cuda.reset_peak_memory_stats()
-            return timed(build(*arguments, common, {}), examples)
+            result = timed(build(*arguments, common, {}), examples)
+        start, end = result.pop("span")
+        return result | {"tokens_per_second": result["tokens"] / (end - start)}
 
     rows = []
     for contender, sizes in CONTENDERS.items():

@@ -6,9 +6,10 @@ import resource
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +21,40 @@ GIB = 2**30
 _MARK = "RESULT "
 
 
-def isolated(function: str, **arguments: Any) -> dict[str, Any]:
-    """Calls `module:function` in a fresh interpreter. Running out of memory is a result, not a failure."""
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.harness", function, json.dumps(arguments)],
-        capture_output=True,
-        text=True,
-        cwd=ROOT,
-    )
-    for line in done.stdout.splitlines():
+def isolated(
+    function: str, *, every: tuple[float, Callable[[psutil.Process], None]] | None = None, **arguments: Any
+) -> dict[str, Any]:
+    """Calls `module:function` in a fresh interpreter. Running out of memory is a result, not a failure.
+
+    `every` is a number of seconds, and what to do with the process each time that they have passed.
+    """
+    command = [sys.executable, "-m", "benchmarks.harness", function, json.dumps(arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=ROOT) as process:
+        while True:
+            try:
+                output, errors = process.communicate(timeout=every[0] if every else None)
+                break
+            except subprocess.TimeoutExpired:
+                assert every is not None
+                with suppress(psutil.NoSuchProcess):
+                    every[1](psutil.Process(process.pid))
+    for line in output.splitlines():
         if line.startswith(_MARK):
             return json.loads(line.removeprefix(_MARK))
-    if done.returncode == -9 or "out of memory" in done.stderr.lower():
+    if process.returncode == -9 or "out of memory" in errors.lower():
         return {"failed": "out of memory"}
-    raise RuntimeError(f"{function}({arguments}) failed:\n{done.stderr[-3000:]}")
+    raise RuntimeError(f"{function}({arguments}) failed:\n{errors[-3000:]}")
+
+
+def allocator_peak(function: Callable[..., Any], *arguments: Any) -> int:
+    """The most bytes that a call holds in tensors. The allocator's events also see what kernels allocate inside."""
+    import torch
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function(*arguments)
+    results: Any = profile.profiler
+    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def peak_rss_gib() -> float:

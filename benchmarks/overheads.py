@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import isolated
+from benchmarks.pace import paced
 from benchmarks.workloads import WORKLOADS, tokenise
 from hf_pack.planning.sharing import find_sharing
 
@@ -20,7 +20,7 @@ def measure(folder: Path) -> dict[str, Any]:
         (file := Path(scratch, "examples.json")).write_text(json.dumps(everything))
         common = {"workload": "dolly", "examples_file": str(file), "contender": "hf_pack", "count": count}
         runs = {
-            name: isolated("benchmarks.contenders:train", batch_size=rows, options=options, **common)
+            name: paced("benchmarks.contenders:train", batch_size=rows, options=options, **common)
             for name, rows, options in (
                 ("1,024 tokens per pack", 1, {}),
                 ("8,192 tokens per pack, passes sized automatically", 8, {}),

@@ -1,26 +1,71 @@
-"""The smaller techniques on one pack, taking turns in one process, where a machine's drift cancels out."""
+"""One technique after another on one pack. They take turns in one process, where a machine's drift cancels out."""
 
 import statistics
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
-from benchmarks.contenders import leaving_out
-from benchmarks.workloads import TECHNIQUES, WORKLOADS, count_tokens, load_model, tokenise
+import torch
+
+from benchmarks.harness import GIB, allocator_peak
+from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, tokenise
 from hf_pack import DataCollatorForPacking
+from hf_pack.kernels import matmul
+from hf_pack.modeling import portable, shortcuts
+from hf_pack.planning.stream import pack_in_order
 
-ROUNDS = 5
+ROUNDS = 7
+BASE, CHUNKED = "attention per example", "+ chunked head"
+SWITCHES_OFF: dict[str, Any] = {
+    "+ grouped attention calls": mock.patch.dict(portable.CALL_COST, cpu=-1),
+    "+ folded LoRA": mock.patch.object(shortcuts, "_foldable_adapter", lambda layer: None),
+    "+ fused gated MLP": mock.patch.dict(shortcuts.ACTIVATIONS, clear=True),
+    "+ fused norms": mock.patch.object(shortcuts, "_norm_forward", lambda forward, norm, x: forward(x)),
+    "+ fused rotary": mock.patch.object(shortcuts, "_home_of_rotary", lambda forward: None),
+    "+ oneDNN where it is faster": mock.patch.object(matmul, "has_onednn_gain", lambda: False),
+}
+TECHNIQUES = [BASE, CHUNKED, *SWITCHES_OFF]
 
 
-def measure(folder: Path) -> dict[str, list[float]]:
-    """Tokens per second of a forward and backward pass: the median, the slowest and the fastest round."""
-    examples = tokenise("dolly", str(folder / WORKLOADS["dolly"].file))[:5]
+def measure(folder: Path) -> dict[str, Any]:
+    everything = tokenise("dolly", str(folder / WORKLOADS["dolly"].file))
+    examples = next(iter(pack_in_order(everything, lambda example: count_tokens([example]), MAX_LENGTH)))
     model = load_model(WORKLOADS["dolly"]).train()
     batch = DataCollatorForPacking(model=model)(examples)
-    speeds: dict[str, list[float]] = {name: [] for name in TECHNIQUES[1:5]}
-    for _ in range(1 + ROUNDS):
-        for name, own in speeds.items():
-            with leaving_out(name):
-                started = time.perf_counter()
-                model(**batch).loss.backward()
-                own.append(count_tokens(examples) / (time.perf_counter() - started))
-    return {name: [summarise(own[1:]) for summarise in (statistics.median, min, max)] for name, own in speeds.items()}
+
+    def run(technique: str) -> None:
+        with _up_to(technique):
+            if technique != BASE:
+                return model(**batch).loss.backward()
+            logits = model(**{name: value for name, value in batch.items() if name != "labels"}).logits
+            return torch.nn.functional.cross_entropy(logits[0, :-1], batch["labels"][0, 1:]).backward()
+
+    seconds: dict[str, list[float]] = {name: [] for name in TECHNIQUES}
+    run(BASE)  # warm-up, and the most memory that any of them takes
+    for number in range(ROUNDS):
+        for name in TECHNIQUES[:: -1 if number % 2 else 1]:
+            started = time.perf_counter()
+            run(name)
+            seconds[name].append(time.perf_counter() - started)
+    tokens = count_tokens(examples)
+    rows = {
+        name: {
+            "median": tokens / statistics.median(own),
+            "slowest": tokens / max(own),
+            "fastest": tokens / min(own),
+            "peak_gib": allocator_peak(run, name) / GIB,
+        }
+        for name, own in seconds.items()
+    }
+    return {"examples": len(examples), "tokens": tokens, "rounds": ROUNDS, "rows": rows}
+
+
+@contextmanager
+def _up_to(technique: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        for later in TECHNIQUES[max(TECHNIQUES.index(technique), 1) + 1 :]:
+            stack.enter_context(SWITCHES_OFF[later])
+        yield

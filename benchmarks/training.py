@@ -5,12 +5,12 @@ python -m benchmarks.training --data FILE [--workload dolly]
 
 import argparse
 import json
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import isolated, save
+from benchmarks.harness import save
+from benchmarks.pace import paced
 from benchmarks.workloads import WORKLOADS, count_tokens, load_model, tokenise
 from hf_pack.example import Task
 
@@ -22,36 +22,29 @@ def measure(name: str, data: str, repeats: int = 1, all_sizes: bool = False) -> 
     runs: dict[tuple[str, int], list[dict[str, Any]]] = {
         (contender, size): [] for contender, sizes in workload.contenders.items() for size in sorted({*sizes, *wider})
     }
-    rates = []
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "examples.json")).write_text(json.dumps(everything))
         for _ in range(repeats):
-            rates.append(isolated("benchmarks.contenders:matmul_rates"))
             for (contender, size), results in runs.items():
                 arguments = {"workload": name, "contender": contender, "batch_size": size, "count": len(examples)}
-                results.append(isolated("benchmarks.contenders:train", examples_file=str(file), **arguments))
+                results.append(paced("benchmarks.contenders:train", examples_file=str(file), **arguments))
                 print(name, contender, size, results[-1], flush=True)
-            rates.append(isolated("benchmarks.contenders:matmul_rates"))
     rows = [
         {"contender": contender, "batch_size": size} | _summarise(results)
         for (contender, size), results in runs.items()
     ]
     result = {"examples": len(examples), "tokens": count_tokens(examples), "repeats": repeats, "rows": rows}
     if workload.task is Task.CAUSAL:
-        flops = _needed_flops(load_model(workload), examples) / count_tokens(examples)
-        result["limit"] = {library: max(rate[library] for rate in rates) / flops for library in rates[0]}
+        result["flops_per_token"] = _needed_flops(load_model(workload), examples) / count_tokens(examples)
     return result
 
 
 def _summarise(results: list[dict[str, Any]]) -> dict[str, Any]:
+    """The median run, for the speed that the machine had."""
     if any("failed" in result for result in results):
         return {"failed": "out of memory"}
-    speeds = [result["tokens_per_second"] for result in results]
-    return {
-        "tokens_per_second": statistics.median(speeds),
-        "runs": speeds,
-        "peak_gib": max(result["peak_gib"] for result in results),
-    }
+    by_pace = sorted(results, key=lambda result: result["tokens_per_second"] / result["matmul_rate"])
+    return by_pace[(len(results) - 1) // 2]
 
 
 def _needed_flops(model: Any, examples: list[dict[str, Any]]) -> float:

@@ -14,15 +14,8 @@ from hf_pack.example import Task, Traits
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 MAX_LENGTH = 1024
-# Each adds one technique to the one before. "hf_pack" adds oneDNN's matmuls, which only AMD processors get.
-TECHNIQUES = (
-    "attention per example",
-    "+ chunked head",
-    "+ grouped attention calls",
-    "+ folded LoRA",
-    "hf_pack",
-    "hf_pack + shared prefixes",
-)
+SHARING = "hf_pack + shared prefixes"
+OURS = ("hf_pack", SHARING)
 
 
 class Workload(NamedTuple):
@@ -39,39 +32,54 @@ WORKLOADS = {
     "dolly": Workload(
         "Short instructions (Dolly)",
         "dolly_hhrlhf_small.jsonl",
-        48,
+        32,
         {
-            "padded": (1, 4),
+            "padded": (1, 2, 4),
             "group_by_length": (2, 4),
-            "batch_rebalance": (2,),
+            "batch_rebalance": (2, 4),
             "flattening": (2, 4),
-            "TRL": (1,),
-            **dict.fromkeys(TECHNIQUES, (1,)),
+            "TRL": (1, 2),
+            "hf_pack": (1, 2),
+            SHARING: (1,),
         },
     ),
     "gsm8k": Workload(
         "Loss on every token (GSM8K)",
         "gsm8k_test.jsonl",
-        20,
-        {"padded": (1,), "group_by_length": (4,), "flattening": (2,), "TRL": (1,), "hf_pack": (1,)},
+        22,
+        {
+            "padded": (1,),
+            "group_by_length": (2, 4),
+            "batch_rebalance": (2,),
+            "flattening": (2, 4),
+            "TRL": (1,),
+            "hf_pack": (1,),
+        },
     ),
     "glaive": Workload(
         "Long tool chats (Glaive)",
         "glaive_toolcall_sharegpt.json",
         8,
-        {"padded": (1,), "group_by_length": (2,), "flattening": (2,), "TRL": (1,), TECHNIQUES[-1]: (2,)},
+        {
+            "padded": (1,),
+            "group_by_length": (2,),
+            "batch_rebalance": (2,),
+            "flattening": (2,),
+            "TRL": (1,),
+            SHARING: (1, 2),
+        },
     ),
     "shared": Workload(
-        "A shared prompt (Banking77 with its labels listed)",
+        "A shared prompt (Banking77)",
         "banking77_train.csv",
         12,
-        {"padded": (1,), "TRL": (1,), "hf_pack": (1,), TECHNIQUES[-1]: (1, 8)},
+        {"padded": (1, 2), "TRL": (1,), "hf_pack": (1,), SHARING: (2, 8)},
     ),
     "proteins": Workload(
         "Proteins (E. coli)",
         "ecoli_k12_uniprot.fasta",
         64,
-        {"padded": (1, 8), "group_by_length": (4, 8), TECHNIQUES[3]: (2,), "hf_pack": (2,)},
+        {"padded": (1, 8), "group_by_length": (4, 8), "batch_rebalance": (4,), "hf_pack": (1, 2)},
         "facebook/esm2_t6_8M_UR50D",
         Task.MASKED,
     ),
@@ -79,7 +87,7 @@ WORKLOADS = {
         "Short sentences (Banking77)",
         "banking77_train.csv",
         320,
-        {"padded": (16, 64), "group_by_length": (32, 64), TECHNIQUES[3]: (1,), "hf_pack": (1,)},
+        {"padded": (16,), "group_by_length": (32, 64), "batch_rebalance": (32,), "hf_pack": (1, 2)},
         "distilbert/distilbert-base-uncased",
         Task.SEQUENCE,
     ),
