@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hf_pack.data.files import load_examples as load_examples
     from hf_pack.memory.fit import estimate_fit as estimate_fit
     from hf_pack.modeling.features import encode_pack as encode_pack
-    from hf_pack.modeling.forward import verify_packing as verify_packing
+    from hf_pack.modeling.prepare import verify_packing as verify_packing
     from hf_pack.planning.binpack import plan_packs as plan_packs
     from hf_pack.planning.profile import profile_packing as profile_packing
     from hf_pack.trainer import PackingTrainer as PackingTrainer
@@ -28,7 +28,7 @@ _HOMES = {
     "load_examples": "data.files",
     "plan_packs": "planning.binpack",
     "profile_packing": "planning.profile",
-    "verify_packing": "modeling.forward",
+    "verify_packing": "modeling.prepare",
 }
 __all__ = list(_HOMES)
 

@@ -114,6 +114,10 @@ class PackingArguments(PackingOptions, TrainingArguments):
         super().__post_init__()
 
 
+def memory_limit_bytes(options: PackingOptions) -> int | None:
+    return None if options.memory_limit is None else parse_size(options.memory_limit, "memory_limit")
+
+
 def _auto_or_number(value: Any, name: str, kind: type) -> Any:
     if value == "auto":
         return value

@@ -95,7 +95,7 @@ def _check(options: argparse.Namespace) -> None:
     from transformers import AutoConfig
 
     from hf_pack.modeling.auto import auto_class
-    from hf_pack.modeling.forward import verify_packing
+    from hf_pack.modeling.prepare import verify_packing
 
     remote = {"trust_remote_code": options.trust_remote_code}
     config = AutoConfig.from_pretrained(options.model, **remote)

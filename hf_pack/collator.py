@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from hf_pack.data.masking import Masker, MaskingRates
 from hf_pack.data.parse import parse_example
 from hf_pack.example import Example, Task, Traits
-from hf_pack.modeling.forward import prepare
+from hf_pack.modeling.prepare import prepare
 from hf_pack.modeling.traits import read_traits
 from hf_pack.pack import Batch, Pack, PackedIds
 from hf_pack.planning.sharing import find_sharing

@@ -17,7 +17,8 @@ from hf_pack.evaluation.evaluator import Evaluator
 from hf_pack.evaluation.results import Prediction
 from hf_pack.loading import PackLoader
 from hf_pack.modeling.adapters import merged_copy
-from hf_pack.modeling.forward import Request, prepare
+from hf_pack.modeling.forward import Request
+from hf_pack.modeling.prepare import prepare, runtimes_in
 from hf_pack.modeling.split import is_sharded
 from hf_pack.pack import Batch
 from hf_pack.training import resume
@@ -54,13 +55,13 @@ class PackingTrainer(Trainer):
         **trainer_kwargs: Any,
     ) -> None:
         args = PackingArguments("tmp_trainer") if args is None else args
-        self._options = args if isinstance(args, PackingOptions) else PackingOptions()
+        options = args if isinstance(args, PackingOptions) else PackingOptions()
         self._session: Session | None = None
         refuse_arguments(args)
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
 
         def set_up(model: Any) -> Any:
-            return set_up_model(model, args, self._options, tokenizer, peft_config, train_dataset)
+            return set_up_model(model, args, options, tokenizer, peft_config, train_dataset)
 
         if model_init is not None:
             model_init = wraps(model_init)(lambda *trial, build=model_init: set_up(build(*trial)))
@@ -79,12 +80,13 @@ class PackingTrainer(Trainer):
 
         # A subclass's compute_loss may edit input_ids, and NEFTune's noise differs from one example to the next.
         shares = not self._overrides_loss and args.neftune_noise_alpha is None
-        self._inputs = Inputs(
-            self.model, args, self._options, tokenizer, data_collator, shares, self._compiler is not None
-        )
+        self._inputs = Inputs(self.model, args, options, tokenizer, data_collator, shares, self._compiler is not None)
         self.data_collator = self._inputs.collator
         refuse_setup(args, self.accelerator, self.model, self._inputs.traits)
-        self._evaluator = Evaluator(self, [*(self._options.eval_metrics or ()), *eval_metrics])
+        metrics = [*(options.eval_metrics or ()), *eval_metrics]
+        self._evaluator = Evaluator(
+            self, self._inputs, metrics, self._place_model, self._mean_loss, self._overrides_loss
+        )
         if args.use_liger_kernel:  # its fused loss would replace the forward in which ours runs
             args.liger_kernel_config = (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
         # Bad data is reported now, not after the first epoch.
@@ -152,8 +154,13 @@ class PackingTrainer(Trainer):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         """Verifies, sizes the passes and prints the summary, once the model is as it will train."""
         prepare(self.model)
+        for runtime in runtimes_in(self.model):
+            runtime.compiler = self._compiler
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        self._session = Session(self, train_dataloader, max_steps, resume_from_checkpoint)
+        self._session = Session(
+            self, self._inputs, self._mean_loss, train_dataloader, max_steps, resume_from_checkpoint
+        )
+        self._evaluator.training_budget = self._session.updates.budget
         return prepared
 
     def get_batch_samples(
@@ -223,11 +230,9 @@ class PackingTrainer(Trainer):
         if not isinstance(dataloader, PackLoader):
             raise ValueError("evaluation_loop needs a loader from get_eval_dataloader or get_test_dataloader.")
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        self._prepare_for_evaluation()
-        self.callback_handler.eval_dataloader = dataloader
         return self._evaluator.evaluate(dataloader, not loss_only, description == "Prediction", metric_key_prefix)
 
-    def _prepare_for_evaluation(self) -> None:
+    def _place_model(self) -> None:
         """The stock loop over no batches: it places, wraps and casts the model, and does nothing else."""
         super().evaluation_loop([], "Evaluation")
 

@@ -1,7 +1,7 @@
 """`evaluate`, `predict` and `iter_predictions`, as a trainer's options ask for them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import psutil
 import torch
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from hf_pack.arguments import memory_limit_bytes
 from hf_pack.data.corpus import Corpus
 from hf_pack.data.source import Stream
 from hf_pack.evaluation import outputs
@@ -22,6 +23,7 @@ from hf_pack.evaluation.store import Room
 from hf_pack.loading import PackLoader
 from hf_pack.memory.budget import CPU_PASS, Budget, cap_memory
 from hf_pack.modeling.split import is_sharded
+from hf_pack.pack import Batch
 from hf_pack.ranks import gather
 from hf_pack.sizes import parse_size
 
@@ -30,13 +32,19 @@ SMALLEST_BATCH_LOGIT_BYTES = 2**25
 
 
 class Evaluator:
-    def __init__(self, trainer: Any, metrics: Sequence[Any]) -> None:
-        self._trainer, self._args, self._options, self._inputs = (
-            trainer,
-            trainer.args,
-            trainer._options,
-            trainer._inputs,
-        )
+    def __init__(
+        self,
+        trainer: Any,
+        inputs: Any,
+        metrics: Sequence[Any],
+        place_model: Callable[[], None],
+        mean_loss: Callable[[Any, Batch], torch.Tensor],
+        overrides_loss: bool,
+    ) -> None:
+        """`inputs` turns datasets into loaders. `mean_loss` is only called where the loss is the user's own."""
+        self._trainer, self._args, self._inputs, self._options = trainer, trainer.args, inputs, inputs.options
+        self._place_model, self._mean_loss, self._overrides_loss = place_model, mean_loss, overrides_loss
+        self.training_budget: Budget | None = None
         self._traits = self._inputs.traits
         self._metrics = load_metrics(metrics, self._traits)
         self._room = _agreed_room(self._options, self._args.output_dir)
@@ -61,6 +69,8 @@ class Evaluator:
 
     def evaluate(self, loader: PackLoader, with_logits: bool, predicting: bool, prefix: str) -> EvalLoopOutput:
         trainer = self._trainer
+        self._place_model()
+        trainer.callback_handler.eval_dataloader = loader
         metrics = Metrics(self._metrics, self._traits)
         keep = self._keep(with_logits, trainer.preprocess_logits_for_metrics, metrics.needs_predictions)
         results = _tapped(self._results(loader, keep), metrics)
@@ -81,7 +91,7 @@ class Evaluator:
 
     def iter_predictions(self, dataset: Any) -> Iterator[Prediction]:
         loader = self.loader(dataset, logits=True, every_row=True, sized=False)
-        self._trainer._prepare_for_evaluation()
+        self._place_model()
         return (
             Prediction(
                 own.index,
@@ -94,7 +104,7 @@ class Evaluator:
 
     def save_predictions(self, dataset: Any, path: Path) -> None:
         loader = self.loader(dataset, logits=False, every_row=True)
-        self._trainer._prepare_for_evaluation()
+        self._place_model()
         results = self._results(loader, Keep(predicted=True), silent=True)
         if self._args.should_save:
             write_predictions(results, path, self._traits.task.labels_whole_example)
@@ -129,8 +139,7 @@ class Evaluator:
 
     def _results(self, loader: PackLoader, keep: Keep, silent: bool = False) -> Iterator[Result]:
         trainer, args = self._trainer, self._args
-        limit = self._options.memory_limit
-        cap_memory(args.device, None if limit is None else parse_size(limit, "memory_limit"))
+        cap_memory(args.device, memory_limit_bytes(self._options))
         budget = Budget(min(self._pass_limit() or loader.batching.capacity, loader.batching.capacity), "")
 
         def on_batch() -> None:
@@ -147,18 +156,15 @@ class Evaluator:
             to_device=trainer._prepare_inputs,
             on_batch=on_batch,
             recovers=self._options.recover_from_oom,
-            custom_loss=(lambda inputs: trainer._mean_loss(trainer.model, inputs))
-            if trainer._overrides_loss or trainer.compute_loss_func
-            else None,
+            custom_loss=self._mean_loss if self._overrides_loss or trainer.compute_loss_func else None,
         ).results()
 
     def _pass_limit(self) -> int | None:
         """No larger than training's, so that evaluation needs less memory."""
-        given, session = self._options.max_tokens_per_forward, self._trainer._session
+        given = self._options.max_tokens_per_forward
         limits = [
             None if isinstance(given, str) else given,
-            session and session.updates.budget.tokens,
-            self._budget.tokens if self._budget else None,
+            *(budget.tokens for budget in (self.training_budget, self._budget) if budget),
             CPU_PASS if given == "auto" and self._args.device.type == "cpu" else None,
         ]
         return min(filter(None, limits), default=None)

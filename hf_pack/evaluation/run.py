@@ -12,7 +12,8 @@ from hf_pack.evaluation.results import Result, rejoined
 from hf_pack.example import Task
 from hf_pack.loading import PackLoader
 from hf_pack.memory.budget import Budget, is_out_of_memory, release_memory
-from hf_pack.modeling.forward import Request, runtimes_in
+from hf_pack.modeling.forward import Request
+from hf_pack.modeling.prepare import runtimes_in
 from hf_pack.modeling.split import is_sharded
 from hf_pack.modeling.traits import untraced
 from hf_pack.pack import Batch
@@ -29,7 +30,7 @@ class Evaluation:
     to_device: Callable[[Batch], Batch]
     on_batch: Callable[[], None]
     recovers: bool
-    custom_loss: Callable[[Batch], torch.Tensor] | None = None  # a user's loss, as the mean over a pass's targets
+    custom_loss: Callable[[Any, Batch], torch.Tensor] | None = None  # a user's loss, as the mean over a pass's targets
 
     def results(self) -> Iterator[Result]:
         return rejoined(self._pieces())
@@ -78,7 +79,7 @@ class Evaluation:
                 self.model(**inputs, pack_request=Request(reader=self.reader))
             results, self.reader.results = self.reader.results, []
             if self.custom_loss is not None and "labels" in inputs:
-                loss = float(self.custom_loss(inputs))
+                loss = float(self.custom_loss(self.model, inputs))
                 for result in results:
                     result.loss = loss * result.targets if result.targets else 0.0
         if world_size() > 1:  # pickling a view would send all that it is a view of

@@ -17,8 +17,9 @@ from hf_pack.memory.search import most_tokens, stretched, usable_bytes, worst_pa
 from hf_pack.modeling.adapters import add_adapters
 from hf_pack.modeling.auto import auto_class
 from hf_pack.modeling.call import Layout, Strategy
-from hf_pack.modeling.forward import Request, prepare, runtimes_in
+from hf_pack.modeling.forward import Request
 from hf_pack.modeling.losses import default_chunk_tokens
+from hf_pack.modeling.prepare import prepare, runtimes_in
 from hf_pack.modeling.verify import attends_through_interface
 from hf_pack.pack import Pack
 from hf_pack.row import row_tensors
@@ -111,18 +112,22 @@ def estimate_fit(
     )
 
     @cache
-    def build(adapters: bool, recompute: bool) -> _Weightless:
+    def build(kind: str, recompute: bool) -> _Weightless:
+        adapters = kind != "full"
         with torch.device("meta"):
             weights = getattr(torch, dtype) if adapters else torch.float32
             built = auto_class(config, task).from_config(
                 copy.deepcopy(config), dtype=weights, trust_remote_code=trust_remote_code
             )
             built = add_adapters(built, LoraConfig(r=lora_r, target_modules="all-linear"), True) if adapters else built
+        if kind == "qlora":  # a quantised layer cannot be fused into its MLP, and neither can one with a hook
+            for layer in _adapted(built):
+                layer.register_forward_pre_hook(lambda *_: None)
         return _Weightless(built, recompute, getattr(torch, dtype), max_length, device)
 
     cases = [(m, c) for m in METHODS for c in (False, True)] if compare else [(method, checkpointing)]
-    rows = {(m, c): build(m != "full", c).row(m, room, tokens) for m, c in cases}
-    chosen, length = rows[method, checkpointing], build(method != "full", checkpointing).max_length
+    rows = {(m, c): build(m, c).row(m, room, tokens) for m, c in cases}
+    chosen, length = rows[method, checkpointing], build(method, checkpointing).max_length
     fitting = [row for row in (chosen, *reversed(rows.values())) if row.max_tokens_per_forward]
     flags = _flags(fitting[0], dtype, lora_r, length, memory_limit) if fitting else "none: it does not fit"
     return Fit(chosen.max_tokens_per_forward, flags, limit, limit - room, length, tuple(rows.values()))
@@ -148,7 +153,7 @@ class _Weightless:
         adapters = 0 if method == "full" else trained
         weights, unpacked = tensor_bytes([*self.model.parameters(), *self.model.buffers()]) - adapters, 0
         if method == "qlora":  # each quantised matrix is unpacked for the moment of its matmul
-            matrices = [module.base_layer.weight for module in self.model.modules() if hasattr(module, "lora_A")]
+            matrices = [layer.base_layer.weight for layer in _adapted(self.model)]
             weights += int(sum(matrix.numel() for matrix in matrices) * NF4_BYTES) - tensor_bytes(matrices)
             unpacked = max(tensor_bytes([matrix]) for matrix in matrices)
         left = room - weights - adapters - 3 * trained - unpacked
@@ -197,6 +202,10 @@ class _Weightless:
                 f"This model's forward pass depends on its values, so it cannot be counted ({str(error)[:80]}). "
                 "PackingTrainer still finds the pass size by trying on the GPU."
             ) from error
+
+
+def _adapted(model: Any) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "lora_A")]
 
 
 def _flags(row: FitRow, dtype: str, lora_r: int, max_length: int, memory_limit: int | str) -> str:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from hf_pack.example import Task
-from hf_pack.modeling.forward import runtime_of
 from hf_pack.modeling.padding import padded
+from hf_pack.modeling.prepare import runtime_of
 from hf_pack.modeling.traits import unwrap
 from hf_pack.pack import Pack, on_device, positions_of, starts_of
 from hf_pack.row import row_tensors

@@ -6,26 +6,26 @@ The head and the loss run in here, beneath DDP, FSDP and autocast, which a call 
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from transformers import PreTrainedModel
 
 from hf_pack.data.parse import PER_TOKEN, refuse_unpackable
 from hf_pack.example import Task, Traits
 from hf_pack.modeling.call import Call, Encoded, Layout, Strategy
-from hf_pack.modeling.losses import summed_loss
-from hf_pack.modeling.outputs import Deferred, PackOutput
+from hf_pack.modeling.losses import pack_loss
+from hf_pack.modeling.outputs import Deferred, PackOutput, pack_logits
 from hf_pack.modeling.split import is_sharded
-from hf_pack.modeling.traits import DATA_PARALLEL, PROMPT_TUNING, backbones, read_traits, takes_pack, unwrap
+from hf_pack.modeling.traits import PROMPT_TUNING, read_traits, unwrap
 from hf_pack.modeling.verify import Verification, run, verify
 from hf_pack.modes import autocast_dtype
 from hf_pack.pack import Pack, PackedIds
-from hf_pack.row import pack_labels, row_tensors, targets_of
+from hf_pack.row import pack_labels, row_tensors
 
-_RUNTIME = "_hf_pack_runtime"
 _ROW = ("input_ids", "position_ids", "token_type_ids")
 
 
@@ -46,6 +46,7 @@ class Runtime:
     def __init__(self, model: Any) -> None:
         self.model, self.stock = model, model.forward
         self.compiler: tuple[str, str | None] | None = None
+        self.rehearses = False  # passes are only being sized, which is not worth a compilation
         self.announces = True  # warn about a fallback; off when a trainer's summary says it
         self.last: Verification | None = None
         self._verified: dict[Any, tuple[Traits, Verification]] = {}
@@ -114,9 +115,12 @@ class Runtime:
             # A caller that computes its own loss withholds the labels, but the decoder's inputs are made of them.
             row = row | {"labels": row_tensors(pack, traits)["labels"].to(device)}
         tensors = {name: row[name][0] for name in _ROW if row.get(name) is not None}
-        compiler = None if pack.weightless else self.compiler or (("inductor", None) if compiled else None)
+        compiler, strategy = self.compiler or (("inductor", None) if compiled else None), verification.strategy
+        if compiler is not None:  # it fuses by itself, and may keep more for backward than our kernels would
+            strategy = replace(strategy, shortcuts=False)
+        compiler = None if pack.weightless or self.rehearses else compiler
         call = Call(self.model, self.stock, traits, pack, tensors, row.get("labels"), options, compiler)
-        return call, run(call, verification.strategy)
+        return call, run(call, strategy)
 
     @torch.compiler.disable  # `Wiring` compiles the layers' parts, which never see the boundaries
     def _packed(self, compiled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -139,104 +143,17 @@ class Runtime:
             return PackOutput()
         output = PackOutput()
         if row["labels"] is not None and host_labels is not None:
-            output["loss"] = _loss(call, encoded, host_labels, request, items)
+            output["loss"] = pack_loss(call, encoded, host_labels, request.smoothing if request else 0.0, items)
         deferred = "loss" in output and (request is not None or torch.is_grad_enabled())
-        output["logits"] = Deferred(lambda: _logits(call, encoded), call.device) if deferred else _logits(call, encoded)
+        logits = partial(pack_logits, call, encoded)
+        output["logits"] = Deferred(logits, call.device) if deferred else logits()
         if encoded.layers is not None:
             output["hidden_states"] = tuple(F.pad(layer, (0, 0, 0, pack.filler))[None] for layer in encoded.layers)
         return output.to_tuple() if as_tuple else output
 
 
-def runtime_of(model: Any) -> Runtime:
-    """The runtime of an unwrapped model, which need not be installed as its forward."""
-    if _RUNTIME not in vars(model):
-        vars(model)[_RUNTIME] = Runtime(model)
-    return vars(model)[_RUNTIME]
-
-
-def prepare(model: Any) -> Traits:
-    """Makes `model` accept packs. Does nothing the second time."""
-    traits, model = read_traits(model), unwrap(model)
-    if traits.task is Task.FEATURES:
-        raise ValueError(
-            f"{type(model).__name__} has no head, so there is nothing to train. Load it with an AutoModelFor... class, "
-            "or use it inside a module of your own through encode_pack."
-        )
-    if traits.task is not Task.CUSTOM and not _answers_with_runtime(model):
-        model.forward = vars(model)[_RUNTIME] = Runtime(model)  # a new one: the present forward may call an old one
-        if isinstance(model, PreTrainedModel) and model.base_model is not model:
-            model.base_model.register_forward_pre_hook(_refuse_stray_pack, with_kwargs=True)
-    vars(model)["_replicate_for_data_parallel"] = _refuse_data_parallel
-    return traits
-
-
-def verify_packing(model: Any) -> Verification:
-    """Runs a tiny pack and its examples alone, on this model and device, and reports how packs will be run.
-
-    For a custom module, the report is that of its least packable backbone.
-    """
-    reports = []
-    for runtime in runtimes_in(model):
-        runtime.forget()
-        announces, runtime.announces = runtime.announces, False
-        try:
-            reports.append(runtime.verified(next(runtime.model.parameters()).device)[1])
-        finally:
-            runtime.announces = announces
-    return weakest(reports)
-
-
-def weakest(reports: list[Verification]) -> Verification:
-    return min(reports, key=lambda report: (report.exact, report.packed))
-
-
-def runtimes_in(model: Any) -> list[Runtime]:
-    """The model's own, or for a custom module those of its backbones."""
-    model = unwrap(model)
-    parts = backbones(model) if takes_pack(model) else [model]
-    if not parts:
-        raise ValueError(f"{type(model).__name__} takes a pack but holds no transformers model to run it through.")
-    return [runtime_of(part) for part in parts]
-
-
-def _answers_with_runtime(model: Any) -> bool:
-    forward = vars(model).get("forward")
-    while forward is not None and not isinstance(forward, Runtime):  # accelerate wraps it for mixed precision
-        forward = getattr(forward, "__wrapped__", None)
-    return forward is not None
-
-
 def _to_host(labels: torch.Tensor) -> np.ndarray:
     return (labels.float() if labels.is_floating_point() else labels).detach().cpu().numpy()
-
-
-def _loss(call: Call, encoded: Encoded, labels: np.ndarray, request: Request | None, items: Any) -> torch.Tensor:
-    if call.traits.task is Task.SEQUENCE:
-        targets = labels
-        _record_problem_type(call.model, targets)
-        items = None if items is None else items / targets[0].size  # a stock Trainer counts each label of an example
-    else:
-        targets = targets_of(call.pack, labels.reshape(-1))
-    total, count = summed_loss(call, encoded, targets, request.smoothing if request else 0.0)
-    if items is None:
-        return total / max(count, 1)
-    return total / torch.as_tensor(items).to(total.device).clamp(min=1)
-
-
-def _logits(call: Call, encoded: Encoded) -> torch.Tensor:
-    logits = encoded.logits(encoded.states)
-    if encoded.sharded and encoded.anchor is not None and logits.requires_grad:
-        logits = logits + 0.0 * encoded.anchor.mean()  # so that FSDP's backward takes one course on every rank
-    if call.traits.task is Task.SEQUENCE:
-        return logits
-    return (F.pad(logits, (0, 0, 0, call.pack.filler)) if call.pack.filler else logits)[None]
-
-
-def _record_problem_type(model: Any, labels: np.ndarray) -> None:
-    """The stock forward writes this to the config, and pipelines read it there to choose sigmoid or softmax."""
-    if getattr(getattr(model, "config", None), "problem_type", "") is None:
-        kinds = "single_label_classification", "regression", "multi_label_classification"
-        model.config.problem_type = kinds[labels.ndim if labels.dtype.kind == "f" else 0]
 
 
 def _refuse_unpackable_call(model: Any, options: dict[str, Any]) -> None:
@@ -246,15 +163,3 @@ def _refuse_unpackable_call(model: Any, options: dict[str, Any]) -> None:
         raise ValueError("A pack has no attention matrix to return. Ask for output_attentions on a padded batch.")
     refuse_unpackable(name for name in options if name != "position_ids")
     unwrap(model)  # refuses adapters that were added after the collator was made
-
-
-def _refuse_stray_pack(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if "pack" in kwargs or isinstance(args[0] if args else kwargs.get("input_ids"), PackedIds):
-        raise RuntimeError(
-            f"A pack reached {type(module).__name__} directly, where its examples would mix. Call the whole model or "
-            "encode_pack; and if a library replaces model.forward (Liger does), create the collator afterwards."
-        )
-
-
-def _refuse_data_parallel() -> NoReturn:
-    raise ValueError(DATA_PARALLEL)

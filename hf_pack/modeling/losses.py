@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from hf_pack.example import IGNORE, Task
 from hf_pack.modeling.call import Call, Encoded
 from hf_pack.pack import on_device, starts_of
+from hf_pack.row import targets_of
 
 CHUNK_LOGITS = {"cpu": 2**23, "other": 2**26}  # entries of one chunk: 32 MiB and 256 MiB in fp32
 
@@ -27,7 +28,28 @@ def chunk_tokens(call: Call) -> int:
     return call.pack.chunk_tokens or default_chunk_tokens(call.device.type, call.traits.outputs)
 
 
-def summed_loss(call: Call, encoded: Encoded, targets: np.ndarray, smoothing: float) -> tuple[torch.Tensor, int]:
+def pack_loss(call: Call, encoded: Encoded, labels: np.ndarray, smoothing: float, items: Any) -> torch.Tensor:
+    """The mean over the pack's targets, or their sum over `items` if a stock Trainer has counted those."""
+    if call.traits.task is Task.SEQUENCE:
+        targets = labels
+        _record_problem_type(call.model, targets)
+        items = None if items is None else items / targets[0].size  # a stock Trainer counts each label of an example
+    else:
+        targets = targets_of(call.pack, labels.reshape(-1))
+    total, count = _summed_loss(call, encoded, targets, smoothing)
+    if items is None:
+        return total / max(count, 1)
+    return total / torch.as_tensor(items).to(total.device).clamp(min=1)
+
+
+def _record_problem_type(model: Any, labels: np.ndarray) -> None:
+    """The stock forward writes this to the config, and pipelines read it there to choose sigmoid or softmax."""
+    if getattr(getattr(model, "config", None), "problem_type", "") is None:
+        kinds = "single_label_classification", "regression", "multi_label_classification"
+        model.config.problem_type = kinds[labels.ndim if labels.dtype.kind == "f" else 0]
+
+
+def _summed_loss(call: Call, encoded: Encoded, targets: np.ndarray, smoothing: float) -> tuple[torch.Tensor, int]:
     """The loss summed over the pack's targets, and their number. `targets` has one entry per row of logits."""
     whole = call.traits.task is Task.SEQUENCE
     supervised = np.ones(len(targets), dtype=bool) if targets.dtype.kind == "f" else targets != IGNORE

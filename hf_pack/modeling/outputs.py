@@ -4,9 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils import _pytree
 
+from hf_pack.example import Task
+from hf_pack.modeling.call import Call, Encoded
 from hf_pack.modes import autocast_dtype
+
+
+def pack_logits(call: Call, encoded: Encoded) -> torch.Tensor:
+    """[examples, classes], or [1, positions, classes] for the whole row."""
+    logits = encoded.logits(encoded.states)
+    if encoded.sharded and encoded.anchor is not None and logits.requires_grad:
+        logits = logits + 0.0 * encoded.anchor.mean()  # so that FSDP's backward takes one course on every rank
+    if call.traits.task is Task.SEQUENCE:
+        return logits
+    return (F.pad(logits, (0, 0, 0, call.pack.filler)) if call.pack.filler else logits)[None]
 
 
 class Deferred:

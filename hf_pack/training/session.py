@@ -1,6 +1,7 @@
 """The state of one call of `train()`."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,10 @@ from hf_pack.data.source import Stream
 from hf_pack.example import Task
 from hf_pack.loading import PackLoader, StreamBatches
 from hf_pack.memory.budget import Budget
-from hf_pack.modeling.forward import runtimes_in
 from hf_pack.modeling.split import is_sharded
 from hf_pack.pack import Batch
 from hf_pack.training import resume, sizing, summary
-from hf_pack.training.inputs import NO_TARGET
+from hf_pack.training.inputs import NO_TARGET, Inputs
 from hf_pack.training.lookahead import Lookahead
 from hf_pack.training.meter import Meter
 from hf_pack.training.updates import Updates
@@ -26,9 +26,17 @@ ADVICE = "Start with them trainable, and freeze them in a callback's on_train_be
 class Session:
     """Made once the model is wrapped and the optimizer exists, just before the first step."""
 
-    def __init__(self, trainer: Any, loader: PackLoader, steps: int, checkpoint: str | None) -> None:
-        self._trainer, self.loader = trainer, loader
-        args, options, model = trainer.args, trainer._options, trainer.model
+    def __init__(
+        self,
+        trainer: Any,
+        inputs: Inputs,
+        mean_loss: Callable[[Any, Batch], torch.Tensor],
+        loader: PackLoader,
+        steps: int,
+        checkpoint: str | None,
+    ) -> None:
+        self._trainer, self._inputs, self._mean_loss, self.loader = trainer, inputs, mean_loss, loader
+        args, options, model = trainer.args, inputs.options, trainer.model
         resumed_tokens = resume.check_state(Path(checkpoint), loader, args.ignore_data_skip) if checkpoint else None
         if checkpoint and isinstance(loader.dataset, StreamBatches) and not args.ignore_data_skip:
             loader.dataset.resumed_batches = trainer.state.global_step * args.gradient_accumulation_steps
@@ -44,13 +52,11 @@ class Session:
             budget.tokens = min(budget.tokens, resumed_tokens)
         collator = loader.packer.collator
         collator.share_prefixes &= self.report.strategy.sharing
-        for runtime in runtimes_in(model):
-            runtime.compiler = trainer._compiler
         sharded = is_sharded(model)
         self.updates = Updates(
             loader.packer,
             budget,
-            mean_loss=trainer._mean_loss,
+            mean_loss=mean_loss,
             backward=trainer.accelerator.backward,
             recovers=options.recover_from_oom and not sharded,
             skips=options.skip_oom_examples,
@@ -61,7 +67,7 @@ class Session:
         layers = (module for module in model.modules() if not isinstance(module, torch.nn.Embedding))
         self.matmul_parameters = sum(parameter.numel() for layer in layers for parameter in layer.parameters(False))
         if args.process_index == 0:
-            tqdm.write(summary.summary(loader, trainer._inputs.training_reading, args, steps, budget, self.report))
+            tqdm.write(summary.summary(loader, inputs.training_reading, args, steps, budget, self.report))
             if options.preview:
                 tqdm.write(summary.first_examples(loader, options.preview))
 
@@ -119,7 +125,7 @@ class Session:
         }
         events = {"train_oom_recoveries": updates.budget.recoveries, "train_skipped_examples": updates.skipped_examples}
         if isinstance(self.loader.source, Stream):
-            self._trainer._inputs.warn_of_losses(self.loader.source, "training")
+            self._inputs.warn_of_losses(self.loader.source, "training")
         return figures | {name: count for name, count in events.items() if count}
 
     def _trainable(self) -> list[bool]:
@@ -129,10 +135,5 @@ class Session:
         trainer = self._trainer
         self._planned_for = self._trainable()
         return sizing.size_passes(
-            trainer.model,
-            trainer.optimizer,
-            self.loader,
-            trainer._options,
-            trainer._mean_loss,
-            trainer.args.device,
+            trainer.model, trainer.optimizer, self.loader, self._inputs.options, self._mean_loss, trainer.args.device
         )

@@ -11,7 +11,7 @@ from hf_pack.data.shapes import Columns, recognise
 from hf_pack.data.source import column_values, is_stream
 from hf_pack.example import Task
 from hf_pack.modeling.adapters import add_adapters, add_tokens
-from hf_pack.modeling.forward import prepare
+from hf_pack.modeling.prepare import prepare
 from hf_pack.modeling.traits import backbones, read_traits, unwrap
 
 

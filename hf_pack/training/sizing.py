@@ -5,20 +5,19 @@ from typing import Any
 
 import torch
 
-from hf_pack.arguments import PackingOptions
+from hf_pack.arguments import PackingOptions, memory_limit_bytes
 from hf_pack.data.corpus import Corpus
 from hf_pack.example import Example
 from hf_pack.loading import PackLoader
 from hf_pack.memory.budget import Budget, Workload, cap_memory, plan_budget
 from hf_pack.memory.search import stretched, worst_pack
-from hf_pack.modeling.forward import runtimes_in, weakest
 from hf_pack.modeling.patches import Patch, patched
+from hf_pack.modeling.prepare import runtimes_in, weakest
 from hf_pack.modeling.split import is_sharded
 from hf_pack.modeling.traits import untraced
 from hf_pack.modeling.verify import Verification
 from hf_pack.pack import Batch
 from hf_pack.planning.sampler import PackSampler
-from hf_pack.sizes import parse_size
 
 BALANCING_ROOM = 1.25  # evening out compute gives a rank with short examples more tokens than a batch's worth
 
@@ -36,10 +35,6 @@ def verified(model: Any, loader: PackLoader, to_device: Callable[[Batch], Batch]
     return weakest(reports)
 
 
-def memory_limit(options: PackingOptions) -> int | None:
-    return None if options.memory_limit is None else parse_size(options.memory_limit, "memory_limit")
-
-
 def size_passes(
     model: Any,
     optimizer: Any,
@@ -48,20 +43,20 @@ def size_passes(
     mean_loss: Callable[[Any, Batch], torch.Tensor],
     device: torch.device,
 ) -> Budget:
-    cap_memory(device, memory_limit(options))
+    cap_memory(device, memory_limit_bytes(options))
     given = None if isinstance(options.max_tokens_per_forward, str) else int(options.max_tokens_per_forward)
     if is_sharded(model):
         return Budget(given or _largest_batch(loader), "given" if given else "a whole batch; not measured under FSDP")
     longest, task = _longest_example(loader), loader.packer.task
 
     def step(tokens: int) -> None:
-        uncompiled = [Patch(runtime, "compiler", None) for runtime in runtimes_in(model)]
+        uncompiled = [Patch(runtime, "rehearses", True) for runtime in runtimes_in(model)]
         with patched([Patch(loader.packer.collator, "share_prefixes", False), *uncompiled]):
             mean_loss(model, loader.packer.batch(worst_pack(longest, task, tokens))).backward()
 
     # A given size is taken on trust, but the longest example is still tried.
     largest = longest.tokens(task) if given else _largest_batch(loader)
-    work = Workload(model, optimizer, device, step, longest.tokens(task), largest, memory_limit(options))
+    work = Workload(model, optimizer, device, step, longest.tokens(task), largest, memory_limit_bytes(options))
     budget = plan_budget(work, options.auto_checkpointing, options.skip_oom_examples)
     return Budget(given, f"given; the longest example: {budget.basis}") if given else budget
 
