@@ -5,6 +5,7 @@ Every second the process is suspended, and this one multiplies matrices for a mo
 
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import psutil
@@ -13,7 +14,6 @@ import torch
 from benchmarks.harness import isolated
 from hf_pack.kernels.matmul import linear
 
-INTERVAL = 1.0
 PRODUCTS = 5
 
 
@@ -23,13 +23,24 @@ class Pause(NamedTuple):
     rate: float  # FLOP/s
 
 
-def paced(function: str, **arguments: Any) -> dict[str, Any]:
-    """Like `isolated`, for a function that returns its `tokens` and the `span` of `time.monotonic` that they took."""
-    x, weight = torch.randn(1024, 576), torch.randn(1536, 576)  # as in SmolLM2's MLP
-    pauses = []
+class Pace:
+    def __init__(self, interval: float = 1.0) -> None:
+        self.interval = interval
+        self.pauses: list[Pause] = []
+        self._factors = torch.randn(1024, 576), torch.randn(1536, 576)  # as in SmolLM2's MLP
 
-    def pause(process: psutil.Process) -> None:
-        start = time.monotonic()
+    def run(self, function: str, **arguments: Any) -> dict[str, Any]:
+        return isolated(function, every=(self.interval, self._pause), **arguments)
+
+    def figures(self, tokens: int, span: Sequence[float]) -> dict[str, float]:
+        """For work that the process did between two readings of `time.monotonic`."""
+        start, end = span
+        seconds = end - start - sum(max(0.0, min(own.end, end) - max(own.start, start)) for own in self.pauses)
+        near = [own.rate for own in self.pauses if start - self.interval < own.end and own.start < end + self.interval]
+        return {"tokens_per_second": tokens / seconds, "matmul_rate": statistics.mean(near)}
+
+    def _pause(self, process: psutil.Process) -> None:
+        (x, weight), start = self._factors, time.monotonic()
         process.suspend()
         try:
             linear(x, weight)  # wakes the threads and fills the caches
@@ -40,12 +51,13 @@ def paced(function: str, **arguments: Any) -> dict[str, Any]:
             time.sleep(0.02)  # until the threads have stopped spinning
         finally:
             process.resume()
-        pauses.append(Pause(start, time.monotonic(), rate))
+        self.pauses.append(Pause(start, time.monotonic(), rate))
 
-    result = isolated(function, every=(INTERVAL, pause), **arguments)
+
+def paced(function: str, **arguments: Any) -> dict[str, Any]:
+    """Like `isolated`, for a function that returns its `tokens` and the `span` of time that they took."""
+    result = (pace := Pace()).run(function, **arguments)
     if "failed" in result:
         return result
-    start, end = result.pop("span")
-    seconds = end - start - sum(max(0.0, min(own.end, end) - max(own.start, start)) for own in pauses)
-    during = [own.rate for own in pauses if start - INTERVAL < own.end and own.start < end + INTERVAL]
-    return result | {"tokens_per_second": result["tokens"] / seconds, "matmul_rate": statistics.mean(during)}
+    figures = pace.figures(result["tokens"], result.pop("span"))
+    return result | figures

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import GIB, RESULTS, ROOT
+from benchmarks.harness import GIB, ROOT
 from benchmarks.markdown import stored, table
 from benchmarks.speed_tables import chart, evaluation, overheads, techniques, training
 from benchmarks.workloads import WORKLOADS
@@ -111,20 +111,18 @@ def support() -> str:
     return f"{summary}\n\n{table(['model', 'status', 'how'], rows)}"
 
 
-def write() -> None:
+def filled(text: str) -> str:
     tables: dict[str, Callable[[], str]] = {name: partial(training, name) for name in WORKLOADS}
     tables |= {
         build.__name__: build
         for build in (machine, techniques, overheads, evaluation, planning, estimate, fits, support)
     }
+    return re.sub(
+        r"(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda at: f"{at[1]}{tables[at[2]]()}\n{at[3]}", text, flags=re.S
+    )
 
-    def refilled(match: re.Match[str]) -> str:
-        try:
-            return f"<!-- {match[1]} -->\n{tables[match[1]]()}\n<!-- end -->"
-        except FileNotFoundError:  # not measured yet
-            return match[0]
 
+def write() -> None:
     for page in DOCS.glob("*.md"):
-        page.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", refilled, page.read_text(), flags=re.S))
-    if all((RESULTS / f"{name}.json").exists() for name in ("dolly", "shared")):
-        chart(DOCS / "speed.png")
+        page.write_text(filled(page.read_text()))
+    chart(DOCS / "speed.png")

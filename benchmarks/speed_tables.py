@@ -13,8 +13,11 @@ Run = dict[str, Any]
 def levelled(runs: list[Run]) -> tuple[list[Run], float]:
     """The runs with a `speed` in tokens per second, and the matmul rate at which they would have had it."""
     rate = statistics.mean(run["matmul_rate"] for run in runs if "failed" not in run)
-    speeds = [0.0 if "failed" in run else run["tokens_per_second"] * rate / run["matmul_rate"] for run in runs]
-    return [run | {"speed": speed} for run, speed in zip(runs, speeds, strict=True)], rate
+    return [run | {"speed": _speed(run, rate)} for run in runs], rate
+
+
+def _speed(run: Run, rate: float) -> float:
+    return 0.0 if "failed" in run else run["tokens_per_second"] * rate / run["matmul_rate"]
 
 
 def _best(runs: list[Run]) -> dict[str, Run]:
@@ -58,13 +61,15 @@ def training(name: str) -> str:
 
 def techniques() -> str:
     result = stored("techniques")["results"]
-    rows = [
-        [name, *(f"{own[key]:.0f}" for key in ("median", "slowest", "fastest")), f"{own['peak_gib']:.2f}"]
-        for name, own in result["rows"].items()
-    ]
+    rate = statistics.mean(run["matmul_rate"] for own in result["rows"].values() for run in own["runs"])
+    rows = []
+    for name, own in result["rows"].items():
+        speeds = [_speed(run, rate) for run in own["runs"]]
+        figures = (f"{summarise(speeds):.0f}" for summarise in (statistics.median, min, max))
+        rows.append([name, *figures, f"{own['peak_gib']:.2f}"])
     header = ["", "median tokens/s", "slowest", "fastest", "peak GiB of tensors, without weights"]
-    sample = f"{result['examples']} examples, {result['tokens']:,} tokens, {result['rounds']} rounds."
-    return f"{sample}\n\n{table(header, rows)}"
+    sample = f"{result['examples']} examples, {result['tokens']:,} tokens, {result['rounds']} rounds"
+    return f"{sample}; {rate / 1e9:.0f} GFLOP/s.\n\n{table(header, rows)}"
 
 
 def overheads() -> str:

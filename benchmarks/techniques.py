@@ -1,6 +1,5 @@
-"""One technique after another on one pack. They take turns in one process, where a machine's drift cancels out."""
+"""One technique after another on one pack. They take turns in one process, so that small gains can be told."""
 
-import statistics
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,11 +10,11 @@ from unittest import mock
 import torch
 
 from benchmarks.harness import GIB, allocator_peak
+from benchmarks.pace import Pace
 from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, tokenise
 from hf_pack import DataCollatorForPacking
 from hf_pack.kernels import matmul
 from hf_pack.modeling import portable, shortcuts
-from hf_pack.planning.stream import pack_in_order
 
 ROUNDS = 7
 BASE, CHUNKED = "attention per example", "+ chunked head"
@@ -31,8 +30,18 @@ TECHNIQUES = [BASE, CHUNKED, *SWITCHES_OFF]
 
 
 def measure(folder: Path) -> dict[str, Any]:
-    everything = tokenise("dolly", str(folder / WORKLOADS["dolly"].file))
-    examples = next(iter(pack_in_order(everything, lambda example: count_tokens([example]), MAX_LENGTH)))
+    pace = Pace(0.5)
+    result = pace.run("benchmarks.techniques:take_turns", data=str(folder / WORKLOADS["dolly"].file))
+    for row in result["rows"].values():
+        row["runs"] = [pace.figures(result["tokens"], span) for span in row.pop("spans")]
+    return result
+
+
+def take_turns(data: str) -> dict[str, Any]:
+    examples: list[dict[str, Any]] = []
+    for example in tokenise("dolly", data):
+        if count_tokens([*examples, example]) <= MAX_LENGTH:
+            examples.append(example)
     model = load_model(WORKLOADS["dolly"]).train()
     batch = DataCollatorForPacking(model=model)(examples)
 
@@ -43,24 +52,15 @@ def measure(folder: Path) -> dict[str, Any]:
             logits = model(**{name: value for name, value in batch.items() if name != "labels"}).logits
             return torch.nn.functional.cross_entropy(logits[0, :-1], batch["labels"][0, 1:]).backward()
 
-    seconds: dict[str, list[float]] = {name: [] for name in TECHNIQUES}
+    spans: dict[str, list[tuple[float, float]]] = {name: [] for name in TECHNIQUES}
     run(BASE)  # warm-up, and the most memory that any of them takes
     for number in range(ROUNDS):
         for name in TECHNIQUES[:: -1 if number % 2 else 1]:
-            started = time.perf_counter()
+            started = time.monotonic()
             run(name)
-            seconds[name].append(time.perf_counter() - started)
-    tokens = count_tokens(examples)
-    rows = {
-        name: {
-            "median": tokens / statistics.median(own),
-            "slowest": tokens / max(own),
-            "fastest": tokens / min(own),
-            "peak_gib": allocator_peak(run, name) / GIB,
-        }
-        for name, own in seconds.items()
-    }
-    return {"examples": len(examples), "tokens": tokens, "rounds": ROUNDS, "rows": rows}
+            spans[name].append((started, time.monotonic()))
+    rows = {name: {"spans": own, "peak_gib": allocator_peak(run, name) / GIB} for name, own in spans.items()}
+    return {"examples": len(examples), "tokens": count_tokens(examples), "rounds": ROUNDS, "rows": rows}
 
 
 @contextmanager
