@@ -20,7 +20,7 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
 
 from benchmarks.contenders import build, timed
-from benchmarks.harness import ROOT, isolated, save
+from benchmarks.harness import ENVIRONMENT, ROOT, isolated, save
 from benchmarks.shapes import SHAPES
 from hf_pack.memory.budget import cap_memory, is_out_of_memory, release_memory
 from hf_pack.sizes import GIB
@@ -106,8 +106,8 @@ def main() -> None:
     miniature = parser.parse_args().miniature
     if not miniature and not torch.cuda.is_available():
         sys.exit("There is no CUDA device. Pass --miniature to rehearse on the CPU.")
-    os.environ["CUDA_VISIBLE_DEVICES"] = "" if miniature else os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    environment = os.environ | {"HF_PACK_TEST_DEVICE": "cpu" if miniature else "cuda"}
+    ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = "" if miniature else os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    environment = ENVIRONMENT | {"HF_PACK_TEST_DEVICE": "cpu" if miniature else "cuda"}
     tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py"], cwd=ROOT, env=environment)
     results: dict[str, Any] = {}
     for shape in list(EXAMPLES)[: 1 if miniature else None]:

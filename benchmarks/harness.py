@@ -1,6 +1,7 @@
 """Running one measurement in a process of its own, and recording where it was taken."""
 
 import json
+import os
 import platform
 import resource
 import subprocess
@@ -19,6 +20,7 @@ ROOT = Path(__file__).parent.parent
 RESULTS = Path(__file__).parent / "results"
 GIB = 2**30
 _MARK = "RESULT "
+ENVIRONMENT = dict(os.environ)  # before hf_pack adds its settings for oneDNN, which the others must not inherit
 
 
 def isolated(
@@ -29,7 +31,8 @@ def isolated(
     `every` is a number of seconds, and what to do with the process each time that they have passed.
     """
     command = [sys.executable, "-m", "benchmarks.harness", function, json.dumps(arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=ROOT) as process:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, cwd=ROOT, env=ENVIRONMENT) as process:
         while True:
             try:
                 output, errors = process.communicate(timeout=every[0] if every else None)

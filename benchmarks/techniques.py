@@ -66,6 +66,7 @@ def take_turns(data: str) -> dict[str, Any]:
 @contextmanager
 def _up_to(technique: str) -> Iterator[None]:
     with ExitStack() as stack:
-        for later in TECHNIQUES[max(TECHNIQUES.index(technique), 1) + 1 :]:
-            stack.enter_context(SWITCHES_OFF[later])
+        for name, switch in SWITCHES_OFF.items():
+            if TECHNIQUES.index(name) > TECHNIQUES.index(technique):
+                stack.enter_context(switch)
         yield
