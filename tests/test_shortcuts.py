@@ -1,18 +1,22 @@
 """The fused layers are used where they apply, give what the stock ones give, and stand back for anything unusual."""
 
 import copy
+from functools import wraps
 
 import pytest
 import reference
 import tiny
 import torch
+from peft.tuners.lora import Linear as LoraLinear
 from reference import assert_equal
 from test_exactness import assert_packs_exactly
 from transformers.models.llama import modeling_llama as llama
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.kernels import matmul
+from hf_pack.kernels import gated, matmul, norm, projection, rotary
+from hf_pack.kernels.check import check_gradients
 from hf_pack.modeling import shortcuts
+from hf_pack.modeling.patches import patched
 
 EVERY_KERNEL = {"_Projection", "_Gated", "_RMSNorm", "_Rotation"}
 
@@ -114,11 +118,64 @@ def test_what_a_user_attached_to_a_layer_still_runs(part, how):
     assert not torch.isclose(packed_loss(build()), packed_loss(tiny.with_lora(tiny.model())))
 
 
-def test_a_function_that_a_library_replaced_is_left_alone(monkeypatch):
-    stock = llama.LlamaMLP.forward
-    monkeypatch.setattr(llama.LlamaMLP, "forward", lambda self, x: stock(self, x))
+@pytest.mark.parametrize("kind", [llama.LlamaMLP, llama.LlamaRMSNorm, LoraLinear, torch.nn.Linear])
+def test_a_class_that_a_library_patched_keeps_its_patch(kind, monkeypatch):
+    stock = kind.forward
+    monkeypatch.setattr(kind, "forward", wraps(stock)(lambda self, x: stock(self, x) * (1 + self.training)))
+    assert_packs_exactly(tiny.with_lora(tiny.model()).train(), tiny.examples())
+
+
+def test_a_rotation_that_a_library_replaced_is_left_alone(monkeypatch):
     monkeypatch.setattr(llama, "rotate_half", lambda x: x.flip(-1))
-    assert kernels_in(packed_loss(tiny.with_lora(tiny.model()))) == {"_Projection", "_RMSNorm"}
+    assert kernels_in(packed_loss(tiny.with_lora(tiny.model()))) == EVERY_KERNEL - {"_Rotation"}
+
+
+def test_a_model_that_checkpoints_an_mlp_by_itself_still_trains():
+    class Recomputed(torch.nn.Module):
+        def __init__(self, mlp):
+            super().__init__()
+            self.mlp = mlp
+
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self.mlp, x, use_reentrant=False)
+
+    layer = (model := tiny.model()).model.layers[0]
+    layer.mlp = Recomputed(layer.mlp)
+    assert_packs_exactly(model, tiny.examples())
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_an_expert_that_gets_no_token_returns_no_rows(lora):
+    model = tiny.with_lora(tiny.model()) if lora else tiny.model()
+    mlp = next(module for module in model.modules() if isinstance(module, llama.LlamaMLP))
+    with patched(patch for module in mlp.modules() for patch in shortcuts.shortcuts(module)):
+        output = mlp(torch.zeros(0, mlp.hidden_size))
+    assert output.shape == (0, mlp.hidden_size) and "_Gated" in kernels_in(output)
+    assert not any(gradient.any() for gradient in reference.gradients(mlp, output.sum()).values())
+
+
+def test_the_norm_that_a_gpu_gets_is_exact(monkeypatch):
+    monkeypatch.setattr(norm, "FUSED_BY_PYTORCH", ("cpu",))
+    model = with_uneven_norms(tiny.model())
+    assert "_RMSNorm" not in kernels_in(packed_loss(copy.deepcopy(model)))
+    assert verify_packing(model).strategy.shortcuts
+    assert_packs_exactly(model, tiny.examples())
+
+
+@pytest.mark.parametrize("function", [gated._Gated, norm._RMSNorm, projection._Projection, rotary._Rotation])
+def test_a_wrong_gradient_is_caught_at_start_up(function, monkeypatch):
+    right = function.backward
+    monkeypatch.setattr(function, "backward", lambda ctx, grad: right(ctx, 1.2 * grad))
+    check_gradients.cache_clear()
+    report = verify_packing(tiny.model())
+    assert report.packed and not report.strategy.shortcuts and "gradients are wrong" in report.reason
+
+
+def test_the_check_of_gradients_passes_in_any_mode():
+    check_gradients.cache_clear()
+    model = tiny.model()
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        assert verify_packing(model).strategy.shortcuts
 
 
 def test_the_stock_rotary_function_is_back_after_a_checkpointed_pass():

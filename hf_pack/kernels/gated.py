@@ -1,4 +1,4 @@
-"""The second half of a gated MLP. Of the four wide tensors that autograd would keep, it keeps two."""
+"""The second half of a gated MLP. Of the four wide tensors that autograd would keep, it keeps gate and up."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,18 +24,20 @@ GELU_TANH = Activation(partial(F.gelu, approximate="tanh"), partial(torch.ops.at
 def gated(activation: Activation, gate: torch.Tensor, up: torch.Tensor, down: Weights | None) -> torch.Tensor:
     """activation(gate) * up, projected by `down` if that is given."""
     flat = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (gate, up))
-    return _Gated.apply(activation, *flat, *(down or ())).view(*gate.shape[:-1], -1)
+    output = _Gated.apply(activation, *flat, *(down or ()))
+    return output.view(*gate.shape[:-1], output.shape[-1])
 
 
 class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activation: Activation, gate: torch.Tensor, up: torch.Tensor, *down: Any) -> torch.Tensor:
         output, low = activation.forward(gate).mul_(up), None
+        tensors: list[Any] = []
         if down:
             output, low = projection.forward(output, Weights(*down))
-            ctx.scale = down[-1]
+            *tensors, ctx.scale = down
         ctx.activation = activation
-        ctx.save_for_backward(gate, up, low, *down[:-1])
+        ctx.save_for_backward(gate, up, low, *tensors)
         return output
 
     @staticmethod
@@ -44,7 +46,7 @@ class _Gated(torch.autograd.Function):
         gate, up, low, *down = ctx.saved_tensors
         activated, for_down = ctx.activation.forward(gate), []
         if down:
-            wanted = (True, *ctx.needs_input_grad[3:])
+            wanted = (True, *ctx.needs_input_grad[-len(Weights._fields) :])
             hidden = activated * up if projection.needs_input(wanted) else None
             grad, *for_down = projection.backward(grad, hidden, low, Weights._make([*down, ctx.scale]), wanted)  # type: ignore[assignment]
             del hidden

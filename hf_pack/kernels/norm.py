@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
+FUSED_BY_PYTORCH = ("cuda",)
+
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     """For x and weight of one dtype."""
-    if x.is_cuda:  # PyTorch fuses it there. Autocast would return fp32, which the stock layer does not.
-        with torch.autocast("cuda", enabled=False):
+    if x.device.type in FUSED_BY_PYTORCH:
+        with torch.autocast(x.device.type, enabled=False):  # or it would return fp32, which the stock layer does not
             return F.rms_norm(x, weight.shape, weight, eps)
     return _RMSNorm.apply(x, weight, eps)
 

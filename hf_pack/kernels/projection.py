@@ -23,7 +23,7 @@ class Weights(NamedTuple):
 
 def project(x: torch.Tensor, weights: Weights) -> torch.Tensor:
     """x W^T + bias + scale * (x A^T) B^T"""
-    return _Projection.apply(x.reshape(-1, x.shape[-1]), *weights).view(*x.shape[:-1], -1)
+    return _Projection.apply(x.reshape(-1, x.shape[-1]), *weights).view(*x.shape[:-1], len(weights.weight))
 
 
 def forward(x: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -37,7 +37,8 @@ def forward(x: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tens
 
 def needs_input(wanted: Sequence[bool]) -> bool:
     """Whether `backward` reads x. `wanted` has one entry for x and one for each field of `Weights`."""
-    return wanted[1] or wanted[3]
+    _, for_weight, _, for_a, _, _ = wanted
+    return for_weight or for_a
 
 
 def backward(

@@ -1,7 +1,5 @@
 """The function that transformers calls for attention during a pack. It costs the sum of the squared lengths."""
 
-import inspect
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +7,7 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_pack.modeling import portable, varlen
+from hf_pack.modeling.families import names_in
 from hf_pack.modeling.segments import CAUSAL, FULL, Pattern, Segments
 from hf_pack.modes import autocast_dtype
 
@@ -30,13 +29,7 @@ def register() -> None:
 
 
 def uses_interface(kind: Any) -> bool:
-    return _looks_up_interface(kind.forward)
-
-
-@cache
-def _looks_up_interface(forward: Any) -> bool:
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    return "ALL_ATTENTION_FUNCTIONS" in names_in(kind.forward)
 
 
 @torch.compiler.disable  # boundaries differ from pack to pack; a compiler that saw them would start again each time

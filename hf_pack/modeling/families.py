@@ -1,5 +1,6 @@
 """What particular model families need beyond isolated attention. Verification catches whatever is missing here."""
 
+import inspect
 import re
 from collections.abc import Callable
 from functools import cache
@@ -39,6 +40,13 @@ _CROSS_ATTENTION = re.compile(r"encoder_attn|EncDecAttention|cross_?att")
 @cache
 def _matches(pattern: re.Pattern[str], name: str) -> bool:
     return pattern.search(name) is not None
+
+
+@cache
+def names_in(forward: Any) -> frozenset[str]:
+    """The globals and attributes that a function mentions, beneath its decorators."""
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return frozenset(() if code is None else code.co_names)
 
 
 def is_mixer(kind: type) -> bool:

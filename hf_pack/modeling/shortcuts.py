@@ -22,6 +22,7 @@ from hf_pack.kernels.gated import GELU_TANH, SILU, gated
 from hf_pack.kernels.norm import rms_norm
 from hf_pack.kernels.projection import Weights, project
 from hf_pack.kernels.rotary import rotate
+from hf_pack.modeling.families import names_in
 from hf_pack.modeling.patches import Patch, override
 from hf_pack.modes import autocast_dtype
 
@@ -30,32 +31,48 @@ ROTARY = ("apply_rotary_pos_emb", "rotate_half")
 
 
 def shortcuts(module: nn.Module) -> list[Patch]:
-    if "forward" in vars(module):  # offloaded, or replaced by a kernel library
+    if _is_replaced(module):
         return []
     kind = type(module)
     if kind is LoraLinear:
         return [override(module, _lora_forward, module)]
     if kind is nn.Linear:
         return [override(module, _plain_forward, module)] if module.weight.is_cpu and matmul.has_onednn_gain() else []
-    if same_code(kind.forward, llama.LlamaMLP.forward):
+    if _same_code(kind.forward, llama.LlamaMLP.forward):
         return [override(module, _mlp_forward, module)]
-    if same_code(kind.forward, llama.LlamaRMSNorm.forward):
+    if _same_code(kind.forward, llama.LlamaRMSNorm.forward):
         return [override(module, _norm_forward, module)]
-    if (home := _home_of_rotary(kind.forward)) and all(
-        same_code(getattr(home, name, None), getattr(llama, name)) for name in ROTARY
-    ):
-        return [Patch(home, ROTARY[0], partial(_rotary, getattr(home, ROTARY[0])))]
-    return []
+    home = _home_of_rotary(kind.forward)
+    if home is None or any("forward" in vars(own) for own in vars(module).get("_kernel_funcs", {}).values()):
+        return []  # the latter: the user chose a rotary kernel from the Hub
+    known = all(_same_code(getattr(home, name, None), getattr(llama, name)) for name in ROTARY)
+    return [Patch(home, ROTARY[0], partial(_rotary, getattr(home, ROTARY[0])))] if known else []
+
+
+def checkpoints_by_itself(model: nn.Module) -> bool:
+    """Backward would repeat such a call with the stock layers, which keep other tensors than the fused ones."""
+    return any("checkpoint" in names_in(kind.forward) for kind in set(map(type, model.modules())))
 
 
 @cache
-def same_code(function: Any, known: Any) -> bool:
+def _same_code(function: Any, known: Any) -> bool:
     """transformers copies its layers from family to family. A library may have replaced `known` with its own."""
     function, known = _beneath_hub_wrapper(function), _beneath_hub_wrapper(known)
-    if not (hasattr(function, "__code__") and getattr(known, "__module__", "").startswith("transformers.")):
+    if not (inspect.isfunction(function) and _is_written_in(known, llama.__name__)):
         return False
-    ours, theirs = ([(step.opname, step.argval) for step in dis.get_instructions(own)] for own in (function, known))
-    return ours == theirs and function.__defaults__ == known.__defaults__
+    ours, theirs = (
+        (
+            [(parameter.name, parameter.default) for parameter in inspect.signature(own).parameters.values()],
+            [(step.opname, step.argval) for step in dis.get_instructions(own)],
+        )
+        for own in (function, known)
+    )
+    return ours == theirs
+
+
+def _is_written_in(function: Any, module_name: str) -> bool:
+    """`__module__` would not tell, because `functools.wraps` copies it."""
+    return getattr(function, "__globals__", {}).get("__name__") == module_name
 
 
 def _beneath_hub_wrapper(function: Any) -> Any:
@@ -68,8 +85,7 @@ def _beneath_hub_wrapper(function: Any) -> Any:
 @cache
 def _home_of_rotary(forward: Any) -> Any:
     """The Python module in which `forward` looks up the rotary function, if it does."""
-    code = getattr(forward := inspect.unwrap(forward), "__code__", None)
-    return sys.modules.get(forward.__module__) if code is not None and ROTARY[0] in code.co_names else None
+    return sys.modules.get(inspect.unwrap(forward).__module__) if ROTARY[0] in names_in(forward) else None
 
 
 def _rotary(stock: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any, unsqueeze_dim: int = 1) -> Any:
@@ -78,7 +94,8 @@ def _rotary(stock: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any, unsqu
     return tuple(rotate(x, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)) for x in (q, k))
 
 
-def _plain_forward(forward: Callable[..., Any], layer: nn.Linear, x: torch.Tensor) -> torch.Tensor:
+def _plain_forward(forward: Callable[..., Any], layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+    x = input
     weights = _weights(layer, x) if matmul.suits_onednn(x, layer.weight) and not autocast_dtype(x.device) else None
     return forward(x) if weights is None else project(x, weights)
 
@@ -95,7 +112,9 @@ def _mlp_forward(forward: Callable[..., Any], mlp: Any, x: torch.Tensor) -> torc
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     if gate.dtype != up.dtype:
         return mlp.down_proj(mlp.act_fn(gate) * up)
-    down = None if _is_watched(mlp.down_proj) else _weights(mlp.down_proj, gate)
+    # Not a plain layer: checkpointing stops short of its matmul, which it could not inside a fused step.
+    fuses = type(mlp.down_proj) is LoraLinear and not _is_watched(mlp.down_proj)
+    down = _weights(mlp.down_proj, gate) if fuses else None
     if down is None or down.weight.dtype != gate.dtype:
         return mlp.down_proj(gated(activation, gate, up, None))
     return gated(activation, gate, up, down)
@@ -139,9 +158,15 @@ def _foldable_adapter(layer: Any) -> str | None:
     return adapter if untouched and parts[2].bias is None else None
 
 
+def _is_replaced(module: nn.Module) -> bool:
+    """By offloading, say, or by a kernel library. Other layers than the linear ones are told by their code."""
+    kind, own = type(module), vars(module).get("forward")
+    if own is not None and getattr(own, "func", None) not in (_plain_forward, _lora_forward):
+        return True
+    return kind in (nn.Linear, LoraLinear) and not _is_written_in(kind.forward, kind.__module__)
+
+
 def _is_watched(module: nn.Module) -> bool:
     """Whether somebody would notice that the module is not called."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return True
-    own = vars(module).get("forward")
-    return own is not None and getattr(own, "func", None) not in (_plain_forward, _lora_forward)
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(hooks) or _is_replaced(module)

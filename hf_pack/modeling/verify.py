@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel
 
 from hf_pack.example import Task, Traits
+from hf_pack.kernels.check import check_gradients
 from hf_pack.modeling import attention, families, varlen
 from hf_pack.modeling.call import Call, Encoded, Layout, Strategy
 from hf_pack.modeling.fallback import run_padded
@@ -23,6 +24,7 @@ from hf_pack.modeling.probe import (
     run_alone,
     shortened_settings,
 )
+from hf_pack.modeling.shortcuts import checkpoints_by_itself
 from hf_pack.modeling.traits import loss_and_logits, text_config, untraced
 from hf_pack.modeling.wiring import use_attention
 from hf_pack.modes import autocast_dtype
@@ -94,6 +96,8 @@ class _Reference:
     def check(self, strategy: Strategy) -> tuple[float, frozenset[str]]:
         if strategy.varlen:
             varlen.check_backward(self.call.device)
+        if strategy.shortcuts:
+            check_gradients(self.call.device)
         encoded = run(self.call, strategy)
         # In two chunks, which shows up a head that mixes positions.
         logits = torch.cat([encoded.logits(half) for half in encoded.states.tensor_split(2)])
@@ -151,7 +155,7 @@ def _first_exact(reference: _Reference) -> Verification:
     call, packed = reference.call, strategy.layout in (Layout.FUSED, Layout.ISOLATED)
     reason = reason or (None if packed else "its attention cannot be isolated")
     reason = None if strategy.layout is Layout.ISOLATED else reason
-    if failure is None and packed:
+    if failure is None and packed and not checkpoints_by_itself(call.model):
         with_shortcuts, _, objection = _attempt(reference, replace(strategy, shortcuts=True))
         if objection is None:
             strategy, error = replace(strategy, shortcuts=True), with_shortcuts

@@ -50,7 +50,7 @@ class Wiring:
             patches += families.quirks(name, module, segments)
             if self.compiler is not None:
                 patches += _compiled_parts(module, self.compiler)
-            elif self.use_shortcuts:
+            if self.use_shortcuts:
                 patches += shortcuts(module)
         return surviving_checkpoints((module for _, module in named), patches)
 
