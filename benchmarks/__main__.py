@@ -1,6 +1,6 @@
 """Measures, stores the raw results in benchmarks/results, and rewrites the pages that show them.
 
-    python -m benchmarks --data FOLDER            everything; over an hour on two CPU cores
+    python -m benchmarks --data FOLDER            everything; about two hours on two CPU cores
     python -m benchmarks --data FOLDER dolly      some parts
     python -m benchmarks pages                    only the pages, from the stored results
 

@@ -13,7 +13,8 @@ from hf_pack import DataCollatorForPacking, verify_packing
 from hf_pack.evaluation import offload
 from hf_pack.modeling import varlen
 from hf_pack.modeling.call import Strategy
-from hf_pack.modeling.forward import Request, runtime_of
+from hf_pack.modeling.forward import Request
+from hf_pack.modeling.prepare import runtime_of
 
 MODELS = [("mistral", "causal"), ("modernbert", "masked"), ("esm", "masked"), ("bert", "sequence"), ("bart", "seq2seq")]
 
