@@ -51,7 +51,7 @@ def shortcuts(module: nn.Module) -> list[Patch]:
 
 def checkpoints_by_itself(model: nn.Module) -> bool:
     """Backward would repeat such a call with the stock layers, which keep other tensors than the fused ones."""
-    return any("checkpoint" in names_in(kind.forward) for kind in set(map(type, model.modules())))
+    return any("checkpoint" in names_in(type(module).forward) for module in model.modules())
 
 
 @cache
