@@ -16,9 +16,10 @@ from typing import Any
 
 import psutil
 
+from hf_pack.sizes import GIB
+
 ROOT = Path(__file__).parent.parent
 RESULTS = Path(__file__).parent / "results"
-GIB = 2**30
 _MARK = "RESULT "
 ENVIRONMENT = dict(os.environ)  # before hf_pack adds its settings for oneDNN, which the others must not inherit
 

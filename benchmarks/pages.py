@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import GIB, ROOT
+from benchmarks.harness import ROOT
 from benchmarks.markdown import stored, table
 from benchmarks.speed_tables import chart, evaluation, overheads, techniques, training
 from benchmarks.workloads import WORKLOADS
+from hf_pack.sizes import GIB
 
 DOCS = ROOT / "docs"
 

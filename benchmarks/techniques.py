@@ -9,12 +9,13 @@ from unittest import mock
 
 import torch
 
-from benchmarks.harness import GIB, allocator_peak
+from benchmarks.harness import allocator_peak
 from benchmarks.pace import Pace
 from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, tokenise
 from hf_pack import DataCollatorForPacking
 from hf_pack.kernels import matmul
 from hf_pack.modeling import portable, shortcuts
+from hf_pack.sizes import GIB
 
 ROUNDS = 7
 BASE, CHUNKED = "attention per example", "+ chunked head"

@@ -16,9 +16,9 @@ from hf_pack.kernels.matmul import linear, over_tokens
 class Weights(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None
-    a: torch.Tensor | None = None
-    b: torch.Tensor | None = None
-    scale: float = 1.0
+    a: torch.Tensor | None
+    b: torch.Tensor | None
+    scale: float
 
 
 def project(x: torch.Tensor, weights: Weights) -> torch.Tensor:
