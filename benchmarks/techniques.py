@@ -1,5 +1,6 @@
 """One technique after another on one pack. They take turns in one process, so that small gains can be told."""
 
+import copy
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,14 +15,14 @@ from benchmarks.pace import Pace
 from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, tokenise
 from hf_pack import DataCollatorForPacking
 from hf_pack.kernels import matmul
-from hf_pack.modeling import portable, shortcuts
+from hf_pack.modeling import linear, portable, shortcuts
 from hf_pack.sizes import GIB
 
 ROUNDS = 7
 BASE, CHUNKED = "attention per example", "+ chunked head"
 SWITCHES_OFF: dict[str, Any] = {
     "+ grouped attention calls": mock.patch.dict(portable.CALL_COST, cpu=-1),
-    "+ folded LoRA": mock.patch.object(shortcuts, "_foldable_adapter", lambda layer: None),
+    "+ folded LoRA": mock.patch.object(linear, "_adapter", lambda layer: None),
     "+ fused gated MLP": mock.patch.dict(shortcuts.ACTIVATIONS, clear=True),
     "+ fused norms": mock.patch.object(shortcuts, "_norm_forward", lambda forward, norm, x: forward(x)),
     "+ fused rotary": mock.patch.object(shortcuts, "_home_of_rotary", lambda forward: None),
@@ -43,10 +44,13 @@ def take_turns(data: str) -> dict[str, Any]:
     for example in tokenise("dolly", data):
         if count_tokens([*examples, example]) <= MAX_LENGTH:
             examples.append(example)
-    model = load_model(WORKLOADS["dolly"]).train()
-    batch = DataCollatorForPacking(model=model)(examples)
+    loaded = load_model(WORKLOADS["dolly"]).train()
+    # A model's rewiring is worked out once, so each technique gets modules of its own around the same weights.
+    models = {name: copy.deepcopy(loaded, {id(own): own for own in loaded.parameters()}) for name in TECHNIQUES}
+    batches = {name: DataCollatorForPacking(model=model)(examples) for name, model in models.items()}
 
     def run(technique: str) -> None:
+        model, batch = models[technique], batches[technique]
         with _up_to(technique):
             if technique != BASE:
                 return model(**batch).loss.backward()
@@ -54,7 +58,8 @@ def take_turns(data: str) -> dict[str, Any]:
             return torch.nn.functional.cross_entropy(logits[0, :-1], batch["labels"][0, 1:]).backward()
 
     spans: dict[str, list[tuple[float, float]]] = {name: [] for name in TECHNIQUES}
-    run(BASE)  # warm-up, and the most memory that any of them takes
+    for name in TECHNIQUES:  # warm-up and verification
+        run(name)
     for number in range(ROUNDS):
         for name in TECHNIQUES[:: -1 if number % 2 else 1]:
             started = time.monotonic()

@@ -131,7 +131,12 @@ def positions_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.arange(np.sum(lengths, dtype=np.int64)) - np.repeat(starts_of(lengths), lengths)
 
 
-def on_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """`array` as a tensor on `device`, without making the host wait for work that is queued there."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+def on_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`values` as a tensor on `device`. On CUDA the host does not wait for the work that is queued there.
+
+    Elsewhere it does: only pinned memory is kept alive until a copy has read it.
+    """
+    tensor = torch.from_numpy(np.ascontiguousarray(values)) if isinstance(values, np.ndarray) else values
+    if device.type == "cuda" and tensor.is_cpu and tensor.layout is torch.strided:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

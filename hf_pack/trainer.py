@@ -18,8 +18,8 @@ from hf_pack.evaluation.results import Prediction
 from hf_pack.loading import PackLoader
 from hf_pack.modeling.adapters import merged_copy
 from hf_pack.modeling.forward import Request
+from hf_pack.modeling.inventory import is_sharded
 from hf_pack.modeling.prepare import prepare, runtimes_in
-from hf_pack.modeling.split import is_sharded
 from hf_pack.pack import Batch
 from hf_pack.training import resume
 from hf_pack.training.inputs import Inputs

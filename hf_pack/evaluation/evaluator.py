@@ -22,7 +22,7 @@ from hf_pack.evaluation.run import Evaluation
 from hf_pack.evaluation.store import Room
 from hf_pack.loading import PackLoader
 from hf_pack.memory.budget import CPU_PASS, Budget, cap_memory
-from hf_pack.modeling.split import is_sharded
+from hf_pack.modeling.inventory import is_sharded
 from hf_pack.pack import Batch
 from hf_pack.ranks import gather
 from hf_pack.sizes import parse_size

@@ -11,7 +11,8 @@ from hf_pack.evaluation.offload import Offloader
 from hf_pack.evaluation.results import Keep, Result
 from hf_pack.example import IGNORE, Task
 from hf_pack.modeling.call import Call, Encoded
-from hf_pack.modeling.losses import chunk_tokens, example_losses, token_losses
+from hf_pack.modeling.chunked import token_losses
+from hf_pack.modeling.losses import chunk_tokens, example_losses
 from hf_pack.pack import Pack, on_device, starts_of
 from hf_pack.planning.stream import pack_in_order
 from hf_pack.row import pack_labels, targets_of

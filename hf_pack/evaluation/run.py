@@ -13,8 +13,8 @@ from hf_pack.example import Task
 from hf_pack.loading import PackLoader
 from hf_pack.memory.budget import Budget, is_out_of_memory, release_memory
 from hf_pack.modeling.forward import Request
+from hf_pack.modeling.inventory import is_sharded
 from hf_pack.modeling.prepare import runtimes_in
-from hf_pack.modeling.split import is_sharded
 from hf_pack.modeling.traits import untraced
 from hf_pack.pack import Batch
 from hf_pack.ranks import gather, world_size

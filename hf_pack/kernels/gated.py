@@ -31,24 +31,23 @@ def gated(activation: Activation, gate: torch.Tensor, up: torch.Tensor, down: We
 class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activation: Activation, gate: torch.Tensor, up: torch.Tensor, *down: Any) -> torch.Tensor:
-        output, low = activation.forward(gate).mul_(up), None
-        tensors: list[Any] = []
-        if down:
-            output, low = projection.forward(output, Weights(*down))
-            *tensors, ctx.scale = down
-        ctx.activation = activation
-        ctx.save_for_backward(gate, up, low, *tensors)
+        output, ctx.activation, ctx.projects = activation.forward(gate).mul_(up), activation, bool(down)
+        if not down:
+            ctx.save_for_backward(gate, up)
+            return output
+        output, low, mask = projection.forward(output, Weights(*down))
+        projection.save(ctx, Weights(*down), gate, up, low, mask)
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gate, up, low, *down = ctx.saved_tensors
-        activated, for_down = ctx.activation.forward(gate), []
+    def backward(ctx: Any, grad: Any) -> tuple[torch.Tensor | None, ...]:
+        down, (gate, up, *kept) = projection.saved(ctx) if ctx.projects else (None, ctx.saved_tensors)
+        activated, for_down = ctx.activation.forward(gate), list[torch.Tensor | None]()
         if down:
             wanted = (True, *ctx.needs_input_grad[-len(Weights._fields) :])
             hidden = activated * up if projection.needs_input(wanted) else None
-            grad, *for_down = projection.backward(grad, hidden, low, Weights._make([*down, ctx.scale]), wanted)  # type: ignore[assignment]
+            grad, *for_down = projection.backward(grad, hidden, kept[0], kept[1], down, wanted)
             del hidden
         grad_up = activated.mul_(grad)
         grad_activated = grad.mul_(up) if down else grad * up  # autograd's own gradient must stay as it is

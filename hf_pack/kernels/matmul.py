@@ -38,15 +38,18 @@ def suits_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
     return has_avx512() or (weight.is_contiguous() and weight.numel() >= WIDE * x.numel())
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`F.linear`, without a gradient."""
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, scale: float = 1.0) -> torch.Tensor:
+    """`F.linear`, without a gradient. With a `scale` there is no bias."""
     if suits_onednn(x, weight):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
+        output = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return output if scale == 1 else output.mul_(scale)
+    if scale == 1:
+        return F.linear(x, weight, bias)
+    return torch.addmm(x.new_empty(()), x, weight.t(), beta=0, alpha=scale)  # scaled before it is rounded
 
 
-def over_tokens(wide: torch.Tensor, narrow: torch.Tensor) -> torch.Tensor:
+def over_tokens(wide: torch.Tensor, narrow: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
     """[T, N] and [T, r] -> [N, r]. Each library has an order of the factors in which it is much the faster."""
     if suits_onednn(narrow.t(), wide.t()):
-        return linear(narrow.t(), wide.t()).t()
-    return wide.t() @ narrow
+        return linear(narrow.t(), wide.t(), scale=scale).t()
+    return torch.addmm(wide.new_empty(()), wide.t(), narrow, beta=0, alpha=scale)

@@ -1,7 +1,8 @@
 """A linear layer and its LoRA adapter as one step.
 
-PEFT computes `W x + s * B(A(x))` with two elementwise passes over the output, and autograd adds two more on the way
-back. Here the low-rank product is accumulated straight into the output, and likewise into the input's gradient.
+PEFT computes `W x + s * B(A(dropout(x)))` with two elementwise passes over the output, and autograd adds two more on
+the way back. Here the low-rank product is accumulated straight into the output, and likewise into the input's gradient.
+PEFT also keeps a cast or thinned copy of x for every adapter. Here x itself is kept, with a byte per entry for dropout.
 """
 
 from collections.abc import Sequence
@@ -11,62 +12,96 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from hf_pack.kernels.matmul import linear, over_tokens
+from hf_pack.kernels.quantised import Quantised
 
 
 class Weights(NamedTuple):
-    weight: torch.Tensor
+    """The adapter, a and b, may be in a higher precision than the rest."""
+
+    weight: torch.Tensor | Quantised
     bias: torch.Tensor | None
-    a: torch.Tensor | None
-    b: torch.Tensor | None
-    scale: float
+    a: torch.Tensor | None = None
+    b: torch.Tensor | None = None
+    scale: float = 1.0
+    dropout: float = 0.0  # on the adapter's input; below 1
 
 
 def project(x: torch.Tensor, weights: Weights) -> torch.Tensor:
-    """x W^T + bias + scale * (x A^T) B^T"""
-    return _Projection.apply(x.reshape(-1, x.shape[-1]), *weights).view(*x.shape[:-1], len(weights.weight))
+    """x W^T + bias + scale * (dropout(x) A^T) B^T"""
+    output = _Projection.apply(x.reshape(-1, x.shape[-1]), *weights)
+    return output.view(*x.shape[:-1], output.shape[-1])
 
 
-def forward(x: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The output for x [T, in], and the low-rank product that `backward` needs."""
-    output = linear(x, weights.weight, weights.bias)
-    if weights.a is None or weights.b is None:
-        return output, None
-    low = linear(x, weights.a)
-    return output.addmm_(low, weights.b.t(), alpha=weights.scale), low
+def forward(x: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """The output for x [T, in], and what `backward` needs: the low-rank product and the dropout mask."""
+    weight, bias, a, b, scale, dropout = weights
+    output = weight.linear(x, bias) if isinstance(weight, Quantised) else linear(x, weight, bias)
+    if a is None or b is None:
+        return output, None, None
+    seen, mask = torch.native_dropout(x.to(a.dtype), dropout, True) if dropout else (x.to(a.dtype), None)
+    low = linear(seen, a)
+    if low.dtype == output.dtype:
+        return output.addmm_(low, b.t(), alpha=scale), low, mask
+    return output.add_(linear(low, b), alpha=scale), low, mask
 
 
 def needs_input(wanted: Sequence[bool]) -> bool:
     """Whether `backward` reads x. `wanted` has one entry for x and one for each field of `Weights`."""
-    _, for_weight, _, for_a, _, _ = wanted
+    _, for_weight, _, for_a, *_ = wanted
     return for_weight or for_a
 
 
 def backward(
-    grad: torch.Tensor, x: Any, low: Any, weights: Weights, wanted: Sequence[bool]
+    grad: torch.Tensor, x: Any, low: Any, mask: torch.Tensor | None, weights: Weights, wanted: Sequence[bool]
 ) -> tuple[torch.Tensor | None, ...]:
-    for_x, for_weight, for_bias, for_a, for_b, _ = wanted
-    grad = grad.contiguous()
-    grad_x = linear(grad, weights.weight.t()) if for_x else None
-    grad_a = grad_b = None
-    if weights.a is not None and weights.b is not None:
-        grad_low = linear(grad, weights.b.t()).mul_(weights.scale)
-        grad_x = None if grad_x is None else grad_x.addmm_(grad_low, weights.a)
-        grad_a = over_tokens(x, grad_low).t() if for_a else None
-        grad_b = over_tokens(grad, low).mul_(weights.scale) if for_b else None
+    for_x, for_weight, for_bias, for_a, for_b, *_ = wanted
+    weight, _, a, b, scale, dropout = weights
+    grad, grad_x, grad_a, grad_b = grad.contiguous(), None, None, None
+    if for_x:
+        grad_x = weight.backward(grad) if isinstance(weight, Quantised) else linear(grad, weight.t())
+    if a is not None and b is not None:
+        wide = grad.to(b.dtype)
+        grad_low = linear(wide, b.t(), scale=scale / (1 - dropout))
+        if grad_x is not None:
+            _add_product(grad_x, grad_low, a, mask)
+        if for_a:
+            grad_a = over_tokens((x if mask is None else x * mask).to(a.dtype), grad_low).t()
+        grad_b = over_tokens(wide, low, scale) if for_b else None
     grad_weight = linear(grad.t(), x.t()) if for_weight else None
-    return grad_x, grad_weight, grad.sum(0) if for_bias else None, grad_a, grad_b, None
+    return grad_x, grad_weight, grad.sum(0) if for_bias else None, grad_a, grad_b, None, None
+
+
+def save(ctx: Any, weights: Weights, *tensors: torch.Tensor | None) -> None:
+    """A quantised weight stays out of the saved tensors, as in bitsandbytes: it is no activation."""
+    weight, _, a, b, ctx.scale, ctx.dropout = weights
+    ctx.quantised, plain = (weight, None) if isinstance(weight, Quantised) else (None, weight)
+    ctx.save_for_backward(plain, a, b, *tensors)
+
+
+def saved(ctx: Any) -> tuple[Weights, list[Any]]:
+    plain, a, b, *tensors = ctx.saved_tensors
+    return Weights(ctx.quantised or plain, None, a, b, ctx.scale, ctx.dropout), tensors
+
+
+def _add_product(total: torch.Tensor, low: torch.Tensor, a: torch.Tensor, mask: torch.Tensor | None) -> None:
+    if mask is not None:
+        total.addcmul_(low @ a, mask)
+    elif total.dtype == a.dtype:
+        total.addmm_(low, a)
+    else:
+        total.add_(low @ a)
 
 
 class _Projection(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, *weights: Any) -> torch.Tensor:
-        output, low = forward(x, Weights(*weights))
-        *tensors, ctx.scale = weights
-        ctx.save_for_backward(x if needs_input(ctx.needs_input_grad) else None, low, *tensors)
+    def forward(ctx: Any, x: torch.Tensor, *fields: Any) -> torch.Tensor:
+        weights = Weights(*fields)
+        output, low, mask = forward(x, weights)
+        save(ctx, weights, x if needs_input(ctx.needs_input_grad) else None, low, mask)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, low, *tensors = ctx.saved_tensors
-        return backward(grad, x, low, Weights._make([*tensors, ctx.scale]), ctx.needs_input_grad)
+        weights, (x, low, mask) = saved(ctx)
+        return backward(grad, x, low, mask, weights, ctx.needs_input_grad)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_pack.example import IGNORE, Task, Traits
 from hf_pack.modeling import families
+from hf_pack.modeling.inventory import Inventory, inventory_of
 from hf_pack.modeling.padding import Blocks
 from hf_pack.modeling.traits import first_output, parameters_of, text_config
 from hf_pack.pack import Pack
@@ -51,8 +52,12 @@ class Call:
         return self.tensors["input_ids"].device
 
     @cached_property
+    def inventory(self) -> Inventory:
+        return inventory_of(self.model)
+
+    @cached_property
     def parameters(self) -> set[str]:
-        return set(parameters_of(self.forward))
+        return self.inventory.cached(("parameters", self.forward), lambda: set(parameters_of(self.forward)))
 
     def arguments(self, **tensors: Any) -> dict[str, Any]:
         """Keyword arguments for the stock forward: those of `tensors` that it names, and no cache."""

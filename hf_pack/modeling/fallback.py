@@ -7,7 +7,7 @@ from hf_pack.example import IGNORE, Task
 from hf_pack.modeling.call import Call, Encoded, Layout, Strategy
 from hf_pack.modeling.flat import chunk_head
 from hf_pack.modeling.padding import Blocks, length_groups
-from hf_pack.modeling.split import Split, is_sharded
+from hf_pack.modeling.split import Split
 from hf_pack.modeling.traits import loss_and_logits
 from hf_pack.pack import on_device
 from hf_pack.row import padding_id
@@ -35,7 +35,7 @@ def run_padded(call: Call, strategy: Strategy) -> Encoded:
             block[:, 0] = on_device(np.array(firsts), call.device)
         columns["labels"] = [block[:, 0] for block in labels] if whole else labels
 
-    split = Split(call.model, call.forward) if strategy.split_head else None
+    split = Split(call.inventory, call.forward) if strategy.split_head else None
     states, layers, losses, router_losses = [], [], [], []
     for number, group in enumerate(groups):
         arguments = call.arguments(**{name: blocks[number] for name, blocks in columns.items()})
@@ -63,7 +63,7 @@ def run_padded(call: Call, strategy: Strategy) -> Encoded:
 
 def _groups(call: Call, strategy: Strategy) -> list[list[int]]:
     everything = list(range(len(call.pack.lengths)))
-    if is_sharded(call.model) and strategy.layout is Layout.PADDED:  # every rank must call the model equally often
+    if call.inventory.shards and strategy.layout is Layout.PADDED:  # every rank must call the model equally often
         return [everything]
     # A model's own loss may be a batch statistic: training keeps the batch whole, evaluation must not depend on it.
     if strategy.layout is Layout.SINGLE or (strategy.own_loss and not call.model.training):

@@ -89,6 +89,10 @@ def decoder_inputs(model: Any, labels: torch.Tensor) -> torch.Tensor:
     return shifted.masked_fill(shifted < 0, model.config.pad_token_id)
 
 
+def has_quirks(module: nn.Module) -> bool:
+    return not vars(module).keys().isdisjoint(("token_dropout", "neftune_noise_alpha", "has_relative_attention_bias"))
+
+
 def quirks(name: str, module: nn.Module, segments: Segments) -> list[Patch]:
     attributes, patches = vars(module), []
     if attributes.get("token_dropout") and "word_embeddings" in module._modules:  # ESM
@@ -108,13 +112,13 @@ def quirks(name: str, module: nn.Module, segments: Segments) -> list[Patch]:
         )
         if is_cross_attention(name):
             patches.append(override(module, _without_zero_bias))
-    return patches + staying_trainable(module)
+    return patches
 
 
 def staying_trainable(module: nn.Module) -> list[Patch]:
     """In eval mode on some CPUs, bitsandbytes would repack a 4-bit weight for good, into a form for inference."""
     flag = "support_avx512bf16_for_cpu"
-    return [Patch(module, flag, False)] if vars(module).get(flag) else []
+    return [Patch(module, flag, False)] if flag in vars(module) else []
 
 
 def _per_token(values: np.ndarray, segments: Segments, device: torch.device) -> torch.Tensor:

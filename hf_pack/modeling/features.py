@@ -78,10 +78,7 @@ def encode_pack(backbone: Any, pack: Pack, *, output_hidden_states: bool = False
         filler=pack.filler,
         weightless=pack.weightless,
     )
-    row = {
-        name: on_device(tensor.numpy(), device)
-        for name, tensor in row_tensors(texts, runtime.verified(device)[0]).items()
-    }
+    row = {name: on_device(tensor, device) for name, tensor in row_tensors(texts, runtime.verified(device)[0]).items()}
     _, encoded = runtime.encode(texts, row, {"output_hidden_states": True} if output_hidden_states else {})
     names = tuple(name for example in pack.examples for name in example.parts or ["input_ids"])
     return PackStates(encoded.states, encoded.layers, pack.lengths, names)

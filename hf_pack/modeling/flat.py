@@ -13,9 +13,9 @@ from hf_pack.modeling.isolate import unambiguous_length
 from hf_pack.modeling.padding import Blocks, length_groups
 from hf_pack.modeling.patches import Patch, patched
 from hf_pack.modeling.segments import Segments
-from hf_pack.modeling.split import Split, is_sharded
+from hf_pack.modeling.split import Split
 from hf_pack.modeling.traits import text_config
-from hf_pack.modeling.wiring import Wiring
+from hf_pack.modeling.wiring import Options, Row, wiring_of
 from hf_pack.pack import on_device
 from hf_pack.planning.stream import pack_in_order
 from hf_pack.row import padding_id
@@ -27,13 +27,14 @@ ISOLATED_MARGIN = 16  # room under the model's context for the filler that makes
 
 def run_flat(call: Call, strategy: Strategy) -> Encoded:
     attention.register()
-    split = Split(call.model, call.forward) if strategy.split_head else None
+    split = Split(call.inventory, call.forward) if strategy.split_head else None
     kernels: set[str] = set()
     states, layers, router_losses = [], [], []
+    wiring = wiring_of(call.inventory, _options(call, strategy))
+    decoder_segments = Segments(call.pack.output_lengths) if call.traits.task is Task.SEQ2SEQ else None
     for tensors, segments, restore in _rows(call, strategy):
-        wiring = _wiring(call, strategy, segments, kernels)
-        patches = wiring.patches(call.model)
-        with patched(patches):
+        patches = wiring.for_row(Row(segments, decoder_segments, strategy.varlen, kernels))
+        with patched(wiring.whole(patches)):
             inputs = _inputs(call, tensors)
             if split is None:
                 output = call.forward(**inputs)
@@ -54,7 +55,7 @@ def run_flat(call: Call, strategy: Strategy) -> Encoded:
         if call.traits.task is Task.SEQUENCE:
             encoded.states = _classify(call, split, encoded.states)
         else:
-            encoded.head = chunk_head(call, split, patches)
+            encoded.head = chunk_head(call, split, wiring.beside(split.stubbed, patches))
     return encoded
 
 
@@ -89,12 +90,12 @@ def _rows(
 
 def _isolated_rows(call: Call) -> list[Any]:
     config, lengths = text_config(call.model), call.pack.lengths
-    sizes = {size for parameter in call.model.parameters() for size in parameter.shape}
-    sizes |= {value for value in vars(config).values() if isinstance(value, int)} | {1, 3}
+    widths = call.inventory.cached("widths", lambda: {size for own in call.model.parameters() for size in own.shape})
+    sizes = widths | {value for value in vars(config).values() if isinstance(value, int)} | {1, 3}
     capacity = min(ISOLATED_ROW, (call.traits.context or ISOLATED_ROW) - ISOLATED_MARGIN)
     rows, start = [], 0
     # Under FSDP2 every rank must call the backbone equally often.
-    for members in [list(lengths)] if is_sharded(call.model) else pack_in_order(lengths, int, capacity):
+    for members in [list(lengths)] if call.inventory.shards else pack_in_order(lengths, int, capacity):
         real = sum(members)
         filler = 0 if len(members) == 1 else unambiguous_length(real, sizes) - real
         index = on_device(np.r_[start : start + real, np.full(filler, start)], call.device)
@@ -110,17 +111,12 @@ def _filler_segments(filler: int, longest: int) -> list[int]:
     return [size] * (filler // size) + [filler % size] * (filler % size > 0)
 
 
-def _wiring(call: Call, strategy: Strategy, segments: Segments, kernels: set[str]) -> Wiring:
-    seq2seq = call.traits.task is Task.SEQ2SEQ
-    return Wiring(
-        segments,
-        decoder_segments=Segments(call.pack.output_lengths) if seq2seq else None,
+def _options(call: Call, strategy: Strategy) -> Options:
+    return Options(
         isolated=strategy.layout is Layout.ISOLATED,
-        restart_tables=seq2seq or "position_ids" not in call.parameters,
-        use_varlen=strategy.varlen,
-        use_shortcuts=strategy.shortcuts,
+        restart_tables=call.traits.task is Task.SEQ2SEQ or "position_ids" not in call.parameters,
+        shortcuts=strategy.shortcuts,
         compiler=call.compiler,
-        kernels_used=kernels,
     )
 
 

@@ -17,13 +17,13 @@ import torch.nn.functional as F
 from hf_pack.data.parse import PER_TOKEN, refuse_unpackable
 from hf_pack.example import Task, Traits
 from hf_pack.modeling.call import Call, Encoded, Layout, Strategy
+from hf_pack.modeling.inventory import forget_inventory, is_sharded
 from hf_pack.modeling.losses import pack_loss
 from hf_pack.modeling.outputs import Deferred, PackOutput, pack_logits
-from hf_pack.modeling.split import is_sharded
 from hf_pack.modeling.traits import PROMPT_TUNING, read_traits, unwrap
 from hf_pack.modeling.verify import Verification, run, verify
 from hf_pack.modes import autocast_dtype
-from hf_pack.pack import Pack, PackedIds
+from hf_pack.pack import Pack, PackedIds, on_device
 from hf_pack.row import pack_labels, row_tensors
 
 _ROW = ("input_ids", "position_ids", "token_type_ids")
@@ -74,6 +74,7 @@ class Runtime:
 
     def forget(self) -> None:
         self._verified.clear()
+        forget_inventory(self.model)
 
     def assume(self, strategy: Strategy) -> None:
         """For a model without weights, which cannot be verified but whose memory can be counted."""
@@ -105,7 +106,7 @@ class Runtime:
         if verification.strategy.layout is Layout.SINGLE and is_sharded(self.model):
             raise ValueError(f"{name} has to run one example at a time, which FSDP cannot keep in step. Use DDP.")
         if row.get("position_ids") is None:  # the caller picked keys out of the batch
-            row["position_ids"] = row_tensors(pack, traits)["position_ids"].to(device)
+            row["position_ids"] = on_device(row_tensors(pack, traits)["position_ids"], device)
         if row["input_ids"].shape != (1, sum(pack.lengths) + pack.filler):
             raise ValueError(
                 f"input_ids of shape {tuple(row['input_ids'].shape)} are not the row of {pack}. Pass the "
@@ -113,7 +114,7 @@ class Runtime:
             )
         if traits.task is Task.SEQ2SEQ and row.get("labels") is None and pack.examples[0].labels is not None:
             # A caller that computes its own loss withholds the labels, but the decoder's inputs are made of them.
-            row = row | {"labels": row_tensors(pack, traits)["labels"].to(device)}
+            row = row | {"labels": on_device(row_tensors(pack, traits)["labels"], device)}
         tensors = {name: row[name][0] for name in _ROW if row.get(name) is not None}
         compiler, strategy = self.compiler or (("inductor", None) if compiled else None), verification.strategy
         if compiler is not None:  # it fuses by itself, and may keep more for backward than our kernels would
@@ -124,7 +125,7 @@ class Runtime:
 
     @torch.compiler.disable  # `Wiring` compiles the layers' parts, which never see the boundaries
     def _packed(self, compiled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = dict(zip(inspect.signature(self.stock).parameters, args, strict=False)) | kwargs
+        given = dict(zip(inspect.signature(self.stock).parameters, args, strict=False)) | kwargs if args else kwargs
         options = {name: value for name, value in given.items() if value is not None}
         _refuse_unpackable_call(self.model, options)
         pack = options.pop("pack") if "pack" in options else options["input_ids"].pack

@@ -1,19 +1,14 @@
-"""Summed losses. The head and the cross-entropy run in chunks, on supervised positions only.
+"""A pack's loss, on supervised positions only."""
 
-Each chunk's gradient is taken while its logits exist, so no chunk is computed twice: a frozen head costs two matmuls
-and a trained one three. Backward then only scales the stored gradients.
-"""
-
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch.autograd.function import once_differentiable
 
 from hf_pack.example import IGNORE, Task
 from hf_pack.modeling.call import Call, Encoded
+from hf_pack.modeling.chunked import chunked_loss
 from hf_pack.pack import on_device, starts_of
 from hf_pack.row import targets_of
 
@@ -39,7 +34,7 @@ def pack_loss(call: Call, encoded: Encoded, labels: np.ndarray, smoothing: float
     total, count = _summed_loss(call, encoded, targets, smoothing)
     if items is None:
         return total / max(count, 1)
-    return total / torch.as_tensor(items).to(total.device).clamp(min=1)
+    return total / on_device(torch.as_tensor(items), total.device).clamp(min=1)
 
 
 def _record_problem_type(model: Any, labels: np.ndarray) -> None:
@@ -56,7 +51,7 @@ def _summed_loss(call: Call, encoded: Encoded, targets: np.ndarray, smoothing: f
     count, device = int(supervised.sum()), encoded.states.device
     if encoded.own_losses is not None:
         weights = on_device(np.add.reduceat(supervised, starts_of(call.pack.output_lengths), dtype=np.int64), device)
-        return (encoded.own_losses.where(weights > 0, 0.0) * weights).sum(), count
+        return (encoded.own_losses.float().where(weights > 0, 0.0) * weights).sum(), count
     if whole:
         total = example_losses(encoded.states, on_device(targets, device), call.traits.problem_type, smoothing).sum()
     else:
@@ -66,14 +61,13 @@ def _summed_loss(call: Call, encoded: Encoded, targets: np.ndarray, smoothing: f
             total = (
                 F.cross_entropy(states.float(), wanted, reduction="sum", label_smoothing=smoothing)
                 if count
-                else states.sum()
+                else states.float().sum()
             )
         else:
-            trained = [parameter for parameter in call.model.parameters() if parameter.requires_grad]
-            total = _chunked(encoded.head, states, wanted, trained, chunk_tokens(call), smoothing)
+            total = chunked_loss(encoded.head, states, wanted, chunk_tokens(call), smoothing)
     if encoded.anchor is not None and (encoded.sharded or not count):
         total = total + 0.0 * encoded.anchor.float().mean()  # DDP and FSDP wait for the head's backward
-    return total if encoded.router_loss is None else total + encoded.router_loss.to(total.device) * count, count
+    return total if encoded.router_loss is None else total + encoded.router_loss.to(total) * count, count
 
 
 def example_losses(
@@ -86,58 +80,3 @@ def example_losses(
     if labels.ndim == 1 or problem_type == "regression":
         return F.mse_loss(logits, labels.view_as(logits).float(), reduction="none").mean(-1)
     return F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").mean(-1)
-
-
-def token_losses(log_probs: torch.Tensor, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
-    losses = -log_probs.gather(1, targets[:, None]).squeeze(1)
-    return (1 - smoothing) * losses - smoothing * log_probs.mean(-1) if smoothing else losses
-
-
-def _chunked(
-    head: Callable[[torch.Tensor], torch.Tensor],
-    states: torch.Tensor,
-    targets: torch.Tensor,
-    parameters: Sequence[torch.Tensor],
-    chunk: int,
-    smoothing: float,
-) -> torch.Tensor:
-    learns = torch.is_grad_enabled() and (states.requires_grad or bool(parameters))
-    pieces = -(-len(states) // chunk)
-    losses, state_grads = [], []
-    parameter_grads: dict[int, torch.Tensor] = {}
-    for hidden, wanted in zip(states.detach().tensor_split(pieces), targets.tensor_split(pieces), strict=True):
-        logits = head(hidden.requires_grad_(learns))  # [C, V]
-        with torch.no_grad():
-            wanted = wanted.to(logits.device)
-            log_probs = logits.log_softmax(-1, dtype=torch.float32)
-            losses.append(token_losses(log_probs, wanted, smoothing).sum())
-            if learns:  # d loss / d logits = softmax - target distribution
-                slope = log_probs.exp_().sub_(smoothing / logits.shape[-1]) if smoothing else log_probs.exp_()
-                slope.scatter_add_(1, wanted[:, None], slope.new_full((len(slope), 1), smoothing - 1))
-        if learns:
-            own, *others = torch.autograd.grad(logits, [hidden, *parameters], slope.to(logits.dtype), allow_unused=True)
-            state_grads.append(own)
-            for index, grad in enumerate(others):
-                if grad is not None:
-                    parameter_grads[index] = parameter_grads[index].add_(grad) if index in parameter_grads else grad
-            slope = others = grad = None  # type: ignore[assignment]
-        del logits, log_probs  # or they would still be held while the next chunk's are made
-    total = torch.stack(losses).sum()
-    if not learns:
-        return total
-    grads = [torch.cat(state_grads), *parameter_grads.values()]
-    return _WithGradients.apply(total, grads, states, *(parameters[index] for index in parameter_grads))
-
-
-class _WithGradients(torch.autograd.Function):
-    """A value whose gradients with respect to `inputs` are already known."""
-
-    @staticmethod
-    def forward(ctx: Any, value: torch.Tensor, grads: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(*grads)
-        return value.clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *(grad * scale.to(grad.device) for grad in ctx.saved_tensors)

@@ -11,19 +11,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedModel
 
 from hf_pack.modeling import families
+from hf_pack.modeling.inventory import Inventory
 from hf_pack.modeling.patches import Patch, override, patched
 
 
 class Split:
-    def __init__(self, model: Any, forward: Callable[..., Any]) -> None:
-        self._model, self._forward = model, forward
-        self._parts = [
-            module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not model
-        ]
+    def __init__(self, inventory: Inventory, forward: Callable[..., Any]) -> None:
+        self._inventory, self._forward = inventory, forward
+        model: Any = inventory.model
         self._encoder = model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else None
         self._outputs: dict[nn.Module, Any] = {}
         self._inside = False
@@ -32,7 +29,7 @@ class Split:
     def encode(self, inputs: dict[str, Any], *, whole_head: bool = False) -> tuple[torch.Tensor, Any]:
         """The hidden states [rows, T, D], and the model's output. Its head sees one position unless `whole_head`."""
         self._outputs.clear()
-        with patched(override(part, self._record, part, whole_head) for part in self._parts):
+        with patched(override(part, self._record, part, whole_head) for part in self._inventory.parts):
             output = self._forward(**inputs)
         if not self._outputs:
             raise NotImplementedError("the model has no separate backbone")
@@ -53,6 +50,11 @@ class Split:
         return bool(self._hooks_off)
 
     @property
+    def stubbed(self) -> tuple[nn.Module, ...]:
+        """The parts that `head` does not run."""
+        return tuple(self._outputs)
+
+    @property
     def _backbone(self) -> nn.Module:
         return next(reversed(self._outputs))
 
@@ -68,18 +70,17 @@ class Split:
 
     def _keep_head_gathered(self) -> None:
         """Under FSDP2, ranks apply the head different numbers of times, so those calls must not communicate."""
-        units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
-        inside = {module for part in self._outputs for module in part.modules()} if units else set()
-        for unit in units:
-            if unit not in inside:
-                unit.unshard()
+        units, parts = self._inventory.shards, self.stubbed
+
+        def outside() -> list[Any]:
+            inside = {module for part in parts for module in part.modules()}
+            return [unit for unit in units if unit not in inside]
+
+        for unit in self._inventory.cached(("shards beside", parts), outside):
+            unit.unshard()
         self._hooks_off = [
             Patch(unit, hooks, {}) for unit in units for hooks in ("_forward_pre_hooks", "_forward_hooks")
         ]
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return any(isinstance(module, FSDPModule) for module in model.modules())
 
 
 def _with_hidden(output: Any, hidden: torch.Tensor) -> Any:

@@ -1,73 +1,165 @@
-"""Everything that is changed on a model while it runs one row."""
+"""Everything that is changed on a model while it runs one row.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+Which modules are changed, and how, is worked out once per model and way of running. A row adds only its boundaries.
+"""
+
+from collections.abc import Callable, Iterable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_pack.modeling import attention, families
+from hf_pack.modeling import attention, families, shortcuts
+from hf_pack.modeling.inventory import Inventory
 from hf_pack.modeling.isolate import per_example
-from hf_pack.modeling.patches import Patch, override, surviving_checkpoints
+from hf_pack.modeling.patches import Patch, override, patched
 from hf_pack.modeling.segments import Segments
-from hf_pack.modeling.shortcuts import shortcuts
+
+_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers' and torch's
 
 
-@dataclass
-class Wiring:
+class Options(NamedTuple):
+    isolated: bool  # attention modules run example by example, instead of through the interface
+    restart_tables: bool  # the model takes no position_ids, so its position tables run example by example
+    shortcuts: bool
+    compiler: tuple[str, str | None] | None  # torch.compile's backend and mode
+
+
+class Row(NamedTuple):
     segments: Segments
-    decoder_segments: Segments | None = None  # given for an encoder-decoder, whose `segments` are the encoder's
-    isolated: bool = False  # attention modules run example by example, instead of through the interface
-    restart_tables: bool = False  # the model takes no position_ids, so its position tables run example by example
-    use_varlen: bool = False
-    use_shortcuts: bool = False
-    compiler: tuple[str, str | None] | None = None  # torch.compile's backend and mode
-    kernels_used: set[str] = field(default_factory=set)
+    decoder_segments: Segments | None  # given for an encoder-decoder, whose `segments` are the encoder's
+    use_varlen: bool
+    kernels_used: set[str]
 
-    def patches(self, model: nn.Module) -> list[Patch]:
-        named = list(model.named_modules())
-        patches = [] if self.isolated else use_attention([module for _, module in named], attention.NAME)
-        cross = None if self.decoder_segments is None else Segments(self.decoder_segments.queries, self.segments.keys)
+
+class _Place(NamedTuple):
+    """A module that needs the row's boundaries."""
+
+    name: str
+    module: nn.Module
+    side: str  # "input", or in an encoder-decoder also "decoder" and "cross"
+
+
+class Wiring:
+    def __init__(self, inventory: Inventory, options: Options) -> None:
+        self._options = options
+        self._configured = [module for module in inventory.modules if "config" in vars(module)]
+        self._fixed: list[Patch] = []
+        self._per_example: list[_Place] = []
+        self._attending: list[_Place] = []
+        self._quirky: list[_Place] = []
+        self._rotating: list[nn.Module] = []
         within = None  # the module, if any, that already runs example by example
-        for name, module in named:
+        for name, module in inventory.named:
             if within is not None and name.startswith(within):
-                continue
-            segments = self.segments
-            if cross is not None and self.decoder_segments is not None and "decoder" in name.split("."):
-                segments = cross if families.is_cross_attention(name) else self.decoder_segments
-            if name and self._runs_per_example(type(module)):
+                self._fixed += families.staying_trainable(module)
+            elif name and self._runs_per_example(type(module)):
                 within = name + "."
-                patches.append(override(module, per_example, segments.queries.tolist(), self.isolated))
-                self.kernels_used.update(["per-example mixers"] * families.is_mixer(type(module)))
-                continue
-            if attention.uses_interface(type(module)):
-                binding = attention.Binding(segments, self.use_varlen, self.kernels_used)
-                patches.append(Patch(module, attention.BINDING, binding))
-            patches += families.quirks(name, module, segments)
-            if self.compiler is not None:
-                patches += _compiled_parts(module, self.compiler)
-            if self.use_shortcuts:
-                patches += shortcuts(module)
-        return surviving_checkpoints((module for _, module in named), patches)
+                self._per_example.append(_place(name, module))
+            else:
+                self._sort(name, module)
+        self._checkpoints = [
+            (module, name) for module in inventory.modules for name in _CHECKPOINT_FUNCTIONS if name in vars(module)
+        ]
+        self._scopes: dict[Any, tuple[list[Patch], set[nn.Module]]] = {}
+
+    def for_row(self, row: Row) -> list[Patch]:
+        """The patches that depend on the row, or on values that may have changed since the last one."""
+        isolated, sides = self._options.isolated, dict.fromkeys(("input", "decoder", "cross"), row.segments)
+        if row.decoder_segments is not None:
+            sides.update(decoder=row.decoder_segments, cross=Segments(row.decoder_segments.queries, row.segments.keys))
+        patches = [] if isolated else use_attention(self._configured, attention.NAME)
+        for _, module, side in self._per_example:
+            patches.append(override(module, per_example, sides[side].queries.tolist(), isolated))
+            row.kernels_used.update(["per-example mixers"] * families.is_mixer(type(module)))
+        for _, module, side in self._attending:
+            binding = attention.Binding(sides[side], row.use_varlen, row.kernels_used)
+            patches.append(Patch(module, attention.BINDING, binding))
+        for name, module, side in self._quirky:
+            patches += families.quirks(name, module, sides[side])
+        return patches + shortcuts.rotations(self._rotating)
+
+    def whole(self, for_row: list[Patch]) -> list[Patch]:
+        """All patches, and more that bind them to each checkpointed call, which is repeated after they are undone."""
+        bound = [
+            Patch(module, name, partial(self._checkpoint, vars(module)[name], module, for_row))
+            for module, name in self._checkpoints
+        ]
+        return self._fixed + for_row + bound
+
+    def beside(self, parts: tuple[nn.Module, ...], for_row: list[Patch]) -> list[Patch]:
+        """The patches that matter while `parts` are not run."""
+        if parts not in self._scopes:
+            inside = {module for part in parts for module in part.modules()}
+            self._scopes[parts] = [patch for patch in self._fixed if patch.target not in inside], inside
+        fixed, inside = self._scopes[parts]
+        return fixed + [
+            patch for patch in for_row if not isinstance(patch.target, nn.Module) or patch.target not in inside
+        ]
+
+    def _checkpoint(
+        self,
+        checkpoint: Callable[..., Any],
+        owner: nn.Module,
+        for_row: list[Patch],
+        function: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if owner not in self._scopes:
+            inside = set(owner.modules())
+            self._scopes[owner] = [patch for patch in self._fixed if patch.target in inside], inside
+        fixed, inside = self._scopes[owner]
+        needed = fixed + [
+            patch for patch in for_row if not isinstance(patch.target, nn.Module) or patch.target in inside
+        ]
+
+        def rewired(*args: Any, **kwargs: Any) -> Any:
+            with patched(needed):
+                return function(*args, **kwargs)
+
+        return checkpoint(rewired, *args, **kwargs)
+
+    def _sort(self, name: str, module: nn.Module) -> None:
+        if attention.uses_interface(type(module)):
+            self._attending.append(_place(name, module))
+        if families.has_quirks(module):
+            self._quirky.append(_place(name, module))
+        self._fixed += families.staying_trainable(module)
+        if self._options.compiler is not None:
+            self._fixed += _compiled_parts(module, self._options.compiler)
+        if self._options.shortcuts:
+            self._fixed += shortcuts.shortcuts(module)
+            self._rotating += [module] * shortcuts.rotates(module)
 
     def _runs_per_example(self, kind: type[nn.Module]) -> bool:
         return (
             families.is_mixer(kind)
-            or (self.isolated and families.is_attention(kind))
-            or (self.restart_tables and families.is_position_table(kind))
+            or (self._options.isolated and families.is_attention(kind))
+            or (self._options.restart_tables and families.is_position_table(kind))
         )
 
 
-def use_attention(modules: list[nn.Module], implementation: str) -> list[Patch]:
+def wiring_of(inventory: Inventory, options: Options) -> Wiring:
+    return inventory.cached(options, lambda: Wiring(inventory, options))
+
+
+def use_attention(modules: Iterable[nn.Module], implementation: str) -> list[Patch]:
     """Set on every distinct config, because some models hand copies to their parts."""
-    configs = {
-        id(config): config for module in modules if isinstance(config := vars(module).get("config"), PreTrainedConfig)
-    }
-    return [Patch(config, "_attn_implementation_internal", implementation) for config in configs.values()]
+    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
+    return [
+        Patch(config, "_attn_implementation_internal", implementation)
+        for config in configs.values()
+        if isinstance(config, PreTrainedConfig)
+    ]
+
+
+def _place(name: str, module: nn.Module) -> _Place:
+    side = "input" if "decoder" not in name.split(".") else "cross" if families.is_cross_attention(name) else "decoder"
+    return _Place(name, module, side)
 
 
 def _compiled_parts(layer: nn.Module, compiler: tuple[str, str | None]) -> list[Patch]:
@@ -84,4 +176,5 @@ def _compiled_parts(layer: nn.Module, compiler: tuple[str, str | None]) -> list[
 
 @cache
 def _compiled(forward: Any, backend: str, mode: str | None) -> Callable[..., Any]:
-    return torch.compile(forward, backend=backend, mode=mode)
+    """For rows of any length, so that none has to be filled up."""
+    return torch.compile(forward, backend=backend, mode=mode, dynamic=True)

@@ -12,7 +12,7 @@ from hf_pack.data.source import Stream
 from hf_pack.example import Task
 from hf_pack.loading import PackLoader, StreamBatches
 from hf_pack.memory.budget import Budget
-from hf_pack.modeling.split import is_sharded
+from hf_pack.modeling.inventory import is_sharded
 from hf_pack.pack import Batch
 from hf_pack.training import resume, sizing, summary
 from hf_pack.training.inputs import NO_TARGET, Inputs

@@ -11,9 +11,9 @@ from hf_pack.example import Example
 from hf_pack.loading import PackLoader
 from hf_pack.memory.budget import Budget, Workload, cap_memory, plan_budget
 from hf_pack.memory.search import stretched, worst_pack
+from hf_pack.modeling.inventory import is_sharded
 from hf_pack.modeling.patches import Patch, patched
 from hf_pack.modeling.prepare import runtimes_in, weakest
-from hf_pack.modeling.split import is_sharded
 from hf_pack.modeling.traits import untraced
 from hf_pack.modeling.verify import Verification
 from hf_pack.pack import Batch
