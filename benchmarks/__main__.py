@@ -13,11 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import evaluation, memory, overheads, pages, planning, support, techniques, training
+from benchmarks import adapters, evaluation, host, memory, overheads, pages, planning, support, techniques, training
 from benchmarks.harness import save
 from benchmarks.workloads import WORKLOADS
 
 NEED_NO_DATA: dict[str, Callable[[], Any]] = {
+    "host": host.measure,
+    "adapters": adapters.measure,
     "estimate": memory.accuracy,
     "fits": memory.what_fits,
     "support": support.measure,

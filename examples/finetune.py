@@ -5,7 +5,7 @@
 
 With no flags, SmolLM2-135M-Instruct learns to write docstrings for functions of Python's standard library. It prints
 the held-out loss before and after, and saves an adapter that plain `peft` loads. Every `PackingArguments` field is a
-flag too.
+flag too. On a GPU it trains in bf16, or in fp16 where there is none, unless a flag says otherwise.
 """
 
 import ast
@@ -15,12 +15,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig
 
 from hf_pack import PackingArguments, PackingTrainer, load_examples
-from hf_pack.scripts import held_out, parse_flags, plain_errors
+from hf_pack.scripts import held_out, parse_flags, plain_errors, weights_dtype
 
 DOCSTRING_EXAMPLES = 220
 
@@ -60,12 +59,12 @@ def docstring_pairs() -> list[dict[str, str]]:
 
 
 def load_model(flags: Flags, args: Any) -> Any:
-    half = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
-    options: dict[str, Any] = {"dtype": half if flags.lora else torch.float32}
+    dtype = weights_dtype(args, frozen=flags.lora)
+    options: dict[str, Any] = {"dtype": dtype}
     if flags.load_in_4bit:
         options["device_map"] = {"": args.device}
         options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=half
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
     config = AutoConfig.from_pretrained(flags.model_name_or_path, trust_remote_code=flags.trust_remote_code)
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM

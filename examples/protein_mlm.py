@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from hf_pack import PackingArguments, PackingTrainer, load_examples
-from hf_pack.scripts import held_out, parse_flags, plain_errors
+from hf_pack.scripts import held_out, parse_flags, plain_errors, weights_dtype
 
 METRICS = ["loss", "perplexity", "accuracy", "precision", "recall", "f1", "mcc"]
 
@@ -35,7 +35,9 @@ def main() -> None:
         (data, load_examples(flags.eval_dataset, tokenizer=tokenizer)) if flags.eval_dataset else held_out(data)
     )
     trainer = PackingTrainer(
-        model=AutoModelForMaskedLM.from_pretrained(flags.model_name_or_path, dtype="float32"),
+        model=AutoModelForMaskedLM.from_pretrained(
+            flags.model_name_or_path, dtype=weights_dtype(args, frozen=flags.lora)
+        ),
         args=args,
         train_dataset=train,
         eval_dataset=evaluation,

@@ -15,7 +15,7 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer, TrainerCallback, set_seed
 
 from hf_pack import PackingArguments, PackingTrainer, encode_pack, load_examples
-from hf_pack.scripts import held_out, parse_flags, plain_errors
+from hf_pack.scripts import held_out, parse_flags, plain_errors, weights_dtype
 
 METRICS = ["kendall", "spearman", "pearson"]
 
@@ -78,7 +78,7 @@ def main() -> None:
         raise ValueError(f"The columns are {data.column_names}, but src, mt and score are needed.")
     train, evaluation = (data, load_examples(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
     set_seed(args.seed)
-    encoder = AutoModel.from_pretrained(flags.model_name_or_path, dtype="float32")
+    encoder = AutoModel.from_pretrained(flags.model_name_or_path, dtype=weights_dtype(args, frozen=flags.lora))
     encoder.pooler = None
     trainer = PackingTrainer(
         model=QualityEstimator(encoder, [name for name in ("src", "ref") if name in data.column_names]),

@@ -40,7 +40,7 @@ class PackingOptions:
     stream_buffer_size: int = _option(2048, "Examples of a stream that are read ahead and packed together.")
     share_prefixes: bool = _option(True, "In a causal LM, compute once what several examples of a batch begin with.")
     pad_to_multiple_of: int | None = _option(
-        None, "Adds filler up to a multiple of this. Under torch_compile the default is one fixed length."
+        None, "Adds filler up to a multiple of this. Default: none, or 64 in a compile mode that uses CUDA graphs."
     )
 
     text_column: str | None = _option(None, "The column of text, or of words. For a custom module: a,b,c.")

@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--lora_r", type=_positive, default=16)
     fit.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     fit.add_argument("--max_length", type=_positive, help="the longest example (default: 2048)")
+    fit.add_argument("--min_length", type=_positive, help="the shortest examples, if there are many of them")
     fit.add_argument("--tokens", type=_positive, help="break memory down at this pass size")
     return parser
 
@@ -125,6 +126,7 @@ def _fit(options: argparse.Namespace) -> None:
         "lora_r",
         "dtype",
         "max_length",
+        "min_length",
         "tokens",
         "task",
         "trust_remote_code",

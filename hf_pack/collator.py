@@ -88,14 +88,14 @@ class DataCollatorForPacking:
             raise ValueError("A masked LM needs labels, or a tokenizer with a mask token to make them. Pass either.")
         return self._masker(example, rates, key)
 
-    def _collate(self, examples: Sequence[Example], weightless: bool = False, length: int = 0) -> Batch:
+    def _collate(self, examples: Sequence[Example], weightless: bool = False) -> Batch:
         traits = self._traits
         tokens = sum(len(example.input_ids) for example in examples)
         shares = self.share_prefixes and traits.task is Task.CAUSAL and not self.pad_to_multiple_of
         pack = Pack(
             examples,
             traits.task,
-            filler=0 if weightless else max(length - tokens, -tokens % (self.pad_to_multiple_of or 1)),
+            filler=0 if weightless else -tokens % (self.pad_to_multiple_of or 1),
             sharing=find_sharing([example.input_ids for example in examples]) if shares else None,
             chunk_tokens=self.logits_chunk_tokens,
             weightless=weightless,

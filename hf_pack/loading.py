@@ -38,7 +38,6 @@ class Packer:
     rates: MaskingRates
     seed: int
     training: bool
-    fixed_shape: bool = False  # every pass is filled up to its limit, so that a compiler sees one shape
 
     @property
     def task(self) -> Task:
@@ -59,10 +58,9 @@ class Packer:
     def passes(self, batch: Batch, limit: int, sharing: bool) -> list[Batch]:
         examples = batch["pack"].examples
         groups = split_into_passes(examples, self.task, limit, sharing and batch["pack"].sharing is not None)
-        if len(groups) == 1 and (batch["pack"].weightless or not self.fixed_shape):
+        if len(groups) == 1:
             return [batch]
-        length = limit if self.fixed_shape else 0
-        return [self.collator._collate([examples[at] for at in group], length=length) for group in groups]
+        return [self.collator._collate([examples[at] for at in group]) for group in groups]
 
 
 class PackLoader(DataLoader[Any]):

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if enabled else None
+    kind = _autocast_kind(device)
+    return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
+
+
+@cache
+def _autocast_kind(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None
 
 
 @contextmanager

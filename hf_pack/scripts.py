@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 MOST_HELD_OUT = 500
@@ -25,15 +26,53 @@ def plain_errors(program: str) -> Iterator[None]:
         warnings.formatwarning = formatter
 
 
+@dataclass
+class _Hardware:
+    """The flags that have to be known before the arguments are made."""
+
+    bf16: bool = False
+    fp16: bool = False
+    tf32: bool = False
+    use_cpu: bool = False
+
+
 def parse_flags(flags: type, arguments: type, **defaults: Any) -> Any:
-    """Both dataclasses, filled from the command line. `defaults` replace those of `arguments`."""
+    """Both dataclasses, filled from the command line. `defaults` replace those of `arguments`.
+
+    Unless told otherwise, a GPU computes in half precision, and a CPU on all its cores.
+    """
     import torch
     from transformers import HfArgumentParser
 
-    parser = HfArgumentParser((flags, arguments))
+    from hf_pack.launch import idle_cores
+
     on_cpu = not torch.accelerator.is_available()  # several processes and bf16 on a CPU both need use_cpu
-    parser.set_defaults(**{"logging_steps": 10, "use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu} | defaults)
+    defaults = {"logging_steps": 10, "use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu} | defaults
+    first = HfArgumentParser(_Hardware, add_help=False, allow_abbrev=False)
+    first.set_defaults(**{"bf16": None, "fp16": None} | defaults)  # None: not given
+    given = first.parse_args_into_dataclasses(return_remaining_strings=True)[0]
+    if given.use_cpu and (threads := idle_cores()):
+        torch.set_num_threads(threads)
+    parser = HfArgumentParser((flags, arguments))
+    parser.set_defaults(**defaults | _precision(given, given.use_cpu or on_cpu))
     return parser.parse_args_into_dataclasses()
+
+
+def _precision(given: _Hardware, on_cpu: bool) -> dict[str, bool]:
+    from hf_pack.launch import has_bf16
+
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # "no" is also what the launcher says unasked
+    if on_cpu or launched != "no" or given.tf32 or given.bf16 is not None or given.fp16 is not None:
+        return {}
+    name, why = ("bf16", "") if has_bf16() else ("fp16", ", as this GPU has no bf16")
+    if not int(os.environ.get("RANK", 0)):
+        print(f"hf_pack: no precision was given, so computing in {name}{why}. For fp32, pass --{name} false.")
+    return {name: True}
+
+
+def weights_dtype(args: Any, frozen: bool) -> str:
+    """Frozen weights are loaded in the precision that is computed in. Trained ones need fp32, or updates vanish."""
+    return {"bf16": "bfloat16", "fp16": "float16"}.get(args.mixed_precision, "float32") if frozen else "float32"
 
 
 def held_out(data: Any) -> tuple[Any, ...]:

@@ -12,21 +12,25 @@ from accelerate.utils.memory import clear_device_cache
 from peft import PeftModel
 from transformers import Trainer
 
-from hf_pack.arguments import PackingArguments, PackingOptions
+from hf_pack.arguments import PackingArguments, PackingOptions, memory_limit_bytes
 from hf_pack.evaluation.evaluator import Evaluator
 from hf_pack.evaluation.results import Prediction
 from hf_pack.loading import PackLoader
+from hf_pack.memory.device import capped, devices_of
 from hf_pack.modeling.adapters import merged_copy
 from hf_pack.modeling.forward import Request
 from hf_pack.modeling.inventory import is_sharded
 from hf_pack.modeling.prepare import prepare, runtimes_in
-from hf_pack.pack import Batch
+from hf_pack.pack import Batch, on_device
 from hf_pack.training import resume
+from hf_pack.training.finite import finite_or
 from hf_pack.training.inputs import Inputs
 from hf_pack.training.loss import function_loss, model_loss
 from hf_pack.training.refusals import refuse_arguments, refuse_setup
 from hf_pack.training.session import Session
 from hf_pack.training.setup import set_up_model
+
+_CUDA_GRAPHS = {"cudagraphs", "reduce-overhead", "max-autotune"}  # a backend and two modes of torch.compile
 
 
 class PackingTrainer(Trainer):
@@ -80,7 +84,8 @@ class PackingTrainer(Trainer):
 
         # A subclass's compute_loss may edit input_ids, and NEFTune's noise differs from one example to the next.
         shares = not self._overrides_loss and args.neftune_noise_alpha is None
-        self._inputs = Inputs(self.model, args, options, tokenizer, data_collator, shares, self._compiler is not None)
+        graphs = args.device.type == "cuda" and not _CUDA_GRAPHS.isdisjoint(self._compiler or ())
+        self._inputs = Inputs(self.model, args, options, tokenizer, data_collator, shares, graphs)
         self.data_collator = self._inputs.collator
         refuse_setup(args, self.accelerator, self.model, self._inputs.traits)
         metrics = [*(options.eval_metrics or ()), *eval_metrics]
@@ -138,10 +143,11 @@ class PackingTrainer(Trainer):
     # Training.
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """A run that was killed while saving leaves a last checkpoint that cannot be loaded."""
+        """Stays within the free memory, and passes over a last checkpoint that a killed run left unfinished."""
         if resume_from_checkpoint is True:
             resume_from_checkpoint = resume.last_complete_checkpoint(self.args.output_dir)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        with capped(devices_of(self.model, self.args.device), memory_limit_bytes(self._inputs.options)):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         """Takes compilation away from accelerate, which would compile the boundaries in."""
@@ -176,7 +182,14 @@ class PackingTrainer(Trainer):
             self.optimizer.train()
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             clear_device_cache()
-        return self._running.step(model, inputs, last=self.accelerator.sync_gradients).to(self.args.device)
+        loss = self._running.step(model, inputs, last=self.accelerator.sync_gradients).to(self.args.device)
+        if not self.args.logging_nan_inf_filter:
+            return loss
+        return finite_or(loss, self._tr_loss / (1 + self.state.global_step - self._globalstep_last_logged))
+
+    def _prepare_input(self, data: Any) -> Any:
+        """The stock copy waits for all work that is queued on the GPU."""
+        return on_device(data, self.args.device) if isinstance(data, torch.Tensor) else super()._prepare_input(data)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

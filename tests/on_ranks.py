@@ -1,5 +1,6 @@
 """Scenarios that every rank runs and checks against the one-process reference. `test_distributed.py` launches this."""
 
+import contextlib
 import copy
 import itertools
 import json
@@ -7,6 +8,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import faults
 import pytest
@@ -19,6 +21,7 @@ from reference import assert_equal
 from test_resume import assert_identical, build
 from test_trainer import Recording, tagged
 
+from hf_pack.modeling.inventory import inventory_of, is_sharded
 from hf_pack.ranks import gather
 
 FOLDER = Path(sys.argv[1]) if __name__ == "__main__" else None
@@ -135,6 +138,110 @@ def fsdp_as_transformers_loads_it():
         FOLDER / "model", distributed_config=DistributedConfig(fsdp_size=RANKS)
     )
     assert_trains_as_one_process(model, tiny.model(), tiny.examples(FIVE), logits_chunk_tokens=4)
+
+
+@contextlib.contextmanager
+def _accelerate_shards_on_a_cpu():
+    """accelerate takes its FSDP plugin on GPUs only. Beyond that one condition, everything is its own code."""
+    from accelerate.state import AcceleratorState, DistributedType, PartialState
+
+    start = AcceleratorState.__init__
+
+    def with_the_plugin(self, *args, fsdp_plugin=None, **kwargs):
+        start(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            fsdp_plugin.set_mixed_precision(self.mixed_precision)
+            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+
+    with mock.patch.object(AcceleratorState, "__init__", with_the_plugin), mock.patch.dict(os.environ):
+        yield
+
+
+def fsdp_in_bf16_as_accelerate_prepares_it():
+    def change(after, before):
+        whole = {name: getattr(own, "full_tensor", own.clone)().float() for name, own in after.items()}
+        return torch.cat([(whole[name] - own).flatten() for name, own in before.items()])
+
+    examples = tiny.examples((12, 8, 33, 20, 12, 5, 17))
+    for lora, tied, evaluates_first in [
+        (False, False, False),
+        (False, True, True),
+        (True, False, True),
+        (True, True, False),
+    ]:
+        base = tiny.model(tie_word_embeddings=tied).bfloat16().to(torch.bfloat16 if lora else torch.float32)
+        model = tiny.with_lora(base) if lora else base
+        stock = copy.deepcopy(model).float()
+        before, first = reference.weights(stock), reference.mean_loss(stock, examples).item()
+        options = {"fsdp": True, "fsdp_config": {"version": 2}, "bf16": True, "logits_chunk_tokens": 8}
+        with _accelerate_shards_on_a_cpu():
+            trainer = reference.trainer(
+                model, examples, **reference.in_order(1, gradient_accumulation_steps=2, **options)
+            )
+            if evaluates_first:  # as the examples do
+                assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(first, rel=0.01)
+            trainer.train()
+            last = trainer.evaluate(examples)["eval_loss"]
+        report = trainer._session.report
+        assert is_sharded(trainer.model) and report.packed and report.exact and report.reason is None, report
+        losses = reference.descend(stock, reference.chunks(examples, 2 * RANKS))
+        assert reference.logged(trainer) == pytest.approx(losses, rel=0.01)
+        assert last == pytest.approx(reference.mean_loss(stock, examples).item(), rel=0.01)
+        for module in inventory_of(trainer.model).shards:
+            module.reshard()
+        got, wanted = (change(reference.weights(own), before) for own in (trainer.model, stock))
+        assert (got - wanted).norm() < 0.08 * wanted.norm(), (lora, tied, (got - wanted).norm() / wanted.norm())
+
+
+def ddp_reduces_without_another_pass():
+    """Also with a communication hook, a gradient hook, and a layer that no rank uses."""
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    model, stock, examples, passes, buckets = tiny.model(), tiny.model(), tiny.examples((4, 8, 9, 7) * 2), [], []
+    for own in (model, stock):
+        own.spare = torch.nn.Linear(2, 2)
+        torch.nn.init.ones_(own.spare.weight), torch.nn.init.ones_(own.spare.bias)
+        own.model.layers[0].mlp.up_proj.weight.register_hook(lambda grad: grad * 0.5)
+
+    def counted(group, bucket):
+        buckets.append(bucket.index())
+        return allreduce_hook(group, bucket)
+
+    class Watch(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            trainer.model_wrapped.register_comm_hook(None, counted)
+            model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(None))
+
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            assert model.spare.weight.grad is None
+
+    trainer = reference.trainer(
+        model, examples, given={"callbacks": [Watch]}, **reference.in_order(1, gradient_accumulation_steps=2)
+    )
+    trainer.train()
+    reference.descend(stock, reference.chunks(examples, 4))
+    assert_equal(reference.weights(model), reference.weights(stock), 1e-4)
+    assert len(passes) == 4 and buckets == [0, 0]
+
+
+def ddp_refuses_to_wait_for_frozen_parameters():
+    class Freeze(transformers.TrainerCallback):
+        def on_train_begin(self, *args, model, **kwargs):
+            model.lm_head.requires_grad_(False)
+
+    def train(finds):
+        given = {"callbacks": [Freeze]}
+        (
+            trainer := reference.trainer(
+                tiny.model(), tiny.examples(FIVE), given=given, ddp_find_unused_parameters=finds
+            )
+        ).train()
+        return trainer.model.lm_head.weight
+
+    with pytest.raises(ValueError, match="ddp_find_unused_parameters=True"):
+        train(False)
+    assert torch.equal(train(True), tiny.model().lm_head.weight)
 
 
 def recovery_on_one_rank():

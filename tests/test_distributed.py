@@ -16,6 +16,8 @@ RUNS = {
         [
             "ddp_updates",
             "ddp_lora_with_checkpointing",
+            "ddp_reduces_without_another_pass",
+            "ddp_refuses_to_wait_for_frozen_parameters",
             "automatic_packs_make_the_one_process_updates",
             "stock_trainer_with_the_collator",
             "recovery_on_one_rank",
@@ -28,6 +30,7 @@ RUNS = {
         ],
     ),
     "fsdp": (2, ["fsdp_as_transformers_loads_it", "fsdp_updates_and_evaluation", "fsdp_with_a_users_loss"]),
+    "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it"]),
     "three": (3, ["evaluation", "predictions", "ddp_lora_with_checkpointing"]),
 }
 # The launcher's store would listen on every interface, so the ranks meet through a file instead.

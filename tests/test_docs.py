@@ -15,7 +15,7 @@ from hf_pack.arguments import PackingOptions
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    "sizes ranks modes example",
+    "sizes ranks modes example launch",
     "pack kernels",
     "row arguments",
     "planning",

@@ -182,8 +182,8 @@ def test_sizes_are_read_as_people_write_them():
     assert [parse_size(size, "") for size in ("24GiB", "1.5 gb", 512, "2KiB")] == [24 * GIB, 1_500_000_000, 512, 2048]
 
 
-def test_recovery_shrinks_a_fixed_shape_too():
-    faults.fail_above(model := tiny.model(), 60)
+def test_recovery_works_under_a_compiler_too():
+    faults.fail_above(model := tiny.model(), 35)
     options = reference.in_order(4, torch_compile=True, torch_compile_backend="eager")
     assert reference.trainer(model, EXAMPLES[:8], **options).train().metrics["train_oom_recoveries"] >= 1
     assert_equal(reference.weights(model), undisturbed(EXAMPLES[:8])[0])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from hf_pack.evaluation.results import Keep, Prediction, Result
 from hf_pack.evaluation.run import Evaluation
 from hf_pack.evaluation.store import Room
 from hf_pack.loading import PackLoader
-from hf_pack.memory.budget import CPU_PASS, Budget, cap_memory
+from hf_pack.memory.budget import CPU_PASS, Budget
+from hf_pack.memory.device import capped, devices_of
 from hf_pack.modeling.inventory import is_sharded
 from hf_pack.pack import Batch
 from hf_pack.ranks import gather
@@ -139,7 +141,6 @@ class Evaluator:
 
     def _results(self, loader: PackLoader, keep: Keep, silent: bool = False) -> Iterator[Result]:
         trainer, args = self._trainer, self._args
-        cap_memory(args.device, memory_limit_bytes(self._options))
         budget = Budget(min(self._pass_limit() or loader.batching.capacity, loader.batching.capacity), "")
 
         def on_batch() -> None:
@@ -153,6 +154,7 @@ class Evaluator:
             Reader(keep, args.label_smoothing_factor),
             budget,
             args.device,
+            within_memory=partial(capped, devices_of(trainer.model, args.device), memory_limit_bytes(self._options)),
             to_device=trainer._prepare_inputs,
             on_batch=on_batch,
             recovers=self._options.recover_from_oom,

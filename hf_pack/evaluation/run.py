@@ -1,6 +1,7 @@
 """Running the batches of an evaluation: every rank ends up with every example's result, in dataset order."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Result, rejoined
 from hf_pack.example import Task
 from hf_pack.loading import PackLoader
-from hf_pack.memory.budget import Budget, is_out_of_memory, release_memory
+from hf_pack.memory.budget import Budget
+from hf_pack.memory.device import is_out_of_memory, release_memory
 from hf_pack.modeling.forward import Request
 from hf_pack.modeling.inventory import is_sharded
 from hf_pack.modeling.prepare import runtimes_in
@@ -27,6 +29,7 @@ class Evaluation:
     reader: Reader
     budget: Budget
     device: torch.device
+    within_memory: Callable[[], AbstractContextManager[None]]
     to_device: Callable[[Batch], Batch]
     on_batch: Callable[[], None]
     recovers: bool
@@ -72,7 +75,7 @@ class Evaluation:
 
     def _forward(self, batch: Batch) -> list[Result]:
         inputs, pack = self.to_device(batch), batch["pack"]
-        with untraced(self.model, self.device):
+        with untraced(self.model, self.device), self.within_memory():
             if pack.task is Task.CUSTOM:
                 self.reader.read_custom(pack, self.model(**inputs), inputs.get("labels"))
             else:

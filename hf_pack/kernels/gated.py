@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.autograd.function import once_differentiable
 
 from hf_pack.kernels import projection
+from hf_pack.kernels.function import first_order, rows, shaped
 from hf_pack.kernels.projection import Weights
 
 
@@ -23,9 +23,7 @@ GELU_TANH = Activation(partial(F.gelu, approximate="tanh"), partial(torch.ops.at
 
 def gated(activation: Activation, gate: torch.Tensor, up: torch.Tensor, down: Weights | None) -> torch.Tensor:
     """activation(gate) * up, projected by `down` if that is given."""
-    flat = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (gate, up))
-    output = _Gated.apply(activation, *flat, *(down or ()))
-    return output.view(*gate.shape[:-1], output.shape[-1])
+    return _Gated.apply(activation, gate, up, *(down or ()))
 
 
 class _Gated(torch.autograd.Function):
@@ -35,20 +33,20 @@ class _Gated(torch.autograd.Function):
         if not down:
             ctx.save_for_backward(gate, up)
             return output
-        output, low, mask = projection.forward(output, Weights(*down))
+        output, low, mask = projection.forward(rows(output), Weights(*down))
         projection.save(ctx, Weights(*down), gate, up, low, mask)
-        return output
+        return shaped(output, gate)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Any) -> tuple[torch.Tensor | None, ...]:
         down, (gate, up, *kept) = projection.saved(ctx) if ctx.projects else (None, ctx.saved_tensors)
         activated, for_down = ctx.activation.forward(gate), list[torch.Tensor | None]()
         if down:
             wanted = (True, *ctx.needs_input_grad[-len(Weights._fields) :])
-            hidden = activated * up if projection.needs_input(wanted) else None
-            grad, *for_down = projection.backward(grad, hidden, kept[0], kept[1], down, wanted)
-            del hidden
+            hidden = rows(activated * up) if projection.needs_input(wanted) else None
+            grad, *for_down = projection.backward(rows(grad), hidden, kept[0], kept[1], down, wanted)
+            grad, hidden = grad.view_as(up), None
         grad_up = activated.mul_(grad)
         grad_activated = grad.mul_(up) if down else grad * up  # autograd's own gradient must stay as it is
         return None, ctx.activation.backward(grad_activated, gate), grad_up, *for_down

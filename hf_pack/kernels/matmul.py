@@ -31,9 +31,11 @@ def has_avx512() -> bool:
 
 
 def suits_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    if not (type(x) is torch.Tensor and x.is_cpu and x.dtype == weight.dtype == torch.float32):
+    if not x.is_cpu or x.numel() * weight.shape[0] < MIN_WORK:
         return False
-    if x.numel() * len(weight) < MIN_WORK or not (has_onednn_gain() and torch.backends.mkldnn.enabled):
+    if not (type(x) is torch.Tensor and x.dtype == weight.dtype == torch.float32):
+        return False
+    if not (has_onednn_gain() and torch.backends.mkldnn.enabled):
         return False
     return has_avx512() or (weight.is_contiguous() and weight.numel() >= WIDE * x.numel())
 
@@ -45,11 +47,16 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
         return output if scale == 1 else output.mul_(scale)
     if scale == 1:
         return F.linear(x, weight, bias)
-    return torch.addmm(x.new_empty(()), x, weight.t(), beta=0, alpha=scale)  # scaled before it is rounded
+    return _product(x, weight.t(), scale)
 
 
 def over_tokens(wide: torch.Tensor, narrow: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
     """[T, N] and [T, r] -> [N, r]. Each library has an order of the factors in which it is much the faster."""
-    if suits_onednn(narrow.t(), wide.t()):
+    if wide.is_cpu and wide.numel() * narrow.shape[1] >= MIN_WORK and suits_onednn(narrow.t(), wide.t()):
         return linear(narrow.t(), wide.t(), scale=scale).t()
-    return torch.addmm(wide.new_empty(()), wide.t(), narrow, beta=0, alpha=scale)
+    return _product(wide.t(), narrow, scale)
+
+
+def _product(left: torch.Tensor, right: torch.Tensor, scale: float) -> torch.Tensor:
+    """Scaled in the same operator, before it is rounded."""
+    return left.new_empty((left.shape[0], right.shape[1])).addmm_(left, right, beta=0, alpha=scale)

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.autograd.function import once_differentiable
+
+from hf_pack.kernels.function import cast, first_order
 
 FUSED_BY_PYTORCH = ("cuda",)
 
@@ -21,15 +22,15 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        factor = (length.square_() / x.shape[-1] + eps).rsqrt_()
+        factor = torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
         ctx.save_for_backward(x, weight, factor)
-        return (x * factor).to(x.dtype).mul_(weight)
+        return cast(x * factor, x.dtype).mul_(weight)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, factor = ctx.saved_tensors
         grad_weight = (x * factor).mul_(grad).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        grad_x = grad.float() * weight
-        along_x = (grad_x * x).mean(-1, keepdim=True) * factor.square()
-        return grad_x.addcmul_(x, along_x, value=-1).mul_(factor), grad_weight, None
+        grad_x = cast(grad, torch.float32) * weight
+        along_x = (grad_x * x).sum(-1, keepdim=True).mul_(factor).mul_(factor)
+        return grad_x.addcmul_(x, along_x, value=-1 / x.shape[-1]).mul_(factor), grad_weight, None

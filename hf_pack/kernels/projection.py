@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
 
+from hf_pack.kernels.function import cast, first_order, rows, shaped
 from hf_pack.kernels.matmul import linear, over_tokens
 from hf_pack.kernels.quantised import Quantised
 
@@ -28,8 +28,7 @@ class Weights(NamedTuple):
 
 def project(x: torch.Tensor, weights: Weights) -> torch.Tensor:
     """x W^T + bias + scale * (dropout(x) A^T) B^T"""
-    output = _Projection.apply(x.reshape(-1, x.shape[-1]), *weights)
-    return output.view(*x.shape[:-1], output.shape[-1])
+    return _Projection.apply(x, *weights)
 
 
 def forward(x: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
@@ -38,7 +37,7 @@ def forward(x: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tens
     output = weight.linear(x, bias) if isinstance(weight, Quantised) else linear(x, weight, bias)
     if a is None or b is None:
         return output, None, None
-    seen, mask = torch.native_dropout(x.to(a.dtype), dropout, True) if dropout else (x.to(a.dtype), None)
+    seen, mask = torch.native_dropout(cast(x, a.dtype), dropout, True) if dropout else (cast(x, a.dtype), None)
     low = linear(seen, a)
     if low.dtype == output.dtype:
         return output.addmm_(low, b.t(), alpha=scale), low, mask
@@ -47,8 +46,7 @@ def forward(x: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tens
 
 def needs_input(wanted: Sequence[bool]) -> bool:
     """Whether `backward` reads x. `wanted` has one entry for x and one for each field of `Weights`."""
-    _, for_weight, _, for_a, *_ = wanted
-    return for_weight or for_a
+    return wanted[1] or wanted[3]  # the weight's gradient, or a's
 
 
 def backward(
@@ -60,12 +58,12 @@ def backward(
     if for_x:
         grad_x = weight.backward(grad) if isinstance(weight, Quantised) else linear(grad, weight.t())
     if a is not None and b is not None:
-        wide = grad.to(b.dtype)
+        wide = cast(grad, b.dtype)
         grad_low = linear(wide, b.t(), scale=scale / (1 - dropout))
         if grad_x is not None:
             _add_product(grad_x, grad_low, a, mask)
         if for_a:
-            grad_a = over_tokens((x if mask is None else x * mask).to(a.dtype), grad_low).t()
+            grad_a = over_tokens(cast(x if mask is None else x * mask, a.dtype), grad_low).t()
         grad_b = over_tokens(wide, low, scale) if for_b else None
     grad_weight = linear(grad.t(), x.t()) if for_weight else None
     return grad_x, grad_weight, grad.sum(0) if for_bias else None, grad_a, grad_b, None, None
@@ -95,13 +93,14 @@ def _add_product(total: torch.Tensor, low: torch.Tensor, a: torch.Tensor, mask: 
 class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, *fields: Any) -> torch.Tensor:
-        weights = Weights(*fields)
-        output, low, mask = forward(x, weights)
-        save(ctx, weights, x if needs_input(ctx.needs_input_grad) else None, low, mask)
-        return output
+        weights, flat = Weights._make(fields), rows(x)
+        output, low, mask = forward(flat, weights)
+        save(ctx, weights, flat if needs_input(ctx.needs_input_grad) else None, low, mask)
+        return shaped(output, x)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         weights, (x, low, mask) = saved(ctx)
-        return backward(grad, x, low, mask, weights, ctx.needs_input_grad)
+        grad_x, *others = backward(rows(grad), x, low, mask, weights, ctx.needs_input_grad)
+        return None if grad_x is None else grad_x.view(*grad.shape[:-1], grad_x.shape[-1]), *others

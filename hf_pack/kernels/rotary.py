@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
+
+from hf_pack.kernels.function import first_order
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -16,10 +17,16 @@ class _Rotation(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(cos, sin)
         first, second = _halves(sin)
-        return _mixed(x, cos, first, second, -1)
+        if x.dtype.itemsize > 2:
+            return _mixed(x, cos, first, second, -1)
+        # Rounded step by step like the stock function: with large keys, one step of half precision moves attention.
+        (u, v), (new_u, new_v) = _halves(x), _halves(output := x * cos)
+        new_u.sub_(v * first)
+        new_v.add_(u * second)
+        return output
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         first, second = _halves(sin)

@@ -1,11 +1,11 @@
 """How many tokens go through one forward pass: tried on a GPU, counted on a CPU, and lowered when memory runs out."""
 
-import gc
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import inf
 from typing import Any
 
@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from hf_pack.memory.counting import count_pass, tensor_bytes
-from hf_pack.memory.search import CUDA_CONTEXT, most_tokens, usable_bytes
+from hf_pack.memory.device import devices_of, is_out_of_memory, release_memory, share_used
+from hf_pack.memory.search import most_tokens, usable_bytes
 from hf_pack.modeling.families import is_attention
 from hf_pack.modeling.patches import Patch, patched
 from hf_pack.modeling.traits import backbones, text_config, unwrap
@@ -23,7 +24,8 @@ from hf_pack.sizes import format_size
 
 CPU_PASS = 2048  # a CPU gains nothing from longer passes
 EFFICIENT_PASS = 1024  # below this, recomputing activations costs less than running more passes
-TRIAL_MARGIN = 0.95  # real packs fragment memory more than a single trial does
+# Of the room or, where that is unknown, of the tokens. Real packs fragment memory more than a single trial does.
+TRIAL_MARGIN = 0.95
 
 
 @dataclass
@@ -42,31 +44,15 @@ class Budget:
         )
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def cap_memory(device: torch.device, limit: int | None) -> None:
-    """Makes a larger card run out of memory where one of `limit` bytes would."""
-    if limit is not None and device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, limit - CUDA_CONTEXT) / total), device)
-
-
 @dataclass
 class Workload:
     model: nn.Module
     optimizer: Any
     device: torch.device
-    step: Callable[[int], None]  # forward and backward on the worst pack of that many tokens
+    # Forward and backward on that many tokens. Long examples cost most in attention's scores, and many short ones in
+    # the varlen kernel's workspace, which grows by 128 tokens for each.
+    step: Callable[[int], None]
+    crowded_step: Callable[[int], None]
     longest: int  # tokens of the longest example
     batch: int  # tokens of the largest batch
     limit: int | None
@@ -108,35 +94,48 @@ def _trainable(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _try(work: Workload, wanted: int) -> tuple[int, str]:
-    parameters = _trainable(work.model)
-    stepped = getattr(work.optimizer, "state", {})
-    to_come = optimizer_bytes(work.optimizer, [parameter for parameter in parameters if parameter not in stepped])
-    gradients = [parameter.grad for parameter in parameters]
+    long, crowded = (cache(partial(_trial, work, step)) for step in (work.step, work.crowded_step))
+    tokens = wanted
+    for share in (long, crowded):
+        found = most_tokens(share, TRIAL_MARGIN, work.longest, tokens)
+        if not found:
+            return work.longest * (long(work.longest) <= 1), "tried on the device"
+        unmeasured = found < tokens and not share(found)
+        tokens = max(work.longest, int(found * TRIAL_MARGIN)) if unmeasured else found
+    return tokens, "tried on the device"
 
-    def attempt(tokens: int) -> None:
-        ballast = torch.empty(to_come, dtype=torch.uint8, device=work.device)
+
+def _trial(work: Workload, step: Callable[[int], None], tokens: int) -> float:
+    """The share of the fullest device's room that a pass takes, with gradients and optimizer state in place."""
+    parameters, devices = _trainable(work.model), devices_of(work.model, work.device)
+    stepped, gradients = getattr(work.optimizer, "state", {}), [parameter.grad for parameter in parameters]
+
+    def state_to_come(device: torch.device) -> int:
+        return optimizer_bytes(
+            work.optimizer, [own for own in parameters if own.device == device and own not in stepped]
+        )
+
+    def attempt() -> None:
+        places = {parameter.device for parameter in parameters}
+        ballast = [torch.empty(state_to_come(device), dtype=torch.uint8, device=device) for device in places]
         for parameter in parameters:  # as in a later micro-batch
             parameter.grad = torch.zeros_like(parameter)
-        work.step(tokens)
+        step(tokens)
         del ballast
 
-    def peak(tokens: int) -> float:
-        training = [Patch(module, "training", True) for module in work.model.modules()]
-        try:
-            with random_state_kept(work.device), patched(training):
-                attempt(tokens)
-            return 0
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            return inf
-        finally:
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                parameter.grad = gradient
-            release_memory()
-
-    tokens = most_tokens(peak, 0, work.longest, wanted)
-    return tokens if tokens in (0, wanted) else max(work.longest, int(tokens * TRIAL_MARGIN)), "tried on the device"
+    try:
+        with patched(Patch(module, "training", True) for module in work.model.modules()), ExitStack() as stack:
+            for device in devices:
+                stack.enter_context(random_state_kept(device))
+            return share_used(devices, work.limit, attempt)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    finally:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        release_memory()
+    return inf
 
 
 def _count(work: Workload, wanted: int) -> tuple[int, str]:

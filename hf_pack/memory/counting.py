@@ -32,7 +32,7 @@ class LiveBytes(TorchDispatchMode):
                 self.live += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())
         if not self._sums_gradients(func, result):
-            self.peak = max(self.peak, self.live)
+            self.peak = max(self.peak, self.live + _workspace(func, args))
         return result
 
     def _sums_gradients(self, func: Any, result: Any) -> bool:
@@ -43,6 +43,19 @@ class LiveBytes(TorchDispatchMode):
     def _free(self, key: int, size: int) -> None:
         self._known.discard(key)
         self.live -= size
+
+
+def _workspace(func: Any, args: Any) -> int:
+    """What the varlen kernel's backward allocates inside, where no dispatch mode sees it."""
+    if func is not torch.ops.aten._flash_attention_backward.default or args[6] is None:
+        return 0
+    query, key, segments = args[1], args[2], len(args[6]) - 1
+    tokens, heads, size = query.shape
+    sums = (
+        (tokens + 128 * segments) * heads * (-(-size // 32) * 32 + 1) * 4
+    )  # the query's gradient and a row sum, in fp32
+    per_query_head = 2 * len(key) * heads * size * key.element_size()  # the gradients of grouped keys and values
+    return sums + per_query_head * (key.shape[1] < heads)
 
 
 def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:

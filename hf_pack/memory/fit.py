@@ -82,6 +82,7 @@ def estimate_fit(
     lora_r: int = 16,
     dtype: str = "bfloat16",
     max_length: int | None = None,
+    min_length: int | None = None,
     task: str | None = None,
     tokens: int | None = None,
     device: str = "cuda",
@@ -94,6 +95,8 @@ def estimate_fit(
         model: A hub name, a folder, a config.json or a config.
         method: "full" (fp32 weights under autocast), "lora" or "qlora" (both on all linear layers).
         max_length: The longest example. Default: 2,048, or the model's context if that is shorter.
+        min_length: The length of the shortest examples, if a pass can be full of them. Many short examples need more
+            memory in CUDA's attention kernel than few long ones. Default: all examples have `max_length`.
         task: The head, as for `hf-pack check`. Default: the one that the config names.
         tokens: Break memory down at this pass size instead of at the largest that fits.
         device: "cuda" or "cpu", whose kernels keep different tensors.
@@ -101,8 +104,8 @@ def estimate_fit(
     """
     if method not in METHODS or dtype not in ("bfloat16", "float16", "float32") or device not in ("cuda", "cpu"):
         raise ValueError(f"method is one of {METHODS}, dtype bfloat16, float16 or float32, and device cuda or cpu.")
-    if min(lora_r, max_length or 1, tokens or 1) < 1:
-        raise ValueError("lora_r, max_length and tokens must be positive.")
+    if min(lora_r, max_length or 1, 1 if min_length is None else min_length, tokens or 1) < 1:
+        raise ValueError("lora_r, max_length, min_length and tokens must be positive.")
     limit = parse_size(memory_limit, "memory_limit")
     room = usable_bytes(limit, device)
     config = (
@@ -112,22 +115,18 @@ def estimate_fit(
     )
 
     @cache
-    def build(kind: str, recompute: bool) -> _Weightless:
-        adapters = kind != "full"
+    def build(adapters: bool, recompute: bool) -> _Weightless:
         with torch.device("meta"):
             weights = getattr(torch, dtype) if adapters else torch.float32
             built = auto_class(config, task).from_config(
                 copy.deepcopy(config), dtype=weights, trust_remote_code=trust_remote_code
             )
             built = add_adapters(built, LoraConfig(r=lora_r, target_modules="all-linear"), True) if adapters else built
-        if kind == "qlora":  # a quantised layer cannot be fused into its MLP, and neither can one with a hook
-            for layer in _adapted(built):
-                layer.register_forward_pre_hook(lambda *_: None)
-        return _Weightless(built, recompute, getattr(torch, dtype), max_length, device)
+        return _Weightless(built, recompute, getattr(torch, dtype), (max_length, min_length), device)
 
     cases = [(m, c) for m in METHODS for c in (False, True)] if compare else [(method, checkpointing)]
-    rows = {(m, c): build(m, c).row(m, room, tokens) for m, c in cases}
-    chosen, length = rows[method, checkpointing], build(method, checkpointing).max_length
+    rows = {(m, c): build(m != "full", c).row(m, room, tokens) for m, c in cases}
+    chosen, length = rows[method, checkpointing], build(method != "full", checkpointing).max_length
     fitting = [row for row in (chosen, *reversed(rows.values())) if row.max_tokens_per_forward]
     flags = _flags(fitting[0], dtype, lora_r, length, memory_limit) if fitting else "none: it does not fit"
     return Fit(chosen.max_tokens_per_forward, flags, limit, limit - room, length, tuple(rows.values()))
@@ -135,18 +134,19 @@ def estimate_fit(
 
 class _Weightless:
     def __init__(
-        self, model: Any, checkpointing: bool, dtype: torch.dtype, max_length: int | None, device: str
+        self, model: Any, checkpointing: bool, dtype: torch.dtype, lengths: tuple[int | None, int | None], device: str
     ) -> None:
         self.model, self.checkpointing, self.dtype = model, checkpointing, dtype
         self.traits = prepare(model)
-        self.max_length = max_length or min(2048, self.traits.context or 2048)
+        self.max_length = lengths[0] or min(2048, self.traits.context or 2048)
+        self.lengths = {self.max_length, min(lengths[1] or self.max_length, self.max_length)}
         self.chunk = default_chunk_tokens(device, self.traits.outputs)
         (runtime,) = runtimes_in(model)
         layout = Layout.FUSED if attends_through_interface(runtime.model) else Layout.ISOLATED
         runtime.assume(Strategy(layout, varlen=device == "cuda", shortcuts=True))
         if checkpointing:
             enable_checkpointing(runtime.model)
-        self.peak = cache(self._count)
+        self.peak = cache(lambda tokens: max(self._count(tokens, length) for length in self.lengths))
 
     def row(self, method: str, room: int, tokens: int | None) -> FitRow:
         trained = tensor_bytes(parameter for parameter in self.model.parameters() if parameter.requires_grad)
@@ -181,13 +181,13 @@ class _Weightless:
             logits,
         )
 
-    def _count(self, tokens: int) -> int:
+    def _count(self, tokens: int, length: int) -> int:
         task = self.traits.task
         label = (
             np.array(0.0 if self.traits.outputs == 1 else 0) if task is Task.SEQUENCE else np.zeros(1, dtype=np.int64)
         )
-        longest = stretched(Example(np.full(1, 5), label), task, self.max_length)
-        pack = Pack(worst_pack(longest, task, tokens), task, chunk_tokens=self.chunk)
+        example = stretched(Example(np.full(1, 5), label), task, length)
+        pack = Pack(worst_pack(example, task, tokens), task, chunk_tokens=self.chunk)
         batch = row_tensors(pack, self.traits)
 
         def step() -> None:

@@ -57,12 +57,12 @@ def stretched(example: Example, task: Task, length: int) -> Example:
     )
 
 
-def worst_pack(longest: Example, task: Task, tokens: int) -> list[Example]:
-    """`tokens` tokens in copies of the longest example, with every position a target and no common prefix."""
+def worst_pack(example: Example, task: Task, tokens: int) -> list[Example]:
+    """`tokens` tokens in copies of `example`, with every position a target and no common prefix."""
     if task is Task.CAUSAL:
-        longest = replace(longest, labels=longest.input_ids)
-    whole, rest = divmod(tokens, longest.tokens(task))
-    examples = [longest] * whole
-    if length := rest // (2 if task is Task.SEQ2SEQ else max(1, len(longest.parts))):
-        examples += Overlong("truncate", length, task).pieces(longest, Losses())
+        example = replace(example, labels=example.input_ids)
+    whole, rest = divmod(tokens, example.tokens(task))
+    examples = [example] * whole
+    if length := rest // (2 if task is Task.SEQ2SEQ else max(1, len(example.parts))):
+        examples += Overlong("truncate", length, task).pieces(example, Losses())
     return examples

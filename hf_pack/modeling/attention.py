@@ -1,11 +1,13 @@
 """The function that transformers calls for attention during a pack. It costs the sum of the squared lengths."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from hf_pack.kernels.function import cast
 from hf_pack.modeling import portable, varlen
 from hf_pack.modeling.families import names_in
 from hf_pack.modeling.segments import CAUSAL, FULL, Pattern, Segments
@@ -15,12 +17,20 @@ NAME = "hf_pack"  # transformers reads "flash", "sdpa" and "flex" out of a name,
 BINDING = "_hf_pack_binding"
 
 
+@dataclass(frozen=True)
+class Attended:
+    """How the attention of one call was computed."""
+
+    kernels: set[str] = field(default_factory=set)
+    uses: set[varlen.Use] = field(default_factory=set)
+
+
 class Binding(NamedTuple):
     """What an attention module is told for the length of one pack."""
 
     segments: Segments
     use_varlen: bool
-    kernels_used: set[str]
+    attended: Attended
 
 
 def register() -> None:
@@ -44,7 +54,9 @@ def packed_attention(
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """Query is [1, heads, T, size], key and value are [1, key heads, T, size]; the output is [1, T, heads, size]."""
-    segments, use_varlen, kernels_used = vars(module)[BINDING]
+    segments, use_varlen, attended = vars(module)[BINDING]
+    if query.ndim != 4 or (query.shape[0], query.shape[2], key.shape[2]) != (1, *segments.row_lengths):
+        raise NotImplementedError(f"{type(module).__name__} attends over other positions than the row's")
     if isinstance(attention_mask, Pattern):
         band = segments.cached(attention_mask, lambda: attention_mask.band(segments.longest))
     elif attention_mask is None:
@@ -64,7 +76,12 @@ def packed_attention(
     )
     # Under autocast, rotary embeddings leave query and key in fp32 while value has the lower precision.
     dtype = autocast_dtype(query.device) or value.dtype
-    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
-    fast = use_varlen and varlen.supports(query, value, how)
-    kernels_used.add("varlen" if fast else "sdpa" if how.softcap is None and how.sinks is None else "eager")
-    return (varlen if fast else portable).attend(query, key, value, segments, how).unsqueeze(0), None
+    query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)
+    use = varlen.use_for(query, value, how) if use_varlen else None
+    attended.kernels.add("varlen" if use else "sdpa" if how.softcap is None and how.sinks is None else "eager")
+    if use:
+        attended.uses.add(use)
+    elif len(segments.queries) == 1:
+        return portable.attend_alone(query, key, value, segments, how).transpose(1, 2), None
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return (varlen if use else portable).attend(query, key, value, segments, how).unsqueeze(0), None

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_pack.example import IGNORE, Task, Traits
 from hf_pack.modeling import families
+from hf_pack.modeling.attention import Attended
 from hf_pack.modeling.inventory import Inventory, inventory_of
 from hf_pack.modeling.padding import Blocks
 from hf_pack.modeling.traits import first_output, parameters_of, text_config
@@ -109,7 +110,7 @@ class Encoded:
     own_losses: torch.Tensor | None = None  # under `own_loss`: the mean loss that stands for each example
     anchor: torch.Tensor | None = None  # logits from the model's ordinary call, which sharded heads hook into
     sharded: bool = False
-    kernels: frozenset[str] = frozenset()
+    attended: Attended = field(default_factory=Attended)
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         return states if self.head is None else self.head(states)

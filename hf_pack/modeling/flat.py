@@ -15,7 +15,7 @@ from hf_pack.modeling.patches import Patch, patched
 from hf_pack.modeling.segments import Segments
 from hf_pack.modeling.split import Split
 from hf_pack.modeling.traits import text_config
-from hf_pack.modeling.wiring import Options, Row, wiring_of
+from hf_pack.modeling.wiring import Options, Row, sides_of, wiring_of
 from hf_pack.pack import on_device
 from hf_pack.planning.stream import pack_in_order
 from hf_pack.row import padding_id
@@ -28,12 +28,12 @@ ISOLATED_MARGIN = 16  # room under the model's context for the filler that makes
 def run_flat(call: Call, strategy: Strategy) -> Encoded:
     attention.register()
     split = Split(call.inventory, call.forward) if strategy.split_head else None
-    kernels: set[str] = set()
+    attended = attention.Attended()
     states, layers, router_losses = [], [], []
     wiring = wiring_of(call.inventory, _options(call, strategy))
     decoder_segments = Segments(call.pack.output_lengths) if call.traits.task is Task.SEQ2SEQ else None
     for tensors, segments, restore in _rows(call, strategy):
-        patches = wiring.for_row(Row(segments, decoder_segments, strategy.varlen, kernels))
+        patches = wiring.for_row(Row(sides_of(segments, decoder_segments), strategy.varlen, attended))
         with patched(wiring.whole(patches)):
             inputs = _inputs(call, tensors)
             if split is None:
@@ -46,7 +46,7 @@ def run_flat(call: Call, strategy: Strategy) -> Encoded:
             layers.append([restore(layer.squeeze(0)) for layer in output["hidden_states"]])
         router_losses.append(call.router_loss(output))
 
-    encoded = Encoded(_joined(states), kernels=frozenset(kernels))
+    encoded = Encoded(_joined(states), attended=attended)
     encoded.layers = tuple(map(_joined, zip(*layers, strict=True))) if layers else None
     if router_losses[0] is not None:
         encoded.router_loss = torch.stack([loss for loss in router_losses if loss is not None]).mean()

@@ -90,7 +90,7 @@ class Runtime:
             traits = read_traits(self.model)
             self._verified[key] = traits, verify(self.model, self.stock, traits, device)
             torch.clear_autocast_cache()  # weights cast under no_grad must not be reused by a pass that learns
-            if self.announces and not self._verified[key][1].packed:
+            if self.announces and self._verified[key][1].exact and not self._verified[key][1].packed:
                 warnings.warn(f"hf_pack: {type(self.model).__name__} runs as {self._verified[key][1]}.", stacklevel=2)
         self.last = self._verified[key][1]
         return self._verified[key]
@@ -101,6 +101,8 @@ class Runtime:
         device = row["input_ids"].device
         traits, verification = self.verified(device)
         name = type(self.model).__name__
+        if not verification.finite:
+            raise ValueError(f"{name} cannot be run: {verification.reason}.")
         if not verification.exact:
             raise RuntimeError(f"{name} gives different outputs for the same example, even alone: {verification}.")
         if verification.strategy.layout is Layout.SINGLE and is_sharded(self.model):

@@ -1,33 +1,49 @@
 """What is worked out once from a model's modules, and kept for as long as they stay as they are.
 
-Walking the 2,700 modules of a 32-layer model with LoRA takes longer than a GPU needs for a small pass. Checking that
-nothing has changed since the last walk takes a fiftieth of that, because every loop of the check runs in C.
+Walking the 2,700 modules of a 32-layer model with LoRA takes longer than a GPU needs for a small pass, and even
+checking that none has changed takes a millisecond or two. So an inventory stops at the layers. Each has one of its own,
+which is checked when the layer's turn comes, while the GPU is busy with the one before.
 """
 
-from collections.abc import Callable, Hashable
-from itertools import chain, repeat
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from hf_pack.modeling.linear import role_of
 
 T = TypeVar("T")
 _SLOT = "_hf_pack_inventory"
 
 
 class Inventory:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.named = list(model.named_modules())
+    def __init__(self, model: nn.Module, name: str = "") -> None:
+        self.model, self.name = model, name
+        self.named = list({module: (own, module) for own, module in _walk(model, name, top=True)}.values())
         self.modules = [module for _, module in self.named]
-        self.parts = [module for module in self.modules[1:] if isinstance(module, PreTrainedModel)]
-        self.shards = [module for module in self.modules if isinstance(module, FSDPModule)]
-        self._attributes = list(map(vars, self.modules))
-        self._kinds = list(set(map(type, self.modules)))
+        self._parents = [model, *(module for module in self.modules[1:] if not _is_leaf(module))]
         self._state = self._read_state()
         self._cache: dict[Hashable, Any] = {}
+        self._layers: dict[nn.Module, Inventory] = {}
+
+    @cached_property
+    def parts(self) -> list[nn.Module]:
+        """The transformers models inside this one."""
+        return [module for module in self.modules[1:] if isinstance(module, PreTrainedModel)]
+
+    @cached_property
+    def shards(self) -> list[Any]:
+        return [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+
+    def of_layer(self, layer: nn.Module, name: str) -> "Inventory":
+        known = self._layers.get(layer)
+        if known is None or not known.is_current():
+            known = self._layers[layer] = Inventory(layer, name)
+        return known
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """`build` may depend on the modules, their classes and forwards, and which attributes they have."""
@@ -38,15 +54,12 @@ class Inventory:
     def is_current(self) -> bool:
         return self._read_state() == self._state
 
-    def _read_state(self) -> list[list[Any]]:
-        attributes = self._attributes
-        return [
-            list(chain.from_iterable(map(dict.values, filter(None, map(itemgetter("_modules"), attributes))))),
-            list(map(type, self.modules)),
-            list(map(len, attributes)),
-            list(map(dict.get, attributes, repeat("forward"))),
-            [kind.forward for kind in self._kinds],
-        ]
+    def _read_state(self) -> tuple[list[Any], ...]:
+        return (
+            [child for parent in self._parents for child in parent._modules.values()],
+            [(type(module), type(module).forward, len(module.__dict__)) for module in self.modules],
+            [module.__dict__.get("forward") for module in self.modules[1:]],
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model starts without one."""
@@ -66,3 +79,19 @@ def forget_inventory(model: nn.Module) -> None:
 
 def is_sharded(model: nn.Module) -> bool:
     return bool(inventory_of(model).shards)
+
+
+def is_layer(module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer)
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    """The ten modules inside a LoRA layer are looked at whenever it is called."""
+    return is_layer(module) or role_of(type(module)) == "lora"
+
+
+def _walk(module: nn.Module, name: str, top: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    yield name, module
+    if top or not _is_leaf(module):
+        for own, child in module.named_children():
+            yield from _walk(child, f"{name}.{own}" if name else own)

@@ -8,8 +8,10 @@ from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hf_pack.kernels import matmul
+from hf_pack.kernels.function import cast
 from hf_pack.kernels.projection import Weights, project
 from hf_pack.kernels.quantised import Quantised
+from hf_pack.modeling.patches import Patch, override, patched
 from hf_pack.modes import autocast_dtype
 
 # By name, so that bitsandbytes need not be imported.
@@ -19,11 +21,17 @@ _ROLES = {
     ("peft.tuners.lora.layer", "Linear"): "lora",
     ("peft.tuners.lora.bnb", "Linear4bit"): "lora",
 }
+_NO_ADAPTER: Any = (None, None, 1.0, 0.0)
 
 
 @cache
 def role_of(kind: type) -> str | None:
     return _ROLES.get((kind.__module__, kind.__name__))
+
+
+def through_onednn(layer: Any) -> list[Patch]:
+    gains = type(layer) is nn.Linear and layer.weight.is_cpu and matmul.has_onednn_gain() and not is_replaced(layer)
+    return [override(layer, plain_forward, layer)] if gains else []
 
 
 def plain_forward(forward: Any, layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
@@ -35,34 +43,36 @@ def plain_forward(forward: Any, layer: nn.Linear, input: torch.Tensor) -> torch.
 def lora_forward(forward: Any, layer: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     weights = None if args or kwargs else weights_of(layer, x)
     if weights is None:
-        return forward(x, *args, **kwargs)
-    return as_returned(project(x.to(autocast_dtype(x.device) or x.dtype), weights), weights, x)
+        with patched(through_onednn(layer.base_layer)):
+            return forward(x, *args, **kwargs)
+    return as_returned(project(cast(x, autocast_dtype(x.device) or x.dtype), weights), weights, x)
 
 
 def as_returned(output: torch.Tensor, weights: Weights, x: torch.Tensor) -> torch.Tensor:
     """A 4-bit layer answers in its input's precision, also under autocast."""
-    return output.to(x.dtype) if isinstance(weights.weight, Quantised) else output
+    return cast(output, x.dtype) if isinstance(weights.weight, Quantised) else output
 
 
 def weights_of(layer: Any, x: torch.Tensor) -> Weights | None:
-    """Of a linear layer, plain or 4-bit, with or without plain LoRA, in the precisions that it would use for x."""
-    base, adapter = layer, (None, None, 1.0, 0.0)
+    """Of a linear layer, plain or 4-bit, with or without plain LoRA, in the precisions that it would use for x.
+
+    It reads a module's tables directly: `getattr` on a module would cost more than the rest of this.
+    """
+    base, adapter = layer, _NO_ADAPTER
     if role_of(type(layer)) == "lora":
         base, adapter = layer._modules["base_layer"], _adapter(layer)
         if adapter is None or is_watched(base):
             return None
-    dtype, role = autocast_dtype(x.device), role_of(type(base))
-    if role not in ("plain", "4-bit"):
+    dtype, role, own = autocast_dtype(x.device), role_of(type(base)), base._parameters
+    weight = own.get("weight") if role == "plain" else _quantised(base, dtype) if role == "4-bit" else None
+    if weight is None or "bias" not in own or (role == "plain" and dtype is None and weight.dtype is not x.dtype):
         return None
-    tensors = [base.weight, base.bias, *adapter[:2]]
-    if any(type(own) is not nn.Parameter and is_traceable_wrapper_subclass(own) for own in tensors if own is not None):
-        return None  # distributed, or quantised by another library
-    if role == "4-bit":
-        tensors[0] = _quantised(base, dtype)
-    if tensors[0] is None or (role == "plain" and dtype is None and tensors[0].dtype != x.dtype):
-        return None
-    if dtype is not None:
-        tensors = [own.to(dtype) if isinstance(own, torch.Tensor) else own for own in tensors]
+    tensors = [weight, own["bias"], *adapter[:2]]
+    for at, tensor in enumerate(tensors):
+        if isinstance(tensor, torch.Tensor):
+            if type(tensor) is not nn.Parameter and is_traceable_wrapper_subclass(tensor):
+                return None  # distributed, or quantised by another library
+            tensors[at] = tensor if dtype is None else cast(tensor, dtype)
     return Weights._make([*tensors, *adapter[2:]])
 
 
@@ -70,13 +80,17 @@ def _adapter(layer: Any) -> Any:
     """A, B, the scale and the dropout of the one active adapter, if it is plain LoRA with nothing attached."""
     if layer.disable_adapters or layer.merged or layer.lora_variant or len(names := layer.active_adapters) != 1:
         return None
-    a, b, dropout = (layer._modules[part]._modules.get(names[0]) for part in ("lora_A", "lora_B", "lora_dropout"))
+    name, parts = names[0], layer._modules
+    a, b = parts["lora_A"]._modules.get(name), parts["lora_B"]._modules.get(name)
+    dropout = parts["lora_dropout"]._modules.get(name)
     if not (type(a) is type(b) is nn.Linear and type(dropout) in (nn.Identity, nn.Dropout)):
         return None
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-    if rate >= 1 or b.bias is not None or is_watched(a) or is_watched(b) or is_watched(dropout):
+    if rate >= 1 or is_watched(a) or is_watched(b) or is_watched(dropout):
         return None
-    return a.weight, b.weight, layer.scaling[names[0]], rate
+    first, second = a._parameters.get("weight"), b._parameters.get("weight")
+    plain = first is not None and second is not None and b._parameters.get("bias", True) is None
+    return (first, second, layer.scaling[name], rate) if plain else None
 
 
 def _quantised(base: Any, autocast: torch.dtype | None) -> Quantised | None:
@@ -91,10 +105,15 @@ def _quantised(base: Any, autocast: torch.dtype | None) -> Quantised | None:
 
 def is_replaced(module: nn.Module) -> bool:
     """By offloading, say, or by a kernel library. Other layers than the linear ones are told by their code."""
-    kind, own = type(module), vars(module).get("forward")
+    kind, own = type(module), module.__dict__.get("forward")
     if own is not None and getattr(own, "func", None) not in (plain_forward, lora_forward):
         return True
-    return (role_of(kind) is not None or kind is nn.Dropout) and not is_written_in(kind.forward, kind.__module__)
+    return _is_patched(kind, kind.forward)
+
+
+@cache
+def _is_patched(kind: type, forward: Any) -> bool:
+    return (role_of(kind) is not None or kind is nn.Dropout) and not is_written_in(forward, kind.__module__)
 
 
 def is_watched(module: nn.Module) -> bool:

@@ -3,6 +3,7 @@
 Examples of close length share one call, padded to the longest of them. Tensors are [tokens, heads, head size].
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from hf_pack.pack import on_device, starts_of
 
 # Query-key pairs of padding that cost about as much as one more call.
 CALL_COST = {"cpu": 2048, "other": 32768}
+NATIVE_GQA = ("cpu",)  # CUDA's kernels for fp32, for masks and for a T4 want as many key heads as query heads
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,9 @@ def attend(
         return [part.unflatten(0, (-1, width)).transpose(1, 2) for part, width in zip(parts, widths, strict=True)]
 
     query_widths, key_widths = [int(g.queries.max()) for g in groups], [int(g.keys.max()) for g in groups]
-    masks = segments.cached(
-        ("masks", how.band or how.pattern, query.dtype, query.device, _is_plain(how)),
-        lambda: [_mask(group, how, query.dtype, query.device) for group in groups],
-    )
+    attend_group, masks = _prepared(query, key, groups, segments, how)
     outputs = [
-        _attend_group(q, k, v, mask, how).transpose(1, 2).flatten(0, 1)
+        attend_group(q, k, v, mask, how).transpose(1, 2).flatten(0, 1)
         for q, k, v, mask in zip(
             cut(query, grouping.query_index, query_widths),
             cut(key, grouping.key_index, key_widths),
@@ -71,6 +70,25 @@ def attend(
     ]
     output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return output if grouping.restore is None else output.index_select(0, grouping.restore)
+
+
+def attend_alone(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, how: Scoring) -> torch.Tensor:
+    """A row of one example is a group as it stands: [1, heads, positions, head size] in and out."""
+    attend_group, (mask,) = _prepared(q, k, [_Group(segments.queries, segments.keys)], segments, how)
+    return attend_group(q, k, v, mask, how)
+
+
+def _prepared(
+    query: torch.Tensor, key: torch.Tensor, groups: list[_Group], segments: Segments, how: Scoring
+) -> tuple[Callable[..., torch.Tensor], list[torch.Tensor | None]]:
+    """The function that attends within a group, and each group's mask."""
+    folds = query.shape[1] != key.shape[1] and _is_plain(how) and query.device.type not in NATIVE_GQA
+    copies = key.shape[1] if folds else 1
+    masks = segments.cached(
+        ("masks", how.band or how.pattern, query.dtype, query.device, _is_plain(how), copies),
+        lambda: [_mask(group, how, query.dtype, query.device, copies) for group in groups],
+    )
+    return _attend_by_key_head if folds else _attend_group, masks
 
 
 def _group(segments: Segments, device: torch.device) -> _Grouping:
@@ -111,8 +129,8 @@ def _is_plain(how: Scoring) -> bool:
     return how.softcap is None and how.sinks is None and how.bias is None
 
 
-def _mask(group: _Group, how: Scoring, dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
-    """Additive, [members, 1, queries or 1, keys]. None where SDPA's own `is_causal`, or no mask, is exact."""
+def _mask(group: _Group, how: Scoring, dtype: torch.dtype, device: torch.device, copies: int) -> torch.Tensor | None:
+    """Additive, [members x copies, 1, queries or 1, keys]. None where `is_causal`, or no mask, is exact."""
     if how.band == CAUSAL and _is_plain(how) and np.array_equal(group.queries, group.keys):
         return None  # padding follows the example, where no real query looks
     if how.band == FULL and group.keys.min() == group.keys.max():
@@ -130,7 +148,18 @@ def _mask(group: _Group, how: Scoring, dtype: torch.dtype, device: torch.device)
         else:
             left, right = (segment if segment >= 0 else int(group.keys.max()) for segment in how.band)
             allowed = allowed & (key_at >= query_at - left) & (key_at <= query_at + right)
+    if copies > 1 and len(allowed) > 1:
+        allowed = allowed[:, None].expand(-1, copies, -1, -1, -1).flatten(0, 1)
     return torch.zeros(allowed.shape, dtype=dtype, device=device).masked_fill_(~allowed, float("-inf"))
+
+
+def _attend_by_key_head(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, how: Scoring
+) -> torch.Tensor:
+    """Each key head is a member of its own, whose query heads all see one tensor. So no key is repeated in memory."""
+    queries = q.unflatten(1, (k.shape[1], -1)).flatten(0, 1)
+    k, v = (tensor.flatten(0, 1)[:, None].expand(-1, queries.shape[1], -1, -1) for tensor in (k, v))
+    return _attend_group(queries, k, v, mask, how).unflatten(0, (len(q), -1)).flatten(1, 2)
 
 
 def _attend_group(
@@ -141,15 +170,15 @@ def _attend_group(
     if how.bias is not None:
         bias = how.bias[:, :, : q.shape[2], : k.shape[2]].to(q.dtype)
         mask = bias if mask is None else bias + mask
-    fused = how.softcap is None and how.sinks is None
-    grouped = q.shape[1] != k.shape[1]
-    if grouped and not (fused and q.device.type == "cpu"):  # CUDA's kernels for fp32 and for masks lack GQA
-        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-        grouped = False
-    if fused:
+    if how.softcap is None and how.sinks is None:
+        grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(q, k, v, mask, how.dropout, causal, scale=how.scale, enable_gqa=grouped)
 
-    scores = q @ k.transpose(2, 3) * (q.shape[-1] ** -0.5 if how.scale is None else how.scale)
+    def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        """The query heads of one key head go through it as one tall matrix."""
+        return (left.reshape(*right.shape[:2], -1, left.shape[-1]) @ right).view(*left.shape[:3], -1)
+
+    scores = product(q, k.transpose(2, 3)) * (q.shape[-1] ** -0.5 if how.scale is None else how.scale)
     if how.softcap is not None:
         scores = torch.tanh(scores / how.softcap) * how.softcap
     if mask is not None:
@@ -157,4 +186,4 @@ def _attend_group(
     if how.sinks is not None:  # one more logit per head, which takes weight and gives nothing
         scores = torch.cat([scores, how.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1).to(scores.dtype)], dim=-1)
     weights = scores.softmax(dim=-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype)
-    return F.dropout(weights, how.dropout) @ v
+    return product(F.dropout(weights, how.dropout), v)

@@ -76,7 +76,8 @@ def _refuse_stray_pack(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     if "pack" in kwargs or isinstance(args[0] if args else kwargs.get("input_ids"), PackedIds):
         raise RuntimeError(
             f"A pack reached {type(module).__name__} directly, where its examples would mix. Call the whole model or "
-            "encode_pack; and if a library replaces model.forward (Liger does), create the collator afterwards."
+            "encode_pack; and if a library replaces model.forward, create the collator afterwards. With "
+            "use_liger_kernel, set liger_kernel_config={'fused_linear_cross_entropy': False}."
         )
 
 

@@ -25,7 +25,9 @@ class Segments:
         self.queries = np.array(queries, dtype=np.int64)
         self.keys = self.queries if keys is None else np.array(keys, dtype=np.int64)
         self.key_source = key_source
-        self.longest = int(self.keys.max())
+        self.longest, self.most_queries = int(self.keys.max()), int(self.queries.max())
+        rows = int(self.queries.sum())
+        self.row_lengths = rows, int(self.keys.sum()) if key_source is None else rows  # of the queries and the keys
         self._cache: dict[Hashable, Any] = {}
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:

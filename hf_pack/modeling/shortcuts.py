@@ -15,7 +15,7 @@ from torch import nn
 from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
-from hf_pack.kernels import matmul
+from hf_pack.kernels.function import cast
 from hf_pack.kernels.gated import GELU_TANH, SILU, gated
 from hf_pack.kernels.norm import rms_norm
 from hf_pack.kernels.projection import Weights, project
@@ -27,8 +27,8 @@ from hf_pack.modeling.linear import (
     is_watched,
     is_written_in,
     lora_forward,
-    plain_forward,
     role_of,
+    through_onednn,
     weights_of,
 )
 from hf_pack.modeling.patches import Patch, override
@@ -45,7 +45,7 @@ def shortcuts(module: nn.Module) -> list[Patch]:
     if role_of(kind) == "lora":
         return [override(module, lora_forward, module)]
     if kind is nn.Linear:
-        return [override(module, plain_forward, module)] if module.weight.is_cpu and matmul.has_onednn_gain() else []
+        return through_onednn(module)
     if _same_code(kind.forward, llama.LlamaMLP.forward):
         return [override(module, _mlp_forward, module)]
     if _same_code(kind.forward, llama.LlamaRMSNorm.forward):
@@ -108,7 +108,8 @@ def _home_of_rotary(forward: Any) -> Any:
 def _rotary(stock: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any, unsqueeze_dim: int = 1) -> Any:
     if cos.requires_grad or sin.requires_grad or sin.shape[-1] != q.shape[-1] or q.shape[-1] % 2:
         return stock(q, k, cos, sin, unsqueeze_dim)
-    return tuple(rotate(x, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)) for x in (q, k))
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return rotate(q, cos, sin), rotate(k, cos, sin)
 
 
 def _mlp_forward(forward: Callable[..., Any], mlp: Any, x: torch.Tensor) -> torch.Tensor:
@@ -118,8 +119,8 @@ def _mlp_forward(forward: Callable[..., Any], mlp: Any, x: torch.Tensor) -> torc
     # Not a plain layer: checkpointing stops short of its matmul, which it could not inside a fused step.
     gates, ups, down = (_lora_weights(layer, x) for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
     if gates and ups and down:
-        cast = x.to(autocast_dtype(x.device) or x.dtype)
-        return as_returned(gated(activation, project(cast, gates), project(cast, ups), down), down, x)
+        seen = cast(x, autocast_dtype(x.device) or x.dtype)
+        return as_returned(gated(activation, project(seen, gates), project(seen, ups), down), down, x)
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     if gate.dtype != up.dtype:
         return mlp.down_proj(mlp.act_fn(gate) * up)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from hf_pack.example import Task, Traits
+from hf_pack.modeling.bounds import CheckedIndices
 from hf_pack.modeling.families import position_pad_id, staying_trainable
 from hf_pack.modeling.patches import Patch, patched
 from hf_pack.modes import random_state_kept
@@ -154,7 +155,7 @@ def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int]
     if "attention_mask" in parameters_of(model.forward):
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     try:
-        with untraced(model, device):
+        with untraced(model, device), CheckedIndices():
             logits = first_output(model(**inputs)).float()
             if logits.ndim < 3:
                 return Task.SEQUENCE, logits[0].numel()

@@ -1,29 +1,58 @@
-"""Attention over a whole row in one call of PyTorch's variable-length kernel. Tensors are [tokens, heads, size]."""
+"""Attention over a whole row in one call of PyTorch's variable-length kernel. Tensors are [tokens, heads, size].
 
-import inspect
-from functools import cache
+The operator is called directly. `varlen_attn`, its public wrapper, has no dropout, wants repeated keys in torch 2.11,
+and in 2.14 hands long examples to cuDNN, where a check on short ones would not follow.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.attention.varlen import varlen_attn
 
 from hf_pack.modeling.portable import Scoring
-from hf_pack.modeling.segments import CAUSAL, Segments
+from hf_pack.modeling.segments import CAUSAL, Band, Segments
 from hf_pack.pack import on_device
 
-NATIVE_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # absent in torch 2.11
+KERNEL = torch.ops.aten._flash_attention_forward.default
+COUNTED_CARD = (8, 6)  # the capability that is assumed while memory is counted without a GPU
 
 
-@cache
+class Use(NamedTuple):
+    """What decides which of the kernel's compiled variants runs."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    key_heads: int
+    size: int
+    band: Band
+    dropout: float
+
+
 def runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cuda" and _capability(device) >= (8, 0)
 
 
-def supports(query: torch.Tensor, value: torch.Tensor, how: Scoring) -> bool:
-    size = query.shape[-1]
-    plain = how.band is not None and how.softcap is None and how.sinks is None and how.bias is None
-    half = query.dtype in (torch.float16, torch.bfloat16)
-    return plain and half and size == value.shape[-1] and size % 8 == 0 and size <= 256
+def use_for(query: torch.Tensor, value: torch.Tensor, how: Scoring) -> Use | None:
+    """For [1, heads, T, size]. None if the kernel cannot do this, forward and backward.
+
+    Whether gradients are on must not matter: reentrant checkpointing has them off the first time.
+    """
+    if how.band is None or how.softcap is not None or how.sinks is not None or how.bias is not None:
+        return None
+    if query.dtype not in (torch.float16, torch.bfloat16) or query.shape[-1] != value.shape[-1]:
+        return None
+    if not has_backward(_capability(query.device), query.shape[-1], how.dropout):
+        return None
+    return Use(query.device, query.dtype, query.shape[1], value.shape[1], query.shape[-1], how.band, how.dropout)
+
+
+def has_backward(capability: tuple[int, int], size: int, dropout: float) -> bool:
+    """Where large heads exceed a card's shared memory, the operator launches nothing and raises nothing."""
+    if capability < (8, 0) or size % 8 or size > 256:
+        return False
+    roomy = capability in ((8, 0), (9, 0), (10, 0), (10, 3))  # data-centre chips
+    return roomy or size <= 192 or (size == 256 and not dropout)
 
 
 def attend(
@@ -39,31 +68,21 @@ def attend(
     if (key_source := segments.key_source) is not None:
         source = segments.cached(("source", device), lambda: on_device(key_source, device))
         key, value = key.index_select(0, source), value.index_select(0, source)
-    repeats = query.shape[1] // key.shape[1]
-    if repeats > 1 and (how.dropout or not NATIVE_GQA):
-        key, value, repeats = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1), 1
     tensors = [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, value)]
-    arguments = (*tensors, query_bounds, key_bounds, int(segments.queries.max()), segments.longest)
-    left, right = how.band
-    if how.dropout:  # `varlen_attn` fixes dropout at 0; the operator beneath it does not
-        return torch.ops.aten._flash_attention_forward(
-            *arguments,
-            how.dropout,
-            how.band == CAUSAL,
-            False,
-            scale=how.scale,
-            window_size_left=left,
-            window_size_right=right,
-        )[0]
-    options = {"enable_gqa": True} if repeats > 1 else {}
-    return varlen_attn(*arguments, scale=how.scale, window_size=(left, right), **options)  # type: ignore[return-value,arg-type]
+    return KERNEL(
+        *tensors,
+        query_bounds,
+        key_bounds,
+        segments.most_queries,
+        segments.longest,
+        how.dropout,
+        how.band == CAUSAL,
+        False,
+        scale=how.scale,
+        window_size_left=how.band[0],
+        window_size_right=how.band[1],
+    )[0]
 
 
-def check_backward(device: torch.device) -> None:
-    """Raises if the kernel cannot train here. The model is verified without dropout or gradients; this covers both."""
-    with torch.enable_grad():
-        for dropout in (0.0, 0.1):
-            query = torch.ones(5, 2, 16, dtype=torch.float16, device=device, requires_grad=True)
-            output = attend(query, query, query, Segments([2, 3]), Scoring(None, CAUSAL, dropout=dropout))
-            if not torch.autograd.grad(output.sum(), query)[0].isfinite().all():
-                raise RuntimeError("the variable-length kernel gave gradients that are not finite")
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else COUNTED_CARD

@@ -1,6 +1,7 @@
 """Everything that is changed on a model while it runs one row.
 
 Which modules are changed, and how, is worked out once per model and way of running. A row adds only its boundaries.
+A layer is wired when it is called, so that the first operator need not wait for the last layer's wiring.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_pack.modeling import attention, families, shortcuts
-from hf_pack.modeling.inventory import Inventory
+from hf_pack.modeling.inventory import Inventory, is_layer
 from hf_pack.modeling.isolate import per_example
+from hf_pack.modeling.linear import role_of
 from hf_pack.modeling.patches import Patch, override, patched
 from hf_pack.modeling.segments import Segments
 
@@ -29,10 +30,9 @@ class Options(NamedTuple):
 
 
 class Row(NamedTuple):
-    segments: Segments
-    decoder_segments: Segments | None  # given for an encoder-decoder, whose `segments` are the encoder's
+    sides: dict[str, Segments]  # see `sides_of`
     use_varlen: bool
-    kernels_used: set[str]
+    attended: attention.Attended
 
 
 class _Place(NamedTuple):
@@ -40,46 +40,53 @@ class _Place(NamedTuple):
 
     name: str
     module: nn.Module
-    side: str  # "input", or in an encoder-decoder also "decoder" and "cross"
+    side: str
 
 
 class Wiring:
+    """Of a model down to its layers, or of what is inside one layer."""
+
     def __init__(self, inventory: Inventory, options: Options) -> None:
-        self._options = options
+        self._inventory, self._options = inventory, options
         self._configured = [module for module in inventory.modules if "config" in vars(module)]
+        self._checkpoints = [
+            (module, name) for module in inventory.modules for name in _CHECKPOINT_FUNCTIONS if name in vars(module)
+        ]
         self._fixed: list[Patch] = []
+        self._layers: list[_Place] = []
         self._per_example: list[_Place] = []
         self._attending: list[_Place] = []
         self._quirky: list[_Place] = []
         self._rotating: list[nn.Module] = []
+        self._scopes: dict[Any, tuple[list[Patch], set[nn.Module]]] = {}
+        if inventory.name and options.compiler is not None:
+            self._fixed += _compiled_parts(inventory.model, options.compiler)
         within = None  # the module, if any, that already runs example by example
-        for name, module in inventory.named:
+        for name, module in inventory.named[bool(inventory.name) :]:  # a layer itself is in the model's wiring
             if within is not None and name.startswith(within):
-                self._fixed += families.staying_trainable(module)
-            elif name and self._runs_per_example(type(module)):
+                continue
+            if name and self._runs_per_example(type(module)):
                 within = name + "."
                 self._per_example.append(_place(name, module))
             else:
                 self._sort(name, module)
-        self._checkpoints = [
-            (module, name) for module in inventory.modules for name in _CHECKPOINT_FUNCTIONS if name in vars(module)
-        ]
-        self._scopes: dict[Any, tuple[list[Patch], set[nn.Module]]] = {}
+            whole = within == name + "." or role_of(type(module)) == "lora"
+            for own in module.modules() if whole else [module]:
+                self._fixed += families.staying_trainable(own)
 
     def for_row(self, row: Row) -> list[Patch]:
         """The patches that depend on the row, or on values that may have changed since the last one."""
-        isolated, sides = self._options.isolated, dict.fromkeys(("input", "decoder", "cross"), row.segments)
-        if row.decoder_segments is not None:
-            sides.update(decoder=row.decoder_segments, cross=Segments(row.decoder_segments.queries, row.segments.keys))
+        isolated = self._options.isolated
         patches = [] if isolated else use_attention(self._configured, attention.NAME)
+        patches += [override(layer, self._run_layer, layer, name, row) for name, layer, _ in self._layers]
         for _, module, side in self._per_example:
-            patches.append(override(module, per_example, sides[side].queries.tolist(), isolated))
-            row.kernels_used.update(["per-example mixers"] * families.is_mixer(type(module)))
+            patches.append(override(module, per_example, row.sides[side].queries.tolist(), isolated))
+            row.attended.kernels.update(["per-example mixers"] * families.is_mixer(type(module)))
         for _, module, side in self._attending:
-            binding = attention.Binding(sides[side], row.use_varlen, row.kernels_used)
+            binding = attention.Binding(row.sides[side], row.use_varlen, row.attended)
             patches.append(Patch(module, attention.BINDING, binding))
         for name, module, side in self._quirky:
-            patches += families.quirks(name, module, sides[side])
+            patches += families.quirks(name, module, row.sides[side])
         return patches + shortcuts.rotations(self._rotating)
 
     def whole(self, for_row: list[Patch]) -> list[Patch]:
@@ -99,6 +106,13 @@ class Wiring:
         return fixed + [
             patch for patch in for_row if not isinstance(patch.target, nn.Module) or patch.target not in inside
         ]
+
+    def _run_layer(
+        self, forward: Callable[..., Any], layer: nn.Module, name: str, row: Row, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        wiring = wiring_of(self._inventory.of_layer(layer, name), self._options)
+        with patched(wiring.whole(wiring.for_row(row))):
+            return forward(*args, **kwargs)
 
     def _checkpoint(
         self,
@@ -128,9 +142,8 @@ class Wiring:
             self._attending.append(_place(name, module))
         if families.has_quirks(module):
             self._quirky.append(_place(name, module))
-        self._fixed += families.staying_trainable(module)
-        if self._options.compiler is not None:
-            self._fixed += _compiled_parts(module, self._options.compiler)
+        if name and is_layer(module):
+            self._layers.append(_place(name, module))
         if self._options.shortcuts:
             self._fixed += shortcuts.shortcuts(module)
             self._rotating += [module] * shortcuts.rotates(module)
@@ -141,6 +154,13 @@ class Wiring:
             or (self._options.isolated and families.is_attention(kind))
             or (self._options.restart_tables and families.is_position_table(kind))
         )
+
+
+def sides_of(segments: Segments, decoder: Segments | None) -> dict[str, Segments]:
+    """The boundaries for a module that reads the input, for one of a decoder, and for attention between the two."""
+    if decoder is None:
+        return dict.fromkeys(("input", "decoder", "cross"), segments)
+    return {"input": segments, "decoder": decoder, "cross": Segments(decoder.queries, segments.keys)}
 
 
 def wiring_of(inventory: Inventory, options: Options) -> Wiring:
@@ -164,8 +184,6 @@ def _place(name: str, module: nn.Module) -> _Place:
 
 def _compiled_parts(layer: nn.Module, compiler: tuple[str, str | None]) -> list[Patch]:
     """Compiles a layer's parts rather than the model: one compilation serves all layers, inside any checkpoint."""
-    if not isinstance(layer, GradientCheckpointingLayer):
-        return []
     parts = [own for child in layer.children() for own in (child if isinstance(child, nn.ModuleList) else [child])]
     return [
         Patch(part, "forward", partial(_compiled(type(part).forward, *compiler), part))

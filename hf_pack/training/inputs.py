@@ -25,6 +25,7 @@ _ONLY_PAD = (
     transformers.DataCollatorWithPadding,
     transformers.DefaultDataCollator,
 )
+GRAPH_MULTIPLE = 64  # a CUDA graph is recorded for each length
 NO_TARGET = (
     "No example has a target, so nothing can be learned. Check that labels are present and not all -100, that "
     "completion_mask or assistant_masks are not all 0, and that examples have at least two tokens."
@@ -33,7 +34,7 @@ NO_TARGET = (
 
 class Inputs:
     def __init__(
-        self, model: Any, args: Any, options: PackingOptions, tokenizer: Any, given: Any, shares: bool, compiles: bool
+        self, model: Any, args: Any, options: PackingOptions, tokenizer: Any, given: Any, shares: bool, graphs: bool
     ) -> None:
         """`given` is the user's `data_collator`. One that does more than pad is applied to each example alone."""
         self.args, self.options = args, options
@@ -62,8 +63,9 @@ class Inputs:
                 logits_chunk_tokens=options.logits_chunk_tokens,
             )
         self.traits = self.collator._traits
-        self._fixed_shape = compiles and not self.collator.pad_to_multiple_of and self.traits.task is not Task.SEQ2SEQ
-        self.collator.share_prefixes = options.share_prefixes and shares and not self._fixed_shape
+        if graphs and not self.collator.pad_to_multiple_of and self.traits.task is not Task.SEQ2SEQ:
+            self.collator.pad_to_multiple_of = GRAPH_MULTIPLE
+        self.collator.share_prefixes = options.share_prefixes and shares
         self._evaluation_rates: MaskingRates = replace(self.collator._rates, selected=options.eval_mlm_probability)
         self._preparation = Preparation(
             self.traits,
@@ -125,9 +127,9 @@ class Inputs:
             rank=args.process_index,
             ranks=args.world_size,
             hidden_size=self.traits.hidden_size,
-            balance=not (self._fixed_shape or self.collator.pad_to_multiple_of),  # fixed shapes cost the same anyway
+            balance=not self.collator.pad_to_multiple_of,  # fixed shapes cost the same anyway
         )
-        packer = Packer(self.collator, self.collator._rates, self.seed, training=True, fixed_shape=self._fixed_shape)
+        packer = Packer(self.collator, self.collator._rates, self.seed, training=True)
         return make_loader(source, packer, how, args, self.options.stream_buffer_size)
 
     def evaluation_loader(self, source: Corpus | Stream, most_tokens: int | None = None) -> PackLoader:

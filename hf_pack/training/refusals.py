@@ -14,7 +14,6 @@ def refuse_arguments(args: Any) -> None:
     optimizer = str(getattr(args.optim, "value", args.optim))
     sharded_by_position = [kind for kind in ("tp", "cp", "sp") if getattr(parallel, f"{kind}_size", 1) > 1]
     refusals = [
-        (args.n_gpu > 1, f"Several GPUs in one process mean DataParallel. {DATA_PARALLEL}"),
         (
             args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true",
             "deepspeed is not supported: it counts passes as accumulation steps. Use DDP or FSDP2.",
@@ -63,6 +62,8 @@ def refuse_arguments(args: Any) -> None:
 
 def refuse_setup(args: Any, accelerator: Any, model: Any, traits: Traits) -> None:
     """What only shows once the accelerator and the model exist."""
+    if args.n_gpu > 1:  # the Trainer has set it to 1 if a device_map spreads the model over the GPUs
+        raise ValueError(f"Several GPUs in one process mean DataParallel. {DATA_PARALLEL}")
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
     if args.fsdp and plugin is None:
         raise ValueError(
@@ -80,7 +81,7 @@ def refuse_setup(args: Any, accelerator: Any, model: Any, traits: Traits) -> Non
     scores = traits.outputs == 1 or traits.problem_type in ("regression", "multi_label_classification")
     if args.label_smoothing_factor and (scores or traits.task is Task.CUSTOM):
         raise ValueError("label_smoothing_factor needs one class per target, which this model lacks. Set it to 0.")
-    if args.fp16 and any(p.requires_grad and p.dtype == torch.float16 for p in model.parameters()):
+    if args.mixed_precision == "fp16" and any(p.requires_grad and p.dtype == torch.float16 for p in model.parameters()):
         raise ValueError(
             "fp16=True needs the trained weights in float32. Load the model in float32, or train adapters."
         )

@@ -83,13 +83,14 @@ class Session:
         return window
 
     def step(self, model: Any, batch: Batch, last: bool) -> torch.Tensor:
-        self._replan_if_needed()
+        if not self.updates.under_way:
+            self._replan_if_needed(model)
         loss = self.updates.run(model, batch, last)
         if last and loss.device.type != "cpu":  # the device is still working through the backward pass
             self.lookahead.fill(self._trainer.args.gradient_accumulation_steps)
         return loss
 
-    def _replan_if_needed(self) -> None:
+    def _replan_if_needed(self, model: Any) -> None:
         """An encoder that unfreezes needs far more memory from then on."""
         if self._trainable() == self._planned_for:
             return
@@ -98,6 +99,9 @@ class Session:
             raise ValueError(
                 f"Parameters were unfrozen that DDP does not know, so the ranks would drift apart. {ADVICE}"
             )
+        shrunk = any(then and not now for now, then in zip(self._trainable(), self._reduced, strict=False))
+        if shrunk and not getattr(model, "find_unused_parameters", True):
+            raise ValueError("Parameters were frozen that DDP waits for. Set ddp_find_unused_parameters=True.")
         optimised = {parameter for group in self._trainer.optimizer.param_groups for parameter in group["params"]}
         if not self.updates.sharded and any(
             p.requires_grad and p not in optimised for p in self._trainer.model.parameters()

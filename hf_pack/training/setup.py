@@ -31,7 +31,7 @@ def set_up_model(model: Any, args: Any, options: PackingOptions, tokenizer: Any,
         for backbone in backbones(unwrap(model)):
             backbone.get_input_embeddings().requires_grad_(False)
     if peft_config is not None:
-        model = add_adapters(model, peft_config, args.bf16 or args.fp16, new_tokens)
+        model = add_adapters(model, peft_config, args.mixed_precision != "no", new_tokens)
     prepare(model)
     return model
 

@@ -1,15 +1,17 @@
 """Verifying the model and sizing its passes, on the device and in the precision that it will train in."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from hf_pack.arguments import PackingOptions, memory_limit_bytes
 from hf_pack.data.corpus import Corpus
 from hf_pack.example import Example
 from hf_pack.loading import PackLoader
-from hf_pack.memory.budget import Budget, Workload, cap_memory, plan_budget
+from hf_pack.memory.budget import Budget, Workload, plan_budget
 from hf_pack.memory.search import stretched, worst_pack
 from hf_pack.modeling.inventory import is_sharded
 from hf_pack.modeling.patches import Patch, patched
@@ -20,6 +22,7 @@ from hf_pack.pack import Batch
 from hf_pack.planning.sampler import PackSampler
 
 BALANCING_ROOM = 1.25  # evening out compute gives a rank with short examples more tokens than a batch's worth
+SHORT_IN_A_STREAM = 20  # tokens; a stream's shortest examples are not known beforehand
 
 
 def verified(model: Any, loader: PackLoader, to_device: Callable[[Batch], Batch], device: torch.device) -> Verification:
@@ -43,20 +46,23 @@ def size_passes(
     mean_loss: Callable[[Any, Batch], torch.Tensor],
     device: torch.device,
 ) -> Budget:
-    cap_memory(device, memory_limit_bytes(options))
     given = None if isinstance(options.max_tokens_per_forward, str) else int(options.max_tokens_per_forward)
     if is_sharded(model):
         return Budget(given or _largest_batch(loader), "given" if given else "a whole batch; not measured under FSDP")
     longest, task = _longest_example(loader), loader.packer.task
 
-    def step(tokens: int) -> None:
+    def run(example: Example, tokens: int) -> None:
         uncompiled = [Patch(runtime, "rehearses", True) for runtime in runtimes_in(model)]
         with patched([Patch(loader.packer.collator, "share_prefixes", False), *uncompiled]):
-            mean_loss(model, loader.packer.batch(worst_pack(longest, task, tokens))).backward()
+            mean_loss(model, loader.packer.batch(worst_pack(example, task, tokens))).backward()
+
+    def crowded_step(tokens: int) -> None:
+        run(_short_example(loader, tokens), tokens)
 
     # A given size is taken on trust, but the longest example is still tried.
     largest = longest.tokens(task) if given else _largest_batch(loader)
-    work = Workload(model, optimizer, device, step, longest.tokens(task), largest, memory_limit_bytes(options))
+    steps = partial(run, longest), crowded_step
+    work = Workload(model, optimizer, device, *steps, longest.tokens(task), largest, memory_limit_bytes(options))
     budget = plan_budget(work, options.auto_checkpointing, options.skip_oom_examples)
     return Budget(given, f"given; the longest example: {budget.basis}") if given else budget
 
@@ -66,6 +72,16 @@ def _longest_example(loader: PackLoader) -> Example:
     if isinstance(source, Corpus):
         return source[int(source.lengths.argmax())]
     return stretched(source.first, loader.packer.task, source.overlong.limit)
+
+
+def _short_example(loader: PackLoader, tokens: int) -> Example:
+    """One whose copies fill `tokens` with at least as many examples as any real pass of that size can hold."""
+    source = loader.source
+    if not isinstance(source, Corpus):
+        return stretched(source.first, loader.packer.task, min(SHORT_IN_A_STREAM, len(source.first.input_ids)))
+    totals = np.sort(source.lengths)[:tokens].cumsum()
+    count = max(1, int(np.searchsorted(totals, tokens, side="right")))
+    return source[int(np.where(source.lengths <= totals[count - 1] // count, source.lengths, 0).argmax())]
 
 
 def _largest_batch(loader: PackLoader) -> int:

@@ -2,7 +2,7 @@
 
 When memory runs out, the gradients may hold part of a pass. They are cleared and the update's earlier micro-batches
 are run again, which costs nothing until it happens. Under DDP that is only safe if no gradient has left the rank yet,
-so every real pass runs unsynchronised and a closing pass of a few weightless tokens starts the all-reduce.
+so every pass runs unsynchronised, and the all-reduce follows once all ranks are through.
 """
 
 import warnings
@@ -16,9 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hf_pack.example import Example
 from hf_pack.loading import Packer
-from hf_pack.memory.budget import Budget, is_out_of_memory, release_memory
+from hf_pack.memory.budget import Budget
+from hf_pack.memory.device import is_out_of_memory, release_memory
 from hf_pack.pack import Batch
 from hf_pack.ranks import gather, world_size
+from hf_pack.training.reduction import reduce_gradients
 
 
 class Counts(NamedTuple):
@@ -52,15 +54,18 @@ class Updates:
         self.counts = Counts(*map(sum, zip(*gather(own), strict=True)))
         self._done, self._skipped, self._failure = [], [], None
 
+    @property
+    def under_way(self) -> bool:
+        return bool(self._done)
+
     def run(self, model: Any, batch: Batch, last: bool) -> torch.Tensor:
         """Adds one micro-batch's gradient, and returns its share of the update's loss."""
-        closes = self.recovers and isinstance(model, DistributedDataParallel)
-        loss = self._with_recovery(model, batch, synchronise=not closes)
+        defers = self.recovers and isinstance(model, DistributedDataParallel)
+        loss = self._with_recovery(model, batch, synchronise=not defers)
         if last and self.recovers:
             self._settle(model)
-            if closes:
-                model.require_forward_param_sync = True
-                self._pass(model, self.packer.filler(batch["pack"].examples[0]))
+            if defers:
+                reduce_gradients(model)
         return loss
 
     def _with_recovery(self, model: Any, batch: Batch, synchronise: bool) -> torch.Tensor:
