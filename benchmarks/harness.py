@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from importlib import metadata
 from itertools import accumulate
 from pathlib import Path
+from shutil import which
 from typing import Any
 
 import psutil
@@ -96,9 +97,8 @@ def environment() -> dict[str, Any]:
         else []
     )
     installed = {package.name.lower(): package.version for package in metadata.distributions()}
-    commit = subprocess.run(
-        ["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True, cwd=ROOT
-    ).stdout.strip()
+    asking = ["git", "rev-parse", "--short", "HEAD"]
+    commit = subprocess.run(asking, capture_output=True, text=True, cwd=ROOT).stdout.strip() if which("git") else ""
     return {
         "cpu": (
             f"{names[0] if names else platform.processor()}, {psutil.cpu_count()} cores, "

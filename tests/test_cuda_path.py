@@ -1,6 +1,7 @@
 """The CUDA path as far as a CPU can check it: shapes, the kernel's arguments, and the absence of synchronisation."""
 
 import contextlib
+import re
 from unittest import mock
 
 import pytest
@@ -11,49 +12,129 @@ from test_exactness import assert_packs_exactly, with_prefixes
 
 from hf_pack import DataCollatorForPacking, verify_packing
 from hf_pack.evaluation import offload
-from hf_pack.modeling import varlen
+from hf_pack.modeling import portable, varlen
 from hf_pack.modeling.call import Strategy
 from hf_pack.modeling.forward import Request
 from hf_pack.modeling.prepare import runtime_of
+from hf_pack.modeling.varlen_check import check_kernel
 
 MODELS = [("mistral", "causal"), ("modernbert", "masked"), ("esm", "masked"), ("bert", "sequence"), ("bart", "seq2seq")]
 
 
-def documented_kernel(
-    query, key, value, query_bounds, key_bounds, max_q, max_k, *, scale, window_size, enable_gqa=False
-):
-    """What `varlen_attn` is documented to compute: inclusive windows, with queries aligned to the last keys."""
-    assert query_bounds.dtype == key_bounds.dtype == torch.int32 and (enable_gqa or query.shape[1] == key.shape[1])
+def uses_varlen(family):
+    """Softcap takes the portable path. So does T5's relative bias, but its cross-attention has none."""
+    return family != "gemma2"
+
+
+def documented_kernel(query, key, value, query_bounds, key_bounds, max_q, max_k, dropout, causal, _, **options):
+    """What the kernel is documented to compute: inclusive windows, with queries aligned to the last keys."""
     queries, keys = query_bounds.diff().tolist(), key_bounds.diff().tolist()
-    assert (max_q, max_k) == (max(queries), max(keys))
-    left, right = (side if side >= 0 else 10**6 for side in window_size)
+    assert query_bounds.dtype == key_bounds.dtype == torch.int32 and (max_q, max_k) == (max(queries), max(keys))
+    left, right = (options[name] if options[name] >= 0 else 10**6 for name in ("window_size_left", "window_size_right"))
+    assert not causal or right == 0
     outputs = []
     for q, k, v in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
         distance = (torch.arange(len(q)) + len(k) - len(q))[:, None] - torch.arange(len(k))
-        heads = [tensor.transpose(0, 1) for tensor in (q, k, v)]
+        heads = [tensor.transpose(0, 1).float() for tensor in (q, k, v)]
         mask = (distance <= left) & (distance >= -right)
-        outputs.append(F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(0, 1))
-    return torch.cat(outputs)
+        outputs.append(F.scaled_dot_product_attention(*heads, mask, dropout, scale=options["scale"], enable_gqa=True))
+    return (torch.cat(outputs, dim=1).transpose(0, 1).to(query.dtype),)
 
 
-@pytest.mark.parametrize("native_gqa", [False, True])
+@pytest.fixture
+def kernel(monkeypatch):
+    """A CPU that passes for an RTX 3090. Set `side_effect` for a kernel that is wrong."""
+    monkeypatch.setattr(varlen, "KERNEL", stand_in := mock.Mock(side_effect=documented_kernel))
+    monkeypatch.setattr(varlen, "runs_on", lambda device: True)
+    check_kernel.cache_clear()
+    yield stand_in
+    check_kernel.cache_clear()
+
+
 @pytest.mark.parametrize(("family", "head"), MODELS)
-def test_the_kernel_is_given_arguments_that_make_it_exact(family, head, native_gqa, monkeypatch):
-    replacements = {
-        "varlen_attn": documented_kernel,
-        "NATIVE_GQA": native_gqa,
-        "runs_on": lambda _: True,
-        "supports": lambda *_: True,
-        "check_backward": lambda _: None,
-    }
-    for name, replacement in replacements.items():
-        monkeypatch.setattr(varlen, name, replacement)
+def test_the_kernel_is_given_arguments_that_make_it_exact(family, head, kernel, monkeypatch):
+    monkeypatch.setattr(varlen, "DTYPES", (torch.float32,))
     model = tiny.model(family, head)
-    assert_packs_exactly(
-        model, with_prefixes() if head == "causal" else tiny.examples(head=head), head, share_prefixes=True
-    )
+    examples = with_prefixes() if head == "causal" else tiny.examples(head=head)
+    assert_packs_exactly(model, examples, head, share_prefixes=True)
+    key_heads = getattr(model.config, "num_key_value_heads", None) or model.config.num_attention_heads
+    assert {call.args[1].shape[1] for call in kernel.call_args_list} == {key_heads}  # never repeated
     report = verify_packing(model)
     assert report.kernel == "varlen attention" and report.strategy.sharing is (head == "causal")
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "modernbert", "t5"])
+def test_the_gpu_tests_expect_the_kernel_where_it_is_used(family, kernel):
+    head = {"modernbert": "masked", "t5": "seq2seq"}.get(family, "causal")
+    report = verify_packing(tiny.model(family, head).bfloat16())
+    assert report.reason is None and ("varlen" in report.kernel) is uses_varlen(family)
+
+
+def wrong_backward(when):
+    def attend(query, key, value, *arguments, **options):
+        if when(query, arguments[4]):
+            key = 2 * key - key.detach()  # the same value, with twice the gradient
+        return documented_kernel(query, key, value, *arguments, **options)
+
+    return attend
+
+
+def ignoring_dropout(*arguments, **options):
+    return documented_kernel(*arguments[:7], 0.0, *arguments[8:], **options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (wrong_backward(lambda query, dropout: query.shape[-1] == 24), "key gradient is wrong at head size 24"),
+        (wrong_backward(lambda query, dropout: query.dtype == torch.bfloat16), "key gradient is wrong"),
+        (wrong_backward(lambda query, dropout: dropout == 0.15), "key gradient is wrong .* with dropout 0.15"),
+        (wrong_backward(lambda query, dropout: len(query) > 128), "key gradient is wrong"),
+        (ignoring_dropout, "drops 0.00 of the weights instead of 0.15"),
+    ],
+    ids=["head size", "dtype", "dropout", "length", "no dropout"],
+)
+def test_a_kernel_that_is_wrong_only_as_this_model_trains_is_not_used(fault, message, kernel):
+    model = tiny.model(head_dim=24, attention_dropout=0.15).bfloat16().eval()
+    assert verify_packing(model).kernel == "varlen attention"
+    kernel.side_effect = fault
+    check_kernel.cache_clear()
+    report = verify_packing(model)
+    assert report.exact and report.kernel == "SDPA per example" and re.search(message, report.reason)
+
+
+@pytest.mark.parametrize(
+    ("capability", "size", "dropout", "kernel_runs"),
+    [
+        *((card, 256, 0.1, False) for card in ((8, 6), (8, 9), (12, 0))),
+        *((card, 224, 0.0, False) for card in ((8, 6), (8, 9), (12, 0))),
+        ((8, 6), 256, 0.0, True),
+        ((8, 9), 192, 0.1, True),
+        ((8, 0), 256, 0.1, True),
+        ((9, 0), 224, 0.1, True),
+        ((9, 0), 512, 0.0, False),
+        ((7, 5), 64, 0.0, False),
+    ],
+)
+def test_heads_that_have_no_backward_on_a_card_take_the_portable_path(
+    capability, size, dropout, kernel_runs, kernel, monkeypatch
+):
+    monkeypatch.setattr(varlen, "COUNTED_CARD", capability)
+    model = tiny.model(head_dim=size, attention_dropout=dropout, num_hidden_layers=1).bfloat16().train()
+    model.gradient_checkpointing_enable({"use_reentrant": True})  # whose first run has no gradients
+    batch = DataCollatorForPacking(model=model)(tiny.examples())
+    assert ("varlen" in verify_packing(model).kernel) is kernel_runs
+    kernel.reset_mock()
+    model(**batch).loss.backward()
+    assert kernel.call_count == 2 * kernel_runs
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
+def test_a_t4_keeps_no_repeated_keys(family, monkeypatch):
+    monkeypatch.setattr(portable, "NATIVE_GQA", ())
+    monkeypatch.setattr(torch.Tensor, "repeat_interleave", None)
+    for examples in (with_prefixes(), tiny.examples([100, 3, 4]), tiny.examples([30])):
+        assert_packs_exactly(tiny.model(family), examples, share_prefixes=True)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
@@ -75,8 +156,7 @@ def test_a_pass_never_reads_a_value_back_from_the_device(family, head, dropout):
     with torch.profiler.profile() as profile:
         model(**{name: value.to("meta") for name, value in batch.items()}, pack_request=Request()).loss.backward()
     operators = " ".join(event.key for event in profile.key_averages())
-    fused = "_flash_attention_backward" if dropout else "_varlen_attn_backward"
-    assert (fused in operators) is (family != "gemma2")  # softcap takes the portable path
+    assert ("_flash_attention_backward" in operators) is uses_varlen(family)
     assert any(parameter.grad is not None for parameter in model.parameters())
 
 

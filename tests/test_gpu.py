@@ -8,22 +8,30 @@ import pytest
 import reference
 import tiny
 import torch
+import transformers
 from reference import assert_equal
+from test_cuda_path import uses_varlen
 from test_exactness import with_prefixes
 
 from hf_pack import DataCollatorForPacking, verify_packing
+from hf_pack.launch import has_bf16
 from hf_pack.modeling import portable, varlen
 from hf_pack.modeling.forward import Request
 from hf_pack.modeling.segments import Segments
+from hf_pack.modeling.varlen_check import check_kernel
 from hf_pack.planning.sharing import find_sharing
 
-DEVICE = torch.device(os.environ.get("HF_PACK_TEST_DEVICE", "cuda"))
-ON_CPU = DEVICE.type == "cpu"
+ON_CPU = os.environ.get("HF_PACK_TEST_DEVICE") == "cpu"
+DEVICE = torch.device("cpu" if ON_CPU else "cuda:0")
+HALF, MIXED = (torch.bfloat16, {"bf16": True}) if ON_CPU or has_bf16() else (torch.float16, {"fp16": True})
 pytestmark = [] if ON_CPU else [pytest.mark.gpu]
 needs_cuda = pytest.mark.gpu
+needs_varlen = pytest.mark.skipif(
+    not (torch.cuda.is_available() and varlen.runs_on(DEVICE)), reason="needs Ampere or newer"
+)
 
 
-@needs_cuda
+@needs_varlen
 @pytest.mark.parametrize("band", [(-1, 0), (3, 0), (-1, -1), (2, 2)])
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_kernel_equals_the_portable_path(band, shared):
@@ -40,7 +48,33 @@ def test_the_kernel_equals_the_portable_path(band, shared):
     torch.testing.assert_close(*results, atol=3e-2, rtol=2e-2)
 
 
-@needs_cuda
+@needs_varlen
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("size", [8, 64, 80, 128, 192, 224, 256])
+def test_every_head_size_that_is_given_to_the_kernel_trains(size, dtype, dropout):
+    if not varlen.has_backward(torch.cuda.get_device_capability(DEVICE), size, dropout):
+        pytest.skip("this card takes the portable path here")
+    for band in ((-1, 0), (-1, -1), (20, 0)):
+        check_kernel(varlen.Use(DEVICE, dtype, 8, 2, size, band, dropout))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("band", [(-1, 0), (3, 0), (-1, -1)])
+def test_grouped_keys_need_no_copies_on_the_portable_path(band, dtype, monkeypatch):
+    monkeypatch.setattr(portable, "NATIVE_GQA", ())
+    torch.manual_seed(0)
+    inputs, results = [torch.randn(533, heads, 64).to(dtype) for heads in (8, 2, 2)], []
+    for device, own, repeats in ((DEVICE, dtype, 1), ("cpu", torch.float32, 4)):
+        query, key, value = (tensor.to(device, own).detach().requires_grad_() for tensor in inputs)
+        grouped = (tensor.repeat_interleave(repeats, dim=1) for tensor in (key, value))
+        output = portable.attend(query, *grouped, Segments([9, 500, 13, 11]), portable.Scoring(None, band))
+        results.append([output, *torch.autograd.grad(output.square().sum(), (query, key, value))])
+    for got, wanted in zip(*results, strict=True):
+        assert (got.cpu() - wanted).norm() < 0.01 * wanted.norm()
+
+
+@needs_varlen
 def test_attention_dropout_stays_in_the_kernel_and_keeps_the_mean():
     ones = torch.ones(600, 4, 64, dtype=torch.bfloat16, device=DEVICE)
     output = varlen.attend(
@@ -52,9 +86,9 @@ def test_attention_dropout_stays_in_the_kernel_and_keeps_the_mean():
 @pytest.mark.parametrize(
     ("family", "head"), [("mistral", "causal"), ("gemma2", "causal"), ("modernbert", "masked"), ("t5", "seq2seq")]
 )
-def test_bf16_errs_at_most_twice_as_much_as_it_does_unpacked(family, head):
+def test_half_precision_errs_at_most_twice_as_much_as_it_does_unpacked(family, head):
     exact, examples = tiny.model(family, head).to(DEVICE), tiny.examples((30, 5, 80, 17, 44), head)
-    half = copy.deepcopy(exact).bfloat16()
+    half = copy.deepcopy(exact).to(HALF)
 
     def outcome(model, logits, loss):
         return logits.float(), torch.cat([grad.flatten().float() for grad in reference.gradients(model, loss).values()])
@@ -66,12 +100,13 @@ def test_bf16_errs_at_most_twice_as_much_as_it_does_unpacked(family, head):
     output = half(**{name: value.to(DEVICE) for name, value in DataCollatorForPacking(model=half)(examples).items()})
     for packed, plain, truth in zip(outcome(half, output.logits, output.loss), alone, wanted, strict=True):
         assert (packed - truth).norm() <= 2 * (plain - truth).norm()
-    assert ("varlen" in verify_packing(half).kernel) is (varlen.runs_on(DEVICE) and family in ("mistral", "modernbert"))
+    report = verify_packing(half)
+    assert report.reason is None and ("varlen" in report.kernel) is (varlen.runs_on(DEVICE) and uses_varlen(family))
 
 
 @needs_cuda
-def test_a_forward_pass_does_not_synchronise():
-    model = tiny.with_lora(tiny.model("mistral")).to(DEVICE, torch.bfloat16).train()
+def test_a_pass_does_not_synchronise():
+    model = tiny.with_lora(tiny.model("mistral")).to(DEVICE, HALF).train()
     batch = {
         name: value.to(DEVICE)
         for name, value in DataCollatorForPacking(model=model, share_prefixes=True)(with_prefixes()).items()
@@ -79,10 +114,47 @@ def test_a_forward_pass_does_not_synchronise():
     wanted = model(**batch).loss
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = model(**batch, pack_request=Request()).loss
+        (loss := model(**batch, pack_request=Request()).loss).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_equal(loss, wanted)
+
+
+@needs_cuda
+def test_the_micro_batches_of_an_update_do_not_synchronise():
+    class Forbid(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            torch.cuda.set_sync_debug_mode("error" if state.global_step else "default")
+
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            torch.cuda.set_sync_debug_mode("default")
+
+    given = {"peft_config": tiny.lora_config(lora_dropout=0.1), "callbacks": [Forbid]}
+    options = reference.in_order(3, gradient_accumulation_steps=2, max_tokens_per_forward=20, **MIXED)
+    try:
+        trainer = reference.trainer(
+            tiny.model().to(HALF), tiny.examples([12] * 18), given=given, use_cpu=False, **options
+        )
+        assert trainer.train().global_step == 3
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("quantised", [False, True], ids=["lora", "qlora"])
+def test_fused_adapters_give_pefts_gradients(quantised, dropout):
+    """In fp32, where one seed gives both the same dropout masks."""
+    if quantised:
+        pytest.importorskip("bitsandbytes")
+    base = tiny.quantised(DEVICE) if quantised else tiny.model().to(DEVICE)
+    model, examples = tiny.with_lora(base, lora_dropout=dropout).train(), tiny.examples([40])
+    batch = {name: value.to(DEVICE) for name, value in DataCollatorForPacking(model=model)(examples).items()}
+    gradients = []
+    for loss in (lambda: model(**batch).loss, lambda: reference.mean_loss(model, examples)):
+        torch.manual_seed(0)
+        gradients.append(reference.gradients(model, loss()))
+    assert_equal(*gradients, 1e-3)
+    assert verify_packing(model).strategy.shortcuts
 
 
 def test_offloaded_logits_equal_those_on_the_device():
@@ -93,15 +165,9 @@ def test_offloaded_logits_equal_those_on_the_device():
         assert_equal(row[: len(wanted)], wanted, 1e-3)
 
 
-@pytest.fixture
-def uncapped():
-    yield
-    torch.cuda.set_per_process_memory_fraction(1.0)
-
-
 @needs_cuda
 @pytest.mark.parametrize("tokens", ["auto", 65_536])
-def test_a_small_card_gives_the_same_update(tokens, uncapped):
+def test_a_small_card_gives_the_same_update(tokens):
     """Under 'auto' the probe avoids running out of memory; with too large a size given, recovery has to."""
     examples, results = tiny.examples([128] * 512), []
     for options in ({"max_tokens_per_forward": 2048}, {"max_tokens_per_forward": tokens, "memory_limit": "1.5GiB"}):

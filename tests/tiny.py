@@ -1,5 +1,7 @@
 """Tiny random models, with weights large enough that a leak between examples shows."""
 
+import tempfile
+
 import numpy as np
 import torch
 import transformers
@@ -117,6 +119,19 @@ def model(family="llama", head="causal", attention="eager", **settings):
         if isinstance(module, torch.nn.Dropout) and not any("drop" in name for name in settings):
             module.p = 0.0
     return result
+
+
+def quantised(device="cpu", dtype=torch.float32, compute=None, **settings):
+    """Real NF4 weights, loaded the way users load them."""
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute or dtype,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        model(**{"hidden_size": 64, "intermediate_size": 192} | settings).save_pretrained(folder)
+        return HEADS["causal"].from_pretrained(folder, quantization_config=config, device_map={"": device}, dtype=dtype)
 
 
 def lora_config(**settings):

@@ -63,7 +63,10 @@ def backward(
         if grad_x is not None:
             _add_product(grad_x, grad_low, a, mask)
         if for_a:
-            grad_a = over_tokens(cast(x if mask is None else x * mask, a.dtype), grad_low).t()
+            seen = cast(x if mask is None else x * mask, a.dtype)
+            # A GPU takes the factors in either order, and this one spares it a copy into a's layout.
+            grad_a = over_tokens(seen, grad_low).t() if seen.is_cpu else over_tokens(grad_low, seen)
+            del seen
         grad_b = over_tokens(wide, low, scale) if for_b else None
     grad_weight = linear(grad.t(), x.t()) if for_weight else None
     return grad_x, grad_weight, grad.sum(0) if for_bias else None, grad_a, grad_b, None, None

@@ -14,6 +14,7 @@ from hf_pack.modeling.segments import CAUSAL, Band, Segments
 from hf_pack.pack import on_device
 
 KERNEL = torch.ops.aten._flash_attention_forward.default
+DTYPES = (torch.float16, torch.bfloat16)
 COUNTED_CARD = (8, 6)  # the capability that is assumed while memory is counted without a GPU
 
 
@@ -40,7 +41,7 @@ def use_for(query: torch.Tensor, value: torch.Tensor, how: Scoring) -> Use | Non
     """
     if how.band is None or how.softcap is not None or how.sinks is not None or how.bias is not None:
         return None
-    if query.dtype not in (torch.float16, torch.bfloat16) or query.shape[-1] != value.shape[-1]:
+    if query.dtype not in DTYPES or query.shape[-1] != value.shape[-1]:
         return None
     if not has_backward(_capability(query.device), query.shape[-1], how.dropout):
         return None

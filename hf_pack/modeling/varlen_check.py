@@ -17,7 +17,8 @@ from hf_pack.pack import positions_of
 QUERIES, KEYS = (140, 3, 37), (140, 3, 50)  # more than one of the kernel's tiles, and a shared prefix
 ROUNDINGS = 4  # the error allowed, in rounding steps; the kernel's own is under one
 SMALLEST_TOLERANCE = 0.01  # the fp32 side may run in TF32
-RATE_TOLERANCE = 0.1
+SMALLEST_WEIGHT = 1e-6  # that half precision tells from one that is dropped
+RATE_STEP = 2 / 255  # the kernel draws one byte per weight
 
 
 @cache
@@ -47,7 +48,9 @@ def _both_ways(use: varlen.Use) -> list[list[torch.Tensor]]:
     weights = portable.attend(*singles[:2], identity.float(), segments, portable.Scoring(None, use.band))  # type: ignore[call-arg]
     if use.dropout:
         kept = torch.cat([kernel(*halves[:2], part.to(use.dtype)) for part in identity.split(use.size, -1)], -1) != 0
-        if abs((rate := 1 - float(kept[weights > 0].float().mean())) - use.dropout) > RATE_TOLERANCE:
+        seen = kept[weights > SMALLEST_WEIGHT]
+        rate, spread = 1 - float(seen.float().mean()), (use.dropout * (1 - use.dropout) / len(seen)) ** 0.5
+        if abs(rate - use.dropout) > RATE_STEP + 5 * spread:
             raise RuntimeError(f"it drops {rate:.2f} of the weights instead of {use.dropout}")
         weights = weights * kept / (1 - use.dropout)
     values = singles[2].repeat_interleave(use.heads // use.key_heads, dim=1).split(KEYS)
