@@ -1,8 +1,16 @@
 """The arithmetic behind the published figures, and that the pages show what is stored."""
 
+import json
+import math
+import sys
+
 import pytest
+import torch
 
 from benchmarks import pages
+from benchmarks.gpu import __main__ as gpu
+from benchmarks.gpu import speed
+from benchmarks.gpu.bench import Bench
 from benchmarks.pace import Pace, Pause
 from benchmarks.speed_tables import levelled
 
@@ -16,6 +24,41 @@ def test_pauses_are_not_counted_and_only_nearby_ones_give_the_rate():
 def test_runs_are_compared_at_one_speed_of_the_machine():
     runs = [{"tokens_per_second": 50, "matmul_rate": 1}, {"tokens_per_second": 150, "matmul_rate": 3}, {"failed": "x"}]
     assert [run["speed"] for run in levelled(runs)[0]] == [100, 100, 0]
+
+
+def test_a_rival_climbs_to_its_best_batch_size_and_checkpoints_when_it_must(monkeypatch):
+    speeds = {(2, False): 50, (4, False): 80, (8, True): 70, (16, True): 90, (32, True): 60, (64, True): 999}
+
+    def measure(_, contender, size, checkpointing):
+        if (size, checkpointing) not in speeds:
+            raise torch.OutOfMemoryError
+        return {"tokens_per_second": speeds[size, checkpointing]}
+
+    monkeypatch.setattr(speed._Race, "_measure", measure)
+    results = list(speed._Race(Bench(False, math.inf), None, None, [], []).climb("flattening"))
+    assert [own.get("tokens_per_second") for own in results] == [50, 80, None, 70, 90, 60]
+    late = list(speed._Race(Bench(False, 0.0), None, None, [], []).climb("padded"))
+    assert speed.verdict([*results, *late, {"contender": "hf_pack", "tokens_per_second": 135}]) == {
+        "hf_pack_against_the_fastest": 1.5,
+        "fastest": "flattening",
+        "not_fully_measured": ["padded"],
+    }
+
+
+def test_the_gpu_command_saves_what_it_has_when_a_stage_fails(tmp_path, monkeypatch):
+    def stage(bench):
+        yield {"first": 1}
+        assert json.loads((tmp_path / "tests.json").read_text())["results"] == [{"first": 1}]
+        raise RuntimeError("the card fell off the bus")
+
+    monkeypatch.setitem(gpu.STAGES, "tests", stage)
+    monkeypatch.setenv("PATH", "")  # no git
+    monkeypatch.setattr(sys, "argv", ["gpu", "--miniature", "--output", str(tmp_path), "tests", "qlora-1b"])
+    monkeypatch.setattr(speed, "CONTENDERS", {"hf_pack": (1,), "group_by_length": (4,)})
+    with pytest.raises(SystemExit, match="^Failed: tests$"):
+        gpu.main()
+    failed, passed = (json.loads((tmp_path / f"{name}.json").read_text())["results"] for name in ("tests", "qlora-1b"))
+    assert "RuntimeError: the card" in failed[1]["failed"] and passed[-1]["hf_pack_against_the_fastest"] > 0
 
 
 @pytest.mark.parametrize("page", sorted(pages.DOCS.glob("*.md")), ids=lambda page: page.name)

@@ -55,6 +55,11 @@ def test_a_pretrained_model_matches_its_examples_alone(name, head):
         assert report.exact and report.kernel == "SDPA per example" and report.strategy.split_head, report
 
 
+def test_pythia_packs_in_fp16_where_its_eager_attention_overflows():
+    report = verify_packing(load(transformers.AutoModelForCausalLM, "EleutherAI/pythia-160m", dtype="float16"))
+    assert report.packed and report.reason is None and 0 < report.error <= report.tolerance < 0.01
+
+
 def test_ratio_one_reproduces_the_padded_trainer_on_smollm():
     tokenizer = load(transformers.AutoTokenizer, SMOLLM)
     examples = [{"input_ids": ids, "labels": ids} for ids in tokenizer(SENTENCES)["input_ids"]]

@@ -1,7 +1,7 @@
 """The fused layers are used where they apply, give what the stock ones give, and stand back for anything unusual."""
 
 import copy
-from functools import wraps
+from functools import partial, wraps
 
 import pytest
 import reference
@@ -193,21 +193,96 @@ def test_a_wrong_kernel_is_caught_and_the_model_is_packed_without_any(monkeypatc
     assert_packs_exactly(model, tiny.examples())
 
 
+def kept_for_backward(model, loss_of):
+    """Bytes of activations."""
+    storages = {}
+    loss_of(model)
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = loss_of(model)
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    assert loss.requires_grad
+    return sum(size for address, size in storages.items() if address not in weights)
+
+
 def test_fused_layers_keep_less_for_backward(monkeypatch):
-    def kept():
-        model, storages = tiny.with_lora(tiny.model(intermediate_size=128)), {}
-        packed_loss(model)
-
-        def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            loss = packed_loss(model)
-        weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-        assert loss.requires_grad
-        return sum(size for address, size in storages.items() if address not in weights)
-
-    fused = kept()
+    fused = kept_for_backward(tiny.with_lora(tiny.model(intermediate_size=128)), packed_loss)
     monkeypatch.setattr(shortcuts, "ACTIVATIONS", {})
-    assert fused < 0.8 * kept()
+    assert fused < 0.8 * kept_for_backward(tiny.with_lora(tiny.model(intermediate_size=128)), packed_loss)
+
+
+ONE = tiny.examples([60])  # so that a seed gives the pack and the stock model the same dropout masks
+
+
+def seeded(packed, autocast=False):
+    def loss_of(model):
+        batch = DataCollatorForPacking(model=model)(ONE)
+        torch.manual_seed(3)
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            return model(**batch).loss if packed else reference.mean_loss(model, ONE)
+
+    return loss_of
+
+
+def adapted(quantised, dropout, dtype=torch.float32, compute=None, lora=None, **settings):
+    settings |= {"hidden_size": 64, "intermediate_size": 192}
+    base = tiny.quantised("cpu", dtype, compute, **settings) if quantised else tiny.model(attention="sdpa", **settings)
+    return tiny.with_lora(base if quantised else base.to(dtype), lora_dropout=dropout, **lora or {}).train()
+
+
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
+@pytest.mark.parametrize(("quantised", "dropout"), [(True, 0.0), (True, 0.2), (False, 0.2)])
+def test_qlora_and_adapter_dropout_are_fused_and_give_pefts_gradients(quantised, dropout, checkpointing):
+    model = adapted(quantised, dropout)
+    assert kernels_in(seeded(True)(model)) == EVERY_KERNEL
+    assert kept_for_backward(model, seeded(True)) < 0.75 * kept_for_backward(model, seeded(False))
+    if checkpointing:
+        model.gradient_checkpointing_enable(checkpointing)
+    assert_equal(*(reference.gradients(model, seeded(packed)(model)) for packed in (True, False)))
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["down_proj"], ["gate_proj", "q_proj"]], ids=str)
+def test_quantised_layers_with_a_bias_or_without_an_adapter(targets):
+    model = adapted(True, 0.0, lora={"target_modules": targets}, mlp_bias=True, attention_bias=True)
+    loss, wanted = packed_loss(model), reference.mean_loss(model, tiny.examples())
+    assert_equal(reference.gradients(model, loss), reference.gradients(model, wanted))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    ("quantised", "dtype", "compute"),
+    [
+        (False, torch.bfloat16, None),
+        (True, torch.bfloat16, None),
+        (True, torch.bfloat16, torch.float32),
+        (True, torch.float32, torch.bfloat16),  # as after prepare_model_for_kbit_training
+    ],
+    ids=str,
+)
+def test_fused_adapters_in_half_precision_err_no_more_than_pefts(quantised, dtype, compute, autocast):
+    def gradient(model, loss_of):
+        return torch.cat([own.float().flatten() for own in reference.gradients(model, loss_of(model)).values()])
+
+    model, exact = adapted(quantised, 0.2, dtype, compute), adapted(quantised, 0.2, dtype, torch.float32).float()
+    truth = gradient(exact, seeded(False))
+    fused, stock = (gradient(model, seeded(packed, autocast)) for packed in (True, False))
+    assert "_Projection" in kernels_in(seeded(True, autocast)(model))
+    assert (fused - truth).norm() < 1.5 * (stock - truth).norm() < 0.2 * truth.norm()
+
+
+@pytest.mark.parametrize("how", ["eval", "rate", "module"])
+def test_adapter_dropout_that_is_switched_off_stays_off(how):
+    model = adapted(False, 0.5)
+    for dropout in (module for module in model.modules() if isinstance(module, torch.nn.Dropout)):
+        {"eval": model.eval, "rate": partial(setattr, dropout, "p", 0.0), "module": dropout.eval}[how]()
+    assert_equal(seeded(True)(model), seeded(False)(adapted(False, 0.0)))
+
+
+def test_a_fused_layers_output_can_be_edited_in_place():
+    model = tiny.with_lora(tiny.model("olmo", clip_qkv=0.5, attention_bias=True))
+    assert_packs_exactly(model, tiny.examples())
+    assert verify_packing(model).strategy.shortcuts

@@ -341,6 +341,18 @@ def test_compiled_training_is_exact_and_never_recompiles():
     assert Graphs.counts[0] == Graphs.counts[-1] > 0
 
 
+def test_compiled_training_computes_no_filler():
+    model, seen = tiny.model(), []
+
+    class Watch(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
+
+    options = {"torch_compile": True, "torch_compile_backend": "eager", "max_tokens_per_forward": 4096}
+    reference.trainer(model, tiny.examples(), given={"callbacks": [Watch]}, **options).train()
+    assert seen == [34]
+
+
 @pytest.mark.parametrize("container", [list, Dataset.from_list])
 @pytest.mark.parametrize(
     ("records", "message"),

@@ -7,6 +7,7 @@ process and the frozen weights, because a card's peak can be reset and start-up 
 import io
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -102,7 +103,8 @@ class _Race:
         release_memory()
         started = time.monotonic()
         try:
-            with redirect_stdout(io.StringIO()):
+            with redirect_stdout(io.StringIO()), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "hf_pack: packing leaves only")
                 return self._measure(contender, size, checkpointing)
         except RuntimeError as error:
             if not is_out_of_memory(error):

@@ -142,6 +142,6 @@ def _classify(call: Call, split: Split, hidden: torch.Tensor) -> torch.Tensor:
         call.result(
             split.head(states, call.head_arguments(1) | call.arguments(input_ids=own, attention_mask=mask.long()))
         )
-        for states, own, mask in zip(blocks.pad(hidden.to(call.device), 0.0), ids, blocks.masks, strict=True)
+        for states, own, mask in zip(blocks.pad(hidden, 0.0), ids, blocks.masks, strict=True)
     ]
     return Blocks([1] * len(lengths), groups, call.device).flatten([block[:, None] for block in logits])

@@ -42,10 +42,11 @@ class Blocks:
 
     def pad(self, flat: torch.Tensor, value: float) -> list[torch.Tensor]:
         """[T, ...] -> one [members, longest, ...] per group."""
-        blocks = flat.index_select(0, torch.cat([index.flatten() for index in self._indices]))
+        blocks = flat.index_select(0, torch.cat([index.flatten() for index in self._indices]).to(flat.device))
+        masks = [mask.to(flat.device) for mask in self.masks]  # a model may end on another GPU than it starts on
         return [
             block.unflatten(0, mask.shape).masked_fill(~mask.view(*mask.shape, *[1] * (flat.ndim - 1)), value)
-            for block, mask in zip(blocks.split([mask.numel() for mask in self.masks]), self.masks, strict=True)
+            for block, mask in zip(blocks.split([mask.numel() for mask in masks]), masks, strict=True)
         ]
 
     def flatten(self, blocks: Sequence[torch.Tensor]) -> torch.Tensor:
