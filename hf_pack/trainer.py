@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import TorchDynamoPlugin
+from accelerate.utils import TorchDynamoPlugin, compare_versions
 from accelerate.utils.memory import clear_device_cache
 from peft import PeftModel
 from transformers import Trainer
@@ -19,7 +19,7 @@ from hf_pack.loading import PackLoader
 from hf_pack.memory.device import capped, devices_of
 from hf_pack.modeling.adapters import merged_copy
 from hf_pack.modeling.forward import Request
-from hf_pack.modeling.inventory import is_sharded
+from hf_pack.modeling.inventory import inventory_of, is_sharded
 from hf_pack.modeling.prepare import prepare, runtimes_in
 from hf_pack.pack import Batch, on_device
 from hf_pack.training import resume
@@ -30,6 +30,7 @@ from hf_pack.training.refusals import refuse_arguments, refuse_setup
 from hf_pack.training.session import Session
 from hf_pack.training.setup import set_up_model
 
+_SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
 _CUDA_GRAPHS = {"cudagraphs", "reduce-overhead", "max-autotune"}  # a backend and two modes of torch.compile
 
 
@@ -160,6 +161,8 @@ class PackingTrainer(Trainer):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         """Verifies, sizes the passes and prints the summary, once the model is as it will train."""
         prepare(self.model)
+        for shard in inventory_of(self.model).shards:  # transformers 5.17 would optimise what evaluation left gathered
+            shard.reshard()
         for runtime in runtimes_in(self.model):
             runtime.compiler = self._compiler
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
@@ -247,6 +250,8 @@ class PackingTrainer(Trainer):
 
     def _place_model(self) -> None:
         """The stock loop over no batches: it places, wraps and casts the model, and does nothing else."""
+        if self.accelerator.is_fsdp2 and _SHARDS_ONLY_WITH_AN_OPTIMIZER and not is_sharded(self.model):
+            self.accelerator._prepare_fsdp2(self.model)
         super().evaluation_loop([], "Evaluation")
 
     # What the parts call back.

@@ -24,7 +24,6 @@ _ROLES = {
 _NO_ADAPTER: Any = (None, None, 1.0, 0.0)
 
 
-@cache
 def role_of(kind: type) -> str | None:
     return _ROLES.get((kind.__module__, kind.__name__))
 
@@ -105,7 +104,8 @@ def _quantised(base: Any, autocast: torch.dtype | None) -> Quantised | None:
 
 def is_replaced(module: nn.Module) -> bool:
     """By offloading, say, or by a kernel library. Other layers than the linear ones are told by their code."""
-    kind, own = type(module), module.__dict__.get("forward")
+    kind: Any = type(module)
+    own = module.__dict__.get("forward")
     if own is not None and getattr(own, "func", None) not in (plain_forward, lora_forward):
         return True
     return _is_patched(kind, kind.forward)

@@ -45,9 +45,10 @@ def _both_ways(use: varlen.Use) -> list[list[torch.Tensor]]:
         with random_state_kept(use.device):
             return varlen.attend(query, key, value, segments, portable.Scoring(None, use.band, dropout=use.dropout))
 
-    weights = portable.attend(*singles[:2], identity.float(), segments, portable.Scoring(None, use.band))  # type: ignore[call-arg]
+    weights = portable.attend(singles[0], singles[1], identity.float(), segments, portable.Scoring(None, use.band))
     if use.dropout:
-        kept = torch.cat([kernel(*halves[:2], part.to(use.dtype)) for part in identity.split(use.size, -1)], -1) != 0
+        parts = identity.to(use.dtype).split(use.size, -1)
+        kept = torch.cat([kernel(halves[0], halves[1], part) for part in parts], -1) != 0
         seen = kept[weights > SMALLEST_WEIGHT]
         rate, spread = 1 - float(seen.float().mean()), (use.dropout * (1 - use.dropout) / len(seen)) ** 0.5
         if abs(rate - use.dropout) > RATE_STEP + 5 * spread:
