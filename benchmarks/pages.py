@@ -54,6 +54,28 @@ def planning() -> str:
     )
 
 
+def host() -> str:
+    rows = [
+        [run["contender"], "yes" if run["checkpointing"] else "no", f"{run['before_ms']:.1f}", f"{run['pass_ms']:.0f}"]
+        for run in stored("host")["results"]
+    ]
+    return table(["", "checkpointing", "ms before the first operator", "ms forward and backward"], rows)
+
+
+def adapters() -> str:
+    rows = [
+        [
+            "4-bit" if run["quantised"] else "fp32",
+            run["dropout"],
+            *(f"{run[name] / 2**20:,.0f}" for name in ("stock", "hf_pack")),
+            f"{1 - run['hf_pack'] / run['stock']:.0%}",
+            f"{run['gradient_error']:.0e}",
+        ]
+        for run in stored("adapters")["results"]
+    ]
+    return table(["weights", "dropout", "PEFT, MiB", "hf_pack, MiB", "saved", "relative error of the gradients"], rows)
+
+
 def estimate() -> str:
     groups: dict[tuple[str, str, bool], list[dict[str, Any]]] = {}
     for run in stored("estimate")["results"]:
@@ -116,7 +138,7 @@ def filled(text: str) -> str:
     tables: dict[str, Callable[[], str]] = {name: partial(training, name) for name in WORKLOADS}
     tables |= {
         build.__name__: build
-        for build in (machine, techniques, overheads, evaluation, planning, estimate, fits, support)
+        for build in (machine, techniques, overheads, host, adapters, evaluation, planning, estimate, fits, support)
     }
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda at: f"{at[1]}{tables[at[2]]()}\n{at[3]}", text, flags=re.S
