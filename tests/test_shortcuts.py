@@ -40,7 +40,7 @@ def kernels_in(loss):
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return {node.name().removesuffix("Backward") for node in seen} & EVERY_KERNEL
+    return {node.name().removesuffix("Backward").removesuffix("MLP") for node in seen} & EVERY_KERNEL
 
 
 @pytest.mark.parametrize(
@@ -162,10 +162,12 @@ def test_the_norm_that_a_gpu_gets_is_exact(monkeypatch):
     assert_packs_exactly(model, tiny.examples())
 
 
-@pytest.mark.parametrize("function", [gated._Gated, norm._RMSNorm, projection._Projection, rotary._Rotation])
+@pytest.mark.parametrize(
+    "function", [gated._Gated, gated._GatedMLP, norm._RMSNorm, projection._Projection, rotary._Rotation]
+)
 def test_a_wrong_gradient_is_caught_at_start_up(function, monkeypatch):
     right = function.backward
-    monkeypatch.setattr(function, "backward", lambda ctx, grad: right(ctx, 1.2 * grad))
+    monkeypatch.setattr(function, "backward", lambda ctx, *grads: right(ctx, *(1.2 * grad for grad in grads)))
     check_gradients.cache_clear()
     report = verify_packing(tiny.model())
     assert report.packed and not report.strategy.shortcuts and "gradients are wrong" in report.reason

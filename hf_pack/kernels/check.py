@@ -5,7 +5,7 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 
-from hf_pack.kernels.gated import SILU, gated
+from hf_pack.kernels.gated import SILU, gated, gated_mlp
 from hf_pack.kernels.norm import rms_norm
 from hf_pack.kernels.projection import Weights, project
 from hf_pack.kernels.rotary import rotate
@@ -36,11 +36,14 @@ def _compare(device: torch.device, dropout: float) -> None:
 
     with random_state_kept(device):  # so both draw the same masks
         weights = Weights(weight, bias, a, b, SCALE, dropout)
-        fused = gated(SILU, project(rms_norm(x, gain, EPS), weights), rotate(x, cos, sin), weights)
+        q, k = rotate(project(rms_norm(x, gain, EPS), weights), x, cos, sin)
+        fused = gated(SILU, q, k, weights) + gated_mlp(SILU, x, weights, weights, weights)
     with random_state_kept(device):
         normed = x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * gain
-        rotated = x * cos + torch.cat([-x[:, SIZE // 2 :], x[:, : SIZE // 2]], -1) * sin
-        plain = adapted(F.silu(adapted(normed)) * rotated)
+        q, k = (
+            own * cos + torch.cat([-own[:, SIZE // 2 :], own[:, : SIZE // 2]], -1) * sin for own in (adapted(normed), x)
+        )
+        plain = adapted(F.silu(q) * k) + adapted(F.silu(adapted(x)) * adapted(x))
 
     got, wanted = (torch.autograd.grad(output.square().sum(), learned) for output in (fused, plain))
     if not all((own - other).norm() <= TOLERANCE * other.norm() for own, other in zip(got, wanted, strict=True)):

@@ -13,8 +13,8 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     guarded = once_differentiable(backward)
 
     @wraps(backward)
-    def chosen(ctx: Any, grad: torch.Tensor) -> Any:
-        return (guarded if torch.is_grad_enabled() else backward)(ctx, grad)
+    def chosen(ctx: Any, *grads: torch.Tensor) -> Any:
+        return (guarded if torch.is_grad_enabled() else backward)(ctx, *grads)
 
     return chosen
 

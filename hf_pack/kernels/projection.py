@@ -51,7 +51,7 @@ def needs_input(wanted: Sequence[bool]) -> bool:
 
 def backward(
     grad: torch.Tensor, x: Any, low: Any, mask: torch.Tensor | None, weights: Weights, wanted: Sequence[bool]
-) -> tuple[torch.Tensor | None, ...]:
+) -> tuple[Any, ...]:
     for_x, for_weight, for_bias, for_a, for_b, *_ = wanted
     weight, _, a, b, scale, dropout = weights
     grad, grad_x, grad_a, grad_b = grad.contiguous(), None, None, None
@@ -72,16 +72,22 @@ def backward(
     return grad_x, grad_weight, grad.sum(0) if for_bias else None, grad_a, grad_b, None, None
 
 
-def save(ctx: Any, weights: Weights, *tensors: torch.Tensor | None) -> None:
+def save(ctx: Any, layers: Sequence[Weights], *tensors: torch.Tensor | None) -> None:
     """A quantised weight stays out of the saved tensors, as in bitsandbytes: it is no activation."""
-    weight, _, a, b, ctx.scale, ctx.dropout = weights
-    ctx.quantised, plain = (weight, None) if isinstance(weight, Quantised) else (None, weight)
-    ctx.save_for_backward(plain, a, b, *tensors)
+    ctx.layers, matrices = [], list[torch.Tensor | None]()
+    for weight, _, a, b, scale, dropout in layers:
+        quantised, plain = (weight, None) if isinstance(weight, Quantised) else (None, weight)
+        ctx.layers.append((quantised, scale, dropout))
+        matrices += plain, a, b
+    ctx.save_for_backward(*matrices, *tensors)
 
 
-def saved(ctx: Any) -> tuple[Weights, list[Any]]:
-    plain, a, b, *tensors = ctx.saved_tensors
-    return Weights(ctx.quantised or plain, None, a, b, ctx.scale, ctx.dropout), tensors
+def saved(ctx: Any) -> tuple[list[Weights], tuple[Any, ...]]:
+    layers, tensors = [], ctx.saved_tensors
+    for quantised, scale, dropout in ctx.layers:
+        layers.append(Weights(quantised or tensors[0], None, tensors[1], tensors[2], scale, dropout))
+        tensors = tensors[3:]
+    return layers, tensors
 
 
 def _add_product(total: torch.Tensor, low: torch.Tensor, a: torch.Tensor, mask: torch.Tensor | None) -> None:
@@ -98,12 +104,12 @@ class _Projection(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, *fields: Any) -> torch.Tensor:
         weights, flat = Weights._make(fields), rows(x)
         output, low, mask = forward(flat, weights)
-        save(ctx, weights, flat if needs_input(ctx.needs_input_grad) else None, low, mask)
+        save(ctx, [weights], flat if needs_input(ctx.needs_input_grad) else None, low, mask)
         return shaped(output, x)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        weights, (x, low, mask) = saved(ctx)
+        (weights,), (x, low, mask) = saved(ctx)
         grad_x, *others = backward(rows(grad), x, low, mask, weights, ctx.needs_input_grad)
         return None if grad_x is None else grad_x.view(*grad.shape[:-1], grad_x.shape[-1]), *others

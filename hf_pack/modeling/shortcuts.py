@@ -16,9 +16,9 @@ from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
 from hf_pack.kernels.function import cast
-from hf_pack.kernels.gated import GELU_TANH, SILU, gated
+from hf_pack.kernels.gated import GELU_TANH, SILU, gated, gated_mlp
 from hf_pack.kernels.norm import rms_norm
-from hf_pack.kernels.projection import Weights, project
+from hf_pack.kernels.projection import Weights
 from hf_pack.kernels.rotary import rotate
 from hf_pack.modeling.families import names_in
 from hf_pack.modeling.linear import (
@@ -108,8 +108,7 @@ def _home_of_rotary(forward: Any) -> Any:
 def _rotary(stock: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any, unsqueeze_dim: int = 1) -> Any:
     if cos.requires_grad or sin.requires_grad or sin.shape[-1] != q.shape[-1] or q.shape[-1] % 2:
         return stock(q, k, cos, sin, unsqueeze_dim)
-    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-    return rotate(q, cos, sin), rotate(k, cos, sin)
+    return rotate(q, k, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim))
 
 
 def _mlp_forward(forward: Callable[..., Any], mlp: Any, x: torch.Tensor) -> torch.Tensor:
@@ -120,7 +119,7 @@ def _mlp_forward(forward: Callable[..., Any], mlp: Any, x: torch.Tensor) -> torc
     gates, ups, down = (_lora_weights(layer, x) for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
     if gates and ups and down:
         seen = cast(x, autocast_dtype(x.device) or x.dtype)
-        return as_returned(gated(activation, project(seen, gates), project(seen, ups), down), down, x)
+        return as_returned(gated_mlp(activation, seen, gates, ups, down), down, x)
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     if gate.dtype != up.dtype:
         return mlp.down_proj(mlp.act_fn(gate) * up)

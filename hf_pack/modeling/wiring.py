@@ -120,6 +120,7 @@ class Wiring:
         owner: nn.Module,
         for_row: list[Patch],
         function: Any,
+        /,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
