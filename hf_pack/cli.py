@@ -106,7 +106,10 @@ def _check(options: argparse.Namespace) -> None:
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"The model cannot be moved to {options.device or 'the GPU'}: {error}") from error
     report = verify_packing(model)
-    fields = {name: getattr(report, name) for name in ("exact", "packed", "kernel", "error", "tolerance", "reason")}
+    fields = {
+        name: getattr(report, name)
+        for name in ("exact", "packed", "kernel", "error", "tolerance", "reason", "untested")
+    }
     text = (
         f"{type(model).__name__} on {model.device} in {options.dtype}: "
         f"{'packed' if report.packed else 'not packed'}\n{report}"

@@ -1,6 +1,7 @@
 """Examples in, one packed row out."""
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from hf_pack.data.masking import Masker, MaskingRates
 from hf_pack.data.parse import parse_example
 from hf_pack.example import Example, Task, Traits
 from hf_pack.modeling.prepare import prepare
-from hf_pack.modeling.traits import read_traits
+from hf_pack.modeling.traits import read_traits, unwrap
 from hf_pack.pack import Batch, Pack, PackedIds
 from hf_pack.planning.sharing import find_sharing
 from hf_pack.row import row_tensors
@@ -53,7 +54,8 @@ class DataCollatorForPacking:
         self.pad_to_multiple_of, self.share_prefixes = pad_to_multiple_of, share_prefixes
         self.logits_chunk_tokens = logits_chunk_tokens
         self._rates = MaskingRates(mlm_probability, mask_replace_prob, random_replace_prob)
-        self._model, self._traits = model, prepare(model)
+        self._traits = prepare(model)
+        self._model: Callable[[], Any] | None = weakref.ref(unwrap(model))  # `model_init` replaces the model
         if pad_to_multiple_of and self._traits.task is Task.SEQ2SEQ:
             raise ValueError("pad_to_multiple_of is not supported for encoder-decoder models. Leave it unset.")
         masks = self._traits.task is Task.MASKED and getattr(tokenizer, "mask_token_id", None) is not None
@@ -79,7 +81,8 @@ class DataCollatorForPacking:
         return vars(self) | {"_model": None, "_traits": self._current_traits()}
 
     def _current_traits(self) -> Traits:
-        return self._traits if self._model is None else read_traits(self._model)
+        model = self._model and self._model()
+        return self._traits if model is None else read_traits(model)
 
     def _masked(self, example: Example, rates: MaskingRates, key: tuple[int, ...]) -> Example:
         if example.labels is not None or self._traits.task is not Task.MASKED:
@@ -96,7 +99,7 @@ class DataCollatorForPacking:
             examples,
             traits.task,
             filler=0 if weightless else -tokens % (self.pad_to_multiple_of or 1),
-            sharing=find_sharing([example.input_ids for example in examples]) if shares else None,
+            sharing=find_sharing([example.inputs for example in examples]) if shares else None,
             chunk_tokens=self.logits_chunk_tokens,
             weightless=weightless,
         )

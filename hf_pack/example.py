@@ -61,6 +61,12 @@ class Example:
     extras: dict[str, Any] = field(default_factory=dict)
     index: int = 0  # the row in the user's dataset; the pieces of a split example share it
 
+    @property
+    def inputs(self) -> np.ndarray:
+        """One number for all that the model reads at each position. Examples share a prefix only where these agree."""
+        ids = self.input_ids.astype(np.int64, copy=False)
+        return ids if self.token_type_ids is None else ids + (self.token_type_ids.astype(np.int64) << 32)
+
     def tokens(self, task: Task) -> int:
         """Positions that the model computes, the decoder's included."""
         return len(self.input_ids) + (len(self.labels) if task is Task.SEQ2SEQ and self.labels is not None else 0)

@@ -1,6 +1,6 @@
-"""PyTorch's global modes, asked about or set aside for one device."""
+"""PyTorch's modes and hooks, asked about or set aside for a moment."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -21,3 +21,16 @@ def _autocast_kind(device: torch.device) -> str | None:
 def random_state_kept(device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         yield
+
+
+@contextmanager
+def without_gradient_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Those of `register_hook`. Autograd holds each tensor's table itself, so it is emptied and not replaced."""
+    tables = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
+    for hooks, _ in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, before in tables:
+            hooks.update(before)

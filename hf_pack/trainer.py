@@ -16,7 +16,7 @@ from hf_pack.arguments import PackingArguments, PackingOptions, memory_limit_byt
 from hf_pack.evaluation.evaluator import Evaluator
 from hf_pack.evaluation.results import Prediction
 from hf_pack.loading import PackLoader
-from hf_pack.memory.device import capped, devices_of
+from hf_pack.memory.device import capped, devices_of, release_memory
 from hf_pack.modeling.adapters import merged_copy
 from hf_pack.modeling.forward import Request
 from hf_pack.modeling.inventory import inventory_of, is_sharded
@@ -26,11 +26,19 @@ from hf_pack.training import resume
 from hf_pack.training.finite import finite_or
 from hf_pack.training.inputs import Inputs
 from hf_pack.training.loss import function_loss, model_loss
-from hf_pack.training.refusals import refuse_arguments, refuse_setup
+from hf_pack.training.refusals import refuse_arguments, refuse_missing_hooks, refuse_setup
 from hf_pack.training.session import Session
 from hf_pack.training.setup import set_up_model
 
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
+_OVERRIDDEN = (
+    "_build_accelerator_args",
+    "_maybe_log_save_evaluate",
+    "_prepare_for_training",
+    "_prepare_input",
+    "_save_checkpoint",
+    "_track_num_input_tokens",
+)
 _CUDA_GRAPHS = {"cudagraphs", "reduce-overhead", "max-autotune"}  # a backend and two modes of torch.compile
 
 
@@ -62,6 +70,7 @@ class PackingTrainer(Trainer):
         args = PackingArguments("tmp_trainer") if args is None else args
         options = args if isinstance(args, PackingOptions) else PackingOptions()
         self._session: Session | None = None
+        refuse_missing_hooks(_OVERRIDDEN)
         refuse_arguments(args)
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
 
@@ -160,12 +169,15 @@ class PackingTrainer(Trainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         """Verifies, sizes the passes and prints the summary, once the model is as it will train."""
+        self._session = None
         prepare(self.model)
         for shard in inventory_of(self.model).shards:  # transformers 5.17 would optimise what evaluation left gathered
             shard.reshard()
         for runtime in runtimes_in(self.model):
             runtime.compiler = self._compiler
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        if self.model_init is not None:  # a prepared model is a reference cycle, so the last one is still in memory
+            release_memory()
         self._session = Session(
             self, self._inputs, self._mean_loss, train_dataloader, max_steps, resume_from_checkpoint
         )

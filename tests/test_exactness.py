@@ -250,3 +250,35 @@ def test_sharing_switches_itself_off_where_it_would_be_wrong(family):
     model = tiny.model(family)
     assert_packs_exactly(model, with_prefixes(), share_prefixes=True)
     assert not verify_packing(model).strategy.sharing
+
+
+def test_a_prefix_is_shared_only_where_the_token_types_agree():
+    ids = tiny.examples([12])[0]["input_ids"]
+    examples = [{"input_ids": ids, "token_type_ids": [0] * start + [1] * (12 - start)} for start in (0, 6, 9)]
+    assert_packs_exactly(model := tiny.model("gpt2"), examples, share_prefixes=True)
+    assert DataCollatorForPacking(model=model, share_prefixes=True)(examples)["pack"].computed_tokens == 30
+
+
+@pytest.mark.parametrize("family", ["bart", "t5"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_sources_of_one_token_are_seen_by_every_target(family, count):
+    examples = [{"input_ids": [9 + number], "labels": [5, 6, 7, 8 + number]} for number in range(count)]
+    assert_packs_exactly(tiny.model(family, "seq2seq"), examples, "seq2seq")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("hook", [lambda grad: 0.1 * grad, lambda grad: grad.clamp(-0.01, 0.01)], ids=["scale", "clip"])
+def test_a_gradient_hook_on_the_head_is_applied_once(hook, tied):
+    model, examples = tiny.model(tie_word_embeddings=tied), tiny.examples()
+    model.lm_head.weight.register_hook(hook)
+    loss = model(**DataCollatorForPacking(model=model, logits_chunk_tokens=7)(examples)).loss
+    assert_equal(reference.gradients(model, loss), reference.gradients(model, reference.mean_loss(model, examples)))
+
+
+def test_a_mask_beside_a_pack_is_refused_unless_it_hides_nothing():
+    model, examples = tiny.model(), tiny.examples()
+    batch = DataCollatorForPacking(model=model, pad_to_multiple_of=8)(examples)
+    assert_equal(model(**batch, attention_mask=batch["attention_mask"]).loss, reference.mean_loss(model, examples))
+    for mask in (batch["attention_mask"].index_fill(1, torch.tensor(4), 0), torch.ones(1, 1, 40, 40).tril()):
+        with pytest.raises(ValueError, match="attention_mask .* cannot be applied to a pack"):
+            model(**batch, attention_mask=mask)

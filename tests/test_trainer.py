@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -261,6 +262,33 @@ def test_plain_arguments_model_init_and_a_padding_collator_are_taken():
     assert set(inspect.signature(transformers.TrainingArguments).parameters) < set(
         inspect.signature(PackingArguments).parameters
     )
+
+
+def test_model_init_leaves_one_model_in_memory():
+    built, alive = [], []
+
+    def build():
+        built.append(weakref.ref(model := tiny.model()))
+        return model
+
+    class Count(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            alive.append(sum(model() is not None for model in built))
+
+    trainer = reference.trainer(None, tiny.examples(), given={"model_init": build, "callbacks": [Count]})
+    trainer.train(), trainer.train()
+    assert len(built) == 3 and alive == [1, 1]
+
+
+def test_a_private_method_that_transformers_has_dropped_is_named(monkeypatch):
+    overridden = [
+        name for name in vars(PackingTrainer) if name[0] == "_" != name[1] and hasattr(transformers.Trainer, name)
+    ]
+    assert overridden
+    for name in overridden:
+        with monkeypatch.context() as patch, pytest.raises(ImportError, match=f"Trainer.{name}, which transformers"):
+            patch.delattr(transformers.Trainer, name)
+            reference.trainer(tiny.model())
 
 
 def test_a_collator_that_does_more_than_pad_is_applied_to_each_example():

@@ -160,3 +160,31 @@ def test_class_weights_in_a_models_own_loss_are_not_dropped(dtype):
     model.load_state_dict(tiny.model("bert", "sequence").state_dict())
     wanted = model.to(dtype)(**{name: torch.tensor([own[name] for own in examples]) for name in examples[0]}).loss
     assert reference.trainer(model, examples).train().training_loss == pytest.approx(wanted.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("how", ["attribute", "subclass"])
+def test_a_loss_that_weighs_the_end_of_a_text_is_the_one_trained(how):
+    def five_times_eos(logits, labels, **_):
+        weights = torch.ones(tiny.VOCAB).index_fill(0, torch.tensor(tiny.EOS), 5.0)
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), weights)
+
+    model, ids = tiny.model(), torch.tensor([[5, 6, 7, tiny.EOS], [9, 8, 7, tiny.EOS]])
+    if how == "attribute":
+        model.loss_function = five_times_eos
+    else:
+        model.__class__ = type("OwnForCausalLM", (LlamaForCausalLM,), {"loss_function": staticmethod(five_times_eos)})
+    wanted = model(input_ids=ids, labels=ids).loss.item()
+    trainer = reference.trainer(model, [{"input_ids": row} for row in ids.tolist()])
+    assert trainer.train().training_loss == pytest.approx(wanted, rel=1e-5)
+
+
+def test_the_report_says_what_was_not_tested():
+    def objects(module, inputs):
+        assert model.config.sliding_window == 4096
+
+    model = tiny.model("mistral", sliding_window=4096)
+    assert verify_packing(model).untested is None
+    model.model.norm.register_forward_pre_hook(objects)
+    assert "NOT TESTED: examples longer than its sliding_window" in str(verify_packing(model))
+    alone = str(verify_packing(tiny.model("nystromformer", "masked")))
+    assert "nothing compared" in alone and "matches" not in alone

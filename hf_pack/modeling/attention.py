@@ -58,7 +58,8 @@ def packed_attention(
     if query.ndim != 4 or (query.shape[0], query.shape[2], key.shape[2]) != (1, *segments.row_lengths):
         raise NotImplementedError(f"{type(module).__name__} attends over other positions than the row's")
     if isinstance(attention_mask, Pattern):
-        band = segments.cached(attention_mask, lambda: attention_mask.band(segments.longest))
+        length = max(segments.longest, segments.most_queries)  # a target may be longer than every source
+        band = segments.cached(attention_mask, lambda: attention_mask.band(length))
     elif attention_mask is None:
         causal = kwargs.get("is_causal")
         band = CAUSAL if (getattr(module, "is_causal", True) if causal is None else causal) else FULL

@@ -11,7 +11,7 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from hf_pack.modes import autocast_dtype
+from hf_pack.modes import autocast_dtype, without_gradient_hooks
 
 Head = Callable[[torch.Tensor], torch.Tensor]  # [C, D] -> [C, V]
 
@@ -61,7 +61,8 @@ def _with_gradients_taken(
             slope = log_probs.exp_().sub_(smoothing / logits.shape[-1]) if smoothing else log_probs.exp_()
             slope.scatter_add_(1, wanted[:, None], slope.new_full((len(slope), 1), smoothing - 1))
         parameters = [leaf for leaf in _leaves(logits) if leaf is not hidden]
-        own, *others = torch.autograd.grad(logits, [hidden, *parameters], slope.to(logits.dtype), allow_unused=True)
+        with without_gradient_hooks(parameters):  # they get the whole gradient, once, in backward
+            own, *others = torch.autograd.grad(logits, [hidden, *parameters], slope.to(logits.dtype), allow_unused=True)
         state_grads.append(own)
         for leaf, grad in zip(parameters, others, strict=True):
             if grad is not None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import is_fake
 
 from hf_pack.data.parse import PER_TOKEN, refuse_unpackable
 from hf_pack.example import Task, Traits
@@ -134,7 +135,8 @@ class Runtime:
         row = {name: options.pop(name, None) for name in (*_ROW, "labels")}
         request, items = options.pop("pack_request", None), options.pop("num_items_in_batch", None)
         as_tuple = options.pop("return_dict", True) is False
-        for name in ("sequence_id", "attention_mask", "use_cache", "skip_logits"):
+        _refuse_another_mask(options.pop("attention_mask", None), pack)
+        for name in ("sequence_id", "use_cache", "skip_logits"):
             options.pop(name, None)
 
         # Before any work is queued, so that waiting for the device costs next to nothing.
@@ -157,6 +159,19 @@ class Runtime:
 
 def _to_host(labels: torch.Tensor) -> np.ndarray:
     return (labels.float() if labels.is_floating_point() else labels).detach().cpu().numpy()
+
+
+def _refuse_another_mask(mask: Any, pack: Pack) -> None:
+    """Scripts pass on the mask that they look up in the batch. Any other would have to be ignored."""
+    if mask is None:
+        return
+    tokens = sum(pack.lengths)
+    fits = isinstance(mask, torch.Tensor) and mask.shape == (1, tokens + pack.filler)
+    if not fits or not (is_fake(mask) or (mask[0, :tokens] == 1).all()):  # fake: memory is being counted
+        raise ValueError(
+            "An attention_mask that hides tokens, or is not [1, tokens], cannot be applied to a pack. Leave it out: "
+            "remove such tokens from the examples, or call the model on a padded batch."
+        )
 
 
 def _refuse_unpackable_call(model: Any, options: dict[str, Any]) -> None:

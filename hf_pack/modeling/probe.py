@@ -61,7 +61,7 @@ def _labels(text: np.ndarray, length: int, ordinary: np.ndarray, traits: Traits,
 def probe_call(
     model: Any, forward: Callable[..., Any], traits: Traits, examples: list[Example], device: torch.device
 ) -> Call:
-    sharing = find_sharing([example.input_ids for example in examples]) if traits.task is Task.CAUSAL else None
+    sharing = find_sharing([example.inputs for example in examples]) if traits.task is Task.CAUSAL else None
     pack = Pack(examples, traits.task, sharing=sharing)
     tensors = {name: tensor.to(device) for name, tensor in row_tensors(pack, traits).items()}
     labels = tensors.pop("labels", None)
@@ -94,6 +94,12 @@ def labelled_batch(call: Call) -> dict[str, torch.Tensor]:
     ids, labels = np.stack([first.input_ids] * rows), np.stack([first.labels] * rows)
     if classifies and labels.dtype.kind == "i":
         labels = np.arange(labels.size).reshape(labels.shape) % (traits.outputs or 1)
+    elif traits.task in (Task.CAUSAL, Task.MASKED):  # a loss may weigh the end of a text differently
+        ends = getattr(text_config(call.model), "eos_token_id", None)
+        for at, token in enumerate((ends if isinstance(ends, list) else [ends])[: labels.shape[1] - 1], start=1):
+            labels[-1, -at] = (
+                token if isinstance(token, int) and 0 <= token < (traits.outputs or 0) else labels[-1, -at]
+            )
     columns = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": labels}
     return {name: torch.tensor(values, device=call.device) for name, values in columns.items()}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 from hf_pack.example import Task
 from hf_pack.modeling import attention
@@ -76,6 +77,8 @@ class Reference:
         call, traits = self._call, self._call.traits
         if "labels" not in call.parameters:
             return True
+        if (given := vars(call.model).get("_loss_function")) is not None and given not in LOSS_MAPPING.values():
+            return False  # no probe can show that it treats every token alike
         inputs = labelled_batch(call)
         labels = inputs["labels"].clone()
         with patched(self._patches):

@@ -35,13 +35,17 @@ class Verification:
     reason: str | None = None  # why the fastest way was not taken
     strategy: Strategy = field(default=Strategy(), repr=False)
     finite: bool = field(default=True, repr=False)  # False: there was nothing to compare with
+    compared: bool = field(default=True, repr=False)  # False: every example does run alone, so nothing needed to be
+    untested: str | None = None
 
     def __str__(self) -> str:
         if not self.finite:
             return f"CANNOT BE VERIFIED: {self.reason}"
+        if not self.compared:
+            return f"{self.kernel}; nothing compared, since every example does run alone; {self.reason}"
         verdict = "matches" if self.exact else "DIFFERS FROM"
         line = f"{self.kernel}; {verdict} examples run alone (error {self.error:.1e}, tolerance {self.tolerance:.1e})"
-        return line + (f"; {self.reason}" if self.reason else "")
+        return "; ".join(filter(None, [line, self.reason, self.untested and f"NOT TESTED: {self.untested}"]))
 
 
 def run(call: Call, strategy: Strategy) -> Encoded:
@@ -54,19 +58,24 @@ def verify(model: Any, forward: Callable[..., Any], traits: Traits, device: torc
     if getattr(config, "model_type", None) in families.ALWAYS_ALONE:
         strategy = Strategy(Layout.SINGLE, split_head=False)
         reason = "its attention depends on the length of the row"
-        return Verification(True, False, _kernel(strategy, frozenset()), 0.0, 0.0, reason, strategy)
+        return Verification(True, False, _kernel(strategy, frozenset()), 0.0, 0.0, reason, strategy, compared=False)
     call = probe_call(model, forward, traits, probe_examples(model, traits), device)
     if traits.task is Task.SEQUENCE and _can_be_flat(call):  # one row of logits says little
         call.options["output_hidden_states"] = True
     kept = [Patch(config, "problem_type", traits.problem_type)] if hasattr(config, "__dict__") else []
+    narrowed = shortened_settings(model)
     with untraced(model, device), patched(kept), CheckedIndices():
         try:
-            with patched(shortened_settings(model)):
+            with patched(narrowed):
                 return _first_exact(_Judge(call))
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # the model itself cannot run with those settings
-            return _first_exact(_Judge(call))
+        except Exception as error:  # the model itself cannot run with those settings
+            if not narrowed:
+                raise
+            names = ", ".join(sorted({patch.attribute for patch in narrowed}))
+            untested = f"examples longer than its {names}, as narrowing that raised {type(error).__name__}"
+            return replace(_first_exact(_Judge(call)), untested=untested)
 
 
 class _Outcome(NamedTuple):

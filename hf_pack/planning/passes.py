@@ -17,7 +17,7 @@ def split_into_passes(examples: Sequence[Example], task: Task, limit: int, shari
     if lengths.sum() <= limit:
         return [list(range(len(examples)))]
     if sharing:
-        order, shared = shared_lengths([example.input_ids for example in examples])
+        order, shared = shared_lengths([example.inputs for example in examples])
         if shared.sum() >= MIN_SAVED_SHARE * lengths.sum():
             return _keeping_prefixes_together(order, lengths, lengths - shared * (1 - SHARED_TOKEN_COST), limit)
     return [sorted(pack) for pack in plan_packs(np.minimum(lengths, limit), limit)]

@@ -1,12 +1,23 @@
 """Inherited options that cannot mean what they meant unpacked. Each is refused by name, never ignored."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+import transformers
 
 from hf_pack.example import Task, Traits
 from hf_pack.modeling.traits import DATA_PARALLEL
+
+
+def refuse_missing_hooks(names: Iterable[str]) -> None:
+    """An override of a private method that transformers has dropped would never be called."""
+    if missing := [name for name in names if not hasattr(transformers.Trainer, name)]:
+        raise ImportError(
+            f"PackingTrainer overrides Trainer.{missing[0]}, which transformers {transformers.__version__} does not "
+            "have. Upgrade hf_pack, or install 'transformers>=5.17,<5.28'."
+        )
 
 
 def refuse_arguments(args: Any) -> None:
