@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import pickle
 import weakref
 
 import numpy as np
@@ -15,7 +16,7 @@ import transformers
 from datasets import Dataset
 from reference import assert_equal
 
-from hf_pack import PackingArguments, PackingTrainer
+from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer
 
 
 def tagged(count, seed=0, longest=30):
@@ -262,6 +263,18 @@ def test_plain_arguments_model_init_and_a_padding_collator_are_taken():
     assert set(inspect.signature(transformers.TrainingArguments).parameters) < set(
         inspect.signature(PackingArguments).parameters
     )
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_copy_made_after_mixed_precision_training_is_independent(stock, duplicate):
+    model, examples, ids = tiny.model(), tiny.examples(), torch.tensor([[5, 6, 7]])
+    args, collator = reference.stock_arguments(bf16=True), DataCollatorForPacking(model=model)
+    (transformers.Trainer if stock else PackingTrainer)(model, args, collator, examples).train()
+    twin, before = duplicate(model), model(ids).logits
+    twin.lm_head.weight.data.zero_()
+    assert not twin(ids).logits.any() and not twin(**DataCollatorForPacking(model=twin)(examples)).logits.any()
+    assert torch.equal(model(ids).logits, before) and "completion_mask" in inspect.signature(model.forward).parameters
 
 
 def test_model_init_leaves_one_model_in_memory():

@@ -28,6 +28,8 @@ from hf_pack.pack import Pack, PackedIds, on_device
 from hf_pack.row import pack_labels, row_tensors
 
 _ROW = ("input_ids", "position_ids", "token_type_ids")
+_INSTALLED = "_hf_pack_forwards"
+ANSWERS = "_hf_pack_answers"  # marks a function that calls a runtime
 
 
 class Request:
@@ -66,6 +68,26 @@ class Runtime:
             if name != "token_type_ids"
         ]
         return signature.replace(parameters=[*named, *added, *list(signature.parameters.values())[len(named) :]])
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """This as a function of the model, as a method has one.
+
+        accelerate wraps it for mixed precision and binds the result, which a copy of the model binds to itself. A
+        forward without it is captured in a closure, so that the copy would go on calling the original.
+        """
+        installed = vars(self.model).setdefault(_INSTALLED, [])
+        if self not in installed:
+            installed.append(self)
+        position, signature = installed.index(self), self.__signature__
+
+        def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return vars(model)[_INSTALLED][position](*args, **kwargs)
+
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward).update(__signature__=signature.replace(parameters=[first, *signature.parameters.values()]))
+        vars(forward)[ANSWERS] = True
+        return forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         ids = args[0] if args else kwargs.get("input_ids")

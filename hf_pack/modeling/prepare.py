@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 from transformers import PreTrainedModel
 
 from hf_pack.example import Task, Traits
-from hf_pack.modeling.forward import Runtime
+from hf_pack.modeling.forward import ANSWERS, Runtime
 from hf_pack.modeling.traits import DATA_PARALLEL, backbones, read_traits, takes_pack, unwrap
 from hf_pack.modeling.verify import Verification
 from hf_pack.pack import PackedIds
@@ -67,8 +67,8 @@ def runtimes_in(model: Any) -> list[Runtime]:
 
 def _answers_with_runtime(model: Any) -> bool:
     forward = vars(model).get("forward")
-    while forward is not None and not isinstance(forward, Runtime):  # accelerate wraps it for mixed precision
-        forward = getattr(forward, "__wrapped__", None)
+    while forward is not None and not (isinstance(forward, Runtime) or hasattr(forward, ANSWERS)):
+        forward = getattr(forward, "__wrapped__", None)  # accelerate wraps it for mixed precision
     return forward is not None
 
 
