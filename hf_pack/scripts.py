@@ -59,10 +59,9 @@ def parse_flags(flags: type, arguments: type, **defaults: Any) -> Any:
 
 
 def _precision(given: _Hardware, on_cpu: bool) -> dict[str, bool]:
-    from hf_pack.launch import has_bf16
+    from hf_pack.launch import has_bf16, launched_with_a_precision
 
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # "no" is also what the launcher says unasked
-    if on_cpu or launched != "no" or given.tf32 or given.bf16 is not None or given.fp16 is not None:
+    if on_cpu or given.tf32 or given.bf16 is not None or given.fp16 is not None or launched_with_a_precision():
         return {}
     name, why = ("bf16", "") if has_bf16() else ("fp16", ", as this GPU has no bf16")
     if not int(os.environ.get("RANK", 0)):

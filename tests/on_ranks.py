@@ -21,6 +21,7 @@ from reference import assert_equal
 from test_resume import assert_identical, build
 from test_trainer import Recording, tagged
 
+from hf_pack.memory import budget
 from hf_pack.modeling.inventory import inventory_of, is_sharded
 from hf_pack.ranks import gather
 
@@ -230,18 +231,22 @@ def ddp_refuses_to_wait_for_frozen_parameters():
         def on_train_begin(self, *args, model, **kwargs):
             model.lm_head.requires_grad_(False)
 
-    def train(finds):
+    def train(finds, **options):
         given = {"callbacks": [Freeze]}
         (
             trainer := reference.trainer(
-                tiny.model(), tiny.examples(FIVE), given=given, ddp_find_unused_parameters=finds
+                tiny.model(), tiny.examples(FIVE), given=given, ddp_find_unused_parameters=finds, **options
             )
         ).train()
         return trainer.model.lm_head.weight
 
     with pytest.raises(ValueError, match="ddp_find_unused_parameters=True"):
         train(False)
-    assert torch.equal(train(True), tiny.model().lm_head.weight)
+    with mock.patch.object(
+        budget, "_count", budget._try
+    ):  # a GPU tries real passes, in which the head is not yet frozen
+        for recovers in (True, False):
+            assert torch.equal(train(True, recover_from_oom=recovers), tiny.model().lm_head.weight)
 
 
 def recovery_on_one_rank():

@@ -60,6 +60,7 @@ class SpillingCard(LiveBytes):
         return self.fraction
 
     def set_per_process_memory_fraction(self, fraction, _):
+        assert 0 <= fraction <= 1
         self.fraction = fraction
 
     def current_device(self):
@@ -91,6 +92,10 @@ def test_the_room_is_the_least_of_what_is_free_allowed_and_asked_for(monkeypatch
     with device.capped([cuda], 16 * GIB):
         assert device.room(cuda, None) == 12 * GIB
     assert card.fraction == 0.5
+    card.fraction = 2**64 / card.total  # "no limit", as the cudaMallocAsync allocator says it
+    with device.capped([cuda], None):
+        assert card.fraction * card.total == pytest.approx(20 * GIB)
+    assert card.fraction == 1
 
 
 @pytest.mark.parametrize(
@@ -285,21 +290,26 @@ def test_frozen_weights_are_loaded_in_the_launchers_precision(monkeypatch):
 
 THREADS = """
 import psutil, os, torch, dataclasses
+from hf_pack.launch import launched_with_a_precision
 from hf_pack.scripts import parse_flags
 psutil.cpu_count, os.sched_getaffinity = lambda logical: 6, lambda _: range(5)
 parse_flags(*(dataclasses.make_dataclass(name, []) for name in "AB"), use_cpu=True)
-print("threads", torch.get_num_threads())
+print("threads", torch.get_num_threads(), "precision", launched_with_a_precision())
 """
 
 
 @pytest.mark.parametrize(
     ("flags", "variables", "wanted"),
-    [([], {}, 5), ([], {"OMP_NUM_THREADS": "1"}, 1), (["--num_cpu_threads_per_process", "1"], {}, 1)],
+    [
+        ([], {}, 5),
+        (["--mixed_precision", "no"], {"OMP_NUM_THREADS": "1"}, 1),
+        (["--num_cpu_threads_per_process", "1"], {}, 1),
+    ],
 )
-def test_the_launcher_leaves_no_core_idle_unless_asked_to(flags, variables, wanted, tmp_path):
+def test_what_the_launcher_was_asked_for_is_told_from_its_defaults(flags, variables, wanted, tmp_path):
     (script := tmp_path / "script.py").write_text(THREADS)
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")} | variables
     command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", *flags, script]
     environment["PYTHONPATH"] = str(Path(__file__).parent.parent)
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert f"threads {wanted}" in done.stdout, done.stderr
+    assert f"threads {wanted} precision {'no' in flags}" in done.stdout, done.stderr

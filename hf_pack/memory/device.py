@@ -60,7 +60,8 @@ def capped(devices: Iterable[torch.device], limit: int | None) -> Iterator[None]
     with ExitStack() as stack:
         for device in devices:
             if (backend := _backend(device)) is not None:
-                before, total = backend.get_per_process_memory_fraction(device), backend.mem_get_info(device)[1]
+                before = min(1.0, backend.get_per_process_memory_fraction(device))  # cudaMallocAsync says more
+                total = backend.mem_get_info(device)[1]
                 backend.set_per_process_memory_fraction(min(before, (room(device, limit) or 0) / total), device)
                 stack.callback(backend.set_per_process_memory_fraction, before, device)
         yield

@@ -20,6 +20,12 @@ def reduce_gradients(model: DistributedDataParallel) -> None:
         model._post_forward(_Visit.apply(*parameters)).backward()
 
 
+def forget_backward(model: Any) -> None:
+    """For after gradients were thrown away. DDP would take their parameters for used, and fail on finding none."""
+    if isinstance(model, DistributedDataParallel) and model.find_unused_parameters:
+        model.reducer._reset_state()
+
+
 class _Visit(torch.autograd.Function):
     """Backward reaches each parameter and adds nothing, which tells the reducer that its gradient is complete."""
 

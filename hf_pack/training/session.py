@@ -18,6 +18,7 @@ from hf_pack.training import resume, sizing, summary
 from hf_pack.training.inputs import NO_TARGET, Inputs
 from hf_pack.training.lookahead import Lookahead
 from hf_pack.training.meter import Meter
+from hf_pack.training.reduction import forget_backward
 from hf_pack.training.updates import Updates
 
 ADVICE = "Start with them trainable, and freeze them in a callback's on_train_begin."
@@ -138,6 +139,8 @@ class Session:
     def _size_passes(self) -> Budget:
         trainer = self._trainer
         self._planned_for = self._trainable()
-        return sizing.size_passes(
+        budget = sizing.size_passes(
             trainer.model, trainer.optimizer, self.loader, self._inputs.options, self._mean_loss, trainer.args.device
         )
+        forget_backward(trainer.model_wrapped)
+        return budget

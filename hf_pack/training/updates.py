@@ -20,7 +20,7 @@ from hf_pack.memory.budget import Budget
 from hf_pack.memory.device import is_out_of_memory, release_memory
 from hf_pack.pack import Batch
 from hf_pack.ranks import gather, world_size
-from hf_pack.training.reduction import reduce_gradients
+from hf_pack.training.reduction import forget_backward, reduce_gradients
 
 
 class Counts(NamedTuple):
@@ -125,6 +125,7 @@ class Updates:
     def _after_failure(self, model: Any, inputs: Batch) -> None:
         pack = inputs["pack"]
         model.zero_grad()
+        forget_backward(model)
         release_memory()
         if pack.weightless:
             self._failure = "Not even a few tokens fit in memory. Check what else is using the device."
