@@ -86,7 +86,7 @@ class _Race:
         if contender == "TRL" and not (has("trl") and has("datasets")):
             yield {"contender": contender, "skipped": "trl is not installed"}
             return
-        sizes, checkpointing, best = list(CONTENDERS[contender][: 2 if self.bench.miniature else None]), False, 0.0
+        sizes, checkpointing, best = list(CONTENDERS[contender][: 1 if self.bench.miniature else None]), False, 0.0
         while sizes:
             result = self._attempt(contender, sizes[0], checkpointing)
             yield {"contender": contender, "batch_size": sizes[0], "checkpointing": checkpointing} | result
