@@ -97,7 +97,8 @@ class _Judge:
         except RuntimeError:  # its attention uses the product in some other way than for a softmax
             first = Reference(call, Attention.EAGER)
         self._references = dict.fromkeys([Attention.PRECISE] if self._attending else Attention, first)
-        self.own_loss = first.finite and call.traits.task is not Task.FEATURES and not first.has_usual_loss()
+        usable = first if first.finite else self._reference(Attention.OWN)
+        self.own_loss = usable.finite and call.traits.task is not Task.FEATURES and not usable.has_usual_loss()
 
     def attempt(self, strategy: Strategy) -> _Outcome:
         try:
