@@ -1,6 +1,5 @@
 """One technique after another on one pack. They take turns in one process, so that small gains can be told."""
 
-import copy
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +11,7 @@ import torch
 
 from benchmarks.harness import allocator_peak
 from benchmarks.pace import Pace
-from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, tokenise
+from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, tokenise, twin
 from hf_pack import DataCollatorForPacking
 from hf_pack.kernels import matmul
 from hf_pack.modeling import linear, portable, shortcuts
@@ -46,7 +45,7 @@ def take_turns(data: str) -> dict[str, Any]:
             examples.append(example)
     loaded = load_model(WORKLOADS["dolly"]).train()
     # A model's rewiring is worked out once, so each technique gets modules of its own around the same weights.
-    models = {name: copy.deepcopy(loaded, {id(own): own for own in loaded.parameters()}) for name in TECHNIQUES}
+    models = {name: twin(loaded) for name in TECHNIQUES}
     batches = {name: DataCollatorForPacking(model=model)(examples) for name, model in models.items()}
 
     def run(technique: str) -> None:

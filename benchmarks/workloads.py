@@ -1,5 +1,6 @@
 """The models and the tokenised examples that every contender gets."""
 
+import copy
 import random
 from typing import Any, NamedTuple
 
@@ -107,6 +108,11 @@ def load_model(workload: Workload, lora: bool = True) -> Any:
     return (
         get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")) if lora else model
     )
+
+
+def twin(model: Any) -> Any:
+    """New modules around the same weights, so that no run inherits what another did to the model."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def load_tokenizer(workload: Workload) -> Any:

@@ -80,11 +80,6 @@ class Bench:
         model.is_loaded_in_4bit = True  # PEFT chooses its layers by this
 
 
-def twin(model: Any) -> Any:
-    """New modules around the same frozen weights, so that no run inherits what another did to the model."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
 def has(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 

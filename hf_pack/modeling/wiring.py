@@ -99,12 +99,16 @@ class Wiring:
 
     def beside(self, parts: tuple[nn.Module, ...], for_row: list[Patch]) -> list[Patch]:
         """The patches that matter while `parts` are not run."""
-        if parts not in self._scopes:
+        return self._select(parts, for_row, within=False)
+
+    def _select(self, parts: tuple[nn.Module, ...], for_row: list[Patch], within: bool) -> list[Patch]:
+        """The patches on modules within `parts`, or outside them. Those on configs and functions matter either way."""
+        if (parts, within) not in self._scopes:
             inside = {module for part in parts for module in part.modules()}
-            self._scopes[parts] = [patch for patch in self._fixed if patch.target not in inside], inside
-        fixed, inside = self._scopes[parts]
+            self._scopes[parts, within] = [own for own in self._fixed if (own.target in inside) is within], inside
+        fixed, inside = self._scopes[parts, within]
         return fixed + [
-            patch for patch in for_row if not isinstance(patch.target, nn.Module) or patch.target not in inside
+            own for own in for_row if not isinstance(own.target, nn.Module) or (own.target in inside) is within
         ]
 
     def _run_layer(
@@ -124,13 +128,7 @@ class Wiring:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if owner not in self._scopes:
-            inside = set(owner.modules())
-            self._scopes[owner] = [patch for patch in self._fixed if patch.target in inside], inside
-        fixed, inside = self._scopes[owner]
-        needed = fixed + [
-            patch for patch in for_row if not isinstance(patch.target, nn.Module) or patch.target in inside
-        ]
+        needed = self._select((owner,), for_row, within=True)
 
         def rewired(*args: Any, **kwargs: Any) -> Any:
             with patched(needed):
