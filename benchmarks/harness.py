@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from hf_pack.sizes import GIB
+from hf_pack.core.sizes import GIB
 
 ROOT = Path(__file__).parent.parent
 RESULTS = Path(__file__).parent / "results"

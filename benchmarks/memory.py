@@ -10,10 +10,10 @@ from peft import LoraConfig
 from benchmarks.harness import allocator_peak
 from benchmarks.shapes import SHAPES
 from hf_pack import DataCollatorForPacking, estimate_fit
-from hf_pack.memory.budget import enable_checkpointing
-from hf_pack.memory.counting import tensor_bytes
-from hf_pack.modeling.adapters import add_adapters
-from hf_pack.modeling.auto import auto_class
+from hf_pack.engine.memory.budget import enable_checkpointing
+from hf_pack.engine.memory.counting import tensor_bytes
+from hf_pack.model.adapters import add_adapters
+from hf_pack.model.auto import auto_class
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "FacebookAI/xlm-roberta-base")
 EXAMPLE_TOKENS = 64

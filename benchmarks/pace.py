@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from benchmarks.harness import isolated
-from hf_pack.kernels.matmul import linear
+from hf_pack.fused.matmul import linear
 
 PRODUCTS = 5
 

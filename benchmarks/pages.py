@@ -10,7 +10,7 @@ from benchmarks.harness import ROOT
 from benchmarks.markdown import stored, table
 from benchmarks.speed_tables import chart, evaluation, overheads, techniques, training
 from benchmarks.workloads import WORKLOADS
-from hf_pack.sizes import GIB
+from hf_pack.core.sizes import GIB
 
 DOCS = ROOT / "docs"
 

@@ -13,9 +13,11 @@ from benchmarks.harness import allocator_peak
 from benchmarks.pace import Pace
 from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, tokenise, twin
 from hf_pack import DataCollatorForPacking
-from hf_pack.kernels import matmul
-from hf_pack.modeling import linear, portable, shortcuts
-from hf_pack.sizes import GIB
+from hf_pack.attention import portable
+from hf_pack.core.sizes import GIB
+from hf_pack.fused import matmul
+from hf_pack.model import fusing as shortcuts
+from hf_pack.model import linear
 
 ROUNDS = 7
 BASE, CHUNKED = "attention per example", "+ chunked head"

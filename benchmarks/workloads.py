@@ -9,9 +9,9 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from hf_pack import load_examples
+from hf_pack.core.example import Task, Traits
 from hf_pack.data.shapes import Columns
 from hf_pack.data.source import Preparation
-from hf_pack.example import Task, Traits
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 MAX_LENGTH = 1024

@@ -11,10 +11,10 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from hf_pack.arguments import PackingArguments as PackingArguments
     from hf_pack.collator import DataCollatorForPacking as DataCollatorForPacking
-    from hf_pack.data.files import load_examples as load_examples
-    from hf_pack.memory.fit import estimate_fit as estimate_fit
-    from hf_pack.modeling.features import encode_pack as encode_pack
-    from hf_pack.modeling.prepare import verify_packing as verify_packing
+    from hf_pack.engine.memory.fit import estimate_fit as estimate_fit
+    from hf_pack.io.files import load_examples as load_examples
+    from hf_pack.model.features import encode_pack as encode_pack
+    from hf_pack.model.prepare import verify_packing as verify_packing
     from hf_pack.planning.binpack import plan_packs as plan_packs
     from hf_pack.planning.profile import profile_packing as profile_packing
     from hf_pack.trainer import PackingTrainer as PackingTrainer
@@ -23,12 +23,12 @@ _HOMES = {
     "DataCollatorForPacking": "collator",
     "PackingArguments": "arguments",
     "PackingTrainer": "trainer",
-    "encode_pack": "modeling.features",
-    "estimate_fit": "memory.fit",
-    "load_examples": "data.files",
+    "encode_pack": "model.features",
+    "estimate_fit": "engine.memory.fit",
+    "load_examples": "io.files",
     "plan_packs": "planning.binpack",
     "profile_packing": "planning.profile",
-    "verify_packing": "modeling.prepare",
+    "verify_packing": "model.prepare",
 }
 __all__ = list(_HOMES)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainingArguments
 
-from hf_pack.sizes import parse_size
+from hf_pack.core.sizes import parse_size
 
 # HfArgumentParser cannot parse a union with str, so it is told "str" and `validate` converts.
 if TYPE_CHECKING:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from hf_pack.core.example import Example, Task, Traits
+from hf_pack.core.pack import Batch, Pack, PackedIds
+from hf_pack.core.row import row_tensors
 from hf_pack.data.masking import Masker, MaskingRates
 from hf_pack.data.parse import parse_example
-from hf_pack.example import Example, Task, Traits
-from hf_pack.modeling.prepare import prepare
-from hf_pack.modeling.traits import read_traits, unwrap
-from hf_pack.pack import Batch, Pack, PackedIds
+from hf_pack.model.inspection import read_traits, unwrap
+from hf_pack.model.prepare import prepare
 from hf_pack.planning.sharing import find_sharing
-from hf_pack.row import row_tensors
 
 
 class DataCollatorForPacking:

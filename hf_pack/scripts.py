@@ -44,7 +44,7 @@ def parse_flags(flags: type, arguments: type, **defaults: Any) -> Any:
     import torch
     from transformers import HfArgumentParser
 
-    from hf_pack.launch import idle_cores
+    from hf_pack.core.launch import idle_cores
 
     on_cpu = not torch.accelerator.is_available()  # several processes and bf16 on a CPU both need use_cpu
     defaults = {"logging_steps": 10, "use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu} | defaults
@@ -59,7 +59,7 @@ def parse_flags(flags: type, arguments: type, **defaults: Any) -> Any:
 
 
 def _precision(given: _Hardware, on_cpu: bool) -> dict[str, bool]:
-    from hf_pack.launch import has_bf16, launched_with_a_precision
+    from hf_pack.core.launch import has_bf16, launched_with_a_precision
 
     if on_cpu or given.tf32 or given.bf16 is not None or given.fp16 is not None or launched_with_a_precision():
         return {}
@@ -90,10 +90,10 @@ def held_out(data: Any) -> tuple[Any, ...]:
 
 def describe_labels(data: Any, args: Any) -> tuple[bool, dict[str, Any]]:
     """Whether the labels tag words, and the `from_pretrained` options for a head that fits them."""
+    from hf_pack.core.example import Task
     from hf_pack.data.labels import label_names
     from hf_pack.data.shapes import WORDS, normal_name, recognise
-    from hf_pack.example import Task
-    from hf_pack.training.setup import named_columns
+    from hf_pack.engine.setup import named_columns
 
     names = [args.text_column] if args.text_column else WORDS
     words = any(

@@ -13,22 +13,22 @@ from peft import PeftModel
 from transformers import Trainer
 
 from hf_pack.arguments import PackingArguments, PackingOptions, memory_limit_bytes
+from hf_pack.core.pack import Batch, on_device
+from hf_pack.engine import resume
+from hf_pack.engine.finite import finite_or
+from hf_pack.engine.inputs import Inputs
+from hf_pack.engine.loaders import PackLoader
+from hf_pack.engine.loss import function_loss, model_loss
+from hf_pack.engine.memory.device import capped, devices_of, release_memory
+from hf_pack.engine.refusals import refuse_arguments, refuse_missing_hooks, refuse_setup
+from hf_pack.engine.session import Session
+from hf_pack.engine.setup import set_up_model
 from hf_pack.evaluation.evaluator import Evaluator
 from hf_pack.evaluation.results import Prediction
-from hf_pack.loading import PackLoader
-from hf_pack.memory.device import capped, devices_of, release_memory
-from hf_pack.modeling.adapters import merged_copy
-from hf_pack.modeling.forward import Request
-from hf_pack.modeling.inventory import inventory_of, is_sharded
-from hf_pack.modeling.prepare import prepare, runtimes_in
-from hf_pack.pack import Batch, on_device
-from hf_pack.training import resume
-from hf_pack.training.finite import finite_or
-from hf_pack.training.inputs import Inputs
-from hf_pack.training.loss import function_loss, model_loss
-from hf_pack.training.refusals import refuse_arguments, refuse_missing_hooks, refuse_setup
-from hf_pack.training.session import Session
-from hf_pack.training.setup import set_up_model
+from hf_pack.model.adapters import merged_copy
+from hf_pack.model.forward import Request
+from hf_pack.model.inventory import inventory_of, is_sharded
+from hf_pack.model.prepare import prepare, runtimes_in
 
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
 _OVERRIDDEN = (

@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_pack.memory.counting import LiveBytes
+from hf_pack.engine.memory.counting import LiveBytes
 
 
 def fail_once(model, where, on_call):

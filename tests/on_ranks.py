@@ -21,9 +21,9 @@ from reference import assert_equal
 from test_resume import assert_identical, build
 from test_trainer import Recording, tagged
 
-from hf_pack.memory import budget
-from hf_pack.modeling.inventory import inventory_of, is_sharded
-from hf_pack.ranks import gather
+from hf_pack.core.ranks import gather
+from hf_pack.engine.memory import budget
+from hf_pack.model.inventory import inventory_of, is_sharded
 
 FOLDER = Path(sys.argv[1]) if __name__ == "__main__" else None
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

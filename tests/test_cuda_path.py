@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from test_exactness import assert_packs_exactly, with_prefixes
 
 from hf_pack import DataCollatorForPacking, verify_packing
+from hf_pack.attention import portable, varlen
+from hf_pack.attention.check import check_kernel
 from hf_pack.evaluation import offload
-from hf_pack.modeling import portable, varlen
-from hf_pack.modeling.call import Strategy
-from hf_pack.modeling.forward import Request
-from hf_pack.modeling.prepare import runtime_of
-from hf_pack.modeling.varlen_check import check_kernel
+from hf_pack.model.call import Strategy
+from hf_pack.model.forward import Request
+from hf_pack.model.prepare import runtime_of
 
 MODELS = [("mistral", "causal"), ("modernbert", "masked"), ("esm", "masked"), ("bert", "sequence"), ("bart", "seq2seq")]
 

@@ -14,21 +14,7 @@ from hf_pack.arguments import PackingOptions
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = [
-    "sizes ranks modes example launch",
-    "pack kernels",
-    "row arguments",
-    "planning",
-    "data",
-    "modeling",
-    "collator memory survey",
-    "loading",
-    "evaluation",
-    "training",
-    "trainer scripts",
-    "cli",
-    "__main__ __init__",
-]
+LAYERS = "core planning data io fused attention model objectives engine evaluation collator arguments trainer scripts cli"
 
 
 def snippets(page):

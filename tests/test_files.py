@@ -16,10 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_pack import load_examples
-from hf_pack.data import formats, textfile
-from hf_pack.data.files import READERS
-from hf_pack.data.shards import read_shards
-from hf_pack.data.textfile import TextFile
+from hf_pack.io import formats, textfile
+from hf_pack.io.files import READERS
+from hf_pack.io.shards import read_shards
+from hf_pack.io.textfile import TextFile
 
 quick = settings(max_examples=80, deadline=None, derandomize=True)
 ROWS = [

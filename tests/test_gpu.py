@@ -14,11 +14,11 @@ from test_cuda_path import uses_varlen
 from test_exactness import with_prefixes
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.launch import has_bf16
-from hf_pack.modeling import portable, varlen
-from hf_pack.modeling.forward import Request
-from hf_pack.modeling.segments import Segments
-from hf_pack.modeling.varlen_check import check_kernel
+from hf_pack.attention import portable, varlen
+from hf_pack.attention.check import check_kernel
+from hf_pack.attention.segments import Segments
+from hf_pack.core.launch import has_bf16
+from hf_pack.model.forward import Request
 from hf_pack.planning.sharing import find_sharing
 
 ON_CPU = os.environ.get("HF_PACK_TEST_DEVICE") == "cpu"

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from reference import assert_equal
 
 from hf_pack import DataCollatorForPacking, estimate_fit
-from hf_pack.memory import budget
-from hf_pack.memory.counting import LiveBytes
-from hf_pack.memory.search import most_tokens
-from hf_pack.modeling.adapters import add_adapters
-from hf_pack.sizes import GIB, parse_size
+from hf_pack.core.sizes import GIB, parse_size
+from hf_pack.engine.memory import budget
+from hf_pack.engine.memory.counting import LiveBytes
+from hf_pack.engine.memory.search import most_tokens
+from hf_pack.model.adapters import add_adapters
 
 EXAMPLES = tiny.examples([4 + 5 * number % 17 for number in range(40)])
 

@@ -7,10 +7,10 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hf_pack.core.example import Task, Traits
 from hf_pack.data import scan as scanning
 from hf_pack.data.overlong import Losses
 from hf_pack.data.source import Preparation
-from hf_pack.example import Task, Traits
 
 
 def corpus(records, task=Task.CAUSAL, **options):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_pack import plan_packs, profile_packing
-from hf_pack.example import Example, Task
+from hf_pack.core.example import Example, Task
 from hf_pack.planning.balance import compute_cost
 from hf_pack.planning.passes import split_into_passes
 from hf_pack.planning.sampler import Batching, PackSampler

@@ -10,8 +10,9 @@ import torch
 from test_verification import lose_the_window
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.modeling import flat, precision
-from hf_pack.modeling.call import Layout
+from hf_pack.model import flat
+from hf_pack.model.call import Layout
+from hf_pack.model.verification import precision
 
 
 def with_large_scores(bias, dtype, attention="sdpa"):

@@ -8,9 +8,9 @@ import reference
 import tiny
 from datasets import Dataset
 
+from hf_pack.core.example import Task, Traits
 from hf_pack.data.shapes import Columns
 from hf_pack.data.source import Preparation
-from hf_pack.example import Task, Traits
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>\n{% endfor %}{% if "

@@ -13,10 +13,10 @@ from test_exactness import assert_packs_exactly
 from transformers.models.llama import modeling_llama as llama
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.kernels import gated, matmul, norm, projection, rotary
-from hf_pack.kernels.check import check_gradients
-from hf_pack.modeling import shortcuts
-from hf_pack.modeling.patches import patched
+from hf_pack.fused import gated, matmul, norm, projection, rotary
+from hf_pack.fused.check import check_gradients
+from hf_pack.model import fusing as shortcuts
+from hf_pack.model.patches import patched
 
 EVERY_KERNEL = {"_Projection", "_Gated", "_RMSNorm", "_Rotation"}
 

@@ -13,8 +13,10 @@ from transformers import BertForQuestionAnswering, BertForSequenceClassification
 from transformers.modeling_outputs import CausalLMOutput
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.modeling import families, segments, traits, varlen
-from hf_pack.modeling.call import Layout
+from hf_pack.attention import segments, varlen
+from hf_pack.model import families
+from hf_pack.model import inspection as traits
+from hf_pack.model.call import Layout
 
 
 def lose_the_window(monkeypatch):

@@ -13,8 +13,8 @@ import psutil
 
 from benchmarks.gpu.bench import CAP, OUT_OF_TIME, SMALL, Bench, Result, tokenizer
 from benchmarks.harness import ENVIRONMENT, ROOT
-from hf_pack.memory.device import release_memory
-from hf_pack.modeling import varlen
+from hf_pack.attention import varlen
+from hf_pack.engine.memory.device import release_memory
 
 
 def tests(bench: Bench) -> Iterator[Result]:

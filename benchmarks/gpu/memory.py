@@ -9,11 +9,11 @@ from peft import LoraConfig
 from benchmarks.gpu.bench import CAP, LARGE, NO_BITSANDBYTES, OUT_OF_TIME, SMALL, Bench, Result, has
 from benchmarks.harness import allocator_peak
 from hf_pack import DataCollatorForPacking, estimate_fit
-from hf_pack.memory.budget import enable_checkpointing
-from hf_pack.memory.counting import tensor_bytes
-from hf_pack.memory.device import capped, is_out_of_memory, release_memory
-from hf_pack.modeling.adapters import add_adapters
-from hf_pack.sizes import GIB
+from hf_pack.core.sizes import GIB
+from hf_pack.engine.memory.budget import enable_checkpointing
+from hf_pack.engine.memory.counting import tensor_bytes
+from hf_pack.engine.memory.device import capped, is_out_of_memory, release_memory
+from hf_pack.model.adapters import add_adapters
 
 SECONDS_PER_CASE = 45  # on a slow card
 

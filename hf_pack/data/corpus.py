@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from hf_pack.core.example import Example, Traits
+from hf_pack.core.pack import positions_of
 from hf_pack.data.overlong import Losses, Overlong
 from hf_pack.data.parse import parse_example, used_columns
 from hf_pack.data.scan import Sizes, reads_plainly
-from hf_pack.example import Example, Traits
-from hf_pack.pack import positions_of
 
 
 class Corpus:

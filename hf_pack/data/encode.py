@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hf_pack.core.example import IGNORE, Task, Traits
 from hf_pack.data.chat import Chat, Span, read_messages, read_tools
 from hf_pack.data.labels import encode_class, encode_label
 from hf_pack.data.parse import PART_SUFFIX
 from hf_pack.data.shapes import Columns, normal_name
 from hf_pack.data.spans import SpanTokenizer
-from hf_pack.example import IGNORE, Task, Traits
 
 Record = Mapping[str, Any]
 Encoded = dict[str, list[Any]]

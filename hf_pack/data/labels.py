@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from hf_pack.example import Task, Traits
+from hf_pack.core.example import Task, Traits
 
 
 def label_names(values: Iterable[Any]) -> list[str]:

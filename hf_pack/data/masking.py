@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_pack.example import IGNORE, Example
+from hf_pack.core.example import IGNORE, Example
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hf_pack.example import IGNORE, Example, Task
-from hf_pack.pack import starts_of
+from hf_pack.core.example import IGNORE, Example, Task
+from hf_pack.core.pack import starts_of
 
 Cut = slice | np.ndarray  # the positions that one piece keeps
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_pack.example import IGNORE, Example, Task, Traits
+from hf_pack.core.example import IGNORE, Example, Task, Traits
 
 TARGET_MASKS = ("completion_mask", "assistant_masks")
 PER_TOKEN = ("attention_mask", "token_type_ids", "special_tokens_mask", *TARGET_MASKS)

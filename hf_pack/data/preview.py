@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_pack.example import IGNORE, Example, Task
+from hf_pack.core.example import IGNORE, Example, Task
 
 SHOWN_CHARACTERS = 400  # of one stretch of text; a longer one loses its middle
 

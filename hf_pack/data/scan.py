@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
 
+from hf_pack.core.example import IGNORE, Example, Task, Traits
 from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, parse_example
-from hf_pack.example import IGNORE, Example, Task, Traits
 
 ROWS_AT_A_TIME = 8192
 TOKENS_AT_A_TIME = 2**22

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
+from hf_pack.core.example import Task
 from hf_pack.data.parse import refuse_unpackable
-from hf_pack.example import Task
 
 TEXT = ("text", "content", "sentence", "sequence", "document", "body")
 PROMPT = ("prompt", "instruction", "question", "query", "problem", "input", "source", "src", "article", "document")

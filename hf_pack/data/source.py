@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from hf_pack.core.example import Example, Task, Traits
+from hf_pack.core.ranks import world_size
 from hf_pack.data.corpus import Corpus
 from hf_pack.data.encode import Encoder
 from hf_pack.data.overlong import Losses, Overlong, frame_ids
@@ -24,8 +26,6 @@ from hf_pack.data.parse import (
 )
 from hf_pack.data.scan import is_arrow, reads_plainly, scan
 from hf_pack.data.shapes import Columns, recognise
-from hf_pack.example import Example, Task, Traits
-from hf_pack.ranks import world_size
 
 RECORDS_AT_A_TIME = 256
 

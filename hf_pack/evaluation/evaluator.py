@@ -12,22 +12,22 @@ import torch
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from hf_pack.arguments import memory_limit_bytes
+from hf_pack.core.pack import Batch
+from hf_pack.core.ranks import gather
+from hf_pack.core.sizes import parse_size
 from hf_pack.data.corpus import Corpus
 from hf_pack.data.source import Stream
-from hf_pack.evaluation import outputs
+from hf_pack.engine.loaders import PackLoader
+from hf_pack.engine.memory.budget import CPU_PASS, Budget
+from hf_pack.engine.memory.device import capped, devices_of
+from hf_pack.evaluation import collect as outputs
+from hf_pack.evaluation.loop import Evaluation
 from hf_pack.evaluation.metrics import Metrics, load_metrics
 from hf_pack.evaluation.parquet import write_predictions
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Keep, Prediction, Result
-from hf_pack.evaluation.run import Evaluation
 from hf_pack.evaluation.store import Room
-from hf_pack.loading import PackLoader
-from hf_pack.memory.budget import CPU_PASS, Budget
-from hf_pack.memory.device import capped, devices_of
-from hf_pack.modeling.inventory import is_sharded
-from hf_pack.pack import Batch
-from hf_pack.ranks import gather
-from hf_pack.sizes import parse_size
+from hf_pack.model.inventory import is_sharded
 
 BATCH_LOGIT_BYTES = 2**28  # a batch's logits wait on the host until its pass has ended, so they bound the batch
 SMALLEST_BATCH_LOGIT_BYTES = 2**25

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hf_pack.core.example import IGNORE, Task, Traits
 from hf_pack.evaluation.results import Result
-from hf_pack.example import IGNORE, Task, Traits
 
 _AVERAGED = tuple(
     f"{name}{average}" for name in ("precision", "recall", "f1") for average in ("", "_weighted", "_macro")

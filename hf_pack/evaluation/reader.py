@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
+from hf_pack.core.example import IGNORE, Task
+from hf_pack.core.pack import Pack, on_device, starts_of
+from hf_pack.core.row import pack_labels, targets_of
 from hf_pack.evaluation.offload import Offloader
 from hf_pack.evaluation.results import Keep, Result
-from hf_pack.example import IGNORE, Task
-from hf_pack.modeling.call import Call, Encoded
-from hf_pack.modeling.chunked import token_losses
-from hf_pack.modeling.losses import chunk_tokens, example_losses
-from hf_pack.pack import Pack, on_device, starts_of
+from hf_pack.model.call import Call, Encoded
+from hf_pack.model.chunked import token_losses
+from hf_pack.model.losses import chunk_tokens, example_losses
 from hf_pack.planning.stream import pack_in_order
-from hf_pack.row import pack_labels, targets_of
 
 ON_DEVICE_CHUNKS = 2  # `preprocess` needs whole examples; a longer one than this is put together on the host
 

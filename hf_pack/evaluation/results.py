@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from hf_pack.example import IGNORE, Example, Task
-from hf_pack.row import targets_of_example
+from hf_pack.core.example import IGNORE, Example, Task
+from hf_pack.core.row import targets_of_example
 
 
 @dataclass(frozen=True)

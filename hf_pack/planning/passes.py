@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hf_pack.example import Example, Task
+from hf_pack.core.example import Example, Task
 from hf_pack.planning.binpack import plan_packs
 from hf_pack.planning.sharing import MIN_SAVED_SHARE, shared_lengths
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from hf_pack.pack import Sharing, starts_of
+from hf_pack.core.pack import Sharing, starts_of
 
 MIN_PREFIX = 4  # shorter ones are chance, and cost more in masks than they save
 MIN_SAVED_SHARE = 0.04

@@ -1,0 +1,88 @@
+"""The function that transformers calls for attention during a pack. It costs the sum of the squared lengths."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from hf_pack.attention import portable, varlen
+from hf_pack.attention.segments import CAUSAL, FULL, Pattern, Segments
+from hf_pack.core.modes import autocast_dtype
+from hf_pack.fused.function import cast
+from hf_pack.model.families import names_in
+
+NAME = "hf_pack"  # transformers reads "flash", "sdpa" and "flex" out of a name, so it holds none of them
+BINDING = "_hf_pack_binding"
+
+
+@dataclass(frozen=True)
+class Attended:
+    """How the attention of one call was computed."""
+
+    kernels: set[str] = field(default_factory=set)
+    uses: set[varlen.Use] = field(default_factory=set)
+
+
+class Binding(NamedTuple):
+    """What an attention module is told for the length of one pack."""
+
+    segments: Segments
+    use_varlen: bool
+    attended: Attended
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, packed_attention)
+    AttentionMaskInterface.register(NAME, Pattern)
+
+
+def uses_interface(kind: Any) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in names_in(kind.forward)
+
+
+@torch.compiler.disable  # boundaries differ from pack to pack; a compiler that saw them would start again each time
+def packed_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Pattern | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """Query is [1, heads, T, size], key and value are [1, key heads, T, size]; the output is [1, T, heads, size]."""
+    segments, use_varlen, attended = vars(module)[BINDING]
+    if query.ndim != 4 or (query.shape[0], query.shape[2], key.shape[2]) != (1, *segments.row_lengths):
+        raise NotImplementedError(f"{type(module).__name__} attends over other positions than the row's")
+    if isinstance(attention_mask, Pattern):
+        length = max(segments.longest, segments.most_queries)  # a target may be longer than every source
+        band = segments.cached(attention_mask, lambda: attention_mask.band(length))
+    elif attention_mask is None:
+        causal = kwargs.get("is_causal")
+        band = CAUSAL if (getattr(module, "is_causal", True) if causal is None else causal) else FULL
+    else:
+        raise NotImplementedError(f"{type(module).__name__} builds a mask of its own")
+    bias = kwargs.get("position_bias")
+    how = portable.Scoring(
+        scale=scaling,
+        band=band,
+        pattern=attention_mask,
+        dropout=dropout,
+        softcap=kwargs.get("softcap"),
+        sinks=kwargs.get("s_aux"),
+        bias=bias if bias is not None and bias.numel() else None,
+    )
+    # Under autocast, rotary embeddings leave query and key in fp32 while value has the lower precision.
+    dtype = autocast_dtype(query.device) or value.dtype
+    query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)
+    use = varlen.use_for(query, value, how) if use_varlen else None
+    attended.kernels.add("varlen" if use else "sdpa" if how.softcap is None and how.sinks is None else "eager")
+    if use:
+        attended.uses.add(use)
+    elif len(segments.queries) == 1:
+        return portable.attend_alone(query, key, value, segments, how).transpose(1, 2), None
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return (varlen if use else portable).attend(query, key, value, segments, how).unsqueeze(0), None

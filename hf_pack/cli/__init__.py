@@ -1,0 +1,138 @@
+"""`hf-pack profile | check | fit`. Heavy imports wait until a command runs, so that `--help` answers at once."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from hf_pack import __version__
+from hf_pack.scripts import plain_errors
+
+TASKS = ("causal", "masked", "seq2seq", "sequence", "token")
+COLUMNS = ("text", "text_pair", "prompt", "completion", "messages")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(argv)
+    with plain_errors("hf-pack"):
+        options.run(options)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("hf-pack", description="Exact sequence packing for the Hugging Face Trainer.")
+    parser.add_argument("--version", action="version", version=f"hf-pack {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, description: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=description, description=description)
+        own.add_argument("--json", action="store_true", help="print JSON instead of text")
+        own.add_argument("--task", choices=TASKS, help="default: read from the model or the tokenizer")
+        own.add_argument("--trust_remote_code", action="store_true", help="allow code from the model's repository")
+        own.set_defaults(run=run)
+        return own
+
+    profile = command("profile", _profile, "What packing would gain on a dataset.")
+    profile.add_argument("data", help="a file, a glob, a folder or a hub name")
+    profile.add_argument("--tokenizer", help="a hub name or a folder; not needed for tokenised data")
+    profile.add_argument("--max_length", type=_positive, help="default: the longest example")
+    profile.add_argument("--batch_size", type=_positive, default=8, help="rows per batch (default: 8)")
+    profile.add_argument("--plot", metavar="FILE.png", help="draw the histogram and the ratios")
+    profile.add_argument("--preview", type=_positive, nargs="?", const=3, help="show examples with targets marked")
+    profile.add_argument("--split", default="train")
+    profile.add_argument("--name", help="the configuration of a hub dataset")
+    profile.add_argument("--format", help="such as csv, where the file's extension does not say")
+    profile.add_argument("--encoding", help="such as shift_jis; UTF-8, UTF-16 and Windows-1252 are detected")
+    for column in COLUMNS:
+        profile.add_argument(f"--{column}_column")
+
+    check = command("check", _check, "Whether a model's packs equal its examples run alone.")
+    check.add_argument("model", help="a hub name or a folder")
+    check.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    check.add_argument("--device", help="default: the GPU, if there is one")
+
+    fit = command("fit", _fit, "What fits on a card, from the model's config alone.")
+    fit.add_argument("model", help="a hub name, a folder or a config.json")
+    fit.add_argument("--memory_limit", default="24GiB")
+    fit.add_argument("--method", default="lora", choices=("full", "lora", "qlora"))
+    fit.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
+    fit.add_argument("--compare", action=argparse.BooleanOptionalAction, default=True, help="show all methods")
+    fit.add_argument("--lora_r", type=_positive, default=16)
+    fit.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
+    fit.add_argument("--max_length", type=_positive, help="the longest example (default: 2048)")
+    fit.add_argument("--min_length", type=_positive, help="the shortest examples, if there are many of them")
+    fit.add_argument("--tokens", type=_positive, help="break memory down at this pass size")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _profile(options: argparse.Namespace) -> None:
+    from hf_pack.cli.survey import survey
+    from hf_pack.data.shapes import Columns
+    from hf_pack.io.files import load_examples
+
+    tokenizer = None
+    if options.tokenizer:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(options.tokenizer, trust_remote_code=options.trust_remote_code)
+    reading = {name: getattr(options, name) for name in ("split", "name", "format", "encoding")}
+    dataset = load_examples(options.data, tokenizer=tokenizer, **reading)
+    columns = Columns(**{name: getattr(options, f"{name}_column") for name in COLUMNS})
+    result = survey(dataset, tokenizer, columns, options.task, options.max_length, options.batch_size, options.preview)
+    if options.plot:
+        result.plot(options.plot)
+    print(json.dumps(result.as_dict(), indent=2) if options.json else result)
+
+
+def _check(options: argparse.Namespace) -> None:
+    import torch
+    from transformers import AutoConfig
+
+    from hf_pack.model.auto import auto_class
+    from hf_pack.model.prepare import verify_packing
+
+    remote = {"trust_remote_code": options.trust_remote_code}
+    config = AutoConfig.from_pretrained(options.model, **remote)
+    model = auto_class(config, options.task).from_pretrained(options.model, dtype=options.dtype, **remote)
+    try:
+        model.to(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"The model cannot be moved to {options.device or 'the GPU'}: {error}") from error
+    report = verify_packing(model)
+    fields = {
+        name: getattr(report, name)
+        for name in ("exact", "packed", "kernel", "error", "tolerance", "reason", "untested")
+    }
+    text = (
+        f"{type(model).__name__} on {model.device} in {options.dtype}: "
+        f"{'packed' if report.packed else 'not packed'}\n{report}"
+    )
+    print(json.dumps({"model": type(model).__name__} | fields, indent=2) if options.json else text)
+    if not report.exact:
+        sys.exit(1)
+
+
+def _fit(options: argparse.Namespace) -> None:
+    from hf_pack.engine.memory.fit import estimate_fit
+
+    names = (
+        "method",
+        "checkpointing",
+        "compare",
+        "lora_r",
+        "dtype",
+        "max_length",
+        "min_length",
+        "tokens",
+        "task",
+        "trust_remote_code",
+    )
+    fit = estimate_fit(options.model, options.memory_limit, **{name: getattr(options, name) for name in names})
+    print(json.dumps(asdict(fit), indent=2) if options.json else fit)

@@ -1,0 +1,124 @@
+"""What `hf-pack profile` shows of a dataset: its lengths, what each `max_length` would cut, and the packing ratios."""
+
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from hf_pack.core.example import Task, Traits
+from hf_pack.data.parse import is_tokenised, parse_example
+from hf_pack.data.preview import preview
+from hf_pack.data.scan import scan
+from hf_pack.data.shapes import WORDS, Columns, normal_name, recognise
+from hf_pack.data.source import Preparation
+from hf_pack.planning.profile import PackingProfile, profile_packing
+
+_TASKS = {
+    "causal": Task.CAUSAL,
+    "masked": Task.MASKED,
+    "seq2seq": Task.SEQ2SEQ,
+    "sequence": Task.MASKED,
+    "token": Task.TOKENS,
+}
+BAR_WIDTH = 40
+
+
+@dataclass(frozen=True)
+class Survey:
+    profile: PackingProfile
+    lengths: np.ndarray
+    examples: str | None
+
+    def histogram(self) -> list[dict[str, int]]:
+        """Bins that double in width, as lengths usually spread."""
+        powers = np.bincount(np.ceil(np.log2(self.lengths)).astype(int))
+        first = int(np.flatnonzero(powers)[0])
+        return [
+            {"from": 2**power // 2 + 1, "to": 2**power, "examples": int(powers[power])}
+            for power in range(first, len(powers))
+        ]
+
+    def truncation(self) -> list[dict[str, Any]]:
+        limits = sorted(
+            {*(row["to"] for row in self.histogram()[:-1][-6:]), self.profile.max_length, int(self.lengths.max())}
+        )
+        return [
+            {
+                "max_length": limit,
+                "examples": int((self.lengths > limit).sum()),
+                "tokens": int(np.maximum(self.lengths - limit, 0).sum()),
+            }
+            for limit in limits
+        ]
+
+    def as_dict(self) -> dict[str, Any]:
+        shown = {"preview": self.examples} if self.examples else {}
+        return asdict(self.profile) | {"histogram": self.histogram(), "truncation": self.truncation()} | shown
+
+    def __str__(self) -> str:
+        bins = self.histogram()
+        most, total = max(row["examples"] for row in bins), int(self.lengths.sum())
+        lines = [str(self.profile), "", f"{'length':>17}{'examples':>11}"]
+        for row in bins:
+            bar = "#" * int(np.ceil(BAR_WIDTH * row["examples"] / most))
+            lines.append(f"{row['from']:>8,} -{row['to']:>7,}{row['examples']:>11,}  {bar}")
+        lines += ["", f"{'max_length':>10}{'examples cut':>14}{'tokens cut':>12}"]
+        lines += [
+            f"{row['max_length']:>10,}{row['examples']:>14,}{row['tokens'] / total:>12.1%}" for row in self.truncation()
+        ]
+        return "\n".join(lines + (["", self.examples] if self.examples else []))
+
+    def plot(self, path: str) -> None:
+        try:
+            from matplotlib.figure import Figure
+        except ImportError:
+            raise ImportError("--plot needs matplotlib: pip install matplotlib") from None
+        figure = Figure(figsize=(10, 3.6), layout="constrained")
+        lengths, ratios = figure.subplots(1, 2)
+        edges = np.unique(np.geomspace(self.lengths.min(), self.lengths.max() + 1, 40).round())
+        lengths.hist(self.lengths, bins=edges.tolist())
+        lengths.axvline(self.profile.max_length, color="black", linestyle="--", label="max_length")
+        lengths.set(xscale="log", xlabel="tokens per example", ylabel="examples")
+        rows = self.profile.candidates
+        for name in ("padding", "waste"):
+            ratios.plot(
+                [row.packing_ratio for row in rows], [100 * getattr(row, name) for row in rows], "o-", label=name
+            )
+        ratios.axvline(self.profile.packing_ratio, color="black", linestyle="--", label="auto")
+        ratios.set(xlabel="packing ratio (examples per row)", ylabel="%")
+        lengths.legend()
+        ratios.legend()
+        figure.savefig(path, dpi=120)
+
+
+def survey(
+    dataset: Any,
+    tokenizer: Any,
+    named: Columns,
+    task_name: str | None,
+    max_length: int | None,
+    batch_size: int,
+    shown: int | None,
+) -> Survey:
+    names = dataset.column_names
+    task = _TASKS[task_name] if task_name else _guess_task(names, tokenizer)
+    if not is_tokenised(names):
+        if tokenizer is None:
+            raise ValueError(f"The columns {names} hold no input_ids. Pass --tokenizer.")
+        if task is Task.TOKENS:  # tags do not change lengths
+            dataset = dataset.select_columns(replace(recognise(names, task, named), label=None).names())
+    traits = Traits(task)
+    if is_tokenised(names) and not shown:  # nor do labels, whose meaning only the model knows
+        dataset = dataset.select_columns([name for name in ("input_ids", "attention_mask") if name in names])
+    dataset, _ = Preparation(traits, tokenizer, named).tokenised(dataset)
+    lengths = scan(dataset, traits).tokens
+    examples = [parse_example(record, index, traits) for index, record in enumerate(islice(dataset, shown or 0))]
+    profile = profile_packing(lengths, max_length=max_length or int(lengths.max()), batch_size=batch_size)
+    return Survey(profile, lengths, preview(examples, task, tokenizer) if examples else None)
+
+
+def _guess_task(columns: list[str], tokenizer: Any) -> Task:
+    if set(map(normal_name, columns)) & set(WORDS):
+        return Task.TOKENS
+    return Task.MASKED if getattr(tokenizer, "cls_token_id", None) is not None else Task.CAUSAL

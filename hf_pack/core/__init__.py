@@ -1,0 +1,1 @@
+"""Examples, packs and options: what every other part speaks of."""

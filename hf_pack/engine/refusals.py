@@ -1,0 +1,98 @@
+"""Inherited options that cannot mean what they meant unpacked. Each is refused by name, never ignored."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import transformers
+
+from hf_pack.core.example import Task, Traits
+from hf_pack.model.inspection import DATA_PARALLEL
+
+
+def refuse_missing_hooks(names: Iterable[str]) -> None:
+    """An override of a private method that transformers has dropped would never be called."""
+    if missing := [name for name in names if not hasattr(transformers.Trainer, name)]:
+        raise ImportError(
+            f"PackingTrainer overrides Trainer.{missing[0]}, which transformers {transformers.__version__} does not "
+            "have. Upgrade hf_pack, or install 'transformers>=5.17,<5.28'."
+        )
+
+
+def refuse_arguments(args: Any) -> None:
+    loaders, parallel = args.accelerator_config, args.parallelism_config
+    optimizer = str(getattr(args.optim, "value", args.optim))
+    sharded_by_position = [kind for kind in ("tp", "cp", "sp") if getattr(parallel, f"{kind}_size", 1) > 1]
+    refusals = [
+        (
+            args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true",
+            "deepspeed is not supported: it counts passes as accumulation steps. Use DDP or FSDP2.",
+        ),
+        (
+            sharded_by_position,
+            f"parallelism_config with {'/'.join(sharded_by_position)}_size above 1 (tensor, context or sequence "
+            "parallelism) is not supported. Use DDP or FSDP2.",
+        ),
+        (
+            args.auto_find_batch_size,
+            "auto_find_batch_size would restart with other batches. Remove it: max_tokens_per_forward='auto' fits "
+            "memory without changing the update.",
+        ),
+        (
+            not args.average_tokens_across_devices and args.world_size > 1,
+            "average_tokens_across_devices=False would make the update depend on the number of processes. Remove it.",
+        ),
+        (
+            loaders.split_batches or loaders.dispatch_batches,
+            "accelerator_config's split_batches and dispatch_batches cut batches by rows, and a pack is one. "
+            "Remove them.",
+        ),
+        (
+            not args.dataloader_in_order and args.dataloader_num_workers,
+            "dataloader_in_order=False would make updates depend on the workers' timing. Remove it.",
+        ),
+        (args.ddp_static_graph, "ddp_static_graph needs the same passes in every step, and packs vary. Remove it."),
+        (
+            "lomo" in optimizer or "layerwise" in optimizer,
+            f"optim={optimizer!r} steps during backward, so each pass would be an update. Choose another optimizer.",
+        ),
+        (
+            args.label_names not in (None, ["labels"]),
+            f"label_names={args.label_names} is not supported. Call the column 'labels', or set label_column.",
+        ),
+        (
+            getattr(args, "predict_with_generate", False),
+            "predict_with_generate is not supported. Call model.generate from a callback's on_evaluate.",
+        ),
+    ]
+    for applies, message in refusals:
+        if applies:
+            raise ValueError(message)
+
+
+def refuse_setup(args: Any, accelerator: Any, model: Any, traits: Traits) -> None:
+    """What only shows once the accelerator and the model exist."""
+    if args.n_gpu > 1:  # the Trainer has set it to 1 if a device_map spreads the model over the GPUs
+        raise ValueError(f"Several GPUs in one process mean DataParallel. {DATA_PARALLEL}")
+    plugin = getattr(accelerator.state, "fsdp_plugin", None)
+    if args.fsdp and plugin is None:
+        raise ValueError(
+            "fsdp needs GPUs; on a CPU it would silently run DDP. Remove it, or load with distributed_config."
+        )
+    if plugin is not None and plugin.fsdp_version != 2:
+        raise ValueError("fsdp version 1 is not supported. Set fsdp_config={'version': 2}.")
+    parallel = getattr(accelerator, "parallelism_config", None)
+    sizes = [
+        getattr(model, "tp_size", None) or 1,
+        *(getattr(parallel, f"{kind}_size", 1) for kind in ("tp", "cp", "sp")),
+    ]
+    if max(sizes) > 1:
+        raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP or FSDP2.")
+    scores = traits.outputs == 1 or traits.problem_type in ("regression", "multi_label_classification")
+    if args.label_smoothing_factor and (scores or traits.task is Task.CUSTOM):
+        raise ValueError("label_smoothing_factor needs one class per target, which this model lacks. Set it to 0.")
+    if args.mixed_precision == "fp16" and any(p.requires_grad and p.dtype == torch.float16 for p in model.parameters()):
+        raise ValueError(
+            "fp16=True needs the trained weights in float32. Load the model in float32, or train adapters."
+        )

@@ -1,0 +1,72 @@
+"""What a checkpoint records about packing, so that a resumed run either continues exactly or says why it cannot."""
+
+import json
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from hf_pack.data.corpus import Corpus
+from hf_pack.engine.loaders import PackLoader
+
+STATE_FILE = "packing_state.json"
+FORMAT_VERSION = 1
+
+
+def data_order(loader: PackLoader) -> dict[str, Any]:
+    """Everything that decides which examples make which update."""
+    source, how = loader.source, loader.batching
+    return {
+        "the training data": source.fingerprint,
+        "max_length": source.overlong.limit,
+        "overlong": source.overlong.policy,
+        "tokens per batch": how.capacity if how.examples is None else None,
+        "examples per batch": how.examples,
+        "train_sampling_strategy": how.order,
+        "the data seed": how.seed,
+        "dataloader_drop_last": how.drop_last and how.ranks,
+        "processes x gradient_accumulation_steps": how.ranks * how.accumulation,
+        "masking rates": list(vars(loader.packer.rates).values()),
+        "stream_buffer_size": None if isinstance(source, Corpus) else loader.buffer_size,
+    }
+
+
+def save_state(checkpoint: Path, loader: PackLoader, tokens_per_forward: int) -> None:
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    state = {"version": FORMAT_VERSION, "data_order": data_order(loader), "tokens_per_forward": tokens_per_forward}
+    (checkpoint / STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
+
+
+def check_state(checkpoint: Path, loader: PackLoader, ignore_data_skip: bool) -> int | None:
+    """The pass size that the checkpoint's run had reached. Raises if this run would not continue that one."""
+    if not (checkpoint / STATE_FILE).is_file():
+        changes, state = ["it was not written by PackingTrainer"], {}
+    else:
+        state = json.loads((checkpoint / STATE_FILE).read_text())
+        if state["version"] > FORMAT_VERSION:
+            raise ValueError(f"{checkpoint} was written by a newer hf_pack. Upgrade to resume from it.")
+        before, now = state["data_order"], data_order(loader)
+        changes = [
+            f"{name} changed from {value} to {now[name]}" for name, value in before.items() if now[name] != value
+        ]
+    if changes:
+        message = f"The packs of {checkpoint} cannot be continued: {'; '.join(changes)}."
+        if not ignore_data_skip:
+            raise ValueError(
+                f"{message} Restore that, or set ignore_data_skip=True to go on from the start of an epoch."
+            )
+        warnings.warn(f"hf_pack: {message}", stacklevel=2)
+        return None
+    return state["tokens_per_forward"]
+
+
+def last_complete_checkpoint(output_dir: str) -> str:
+    """The Trainer writes its state last, so a checkpoint without a readable one was cut short."""
+    found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    for path in sorted(found, key=lambda path: -int(path.name.partition("-")[2])):
+        try:
+            json.loads((path / "trainer_state.json").read_text())
+            return str(path)
+        except (OSError, ValueError):
+            warnings.warn(f"hf_pack: {path} is incomplete, so an earlier checkpoint is used.", stacklevel=2)
+    raise ValueError(f"There is no complete checkpoint in {output_dir}. Train without resume_from_checkpoint.")

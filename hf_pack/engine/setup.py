@@ -1,0 +1,56 @@
+"""Changes that the options ask for in a model before it is trained."""
+
+from typing import Any
+
+from transformers import set_seed
+
+from hf_pack.arguments import PackingOptions
+from hf_pack.core.example import Task
+from hf_pack.data.labels import label_names
+from hf_pack.data.parse import is_tokenised
+from hf_pack.data.shapes import Columns, recognise
+from hf_pack.data.source import column_values, is_stream
+from hf_pack.model.adapters import add_adapters, add_tokens
+from hf_pack.model.inspection import backbones, read_traits, unwrap
+from hf_pack.model.prepare import prepare
+
+
+def named_columns(options: PackingOptions) -> Columns:
+    parts = ("text", "text_pair", "prompt", "completion", "messages", "label")
+    return Columns(**{part: getattr(options, f"{part}_column") for part in parts})
+
+
+def set_up_model(model: Any, args: Any, options: PackingOptions, tokenizer: Any, peft_config: Any, dataset: Any) -> Any:
+    _adopt_label_names(model, dataset, named_columns(options))
+    if options.add_tokens or peft_config is not None:
+        set_seed(args.seed)  # new weights start alike in every run and on every rank
+    new_tokens = add_tokens(model, tokenizer, options.add_tokens) if options.add_tokens else []
+    if options.freeze_embeddings:
+        if new_tokens and peft_config is None:
+            raise ValueError("freeze_embeddings would leave add_tokens untrained. Drop one, or train adapters.")
+        for backbone in backbones(unwrap(model)):
+            backbone.get_input_embeddings().requires_grad_(False)
+    if peft_config is not None:
+        model = add_adapters(model, peft_config, args.mixed_precision != "no", new_tokens)
+    prepare(model)
+    return model
+
+
+def _adopt_label_names(model: Any, dataset: Any, named: Columns) -> None:
+    """Gives a classifier whose labels are still LABEL_0, LABEL_1, ... the names that the training data uses."""
+    traits = read_traits(model)
+    if traits.task not in (Task.SEQUENCE, Task.TOKENS) or traits.outputs == 1:
+        return
+    if dataset is None or is_stream(dataset) or not len(dataset) or is_tokenised(dataset[0]):
+        return
+    column = recognise(dataset[0], traits.task, named).label
+    names = label_names(column_values(dataset, column)) if column else []
+    if set(names) <= set(traits.label2id) or not all(name.startswith("LABEL_") for name in traits.label2id):
+        return
+    if len(names) != traits.outputs:
+        raise ValueError(
+            f"{column!r} holds {len(names)} different labels but the model has {traits.outputs} outputs. Load "
+            f"it with num_labels={len(names)}."
+        )
+    config = unwrap(model).config
+    config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}

@@ -1,0 +1,158 @@
+"""`load_examples`: a path, a glob or a hub name in, a `datasets` dataset out. It unpickles nothing and runs no code."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from hf_pack import __version__
+from hf_pack.io.arrow import conform, features_of, infer_kinds
+from hf_pack.io.formats import read_conll, read_fasta, read_json, read_text
+from hf_pack.io.shards import read_shards
+from hf_pack.io.tables import read_table
+from hf_pack.io.textfile import TextFile
+
+READERS: dict[str, Callable[[TextFile], Iterator[dict[str, Any]]]] = {
+    **dict.fromkeys(["jsonl", "ndjson", "json"], read_json),
+    **dict.fromkeys(["csv", "tsv"], read_table),
+    **dict.fromkeys(["txt", "text"], read_text),
+    **dict.fromkeys(["fasta", "fa", "faa", "fna"], read_fasta),
+    **dict.fromkeys(["conll", "iob", "bio"], read_conll),
+}
+FORMATS = (*READERS, "parquet", "bin")
+_PICKLES = ("pkl", "pickle", "pt", "pth", "joblib")
+
+
+def load_examples(
+    path_or_hub_name: str | os.PathLike[str],
+    *,
+    split: str = "train",
+    name: str | None = None,
+    streaming: bool = False,
+    format: str | None = None,
+    encoding: str | None = None,
+    tokenizer: Any = None,
+) -> Any:
+    """Loads a file, a glob, a folder or a hub dataset as a `datasets.Dataset`, or an `IterableDataset` if `streaming`.
+
+    Args:
+        split: Which split of a hub dataset or a saved `DatasetDict`.
+        name: Which configuration of a hub dataset.
+        format: A file extension such as "csv", for files whose own says nothing.
+        encoding: For text that is none of UTF-8, UTF-16, UTF-32 and Windows-1252.
+        tokenizer: Needed for token shards only, which are cut at its EOS.
+    """
+    import datasets
+
+    source = os.path.expanduser(os.fspath(path_or_hub_name))
+    if any(Path(source, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
+        dataset = _pick_split(datasets.load_from_disk(source), split, source)
+    elif not (paths := _find_files(source)):
+        return _load_from_hub(source, name, split, streaming)
+    elif (kind := _format_of(paths, format)) == "parquet":
+        return _load_parquet(paths, streaming)
+    elif kind == "bin":
+        if getattr(tokenizer, "eos_token_id", None) is None:
+            raise ValueError(f"{source} is cut into documents at EOS. Pass a tokenizer that has an EOS token.")
+        dataset = datasets.Dataset(
+            read_shards(paths, tokenizer.eos_token_id), fingerprint=_fingerprint(paths, tokenizer.eos_token_id)
+        )
+    else:
+        return _load_text_files([TextFile.open(path, encoding) for path in paths], kind, streaming)
+    return dataset.to_iterable_dataset() if streaming else dataset
+
+
+def _extension(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix.lstrip(".")
+
+
+def _find_files(source: str) -> list[Path]:
+    """The files meant, in natural order; none if `source` is a hub name."""
+    path = Path(source)
+    if path.is_file():
+        return [path]
+    found = path.iterdir() if path.is_dir() else map(Path, glob.glob(source, recursive=True))
+    files = [file for file in found if file.is_file() and not file.name.startswith((".", "README"))]
+    if not files and (
+        path.is_dir() or _extension(path) in FORMATS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    ):
+        raise FileNotFoundError(f"No data file matches {source!r}. Check the path.")
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+
+
+def _format_of(paths: list[Path], given: str | None) -> str:
+    kinds = sorted({given.lower().lstrip(".")} if given else set(map(_extension, paths)))
+    for kind in kinds:
+        if kind in _PICKLES:
+            raise ValueError(f".{kind} files are pickles, which can run code when loaded. Save the data as JSONL.")
+        if kind not in FORMATS:
+            raise ValueError(f"The format {kind!r} of {paths[0]} is unknown. Pass one of: {', '.join(FORMATS)}.")
+    if len({READERS.get(kind, kind) for kind in kinds}) > 1:
+        raise ValueError(f"The files beside {paths[0]} mix the formats {kinds}. Use a glob that picks one.")
+    return kinds[0]
+
+
+def _fingerprint(paths: list[Path], *options: Any) -> str:
+    state = [
+        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in paths
+    ]
+    return hashlib.sha256(repr((__version__, state, options)).encode()).hexdigest()[:32]
+
+
+def _records(files: tuple[TextFile, ...], kind: str, kinds: Any = None) -> Iterator[dict[str, Any]]:
+    for file in files:
+        for record in READERS[kind](file):
+            yield record if kinds is None else conform(record, kinds)
+
+
+def _load_text_files(files: list[TextFile], kind: str, streaming: bool) -> Any:
+    from datasets import Dataset, IterableDataset
+
+    arguments: dict[str, Any] = {"files": tuple(files), "kind": kind}
+    if streaming:
+        return IterableDataset.from_generator(_records, gen_kwargs=arguments)
+    kinds = infer_kinds(_records(**arguments))  # also meets any bad line before `datasets` can wrap its message
+    if not kinds:
+        raise ValueError(f"{files[0].path} holds no records.")
+    return Dataset.from_generator(
+        _records,
+        features=features_of(kinds),
+        gen_kwargs=arguments | {"kinds": kinds},
+        fingerprint=_fingerprint([file.path for file in files], kind, [file.encoding for file in files]),
+    )
+
+
+def _load_parquet(paths: list[Path], streaming: bool) -> Any:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    from datasets import load_dataset
+
+    for path in paths:
+        try:
+            pq.read_schema(path)
+        except pa.ArrowException as error:
+            raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
+    files = [glob.escape(str(path)) for path in paths]
+    return load_dataset("parquet", data_files=files, split="train", streaming=streaming)
+
+
+def _load_from_hub(source: str, name: str | None, split: str, streaming: bool) -> Any:
+    from datasets import load_dataset
+
+    try:
+        return load_dataset(source, name, split=split, streaming=streaming)
+    except ValueError:
+        raise  # names the configurations or splits that exist
+    except Exception as error:  # the hub's client has many kinds of failure
+        raise FileNotFoundError(f"{source!r} is no local file, and loading it from the hub failed: {error}") from error
+
+
+def _pick_split(dataset: Any, split: str, source: str) -> Any:
+    if not isinstance(dataset, dict):
+        return dataset
+    if split not in dataset:
+        raise ValueError(f"{source} has the splits {list(dataset)}, not {split!r}. Name one of them.")
+    return dataset[split]

@@ -1,0 +1,148 @@
+"""What particular model families need beyond isolated attention. Verification catches whatever is missing here."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hf_pack.attention.segments import Segments
+from hf_pack.core.pack import on_device
+from hf_pack.model.patches import Patch, override
+
+# These switch to blocked or hashed attention on long inputs only, where a short probe cannot follow them.
+ALWAYS_ALONE = frozenset({"big_bird", "bigbird_pegasus", "reformer", "longt5", "pegasus_x", "nystromformer"})
+
+# Settings that only matter past some length, and values at which a probe of a dozen tokens feels them.
+PROBE_SETTINGS = {
+    "sliding_window": 3,
+    "sliding_window_size": 3,
+    "attention_window_size": 3,
+    "local_attention": 4,
+    "attention_chunk_size": 4,
+    "floor_scale": 4,
+    "index_topk": 4,
+    "keep_window_size": 4,
+}
+
+_MIXER = re.compile(
+    r"Mixer$|Mamba\d?(Layer)?$|DeltaNet$|DeltaAttention$|ShortConv|(Linear|Lightning)Attention$|RecurrentBlock$"
+)
+_ATTENTION = re.compile(r"Attention|Attn|MLA$")
+_POSITION_TABLE = re.compile(r"Position(al)?Embedding$|Embeddings$")
+_CROSS_ATTENTION = re.compile(r"encoder_attn|EncDecAttention|cross_?att")
+
+
+@cache
+def _matches(pattern: re.Pattern[str], name: str) -> bool:
+    return pattern.search(name) is not None
+
+
+@cache
+def names_in(forward: Any) -> frozenset[str]:
+    """The globals and attributes that a function mentions, beneath its decorators."""
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return frozenset(() if code is None else code.co_names)
+
+
+def is_mixer(kind: type) -> bool:
+    """A convolution or a recurrence over tokens."""
+    return _matches(_MIXER, kind.__name__)
+
+
+def is_attention(kind: type) -> bool:
+    return _matches(_ATTENTION, kind.__name__)
+
+
+def is_position_table(kind: type) -> bool:
+    return _matches(_POSITION_TABLE, kind.__name__)
+
+
+def is_cross_attention(name: str) -> bool:
+    return _CROSS_ATTENTION.search(name) is not None
+
+
+def position_pad_id(model: nn.Module) -> int | None:
+    """RoBERTa, XLM-R, MPNet and absolute-position ESM count positions from `padding_idx + 1`."""
+    embeddings = getattr(getattr(model, "base_model", model), "embeddings", None)
+    if getattr(embeddings, "position_embedding_type", "absolute") != "absolute":
+        return None
+    return getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+
+
+def pooled(backbone: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """`pooler_output` for padded hidden states [examples, length, D]."""
+    if isinstance(backbone.pooler, nn.Linear):  # ALBERT
+        return backbone.pooler_activation(backbone.pooler(hidden[:, 0]))
+    return backbone.pooler(hidden)
+
+
+def decoder_inputs(model: Any, labels: torch.Tensor) -> torch.Tensor:
+    """Padded labels [examples, length], shifted the way this model shifts them."""
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return model.prepare_decoder_input_ids_from_labels(labels=labels)
+    shifted = torch.cat([torch.full_like(labels[:, :1], model.config.decoder_start_token_id), labels[:, :-1]], dim=1)
+    return shifted.masked_fill(shifted < 0, model.config.pad_token_id)
+
+
+def has_quirks(module: nn.Module) -> bool:
+    return not vars(module).keys().isdisjoint(("token_dropout", "neftune_noise_alpha", "has_relative_attention_bias"))
+
+
+def quirks(name: str, module: nn.Module, segments: Segments) -> list[Patch]:
+    attributes, patches = vars(module), []
+    if attributes.get("token_dropout") and "word_embeddings" in module._modules:  # ESM
+        words: Any = module.word_embeddings
+        patches += [Patch(module, "token_dropout", False), override(words, _token_dropout, module, segments)]
+    if attributes.get("neftune_noise_alpha") and module.training:
+        patches += [
+            Patch(module, "neftune_noise_alpha", 0.0),
+            override(module, _neftune, module.neftune_noise_alpha, segments),
+        ]
+    if "has_relative_attention_bias" in attributes:  # T5
+        stock: Any = module.compute_bias
+        patches.append(
+            Patch(
+                module, "compute_bias", lambda _q, _k, **options: stock(segments.longest, segments.longest, **options)
+            )
+        )
+        if is_cross_attention(name):
+            patches.append(override(module, _without_zero_bias))
+    return patches
+
+
+def staying_trainable(module: nn.Module) -> list[Patch]:
+    """In eval mode on some CPUs, bitsandbytes would repack a 4-bit weight for good, into a form for inference."""
+    flag = "support_avx512bf16_for_cpu"
+    return [Patch(module, flag, False)] if flag in vars(module) else []
+
+
+def _per_token(values: np.ndarray, segments: Segments, device: torch.device) -> torch.Tensor:
+    return on_device(np.repeat(values, segments.queries), device)
+
+
+def _token_dropout(forward: Callable[..., Any], embeddings: Any, segments: Segments, ids: torch.Tensor) -> torch.Tensor:
+    """ESM zeroes mask tokens and rescales by their share, which has to be the share within each example."""
+    masked = ids[0] == embeddings.mask_token_id
+    owner = _per_token(np.arange(len(segments.queries)), segments, ids.device)
+    counts = torch.zeros(len(segments.queries), device=ids.device).index_add_(0, owner, masked.float())
+    observed = (counts / on_device(segments.queries, ids.device))[owner, None]
+    vectors = forward(ids)
+    share_in_pretraining = 0.15 * 0.8
+    return (vectors.masked_fill(masked[:, None], 0.0) * (1 - share_in_pretraining) / (1 - observed)).to(vectors.dtype)
+
+
+def _neftune(forward: Callable[..., Any], alpha: float, segments: Segments, ids: torch.Tensor) -> torch.Tensor:
+    """NEFTune's noise shrinks with the length of the example, not of the row."""
+    vectors = forward(ids)
+    size = _per_token((alpha / np.sqrt(segments.keys * vectors.shape[-1])).astype(np.float32), segments, ids.device)
+    return vectors + (torch.empty_like(vectors).uniform_(-1, 1) * size[:, None]).to(vectors.dtype)
+
+
+def _without_zero_bias(forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """T5's cross-attention would allocate zeros of [heads, target row, source row]. An empty bias stands for them."""
+    return forward(hidden, *args, **kwargs | {"position_bias": hidden.new_zeros(0)})

@@ -1,0 +1,91 @@
+"""Separating a model's head from its backbone without knowing either.
+
+The model's own forward runs once while the backbone's output is taken aside. To apply the head, that forward runs
+again with the backbone replaced by a stub that returns the hidden states we choose. So softcaps, scalings, poolers and
+adapters on the head are the model's own.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_pack.model import families
+from hf_pack.model.inventory import Inventory
+from hf_pack.model.patches import Patch, override, patched
+
+
+class Split:
+    def __init__(self, inventory: Inventory, forward: Callable[..., Any]) -> None:
+        self._inventory, self._forward = inventory, forward
+        model: Any = inventory.model
+        self._encoder = model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else None
+        self._outputs: dict[nn.Module, Any] = {}
+        self._inside = False
+        self._hooks_off: list[Patch] = []
+
+    def encode(self, inputs: dict[str, Any], *, whole_head: bool = False) -> tuple[torch.Tensor, Any]:
+        """The hidden states [rows, T, D], and the model's output. Its head sees one position unless `whole_head`."""
+        self._outputs.clear()
+        with patched(override(part, self._record, part, whole_head) for part in self._inventory.parts):
+            output = self._forward(**inputs)
+        if not self._outputs:
+            raise NotImplementedError("the model has no separate backbone")
+        self._keep_head_gathered()
+        return self._outputs[self._backbone][0], output
+
+    def head(self, hidden: torch.Tensor, inputs: dict[str, Any]) -> Any:
+        """The model's output had its backbone returned `hidden` for `inputs`."""
+        outputs = self._outputs | {self._backbone: _with_hidden(self._outputs[self._backbone], hidden)}
+        if getattr(outputs[self._backbone], "pooler_output", None) is not None:
+            outputs[self._backbone]["pooler_output"] = families.pooled(self._backbone, hidden)
+        stubs = [Patch(part, "forward", lambda *_, _output=output, **__: _output) for part, output in outputs.items()]
+        with patched(stubs + self._hooks_off):
+            return self._forward(**inputs)
+
+    @property
+    def sharded(self) -> bool:
+        return bool(self._hooks_off)
+
+    @property
+    def stubbed(self) -> tuple[nn.Module, ...]:
+        """The parts that `head` does not run."""
+        return tuple(self._outputs)
+
+    @property
+    def _backbone(self) -> nn.Module:
+        return next(reversed(self._outputs))
+
+    def _record(self, forward: Callable[..., Any], part: nn.Module, whole_head: bool, *args: Any, **kwargs: Any) -> Any:
+        if self._inside:
+            return forward(*args, **kwargs)
+        self._inside = True
+        try:
+            output = self._outputs[part] = forward(*args, **kwargs)
+        finally:
+            self._inside = False
+        return output if whole_head or part is self._encoder else _with_hidden(output, output[0][:, :1])
+
+    def _keep_head_gathered(self) -> None:
+        """Under FSDP2, ranks apply the head different numbers of times, so those calls must not communicate."""
+        units, parts = self._inventory.shards, self.stubbed
+
+        def outside() -> list[Any]:
+            inside = {module for part in parts for module in part.modules()}
+            return [unit for unit in units if unit not in inside]
+
+        for unit in self._inventory.cached(("shards beside", parts), outside):
+            unit.unshard()
+        self._hooks_off = [
+            Patch(unit, hooks, {}) for unit in units for hooks in ("_forward_pre_hooks", "_forward_hooks")
+        ]
+
+
+def _with_hidden(output: Any, hidden: torch.Tensor) -> Any:
+    if isinstance(output, tuple):
+        return (hidden, *output[1:])
+    output = copy.copy(output)
+    output[next(iter(output))] = hidden
+    return output

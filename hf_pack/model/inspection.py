@@ -1,0 +1,191 @@
+"""Reading the task and its limits from a model."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.models.auto import modeling_auto
+
+from hf_pack.core.example import Task, Traits
+from hf_pack.core.modes import random_state_kept
+from hf_pack.model.bounds import CheckedIndices
+from hf_pack.model.families import position_pad_id, staying_trainable
+from hf_pack.model.patches import Patch, patched
+
+DATA_PARALLEL = (
+    "DataParallel divides a batch by rows, and a pack is a single row. Start one process per GPU with "
+    "`accelerate launch` or `torchrun`, or choose one GPU with CUDA_VISIBLE_DEVICES."
+)
+PROMPT_TUNING = (
+    "adds or activates tokens once per row, so only a pack's first example would get them. Use LoRA or another "
+    "method that adapts weights."
+)
+_CARRIED = ("input_ids", "labels", "attention_mask", "decoder_attention_mask", "token_type_ids", "args", "kwargs")
+_TASKS_BY_SUFFIX = {
+    "ForCausalLM": Task.CAUSAL,
+    "ForMaskedLM": Task.MASKED,
+    "ForSequenceClassification": Task.SEQUENCE,
+    "ForTokenClassification": Task.TOKENS,
+    "ForConditionalGeneration": Task.CAUSAL,
+}
+
+
+def unwrap(model: Any) -> Any:
+    """The model beneath DDP, torch.compile and PEFT. Raises for a wrapper that cannot run a pack."""
+    while True:
+        if isinstance(model, nn.DataParallel):
+            raise ValueError(DATA_PARALLEL)
+        for config in (vars(model).get("peft_config") or vars(model).get("_peft_config") or {}).values():
+            if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+                raise ValueError(f"This {type(config).__name__} adapter is a kind of prompt tuning: it {PROMPT_TUNING}")
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif isinstance(model, PeftModel):
+            model = model.get_base_model()
+        elif "_orig_mod" in model._modules:
+            model = model._orig_mod
+        else:
+            return model
+
+
+def text_config(model: Any) -> Any:
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config(decoder=True) if getattr(config, "sub_configs", None) else config
+
+
+def parameters_of(forward: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(forward).parameters
+
+
+def first_output(output: Any, name: str = "logits") -> torch.Tensor:
+    """The logits, or a backbone's hidden states, out of whatever a forward without labels returned."""
+    if isinstance(output, Mapping):
+        return output[name] if name in output else next(value for value in output.values() if value is not None)
+    return output if isinstance(output, torch.Tensor) else next(value for value in output if value is not None)
+
+
+def loss_and_logits(output: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return (output["loss"], output["logits"]) if isinstance(output, Mapping) else (output[0], output[1])
+
+
+def takes_pack(model: nn.Module) -> bool:
+    return "pack" in parameters_of(type(model).forward)
+
+
+def backbones(module: nn.Module) -> list[Any]:
+    """The outermost transformers models in `module`, without their heads."""
+    if isinstance(module, PreTrainedModel) and not takes_pack(module):
+        return [module.base_model]
+    return [backbone for child in module.children() for backbone in backbones(child)]
+
+
+@contextmanager
+def untraced(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Evaluation mode without gradients. The model's modes and the random state are afterwards as they were."""
+    patches = [
+        patch for module in model.modules() for patch in (Patch(module, "training", False), *staying_trainable(module))
+    ]
+    with torch.no_grad(), random_state_kept(device), patched(patches):
+        yield
+
+
+def read_traits(model: Any) -> Traits:
+    model = unwrap(model)
+    parameters = parameters_of(type(model).forward)
+    backbone = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
+    config = text_config(backbone)
+    table = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+    vocab_size = getattr(config, "vocab_size", None) or getattr(table, "num_embeddings", None)
+    if takes_pack(model):
+        task, outputs = Task.CUSTOM, None
+    elif (named := _task_by_name(model)) is not None:
+        task, outputs = named, model.config.num_labels if named in (Task.SEQUENCE, Task.TOKENS) else vocab_size
+    else:
+        task, outputs = _task_by_trial(model, vocab_size)
+    pad_position = position_pad_id(backbone)
+    context = _context(config)
+    own_config = getattr(model, "config", None)
+    return Traits(
+        task,
+        vocab_size=vocab_size,
+        outputs=outputs,
+        context=context and context - (0 if pad_position is None else pad_position + 1),
+        hidden_size=getattr(config, "hidden_size", None),
+        pad_id=getattr(config, "pad_token_id", None),
+        position_pad_id=pad_position,
+        token_types=_token_types(backbone, config),
+        problem_type=getattr(own_config, "problem_type", None),
+        label2id={str(name): int(index) for index, name in (getattr(own_config, "id2label", None) or {}).items()},
+        uncarried=() if task is Task.CUSTOM else tuple(name for name in list(parameters)[1:] if name not in _CARRIED),
+        arguments=tuple(parameters)[1:] if task is Task.CUSTOM else (),
+    )
+
+
+def _task_by_name(model: Any) -> Task | None:
+    if not isinstance(model, PreTrainedModel):
+        return None
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"{type(model).__name__} reads {model.main_input_name}. hf_pack packs text only.")
+    generates = Task.SEQ2SEQ if getattr(model.config, "is_encoder_decoder", False) else Task.CAUSAL
+    for name in (kind.__name__ for kind in type(model).__mro__):
+        if re.search("For(QuestionAnswering|MultipleChoice|PreTraining|NextSentencePrediction)", name):
+            raise ValueError(f"{name} has a head that hf_pack does not pack. Use the stock Trainer for it.")
+        for suffix, task in _TASKS_BY_SUFFIX.items():
+            if name.endswith(suffix):
+                return generates if suffix == "ForConditionalGeneration" else task
+        if name in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values() and not getattr(
+            model.config, "causal", False
+        ):
+            return Task.MASKED
+        if name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+            return Task.CAUSAL
+    return None if "labels" in parameters_of(type(model).forward) else Task.FEATURES
+
+
+def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int]:
+    """For a model that we have never seen: the shape of its logits, and whether its loss shifts the labels."""
+    device = next(model.parameters()).device
+    inputs = {"input_ids": torch.arange(3, 9, device=device)[None] % (vocab_size or 9)}
+    if "attention_mask" in parameters_of(model.forward):
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    try:
+        with untraced(model, device), CheckedIndices():
+            logits = first_output(model(**inputs)).float()
+            if logits.ndim < 3:
+                return Task.SEQUENCE, logits[0].numel()
+            width = logits.shape[-1]
+            labels = inputs["input_ids"] % width
+            changed = labels.clone()
+            changed[0, 0] = (labels[0, 0] + 1) % width
+            losses = [loss_and_logits(model(**inputs, labels=own))[0].float() for own in (labels, changed)]
+    except Exception as error:
+        raise ValueError(
+            f"{type(model).__name__} could not be called as model(input_ids=..., attention_mask=..., labels=...) for "
+            f"a loss and logits ({error!r}). Give its forward those arguments, or one named `pack` (see encode_pack)."
+        ) from error
+    if torch.equal(*losses):  # the first label is no target
+        return Task.CAUSAL, width
+    return Task.MASKED if width == vocab_size else Task.TOKENS, width
+
+
+def _context(config: Any) -> int | None:
+    names = ("max_position_embeddings", "max_seq_len", "context_length")
+    context = next(
+        (value for name in names if isinstance(value := getattr(config, name, None), int) and value > 0), None
+    )
+    rope = getattr(config, "rope_parameters", None) or {}
+    if context and rope.get("rope_type") in ("dynamic", "linear", "yarn") and rope.get("factor"):
+        return max(context, int(rope.get("original_max_position_embeddings", context) * rope["factor"]))
+    return context
+
+
+def _token_types(backbone: Any, config: Any) -> int:
+    if "token_type_ids" not in parameters_of(type(backbone).forward):
+        return 0
+    return getattr(config, "type_vocab_size", None) or 1

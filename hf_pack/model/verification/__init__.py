@@ -1,0 +1,1 @@
+"""Which way of running a pack gives what its examples give alone."""

@@ -1,0 +1,199 @@
+"""Everything that is changed on a model while it runs one row.
+
+Which modules are changed, and how, is worked out once per model and way of running. A row adds only its boundaries.
+A layer is wired when it is called, so that the first operator need not wait for the last layer's wiring.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from hf_pack.attention import interface as attention
+from hf_pack.attention.segments import Segments
+from hf_pack.model import families
+from hf_pack.model import fusing as shortcuts
+from hf_pack.model.inventory import Inventory, is_layer
+from hf_pack.model.isolate import per_example
+from hf_pack.model.linear import role_of
+from hf_pack.model.patches import Patch, override, patched
+
+_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers' and torch's
+
+
+class Options(NamedTuple):
+    isolated: bool  # attention modules run example by example, instead of through the interface
+    restart_tables: bool  # the model takes no position_ids, so its position tables run example by example
+    shortcuts: bool
+    compiler: tuple[str, str | None] | None  # torch.compile's backend and mode
+
+
+class Row(NamedTuple):
+    sides: dict[str, Segments]  # see `sides_of`
+    use_varlen: bool
+    attended: attention.Attended
+
+
+class _Place(NamedTuple):
+    """A module that needs the row's boundaries."""
+
+    name: str
+    module: nn.Module
+    side: str
+
+
+class Wiring:
+    """Of a model down to its layers, or of what is inside one layer."""
+
+    def __init__(self, inventory: Inventory, options: Options) -> None:
+        self._inventory, self._options = inventory, options
+        self._configured = [module for module in inventory.modules if "config" in vars(module)]
+        self._checkpoints = [
+            (module, name) for module in inventory.modules for name in _CHECKPOINT_FUNCTIONS if name in vars(module)
+        ]
+        self._fixed: list[Patch] = []
+        self._layers: list[_Place] = []
+        self._per_example: list[_Place] = []
+        self._attending: list[_Place] = []
+        self._quirky: list[_Place] = []
+        self._rotating: list[nn.Module] = []
+        self._scopes: dict[Any, tuple[list[Patch], set[nn.Module]]] = {}
+        if inventory.name and options.compiler is not None:
+            self._fixed += _compiled_parts(inventory.model, options.compiler)
+        within = None  # the module, if any, that already runs example by example
+        for name, module in inventory.named[bool(inventory.name) :]:  # a layer itself is in the model's wiring
+            if within is not None and name.startswith(within):
+                continue
+            if name and self._runs_per_example(type(module)):
+                within = name + "."
+                self._per_example.append(_place(name, module))
+            else:
+                self._sort(name, module)
+            whole = within == name + "." or role_of(type(module)) == "lora"
+            for own in module.modules() if whole else [module]:
+                self._fixed += families.staying_trainable(own)
+
+    def for_row(self, row: Row) -> list[Patch]:
+        """The patches that depend on the row, or on values that may have changed since the last one."""
+        isolated = self._options.isolated
+        patches = [] if isolated else use_attention(self._configured, attention.NAME)
+        patches += [override(layer, self._run_layer, layer, name, row) for name, layer, _ in self._layers]
+        for _, module, side in self._per_example:
+            patches.append(override(module, per_example, row.sides[side].queries.tolist(), isolated))
+            row.attended.kernels.update(["per-example mixers"] * families.is_mixer(type(module)))
+        for _, module, side in self._attending:
+            binding = attention.Binding(row.sides[side], row.use_varlen, row.attended)
+            patches.append(Patch(module, attention.BINDING, binding))
+        for name, module, side in self._quirky:
+            patches += families.quirks(name, module, row.sides[side])
+        return patches + shortcuts.rotations(self._rotating)
+
+    def whole(self, for_row: list[Patch]) -> list[Patch]:
+        """All patches, and more that bind them to each checkpointed call, which is repeated after they are undone."""
+        bound = [
+            Patch(module, name, partial(self._checkpoint, vars(module)[name], module, for_row))
+            for module, name in self._checkpoints
+        ]
+        return self._fixed + for_row + bound
+
+    def beside(self, parts: tuple[nn.Module, ...], for_row: list[Patch]) -> list[Patch]:
+        """The patches that matter while `parts` are not run."""
+        return self._select(parts, for_row, within=False)
+
+    def _select(self, parts: tuple[nn.Module, ...], for_row: list[Patch], within: bool) -> list[Patch]:
+        """The patches on modules within `parts`, or outside them. Those on configs and functions matter either way."""
+        if (parts, within) not in self._scopes:
+            inside = {module for part in parts for module in part.modules()}
+            self._scopes[parts, within] = [own for own in self._fixed if (own.target in inside) is within], inside
+        fixed, inside = self._scopes[parts, within]
+        return fixed + [
+            own for own in for_row if not isinstance(own.target, nn.Module) or (own.target in inside) is within
+        ]
+
+    def _run_layer(
+        self, forward: Callable[..., Any], layer: nn.Module, name: str, row: Row, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        wiring = wiring_of(self._inventory.of_layer(layer, name), self._options)
+        with patched(wiring.whole(wiring.for_row(row))):
+            return forward(*args, **kwargs)
+
+    def _checkpoint(
+        self,
+        checkpoint: Callable[..., Any],
+        owner: nn.Module,
+        for_row: list[Patch],
+        function: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        needed = self._select((owner,), for_row, within=True)
+
+        def rewired(*args: Any, **kwargs: Any) -> Any:
+            with patched(needed):
+                return function(*args, **kwargs)
+
+        return checkpoint(rewired, *args, **kwargs)
+
+    def _sort(self, name: str, module: nn.Module) -> None:
+        if attention.uses_interface(type(module)):
+            self._attending.append(_place(name, module))
+        if families.has_quirks(module):
+            self._quirky.append(_place(name, module))
+        if name and is_layer(module):
+            self._layers.append(_place(name, module))
+        if self._options.shortcuts:
+            self._fixed += shortcuts.shortcuts(module)
+            self._rotating += [module] * shortcuts.rotates(module)
+
+    def _runs_per_example(self, kind: type[nn.Module]) -> bool:
+        return (
+            families.is_mixer(kind)
+            or (self._options.isolated and families.is_attention(kind))
+            or (self._options.restart_tables and families.is_position_table(kind))
+        )
+
+
+def sides_of(segments: Segments, decoder: Segments | None) -> dict[str, Segments]:
+    """The boundaries for a module that reads the input, for one of a decoder, and for attention between the two."""
+    if decoder is None:
+        return dict.fromkeys(("input", "decoder", "cross"), segments)
+    return {"input": segments, "decoder": decoder, "cross": Segments(decoder.queries, segments.keys)}
+
+
+def wiring_of(inventory: Inventory, options: Options) -> Wiring:
+    return inventory.cached(options, lambda: Wiring(inventory, options))
+
+
+def use_attention(modules: Iterable[nn.Module], implementation: str) -> list[Patch]:
+    """Set on every distinct config, because some models hand copies to their parts."""
+    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
+    return [
+        Patch(config, "_attn_implementation_internal", implementation)
+        for config in configs.values()
+        if isinstance(config, PreTrainedConfig)
+    ]
+
+
+def _place(name: str, module: nn.Module) -> _Place:
+    side = "input" if "decoder" not in name.split(".") else "cross" if families.is_cross_attention(name) else "decoder"
+    return _Place(name, module, side)
+
+
+def _compiled_parts(layer: nn.Module, compiler: tuple[str, str | None]) -> list[Patch]:
+    """Compiles a layer's parts rather than the model: one compilation serves all layers, inside any checkpoint."""
+    parts = [own for child in layer.children() for own in (child if isinstance(child, nn.ModuleList) else [child])]
+    return [
+        Patch(part, "forward", partial(_compiled(type(part).forward, *compiler), part))
+        for part in parts
+        if "forward" not in vars(part)
+    ]
+
+
+@cache
+def _compiled(forward: Any, backend: str, mode: str | None) -> Callable[..., Any]:
+    """For rows of any length, so that none has to be filled up."""
+    return torch.compile(forward, backend=backend, mode=mode, dynamic=True)
