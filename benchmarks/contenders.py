@@ -14,8 +14,8 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from benchmarks.harness import peak_rss_gib
 from benchmarks.workloads import MAX_LENGTH, SHARING, WORKLOADS, count_tokens, load_model, load_tokenizer
 from hf_pack import PackingArguments, PackingTrainer
-from hf_pack.core.example import Task
 from hf_pack.core.sizes import GIB
+from hf_pack.core.traits import Task
 
 STOCK = ("padded", "group_by_length", "batch_rebalance", "flattening")
 

@@ -16,7 +16,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.core.example import Task
+from hf_pack.core.traits import Task
 from hf_pack.model.inspection import read_traits
 
 VOCABULARY, MOST_PARAMETERS, SECONDS = 128, 30_000_000, 40

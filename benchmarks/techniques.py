@@ -16,17 +16,15 @@ from hf_pack import DataCollatorForPacking
 from hf_pack.attention import portable
 from hf_pack.core.sizes import GIB
 from hf_pack.fused import matmul
-from hf_pack.model import fusing as shortcuts
-from hf_pack.model import linear
+from hf_pack.model import fusing, linear
 
 ROUNDS = 7
 BASE, CHUNKED = "attention per example", "+ chunked head"
 SWITCHES_OFF: dict[str, Any] = {
     "+ grouped attention calls": mock.patch.dict(portable.CALL_COST, cpu=-1),
     "+ folded LoRA": mock.patch.object(linear, "_adapter", lambda layer: None),
-    "+ fused gated MLP": mock.patch.dict(shortcuts.ACTIVATIONS, clear=True),
-    "+ fused norms": mock.patch.object(shortcuts, "_norm_forward", lambda forward, norm, x: forward(x)),
-    "+ fused rotary": mock.patch.object(shortcuts, "_home_of_rotary", lambda forward: None),
+    "+ fused gated MLP": mock.patch.dict(fusing.ACTIVATIONS, clear=True),
+    "+ fused norms": mock.patch.object(fusing, "_norm_forward", lambda forward, norm, x: forward(x)),
     "+ oneDNN where it is faster": mock.patch.object(matmul, "has_onednn_gain", lambda: False),
 }
 TECHNIQUES = [BASE, CHUNKED, *SWITCHES_OFF]

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.harness import save
 from benchmarks.pace import paced
 from benchmarks.workloads import WORKLOADS, count_tokens, load_model, tokenise
-from hf_pack.core.example import Task
+from hf_pack.core.traits import Task
 
 
 def measure(name: str, data: str, repeats: int = 1, all_sizes: bool = False) -> dict[str, Any]:

@@ -9,9 +9,11 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from hf_pack import load_examples
-from hf_pack.core.example import Task, Traits
+from hf_pack.core.traits import Task, Traits
+from hf_pack.data.preparation import Preparation
 from hf_pack.data.shapes import Columns
-from hf_pack.data.source import Preparation
+from hf_pack.data.source import Corpus
+from hf_pack.objectives.usual import schema_for
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 MAX_LENGTH = 1024
@@ -137,9 +139,16 @@ def tokenise(name: str, path: str, max_length: int = MAX_LENGTH) -> list[dict[st
         label2id={label: at for at, label in enumerate(labels)},
     )
     preparation = Preparation(
-        traits, load_tokenizer(workload), Columns(), max_length, "truncate", name != "gsm8k", "plain", progress=False
+        schema_for(traits),
+        load_tokenizer(workload),
+        Columns(),
+        max_length,
+        "truncate",
+        name != "gsm8k",
+        "plain",
+        progress=False,
     )
-    corpus = preparation.corpus(*preparation.tokenised(records))
+    corpus = Corpus(records, preparation)
     return [
         {"input_ids": own.input_ids.tolist()} | ({} if own.labels is None else {"labels": own.labels.tolist()})
         for own in corpus

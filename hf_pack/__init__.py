@@ -13,22 +13,24 @@ if TYPE_CHECKING:
     from hf_pack.collator import DataCollatorForPacking as DataCollatorForPacking
     from hf_pack.engine.memory.fit import estimate_fit as estimate_fit
     from hf_pack.io.files import load_examples as load_examples
-    from hf_pack.model.features import encode_pack as encode_pack
-    from hf_pack.model.prepare import verify_packing as verify_packing
+    from hf_pack.model.runner import encode_pack as encode_pack
+    from hf_pack.model.runner import verify_packing as verify_packing
+    from hf_pack.objectives.objective import Objective as Objective
     from hf_pack.planning.binpack import plan_packs as plan_packs
     from hf_pack.planning.profile import profile_packing as profile_packing
     from hf_pack.trainer import PackingTrainer as PackingTrainer
 
 _HOMES = {
     "DataCollatorForPacking": "collator",
+    "Objective": "objectives.objective",
     "PackingArguments": "arguments",
     "PackingTrainer": "trainer",
-    "encode_pack": "model.features",
+    "encode_pack": "model.runner",
     "estimate_fit": "engine.memory.fit",
     "load_examples": "io.files",
     "plan_packs": "planning.binpack",
     "profile_packing": "planning.profile",
-    "verify_packing": "model.prepare",
+    "verify_packing": "model.runner",
 }
 __all__ = list(_HOMES)
 

@@ -90,16 +90,18 @@ def held_out(data: Any) -> tuple[Any, ...]:
 
 def describe_labels(data: Any, args: Any) -> tuple[bool, dict[str, Any]]:
     """Whether the labels tag words, and the `from_pretrained` options for a head that fits them."""
-    from hf_pack.core.example import Task
+    from hf_pack.core.traits import Task, Traits
     from hf_pack.data.labels import label_names
-    from hf_pack.data.shapes import WORDS, normal_name, recognise
+    from hf_pack.data.shapes import WORDS, normal_name
     from hf_pack.engine.setup import named_columns
+    from hf_pack.objectives.usual import schema_for
 
     names = [args.text_column] if args.text_column else WORDS
     words = any(
         isinstance(value, list) for name, value in data[0].items() if normal_name(name) in map(normal_name, names)
     )
-    column = recognise(data.column_names, Task.TOKENS if words else Task.SEQUENCE, named_columns(args)).label
+    schema = schema_for(Traits(Task.TOKENS if words else Task.SEQUENCE))
+    column = schema.recognise(data.column_names, named_columns(args)).label
     if column is None:
         raise ValueError(f"None of the columns {data.column_names} is known as the label. Name it with label_column.")
     values = [value for value in data[column] if value is not None]

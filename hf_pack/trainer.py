@@ -1,34 +1,43 @@
 """`PackingTrainer`: connects the parts to the stock training loop. Each override says why it exists."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from functools import wraps
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import TorchDynamoPlugin, compare_versions
 from accelerate.utils.memory import clear_device_cache
-from peft import PeftModel
-from transformers import Trainer
+from peft import PeftConfig, PeftModel
+from torch import nn
+from torch.utils.data import Dataset
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, Trainer, TrainerControl, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from hf_pack.arguments import PackingArguments, PackingOptions, memory_limit_bytes
+from hf_pack.arguments import PackingArguments
+from hf_pack.core.options import PackingOptions, memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
 from hf_pack.engine import resume
 from hf_pack.engine.finite import finite_or
-from hf_pack.engine.inputs import Inputs
+from hf_pack.engine.forward import prepare
+from hf_pack.engine.inputs import Inputs, Kept
 from hf_pack.engine.loaders import PackLoader
-from hf_pack.engine.loss import function_loss, model_loss
+from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.device import capped, devices_of, release_memory
 from hf_pack.engine.refusals import refuse_arguments, refuse_missing_hooks, refuse_setup
 from hf_pack.engine.session import Session
 from hf_pack.engine.setup import set_up_model
-from hf_pack.evaluation.evaluator import Evaluator
+from hf_pack.evaluation.evaluator import Evaluator, Limits
+from hf_pack.evaluation.metrics import load_metrics
 from hf_pack.evaluation.results import Prediction
 from hf_pack.model.adapters import merged_copy
-from hf_pack.model.forward import Request
+from hf_pack.model.inspection import unwrap
 from hf_pack.model.inventory import inventory_of, is_sharded
-from hf_pack.model.prepare import prepare, runtimes_in
+from hf_pack.model.runner import runners_in
+from hf_pack.objectives.choice import choose_objective
+from hf_pack.objectives.objective import Objective, terms_of
+from hf_pack.parts import Collator, collator_like, make_inputs, place_companions, sees_batches_whole
 
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
 _OVERRIDDEN = (
@@ -41,6 +50,8 @@ _OVERRIDDEN = (
 )
 _CUDA_GRAPHS = {"cudagraphs", "reduce-overhead", "max-autotune"}  # a backend and two modes of torch.compile
 
+Data = Dataset[Any] | Iterable[Mapping[str, Any]] | Callable[[], Iterable[Mapping[str, Any]]]
+
 
 class PackingTrainer(Trainer):
     """A `Trainer` that packs its examples exactly. It takes everything that `Trainer` takes, and:
@@ -49,77 +60,76 @@ class PackingTrainer(Trainer):
         peft_config: Adapters to put on the model, such as a `LoraConfig`.
         eval_metrics: Streaming metrics, beside those in `args.eval_metrics`: built-in names, names of `evaluate`
             modules, such modules themselves, or pairs of a module and the options for its `compute`.
+        objective: What to learn, in place of the loss that the model's head was made for.
+        teacher: A model to distil. It needs the student's tokenizer, and is put in evaluation mode.
 
     Datasets may hold raw records or tokenised ones, and may be streams.
     """
 
+    data_collator: Collator
+    control: TrainerControl
+    _inputs: Inputs
+    _metrics: tuple[list[Any], list[Any]]  # as they were asked for, and loaded
+
     def __init__(
         self,
-        model: Any = None,
-        args: Any = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        model_init: Callable[..., Any] | None = None,
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: Collator | None = None,
+        train_dataset: Data | None = None,
+        eval_dataset: Data | Mapping[str, Data] | None = None,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
+        model_init: Callable[..., nn.Module] | None = None,
         *trainer_args: Any,
-        peft_config: Any = None,
+        peft_config: PeftConfig | None = None,
         eval_metrics: Sequence[Any] = (),
+        objective: Objective | None = None,
+        teacher: nn.Module | None = None,
         **trainer_kwargs: Any,
     ) -> None:
         args = PackingArguments("tmp_trainer") if args is None else args
-        options = args if isinstance(args, PackingOptions) else PackingOptions()
-        self._session: Session | None = None
         refuse_missing_hooks(_OVERRIDDEN)
         refuse_arguments(args)
-        tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        self._objective, self._teacher, self._given_metrics = objective, teacher, eval_metrics
+        self._session: Session | None = None
+        self._unlogged: dict[str, float] = {}
+        self._is_training, self._kept, self._limits = False, Kept(), Limits.agreed()
+        tokenizer, labelled = (
+            getattr(processing_class, "tokenizer", processing_class),
+            None if objective else train_dataset,
+        )
 
-        def set_up(model: Any) -> Any:
-            return set_up_model(model, args, options, tokenizer, peft_config, train_dataset)
+        def set_up(model: nn.Module) -> nn.Module:
+            return set_up_model(model, args, _options_in(args), tokenizer, peft_config, labelled)
 
         if model_init is not None:
             model_init = wraps(model_init)(lambda *trial, build=model_init: set_up(build(*trial)))
         model = None if model is None else set_up(model)
-        super().__init__(
-            model,
-            args,
-            None,
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            model_init,
-            *trainer_args,
-            **trainer_kwargs,
-        )
-
-        # A subclass's compute_loss may edit input_ids, and NEFTune's noise differs from one example to the next.
-        shares = not self._overrides_loss and args.neftune_noise_alpha is None
-        graphs = args.device.type == "cuda" and not _CUDA_GRAPHS.isdisjoint(self._compiler or ())
-        self._inputs = Inputs(self.model, args, options, tokenizer, data_collator, shares, graphs)
-        self.data_collator = self._inputs.collator
-        refuse_setup(args, self.accelerator, self.model, self._inputs.traits)
-        metrics = [*(options.eval_metrics or ()), *eval_metrics]
-        self._evaluator = Evaluator(
-            self, self._inputs, metrics, self._place_model, self._mean_loss, self._overrides_loss
-        )
+        given = (model, args, None, train_dataset, eval_dataset, processing_class, model_init, *trainer_args)
+        super().__init__(*given, **trainer_kwargs)
+        refuse_setup(args, self.accelerator, self.model)
         if args.use_liger_kernel:  # its fused loss would replace the forward in which ours runs
             args.liger_kernel_config = (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
+        self._given_collator, self._shown_collator, self._metrics = data_collator, self.data_collator, ([], [])
         # Bad data is reported now, not after the first epoch.
+        self._connect()
         if train_dataset is not None:
-            self.get_train_dataloader()
-        for dataset in self._own_eval_datasets():
-            self._inputs.source(dataset, "evaluation", keep=True)
+            self._inputs.training_loader(train_dataset)
+        for dataset in self._eval_datasets():
+            self._inputs.source(dataset, "evaluation")
 
-    def iter_predictions(self, dataset: Any) -> Iterator[Prediction]:
+    def iter_predictions(self, dataset: Data) -> Iterator[Prediction]:
         """Each example's `.index`, `.logits` (on the CPU), `.loss` and `.labels`, in order and in constant memory.
 
         With several processes, every one must iterate, and every one sees all examples.
         """
-        return self._evaluator.iter_predictions(dataset)
+        self._place_model()
+        return self._evaluator().iter_predictions(dataset)
 
-    def save_predictions(self, dataset: Any, path: str | os.PathLike[str]) -> None:
+    def save_predictions(self, dataset: Data, path: str | os.PathLike[str]) -> None:
         """Writes each example's loss and predictions to a Parquet file."""
-        self._evaluator.save_predictions(dataset, Path(path))
+        self._place_model()
+        self._evaluator().save_predictions(dataset, Path(path))
 
     def save_merged_model(self, output_dir: str | os.PathLike[str]) -> None:
         """Saves the model with its adapters merged in, for plain transformers to load. Training can go on."""
@@ -135,29 +145,33 @@ class PackingTrainer(Trainer):
     def get_train_dataloader(self) -> PackLoader:
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
+        self._connect()
         return self._inputs.training_loader(self.train_dataset)
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> PackLoader:
+    def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> PackLoader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
         if dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
-        keep = any(dataset is own for own in self._own_eval_datasets())
-        return self._evaluator.loader(
-            dataset, keep=keep, logits=bool(self.compute_metrics) and not self.args.prediction_loss_only
+        return self._evaluator().loader(
+            dataset, logits=bool(self.compute_metrics) and not self.args.prediction_loss_only
         )
 
-    def get_test_dataloader(self, test_dataset: Any) -> PackLoader:
-        return self._evaluator.loader(test_dataset, logits=not self.args.prediction_loss_only, every_row=True)
+    def get_test_dataloader(self, test_dataset: Data) -> PackLoader:
+        return self._evaluator().loader(test_dataset, logits=not self.args.prediction_loss_only, every_row=True)
 
     # Training.
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Stays within the free memory, and passes over a last checkpoint that a killed run left unfinished."""
         if resume_from_checkpoint is True:
             resume_from_checkpoint = resume.last_complete_checkpoint(self.args.output_dir)
-        with capped(devices_of(self.model, self.args.device), memory_limit_bytes(self._inputs.options)):
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+        self._session = None  # it holds the last model, which `model_init` replaces
+        try:
+            with capped(devices_of(self.model, self.args.device), memory_limit_bytes(_options_in(self.args))):
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._is_training = False
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         """Takes compilation away from accelerate, which would compile the boundaries in."""
@@ -167,30 +181,41 @@ class PackingTrainer(Trainer):
         self._compiler = None if backend == "no" else (backend, None if plugin.mode == "default" else plugin.mode)
         return arguments
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: PackLoader, resume_from_checkpoint: str | None
+    ) -> Any:
         """Verifies, sizes the passes and prints the summary, once the model is as it will train."""
-        self._session = None
+        self._is_training = True
         prepare(self.model)
         for shard in inventory_of(self.model).shards:  # transformers 5.17 would optimise what evaluation left gathered
             shard.reshard()
-        for runtime in runtimes_in(self.model):
-            runtime.compiler = self._compiler
+        for runner in runners_in(self.model):
+            runner.compiler = self._compiler
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         if self.model_init is not None:  # a prepared model is a reference cycle, so the last one is still in memory
             release_memory()
         self._session = Session(
-            self, self._inputs, self._mean_loss, train_dataloader, max_steps, resume_from_checkpoint
+            self._inputs,
+            self._loss,
+            train_dataloader,
+            model=self.model,
+            wrapped=self.model_wrapped,
+            optimizer=self.optimizer,
+            backward=self.accelerator.backward,
+            state=self.state,
+            steps=max_steps,
+            checkpoint=resume_from_checkpoint,
         )
-        self._evaluator.training_budget = self._session.updates.budget
+        self._limits.training = self._session.updates.budget
         return prepared
 
     def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
-    ) -> tuple[list[Batch], int]:
-        """Counts the update's true targets, over all ranks."""
-        return self._running.next_update(epoch_iterator, num_batches), self._running.updates.counts.targets
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
+    ) -> tuple[list[Batch], float]:
+        """Counts the update's true weight, over all ranks."""
+        return self._running.next_update(epoch_iterator, num_batches), self._running.updates.counts.weight
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: float | None = None) -> torch.Tensor:
         """A micro-batch may take several passes, and may have to be repeated."""
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
@@ -207,17 +232,17 @@ class PackingTrainer(Trainer):
         return on_device(data, self.args.device) if isinstance(data, torch.Tensor) else super()._prepare_input(data)
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: Batch,
+        return_outputs: bool = False,
+        num_items_in_batch: torch.Tensor | None = None,
     ) -> Any:
         """The mean over the targets of this one pass. An override returns the same; the trainer weights it."""
-        if self.compute_loss_func is not None:
-            loss, outputs = function_loss(self.compute_loss_func, model, inputs)
-        else:
-            request = Request(self.args.label_smoothing_factor, unedited=not self._overrides_loss)
-            loss, outputs = model_loss(model, inputs, request)
-        return (loss, outputs) if return_outputs else loss
+        terms, outputs = self._loss.read(model, inputs, partial(terms_of, self._loss.objective))
+        return (terms.mean, outputs) if return_outputs else terms.mean
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """Adds what decides the packs. It goes first, so that a checkpoint that looks complete has it."""
         if self.args.should_save:
             checkpoint = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
@@ -226,39 +251,47 @@ class PackingTrainer(Trainer):
 
     # Counting. Samples are examples and tokens are real ones, never packs or filler.
 
-    def _track_num_input_tokens(self, inputs: Any) -> None:
+    def _track_num_input_tokens(self, inputs: Batch) -> None:
         if self.accelerator.sync_gradients:
             self.state.num_input_tokens_seen += self._running.updates.counts.tokens
 
-    def floating_point_ops(self, inputs: Any) -> int:
+    def floating_point_ops(self, inputs: Batch) -> int:
         return 6 * inputs["pack"].tokens * self._running.matmul_parameters
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        self._running.meter.stop(self._running.updates.counts)
+        self._running.meter.stop(self._running.updates.counts, self._running.updates.metrics)
+        self._unlogged = self._running.meter.recent_metrics() if self.control.should_log else {}
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._session is not None and "train_loss" in logs:
             logs.update(self._session.closing_figures(logs["train_runtime"]))
         elif self._session is not None and "loss" in logs:
-            logs["tokens_per_second"] = self._session.meter.recent_rate()
+            logs.update(self._unlogged, tokens_per_second=self._session.meter.recent_rate())
         super().log(logs, start_time)
 
     # Evaluation.
 
     def evaluation_loop(
         self,
-        dataloader: Any,
+        dataloader: PackLoader,
         description: str,
         prediction_loss_only: bool | None = None,
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
-    ) -> Any:
+    ) -> EvalLoopOutput:
         """The stock loop averages batch means, and keeps every logit on the device."""
         if not isinstance(dataloader, PackLoader):
             raise ValueError("evaluation_loop needs a loader from get_eval_dataloader or get_test_dataloader.")
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        return self._evaluator.evaluate(dataloader, not loss_only, description == "Prediction", metric_key_prefix)
+        self._place_model()
+        self.callback_handler.eval_dataloader = dataloader
+
+        def on_batch() -> None:
+            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+
+        evaluator = self._evaluator(connect=False)
+        return evaluator.evaluate(dataloader, not loss_only, description == "Prediction", metric_key_prefix, on_batch)
 
     def _place_model(self) -> None:
         """The stock loop over no batches: it places, wraps and casts the model, and does nothing else."""
@@ -266,18 +299,45 @@ class PackingTrainer(Trainer):
             self.accelerator._prepare_fsdp2(self.model)
         super().evaluation_loop([], "Evaluation")
 
-    # What the parts call back.
+    # The parts.
 
-    def _mean_loss(self, model: Any, inputs: Batch) -> torch.Tensor:
-        pack, inputs = inputs["pack"], self._prepare_inputs(inputs)
-        if not pack.targets:  # a user's mean over nothing would be NaN, even at weight zero
-            return model_loss(model, inputs, Request())[0]
+    def _connect(self) -> None:
+        """From the attributes as they are now: scripts and searches change them between runs."""
+        args, options, traits = self.args, _options_in(self.args), prepare(self.model)
+        options.validate()
+        ways = {"objective": self._objective, "teacher": self._teacher, "compute_loss_func": self.compute_loss_func}
+        objective = choose_objective(traits, options, args.label_smoothing_factor, **ways)
+        place_companions(objective, self.model, args.device)
+        overridden = getattr(self.compute_loss, "__func__", None) is not PackingTrainer.compute_loss
+        weighted = options.weight_column is not None
+        self._loss = Loss(
+            objective,
+            traits,
+            self._prepare_inputs,
+            override=self._overridden_loss if overridden else None,
+            function=self.compute_loss_func if traits.takes_pack else None,
+            weighted=weighted,
+            whole=sees_batches_whole(unwrap(self.model), traits, objective, overridden, weighted),
+        )
+        if self.data_collator is not self._shown_collator:
+            self._given_collator = self.data_collator
+        self._kept.only([self.train_dataset, *self._eval_datasets()])
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        graphs = args.device.type == "cuda" and not _CUDA_GRAPHS.isdisjoint(self._compiler or ())
+        self._inputs = make_inputs(self._loss, args, options, tokenizer, self._given_collator, graphs, self._kept)
+        self.data_collator = self._shown_collator = collator_like(self._inputs, self.model)
+        if (wanted := [*(options.eval_metrics or ()), *self._given_metrics]) != self._metrics[0]:
+            self._metrics = wanted, load_metrics(wanted, traits, objective)
+
+    def _evaluator(self, connect: bool = True) -> Evaluator:
+        if connect and not self._is_training:
+            self._connect()
+        hooks = self.compute_metrics, self.preprocess_logits_for_metrics
+        return Evaluator(self.model, self._inputs, self._loss, self._limits, self._metrics[1], *hooks)
+
+    def _overridden_loss(self, model: nn.Module, inputs: Batch, count: float) -> torch.Tensor:
         with self.compute_loss_context_manager():
-            return self.compute_loss(model, inputs, num_items_in_batch=torch.tensor(pack.targets))
-
-    @property
-    def _overrides_loss(self) -> bool:
-        return type(self).compute_loss is not PackingTrainer.compute_loss
+            return self.compute_loss(model, inputs, num_items_in_batch=torch.tensor(count))
 
     @property
     def _running(self) -> Session:
@@ -285,6 +345,10 @@ class PackingTrainer(Trainer):
             raise RuntimeError("This is only available during train().")
         return self._session
 
-    def _own_eval_datasets(self) -> list[Any]:
+    def _eval_datasets(self) -> list[Data]:
         datasets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         return [dataset for dataset in datasets if dataset is not None]
+
+
+def _options_in(args: TrainingArguments) -> PackingOptions:
+    return args if isinstance(args, PackingOptions) else PackingOptions()

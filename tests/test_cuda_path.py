@@ -13,10 +13,10 @@ from test_exactness import assert_packs_exactly, with_prefixes
 from hf_pack import DataCollatorForPacking, verify_packing
 from hf_pack.attention import portable, varlen
 from hf_pack.attention.check import check_kernel
+from hf_pack.engine.forward import Request
 from hf_pack.evaluation import offload
 from hf_pack.model.call import Strategy
-from hf_pack.model.forward import Request
-from hf_pack.model.prepare import runtime_of
+from hf_pack.model.runner import runner_of
 
 MODELS = [("mistral", "causal"), ("modernbert", "masked"), ("esm", "masked"), ("bert", "sequence"), ("bart", "seq2seq")]
 
@@ -152,7 +152,7 @@ def test_a_pass_never_reads_a_value_back_from_the_device(family, head, dropout):
     batch = DataCollatorForPacking(model=model, share_prefixes=True)(
         with_prefixes() if head == "causal" else tiny.examples(head=head)
     )
-    runtime_of(model.get_base_model()).assume(Strategy(varlen=True, sharing=True, shortcuts=True))
+    runner_of(model.get_base_model()).assume(Strategy(varlen=True, sharing=True, fused=True))
     with torch.profiler.profile() as profile:
         model(**{name: value.to("meta") for name, value in batch.items()}, pack_request=Request()).loss.backward()
     operators = " ".join(event.key for event in profile.key_averages())

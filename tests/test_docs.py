@@ -14,7 +14,9 @@ from hf_pack.arguments import PackingOptions
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = "core planning data io fused attention model objectives engine evaluation collator arguments trainer scripts cli"
+LAYERS = (
+    "core planning data io fused attention model objectives engine evaluation collator arguments trainer scripts cli"
+)
 
 
 def snippets(page):

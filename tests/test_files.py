@@ -175,6 +175,12 @@ def test_what_cannot_be_read_safely_is_named(name, content, message, tmp_path):
         load_examples(write(tmp_path, name, content))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_a_long_file_whose_first_accent_comes_late(encoding, tmp_path):
+    text = "a plain line of text\n" * 60_000 + "un café très noir\n"
+    assert "".join(TextFile.open(write(tmp_path, "a.txt", text.encode(encoding))).lines()) == text
+
+
 def test_a_record_past_the_size_limit_is_refused(tmp_path):
     path = write(tmp_path, "a.jsonl", '{"text": "a"}\n{"text": "' + "a" * textfile.MAX_RECORD_CHARACTERS + '"}\n')
     with pytest.raises(ValueError, match="line 2: a record is over"):

@@ -18,7 +18,7 @@ from hf_pack.attention import portable, varlen
 from hf_pack.attention.check import check_kernel
 from hf_pack.attention.segments import Segments
 from hf_pack.core.launch import has_bf16
-from hf_pack.model.forward import Request
+from hf_pack.engine.forward import Request
 from hf_pack.planning.sharing import find_sharing
 
 ON_CPU = os.environ.get("HF_PACK_TEST_DEVICE") == "cpu"
@@ -154,7 +154,7 @@ def test_fused_adapters_give_pefts_gradients(quantised, dropout):
         torch.manual_seed(0)
         gradients.append(reference.gradients(model, loss()))
     assert_equal(*gradients, 1e-3)
-    assert verify_packing(model).strategy.shortcuts
+    assert verify_packing(model).strategy.fused
 
 
 def test_offloaded_logits_equal_those_on_the_device():

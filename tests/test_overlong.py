@@ -7,15 +7,18 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_pack.core.example import Task, Traits
+from hf_pack.core.traits import Task, Traits
 from hf_pack.data import scan as scanning
-from hf_pack.data.overlong import Losses
-from hf_pack.data.source import Preparation
+from hf_pack.data.overlong import Removed
+from hf_pack.data.preparation import Preparation
+from hf_pack.data.schemas import Schema
+from hf_pack.data.source import Corpus
+from hf_pack.objectives.usual import schema_for
 
 
 def corpus(records, task=Task.CAUSAL, **options):
-    preparation = Preparation(Traits(task, tiny.VOCAB, tiny.VOCAB), tiny.tokenizer(), **options)
-    return preparation.corpus(*preparation.tokenised(records))
+    preparation = Preparation(schema_for(Traits(task, tiny.VOCAB, tiny.VOCAB)), tiny.tokenizer(), **options)
+    return Corpus(records, preparation)
 
 
 DOCUMENTS = [{"input_ids": list(range(10, 10 + length))} for length in (3, 8, 9, 20)]
@@ -23,18 +26,18 @@ DOCUMENTS = [{"input_ids": list(range(10, 10 + length))} for length in (3, 8, 9,
 
 @pytest.mark.parametrize("container", [list, Dataset.from_list])
 @pytest.mark.parametrize(
-    ("policy", "lengths", "losses"),
+    ("policy", "lengths", "removed"),
     [
-        ("truncate", [3, 8, 8, 8], Losses(2, 13, 13)),
-        ("split", [3, 8, 8, 1, 8, 8, 4], Losses(2, 0, 3)),
-        ("auto", [3, 8, 8, 1, 8, 8, 4], Losses(2, 0, 3)),
-        ("drop", [3, 8], Losses(2, 29, 27)),
+        ("truncate", [3, 8, 8, 8], Removed(2, 13, 13)),
+        ("split", [3, 8, 8, 1, 8, 8, 4], Removed(2, 0, 3)),
+        ("auto", [3, 8, 8, 1, 8, 8, 4], Removed(2, 0, 3)),
+        ("drop", [3, 8], Removed(2, 29, 27)),
     ],
 )
-def test_each_policy_counts_what_it_removes(policy, lengths, losses, container):
+def test_each_policy_counts_what_it_removes(policy, lengths, removed, container):
     result = corpus(container(DOCUMENTS), max_length=8, overlong=policy)
     assert result.lengths.tolist() == [len(example.input_ids) for example in result] == lengths
-    assert result.losses == losses and result.targets == sum(lengths) - len(lengths)
+    assert result.removed == removed and result.targets == sum(lengths) - len(lengths)
 
 
 def test_the_error_policy_names_the_example():
@@ -51,15 +54,18 @@ def test_a_long_prompt_is_cut_at_the_front_so_that_a_target_is_left():
         [{"prompt": "abcdefghijkl", "completion": "XY"}, {"prompt": "ab", "completion": "STUVWXYZ"}], max_length=8
     )
     assert decoded(result) == ["<s>ijklXY</s>", "<s>abSTUVW"]
-    assert [example.targets(Task.CAUSAL) for example in result] == [3, 5] and result.losses.prompts_cut == 1
+    assert [example.targets for example in result] == [3, 5] and result.removed.prompts_cut == 1
 
 
 def test_an_encoder_keeps_its_special_tokens():
     preparation = Preparation(
-        Traits(Task.SEQUENCE, outputs=2, token_types=2), tiny.tokenizer(frame="<s> $A </s>"), max_length=9
+        schema_for(Traits(Task.SEQUENCE, outputs=2, token_types=2)), tiny.tokenizer(frame="<s> $A </s>"), max_length=9
     )
-    (pair,) = preparation.corpus(*preparation.tokenised([{"text": "abcdefghij", "text_pair": "XY", "label": 1}]))
-    assert decoded([pair]) == ["<s>abcd</s>XY</s>"] and pair.token_type_ids.tolist() == [0] * 6 + [1] * 3
+    (pair,) = Corpus([{"text": "abcdefghij", "text_pair": "XY", "label": 1}], preparation)
+    assert (
+        decoded([pair]) == ["<s>abcd</s>XY</s>"]
+        and pair.sequences["input_ids"].token_type_ids.tolist() == [0] * 6 + [1] * 3
+    )
     protein = [{"input_ids": tiny.tokenizer(frame="<s> $A </s>")("ABCDEFG").input_ids}]
     assert decoded(corpus(protein, Task.MASKED, max_length=5)) == ["<s>ABC</s>", "<s>DEF</s>", "<s>G</s>"]
     with pytest.raises(ValueError, match="overlong='split' needs a label per token"):
@@ -92,12 +98,13 @@ def records(draw):
 def test_the_arrow_scan_agrees_with_the_parser(rows, task):
     shuffled = Dataset.from_list(rows).shuffle(seed=0)
     assert np.array_equal(
-        scanning.scan(shuffled, Traits(task, 10, 10)), scanning.scan(list(shuffled), Traits(task, 10, 10))
+        scanning.scan(shuffled, schema_for(Traits(task, 10, 10))),
+        scanning.scan(list(shuffled), schema_for(Traits(task, 10, 10))),
     )
 
 
 def test_an_arrow_dataset_is_measured_without_visiting_its_rows(monkeypatch):
-    monkeypatch.setattr(scanning, "parse_example", lambda *_: pytest.fail("a row was parsed"))
+    monkeypatch.setattr(Schema, "parse", lambda *_: pytest.fail("a row was parsed"))
     dataset = Dataset.from_list([*tiny.examples([5, 9] * 500), {"input_ids": [999], "labels": [999]}]).select(
         range(999, -1, -1)
     )

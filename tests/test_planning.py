@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_pack import plan_packs, profile_packing
-from hf_pack.core.example import Example, Task
 from hf_pack.planning.balance import compute_cost
 from hf_pack.planning.passes import split_into_passes
 from hf_pack.planning.sampler import Batching, PackSampler
@@ -133,7 +132,7 @@ def test_a_shared_position_stands_for_an_identical_prefix(texts):
 @quick
 @given(texts, st.integers(1, 40), st.booleans())
 def test_passes_hold_each_example_once_within_the_limit(texts, limit, sharing):
-    passes = split_into_passes([Example(text) for text in texts], Task.CAUSAL, limit, sharing)
+    passes = split_into_passes(np.array([len(text) for text in texts]), limit, texts if sharing else None)
     assert sorted(flat(passes)) == list(range(len(texts)))
     assert sharing or all(len(own) == 1 or sum(len(texts[at]) for at in own) <= limit for own in passes)
 

@@ -32,7 +32,7 @@ def test_scores_that_eager_attention_cannot_hold_are_no_obstacle(bias, dtype, at
     eager = reference.all_logits(with_large_scores(bias, dtype, "eager"), examples)
     assert not (eager - truth).norm() < 0.1 * truth.norm()
     report = verify_packing(model := with_large_scores(bias, dtype, attention))
-    assert report.exact and report.strategy.layout is Layout.FUSED and report.reason is None and report.tolerance < 0.3
+    assert report.exact and report.strategy.layout is Layout.FLAT and report.reason is None and report.tolerance < 0.3
     assert (model(**DataCollatorForPacking(model=model)(examples)).logits - truth).norm() < 0.05 * truth.norm()
 
 
@@ -61,8 +61,8 @@ def test_tokens_that_a_head_forbids_do_not_hide_a_fault(lowest, dtype, monkeypat
         model.lm_head.register_forward_hook(lambda *call: call[2].index_fill(-1, torch.tensor([tiny.PAD]), value))
         return model.to(dtype)
 
-    assert verify_packing(forbidding(tiny.model("mistral"))).strategy.layout is Layout.FUSED
-    assert verify_packing(forbidding(lose_the_window(monkeypatch))).strategy.layout is not Layout.FUSED
+    assert verify_packing(forbidding(tiny.model("mistral"))).strategy.layout is Layout.FLAT
+    assert verify_packing(forbidding(lose_the_window(monkeypatch))).strategy.layout is not Layout.FLAT
 
 
 def test_a_pack_that_is_not_finite_does_not_match(monkeypatch):
@@ -75,7 +75,7 @@ def test_no_noise_makes_the_check_unable_to_fail(monkeypatch):
     for layer in model.model.layers:
         layer.self_attn.q_proj.weight.data *= 100  # one rounding now moves attention to another token
     report = verify_packing(model.bfloat16())
-    assert report.exact and report.tolerance <= 0.5 and report.strategy.layout is not Layout.FUSED
+    assert report.exact and report.tolerance <= 0.5 and report.strategy.layout is not Layout.FLAT
 
 
 def test_the_tolerance_follows_the_arithmetic_and_not_the_weights():

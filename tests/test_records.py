@@ -8,9 +8,11 @@ import reference
 import tiny
 from datasets import Dataset
 
-from hf_pack.core.example import Task, Traits
+from hf_pack.core.traits import Task, Traits
+from hf_pack.data.preparation import Preparation
 from hf_pack.data.shapes import Columns
-from hf_pack.data.source import Preparation
+from hf_pack.data.source import Corpus
+from hf_pack.objectives.usual import schema_for
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>\n{% endfor %}{% if "
@@ -56,8 +58,8 @@ CHAT = [
 def read(record, tokenizer=None, task=Task.CAUSAL, container=list, traits=None, **options):
     """The example's text, and each stretch of its targets."""
     tokenizer = tokenizer or tiny.tokenizer()
-    preparation = Preparation(traits or Traits(task), tokenizer, **options)
-    (example,) = preparation.corpus(*preparation.tokenised(container([record])))
+    preparation = Preparation(schema_for(traits or Traits(task)), tokenizer, **options)
+    (example,) = Corpus(container([record]), preparation)
     stretches = [
         list(group) for kept, group in groupby(example.labels.reshape(-1), lambda label: label != -100) if kept
     ]

@@ -206,7 +206,7 @@ def test_neftune_noise_follows_each_examples_length():
     reference.trainer(
         model, [{"input_ids": [5] * 4}, {"input_ids": [5] * 100}], **reference.in_order(2, neftune_noise_alpha=5.0)
     ).train()
-    largest = [float((part - clean).abs().max()) for part in inputs[0].split([4, 100])]
+    largest = [float((part - clean).abs().max()) for part in inputs[-1].split([4, 100])]
     assert largest == pytest.approx([5 / np.sqrt(4 * 32), 5 / np.sqrt(100 * 32)], rel=0.05)
 
 

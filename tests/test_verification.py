@@ -43,7 +43,7 @@ def lose_the_convolution(monkeypatch):
 @pytest.mark.parametrize("sabotage", [lose_the_window, lose_the_offset, lose_the_scaling, lose_the_convolution])
 def test_a_broken_fast_path_is_caught(sabotage, dtype, monkeypatch):
     report = verify_packing(sabotage(monkeypatch).to(dtype))
-    assert report.exact and report.strategy.layout is not Layout.FUSED
+    assert report.exact and report.strategy.layout is not Layout.FLAT
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -60,7 +60,7 @@ def test_a_broken_fast_path_is_caught(sabotage, dtype, monkeypatch):
 )
 def test_half_precision_raises_no_alarm(family, head, dtype):
     report = verify_packing(tiny.model(family, head).to(dtype))
-    assert report.exact and report.strategy.layout is Layout.FUSED and report.reason is None
+    assert report.exact and report.strategy.layout is Layout.FLAT and report.reason is None
 
 
 def test_verification_leaves_no_trace():

@@ -9,9 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_pack.attention import portable, varlen
 from hf_pack.attention.segments import CAUSAL, FULL, Pattern, Segments
-from hf_pack.core.modes import autocast_dtype
-from hf_pack.fused.function import cast
-from hf_pack.model.families import names_in
+from hf_pack.core.modes import autocast_dtype, cast
 
 NAME = "hf_pack"  # transformers reads "flash", "sdpa" and "flex" out of a name, so it holds none of them
 BINDING = "_hf_pack_binding"
@@ -36,10 +34,6 @@ class Binding(NamedTuple):
 def register() -> None:
     AttentionInterface.register(NAME, packed_attention)
     AttentionMaskInterface.register(NAME, Pattern)
-
-
-def uses_interface(kind: Any) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in names_in(kind.forward)
 
 
 @torch.compiler.disable  # boundaries differ from pack to pack; a compiler that saw them would start again each time

@@ -3,9 +3,8 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from hf_pack import __version__
 from hf_pack.scripts import plain_errors
@@ -25,13 +24,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"hf-pack {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, description: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(name, help=description, description=description)
-        own.add_argument("--json", action="store_true", help="print JSON instead of text")
-        own.add_argument("--task", choices=TASKS, help="default: read from the model or the tokenizer")
-        own.add_argument("--trust_remote_code", action="store_true", help="allow code from the model's repository")
-        own.set_defaults(run=run)
-        return own
+    def command(name: str, run: Callable[[argparse.Namespace], None], description: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=description, description=description)
+        sub.add_argument("--json", action="store_true", help="print JSON instead of text")
+        sub.add_argument("--task", choices=TASKS, help="default: read from the model or the tokenizer")
+        sub.add_argument("--trust_remote_code", action="store_true", help="allow code from the model's repository")
+        sub.set_defaults(run=run)
+        return sub
 
     profile = command("profile", _profile, "What packing would gain on a dataset.")
     profile.add_argument("data", help="a file, a glob, a folder or a hub name")
@@ -96,7 +95,7 @@ def _check(options: argparse.Namespace) -> None:
     from transformers import AutoConfig
 
     from hf_pack.model.auto import auto_class
-    from hf_pack.model.prepare import verify_packing
+    from hf_pack.model.runner import verify_packing
 
     remote = {"trust_remote_code": options.trust_remote_code}
     config = AutoConfig.from_pretrained(options.model, **remote)
@@ -108,7 +107,7 @@ def _check(options: argparse.Namespace) -> None:
     report = verify_packing(model)
     fields = {
         name: getattr(report, name)
-        for name in ("exact", "packed", "kernel", "error", "tolerance", "reason", "untested")
+        for name in ("exact", "packed", "kernel", "error", "tolerance", "reason", "compared", "untested")
     }
     text = (
         f"{type(model).__name__} on {model.device} in {options.dtype}: "

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from hf_pack.core.example import Task, Traits
-from hf_pack.data.parse import is_tokenised, parse_example
+from hf_pack.core.traits import Task, Traits
+from hf_pack.data.parse import is_tokenised
+from hf_pack.data.preparation import Preparation
 from hf_pack.data.preview import preview
 from hf_pack.data.scan import scan
-from hf_pack.data.shapes import WORDS, Columns, normal_name, recognise
-from hf_pack.data.source import Preparation
+from hf_pack.data.shapes import WORDS, Columns, normal_name
+from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.profile import PackingProfile, profile_packing
 
 _TASKS = {
@@ -103,19 +104,18 @@ def survey(
 ) -> Survey:
     names = dataset.column_names
     task = _TASKS[task_name] if task_name else _guess_task(names, tokenizer)
+    schema = schema_for(Traits(task))
     if not is_tokenised(names):
         if tokenizer is None:
             raise ValueError(f"The columns {names} hold no input_ids. Pass --tokenizer.")
-        if task is Task.TOKENS:  # tags do not change lengths
-            dataset = dataset.select_columns(replace(recognise(names, task, named), label=None).names())
-    traits = Traits(task)
-    if is_tokenised(names) and not shown:  # nor do labels, whose meaning only the model knows
+        dataset = dataset.select_columns(replace(schema.recognise(names, named), label=None).names())
+    elif not shown:  # labels do not change lengths, and only the model knows their meaning
         dataset = dataset.select_columns([name for name in ("input_ids", "attention_mask") if name in names])
-    dataset, _ = Preparation(traits, tokenizer, named).tokenised(dataset)
-    lengths = scan(dataset, traits).tokens
-    examples = [parse_example(record, index, traits) for index, record in enumerate(islice(dataset, shown or 0))]
+    dataset, _ = Preparation(schema, tokenizer, named).tokenised(dataset)
+    lengths = scan(dataset, schema).tokens
+    examples = [schema.parse(record, index) for index, record in enumerate(islice(dataset, shown or 0))]
     profile = profile_packing(lengths, max_length=max_length or int(lengths.max()), batch_size=batch_size)
-    return Survey(profile, lengths, preview(examples, task, tokenizer) if examples else None)
+    return Survey(profile, lengths, preview(examples, schema.traits, tokenizer) if examples else None)
 
 
 def _guess_task(columns: list[str], tokenizer: Any) -> Task:

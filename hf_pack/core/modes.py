@@ -17,6 +17,18 @@ def _autocast_kind(device: torch.device) -> str | None:
     return device.type if torch.amp.is_autocast_available(device.type) else None
 
 
+def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
+
+
+@contextmanager
+def learning_apart() -> Iterator[None]:
+    """For a backward pass of our own inside somebody's forward, which may be checkpointed or have gradients off."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
+        yield
+
+
 @contextmanager
 def random_state_kept(device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):

@@ -6,13 +6,21 @@ position_ids  [   0,  1,  2,    0,  1,    0]
 labels        [-100, 12, 13, -100, 22, -100]
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
-from hf_pack.core.example import Example, Task
+from hf_pack.core.example import Example
+
+STRAY_PACK = (
+    "A pack's input_ids were embedded outside a packed call, where its examples would mix. For a second model, use "
+    "PackingTrainer(teacher=...), or prepare it once with DataCollatorForPacking(model=that_model). A pack cannot be "
+    "passed as inputs_embeds, as prompt tuning does. Use LoRA instead of that, and input_ids.plain() to look the ids "
+    "up in a table of your own."
+)
 
 
 class Sharing(NamedTuple):
@@ -29,6 +37,13 @@ class Sharing(NamedTuple):
     queries: tuple[int, ...]
 
 
+class Passes(NamedTuple):
+    """For a pack that its loss has to see whole: the backbone takes it in passes of up to `tokens`."""
+
+    tokens: int
+    pools_only: bool  # of each pass, nothing but the pooled vectors is kept
+
+
 # Not a dataclass: FSDP rebuilds dataclasses that it finds among a call's arguments.
 class Pack:
     """The examples of one row. It travels in the batch under the key `pack`."""
@@ -36,7 +51,6 @@ class Pack:
     def __init__(
         self,
         examples: Sequence[Example],
-        task: Task,
         *,
         filler: int = 0,
         sharing: Sharing | None = None,
@@ -44,14 +58,16 @@ class Pack:
         weightless: bool = False,
     ) -> None:
         self.examples = tuple(examples)
-        self.task = task
         self.filler = filler
         self.sharing = sharing
         self.chunk_tokens = chunk_tokens
         self.weightless = weightless  # run only to keep this rank in step; counts for nothing
-        self.lengths = tuple(n for example in examples for n in example.parts.values() or [len(example.input_ids)])
-        self.tokens = 0 if weightless else sum(example.tokens(task) for example in examples)
-        self.targets = 0 if weightless else sum(example.targets(task) for example in examples)
+        self.passes: Passes | None = None
+        named = [pair for example in examples for pair in example.input_sequences.items()]
+        self.names, self.sequences = zip(*named, strict=True)
+        self.lengths = tuple(map(len, self.sequences))
+        self.tokens = 0 if weightless else sum(example.tokens for example in examples)
+        self.targets = 0 if weightless else sum(example.targets for example in examples)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -60,13 +76,16 @@ class Pack:
         return f"Pack({len(self)} examples, {self.tokens} tokens)"
 
     @property
-    def output_lengths(self) -> tuple[int, ...]:
-        """Rows of logits that each example has."""
-        return self.lengths if self.task is Task.FEATURES else tuple(own.outputs(self.task) for own in self.examples)
-
-    @property
     def computed_tokens(self) -> int:
         return self.tokens if self.sharing is None else len(self.sharing.kept)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.array([example.weight for example in self.examples])
+
+    @property
+    def column_names(self) -> list[str]:
+        return list({name: None for holder in (*self.examples, *self.sequences) for name in holder.columns})
 
     def to(self, *args: Any, **kwargs: Any) -> "Pack":
         """Stays on the host. Here so that `{k: v.to(device) for k, v in batch.items()}` works."""
@@ -79,37 +98,54 @@ class PackedIds(torch.Tensor):
     """`input_ids` that remember their pack.
 
     A script that calls `model(input_ids=batch["input_ids"])` would otherwise leave the boundaries behind and train on
-    mixed examples. Moving the tensor keeps the pack; every other operation gives a plain tensor.
+    mixed examples. Whatever integers are made of them keep the pack, as long as they span more than one sequence. So
+    they reach a prepared model with it, and any other model's embedding with an error.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     pack: Pack
+    guarded: bool  # not for a custom module, which may well have an embedding of its own
 
     @staticmethod
-    def wrap(ids: torch.Tensor, pack: Pack) -> Any:
+    def wrap(ids: torch.Tensor, pack: Pack, guarded: bool = True) -> Any:
         if type(ids) is not torch.Tensor:  # a fake one, while memory is counted
             return ids
         tagged = ids.as_subclass(PackedIds)
-        tagged.pack = pack
+        tagged.pack, tagged.guarded = pack, guarded
         return tagged
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            ids = next((leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, PackedIds)), None)
+            if ids is None or not isinstance(result, torch.Tensor) or not result.ndim:
+                return result
+            longest = max(ids.pack.lengths)
+            indexes = func is torch.Tensor.__getitem__ and args[1] is ids and result.ndim > ids.ndim
+            if (func is torch.nn.functional.embedding or indexes) and ids.guarded and ids.shape[-1] > longest:
+                raise ValueError(STRAY_PACK)
+            return ids._tag(result) if result.dtype == ids.dtype and result.shape[-1] > longest else result
+
+    def _tag(self, ids: torch.Tensor) -> "PackedIds":
+        return self.wrap(ids, self.pack, self.guarded)
 
     def plain(self) -> torch.Tensor:
         return self.as_subclass(torch.Tensor)
 
     def to(self, *args: Any, **kwargs: Any) -> "PackedIds":
-        return self.wrap(self.plain().to(*args, **kwargs), self.pack)
+        return self._tag(self.plain().to(*args, **kwargs))
 
     def cuda(self, *args: Any, **kwargs: Any) -> "PackedIds":
-        return self.wrap(self.plain().cuda(*args, **kwargs), self.pack)
+        return self._tag(self.plain().cuda(*args, **kwargs))
 
     def pin_memory(self, *args: Any, **kwargs: Any) -> "PackedIds":
-        return self.wrap(self.plain().pin_memory(*args, **kwargs), self.pack)
+        return self._tag(self.plain().pin_memory(*args, **kwargs))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedIds":
-        return self.wrap(self.plain().clone(), self.pack)
+        return self._tag(self.plain().clone())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return PackedIds.wrap, (self.plain(), self.pack)
+        return PackedIds.wrap, (self.plain(), self.pack, self.guarded)
 
 
 class Batch(dict[str, Any]):

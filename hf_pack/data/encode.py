@@ -1,19 +1,25 @@
 """Raw records to token ids and labels, a batch at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hf_pack.core.example import IGNORE, Task, Traits
+from hf_pack.core.example import IGNORE
+from hf_pack.core.traits import Traits
 from hf_pack.data.chat import Chat, Span, read_messages, read_tools
 from hf_pack.data.labels import encode_class, encode_label
-from hf_pack.data.parse import PART_SUFFIX
+from hf_pack.data.parse import PART_SUFFIX, Record
 from hf_pack.data.shapes import Columns, normal_name
 from hf_pack.data.spans import SpanTokenizer
 
-Record = Mapping[str, Any]
-Encoded = dict[str, list[Any]]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Tokenised = dict[str, list[Any]]
+Each = Callable[[Callable[[Record], Any]], list[Any]]  # applies a function to every record of the batch
 
 
 class _Rendered(NamedTuple):
@@ -22,26 +28,30 @@ class _Rendered(NamedTuple):
     templated: bool  # the chat template wrote the special tokens
 
 
+@dataclass
 class Encoder:
     """Picklable, and hashed by `datasets` to find its cached output."""
 
-    def __init__(
-        self, tokenizer: Any, traits: Traits, columns: Columns, completion_only: bool = True, pair_format: str = "auto"
-    ) -> None:
-        self.tokenizer, self.traits, self.columns, self.completion_only = tokenizer, traits, columns, completion_only
-        if pair_format == "auto":  # a column called "prompt" is taken to be formatted already
-            plain = normal_name(columns.prompt or "") == "prompt" or not getattr(tokenizer, "chat_template", None)
-            pair_format = "plain" if plain else "chat"
-        self.pair_format = pair_format
+    how: Callable[["Encoder", Each], Tokenised]  # one of the public methods below
+    tokenizer: "PreTrainedTokenizerBase"
+    traits: Traits
+    columns: Columns
+    completion_only: bool = True
+    pair_format: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.pair_format == "auto":  # a column called "prompt" is taken to be formatted already
+            formatted = normal_name(self.columns.prompt or "") == "prompt"
+            self.pair_format = "plain" if formatted or not getattr(self.tokenizer, "chat_template", None) else "chat"
 
     def describe(self) -> str:
         columns = self.columns
-        if self.traits.task is not Task.CAUSAL or columns.text:
+        if not self.traits.causal or columns.text:
             return ", ".join(columns.names())
         how = "chat template" if columns.messages or self.pair_format == "chat" else "joined"
         return f"{', '.join(columns.names())}; {how}; loss on {'replies' if self.completion_only else 'all tokens'}"
 
-    def __call__(self, batch: Mapping[str, list[Any]], indices: Sequence[int]) -> Encoded:
+    def __call__(self, batch: Mapping[str, list[Any]], indices: Sequence[int]) -> Tokenised:
         records = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 
         def each(read: Callable[[Record], Any]) -> list[Any]:
@@ -53,10 +63,15 @@ class Encoder:
                     raise ValueError(f"Example {index}: {error}") from None
             return values
 
-        encode = {Task.CAUSAL: self._causal, Task.SEQ2SEQ: self._seq2seq, Task.TOKENS: self._tagged}
-        return encode.get(self.traits.task, self._texts)(each)
+        if not self.columns.group:
+            return self.how(self, each)
+        result = self._labels(each)
+        for name, column in self.columns.group:
+            alone = replace(self, columns=self.columns.only(column))
+            result |= {f"{name}_{key}": values for key, values in self.how(alone, each).items()}
+        return result
 
-    def _causal(self, each: Callable[..., list[Any]]) -> Encoded:
+    def causal(self, each: Each) -> Tokenised:
         if self.columns.text:
             texts = each(lambda record: _text(record, self.columns.text))
             encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -65,7 +80,7 @@ class Encoder:
         chats: list[Chat] = []  # built on first need: plain pairs need no template
         rendered = each(lambda record: self._render(record, chats))
         texts, spans, templated = map(list, zip(*rendered, strict=True))
-        result: Encoded = {"input_ids": [], "labels": []}
+        result: Tokenised = {"input_ids": [], "labels": []}
         opening = self._opening()
         for (ids, supervised), whole in zip(
             SpanTokenizer(self.tokenizer)(texts, spans, templated), templated, strict=True
@@ -119,29 +134,29 @@ class Encoder:
         after = [] if eos is None or ids[-1:] == [eos] else [eos]
         return before + ids + after, len(before), len(after)
 
-    def _seq2seq(self, each: Callable[..., list[Any]]) -> Encoded:
+    def translations(self, each: Each) -> Tokenised:
         result = {"input_ids": self.tokenizer(each(self._prompt), verbose=False)["input_ids"]}
         if self.columns.completion:
             targets = each(lambda record: _text(record, self.columns.completion))
             result["labels"] = self.tokenizer(text_target=targets, verbose=False)["input_ids"]
         return result
 
-    def _texts(self, each: Callable[..., list[Any]]) -> Encoded:
+    def texts(self, each: Each) -> Tokenised:
         columns, result = self.columns, {}
         names = (columns.text or "").split(",")
-        if len(names) > 1 and self.traits.task is not Task.CUSTOM:
-            raise ValueError(f"text_column names {names}, but this model reads one text. Use text_pair_column.")
         for name in names:
-            texts = [each(lambda record, at=at: _text(record, at)) for at in (name, columns.text_pair) if at]
+            texts = [each(partial(_text, column=column)) for column in (name, columns.text_pair) if column]
             encoded = self.tokenizer(*texts, verbose=False)
             result["input_ids" if len(names) == 1 else name + PART_SUFFIX] = encoded["input_ids"]
             if columns.text_pair and "token_type_ids" in encoded and len(names) == 1:
                 result["token_type_ids"] = encoded["token_type_ids"]
-        if columns.label:
-            result["labels"] = each(lambda record: encode_label(record.get(columns.label), self.traits))
-        return result
+        return result | self._labels(each)
 
-    def _tagged(self, each: Callable[..., list[Any]]) -> Encoded:
+    def _labels(self, each: Each) -> Tokenised:
+        column = self.columns.label
+        return {"labels": each(lambda record: encode_label(record.get(column), self.traits))} if column else {}
+
+    def tagged(self, each: Each) -> Tokenised:
         """A word's tag goes on its first token."""
 
         def words_and_tags(record: Record) -> tuple[list[str], list[int]]:
@@ -152,14 +167,14 @@ class Encoder:
 
         words, tags = zip(*each(words_and_tags), strict=True)
         encoded = self.tokenizer(list(words), is_split_into_words=True, verbose=False)
-        result: Encoded = {"input_ids": encoded["input_ids"]}
+        result: Tokenised = {"input_ids": encoded["input_ids"]}
         if self.columns.label:
             result["labels"] = [
                 [
-                    IGNORE if word is None or word == before else own[word]
+                    IGNORE if word is None or word == before else row_tags[word]
                     for before, word in _with_previous(encoded, row)
                 ]
-                for row, own in enumerate(tags)
+                for row, row_tags in enumerate(tags)
             ]
         return result
 

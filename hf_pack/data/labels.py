@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from hf_pack.core.example import Task, Traits
+from hf_pack.core.traits import Traits
 
 
 def label_names(values: Iterable[Any]) -> list[str]:
@@ -29,7 +29,7 @@ def encode_label(value: Any, traits: Traits) -> Any:
             return [float(item) for item in value]
         chosen = {encode_class(name, traits) for name in value}
         return [float(index in chosen) for index in range(traits.outputs or 0)]
-    if traits.outputs == 1 or traits.task is Task.CUSTOM:
+    if traits.outputs == 1 or traits.outputs is None:
         try:
             return float(value) if traits.outputs == 1 or isinstance(value, str) else value
         except ValueError:

@@ -2,11 +2,12 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
-from hf_pack.core.example import IGNORE, Example
+from hf_pack.core.example import IGNORE, MAIN, Example
+from hf_pack.data.schemas import Schema
 
 
 @dataclass(frozen=True)
@@ -26,20 +27,29 @@ class MaskingRates:
 
 
 class Masker:
-    def __init__(self, tokenizer: Any, vocab_size: int | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int | None) -> None:
         self.mask_id = tokenizer.mask_token_id
         self.special = np.zeros(max(len(tokenizer), vocab_size or 0), dtype=bool)
         self.special[tokenizer.all_special_ids] = True
         self.ordinary_ids = np.flatnonzero(~self.special[: min(len(tokenizer), vocab_size or len(tokenizer))])
 
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase | None, schema: Schema) -> "Masker | None":
+        wanted = schema.masks and getattr(tokenizer, "mask_token_id", None) is not None
+        return cls(tokenizer, schema.traits.vocab_size) if wanted else None
+
     def __call__(self, example: Example, rates: MaskingRates, key: tuple[int, ...]) -> Example:
         """`example` masked by a draw that follows from `key` and its own tokens."""
-        ids = example.input_ids
+        sequence = example.sequences[MAIN]
+        ids = sequence.input_ids
         rng = np.random.default_rng([*key, zlib.crc32(ids.tobytes())])
         pick, action = rng.random((2, len(ids)))
         selected = (pick < rates.selected) & ~self.special[ids]
-        if example.special_tokens_mask is not None:
-            selected &= example.special_tokens_mask == 0
+        if sequence.special_tokens_mask is not None:
+            selected &= sequence.special_tokens_mask == 0
         replacement = np.where(action < rates.masked, self.mask_id, rng.choice(self.ordinary_ids, len(ids)))
         replaced = selected & (action < rates.masked + rates.randomised)
-        return replace(example, input_ids=np.where(replaced, replacement, ids), labels=np.where(selected, ids, IGNORE))
+        sequence = replace(
+            sequence, input_ids=np.where(replaced, replacement, ids), labels=np.where(selected, ids, IGNORE)
+        )
+        return replace(example, sequences={MAIN: sequence})

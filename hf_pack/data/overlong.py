@@ -1,21 +1,19 @@
 """What happens to an example that is longer than `max_length`, and the count of what that cost."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from hf_pack.core.example import IGNORE, Example, Task
-from hf_pack.core.pack import starts_of
+from hf_pack.core.example import IGNORE, MAIN, Example, TokenSequence
 
-Cut = slice | np.ndarray  # the positions that one piece keeps
+Cut = slice | np.ndarray  # the positions that one piece keeps of a sequence
 
 
 @dataclass
-class Losses:
+class Removed:
     examples: int = 0  # longer than the limit
-    tokens: int = 0  # removed
+    tokens: int = 0
     targets: int = 0  # no longer trained on; a split loses the target that opens each later piece
     prompts_cut: int = 0  # shortened at the front, because cutting the end would have left no target
 
@@ -24,73 +22,60 @@ class Losses:
 class Overlong:
     policy: str  # "truncate", "split", "drop" or "error"
     limit: int
-    task: Task
     frame_ids: tuple[int, ...] = ()  # BOS, EOS, CLS and SEP, where a tokenizer is known
 
-    def __post_init__(self) -> None:
-        if self.policy == "split" and not self.task.labels_every_token:
-            raise ValueError(f"overlong='split' needs a label per token, which {self.task} lacks. Use 'truncate'.")
-
-    def pieces(self, example: Example, losses: Losses) -> list[Example]:
-        """What is left of `example`. Adds what is not to `losses`."""
-        if example.longest_text(self.task) <= self.limit:
+    def pieces(self, example: Example, removed: Removed) -> list[Example]:
+        """What is left of `example`. Adds what is not to `removed`."""
+        if example.longest <= self.limit:
             return [example]
         cuts = self.cuts(example)
-        pieces = [self.take(example, cut) for cut in cuts]
-        losses.examples += 1
-        losses.tokens += max(0, example.tokens(self.task) - sum(piece.tokens(self.task) for piece in pieces))
-        losses.targets += max(0, example.targets(self.task) - sum(piece.targets(self.task) for piece in pieces))
-        losses.prompts_cut += self.task is Task.CAUSAL and any(isinstance(cut, np.ndarray) for cut in cuts)
+        pieces = [take(example, cut) for cut in cuts]
+        removed.examples += 1
+        removed.tokens += max(0, example.tokens - sum(piece.tokens for piece in pieces))
+        removed.targets += max(0, example.targets - sum(piece.targets for piece in pieces))
+        removed.prompts_cut += any(
+            example.sequences[name].causal and isinstance(kept, np.ndarray)
+            for cut in cuts
+            for name, kept in cut.items()
+        )
         return pieces
 
-    def cuts(self, example: Example) -> Sequence[Cut]:
+    def truncated(self, example: Example) -> Example:
+        return replace(self, policy="truncate").pieces(example, Removed())[0]
+
+    def cuts(self, example: Example) -> list[dict[str, Cut]]:
+        """For each piece, what it keeps of each sequence."""
         if self.policy == "error":
             raise ValueError(
-                f"Example {example.index} has {example.longest_text(self.task)} tokens but max_length is {self.limit}. "
+                f"Example {example.index} has {example.longest} tokens but max_length is {self.limit}. "
                 "Raise max_length, or set overlong to 'truncate', 'split' or 'drop'."
             )
         if self.policy == "drop":
             return []
         if self.policy == "split":
-            return self._split(example.input_ids)
-        if self.task is Task.CAUSAL:
-            return [self._keep_a_target(example)]
-        lengths = list(example.parts.values()) or [len(example.input_ids)]
-        texts = zip(starts_of(lengths), lengths, strict=True)
-        return [np.concatenate([start + self._keep_frame(example.input_ids[start : start + n]) for start, n in texts])]
+            return [{MAIN: cut} for cut in self._split(example.sequences[MAIN])]
+        return [
+            {
+                name: self._keep_a_target(sequence) if sequence.causal else self._keep_frame(sequence.input_ids)
+                for name, sequence in example.sequences.items()
+            }
+        ]
 
-    def take(self, example: Example, cut: Cut) -> Example:
-        def kept(values: Any) -> Any:
-            return None if values is None else values[cut]
-
-        labels = kept(example.labels) if self.task.labels_every_token else example.labels
-        if self.task is Task.SEQ2SEQ and labels is not None:
-            labels = labels[self._keep_frame(labels)]
-        return replace(
-            example,
-            input_ids=example.input_ids[cut],
-            labels=labels,
-            token_type_ids=kept(example.token_type_ids),
-            special_tokens_mask=kept(example.special_tokens_mask),
-            parts={name: min(length, self.limit) for name, length in example.parts.items()},
-        )
-
-    def describe(self, losses: Losses) -> str:
+    def describe(self, removed: Removed) -> str:
         verb = {"truncate": "truncated", "split": "split", "drop": "dropped"}[self.policy]
         text = (
-            f"{losses.examples:,} examples over {self.limit:,} tokens {verb}: "
-            f"{losses.tokens:,} tokens and {losses.targets:,} targets lost"
+            f"{removed.examples:,} examples over {self.limit:,} tokens {verb}: "
+            f"{removed.tokens:,} tokens and {removed.targets:,} targets lost"
         )
-        return text + (f"; {losses.prompts_cut:,} cut at the front to keep a target" if losses.prompts_cut else "")
+        return text + (f"; {removed.prompts_cut:,} cut at the front to keep a target" if removed.prompts_cut else "")
 
-    def _keep_a_target(self, example: Example) -> Cut:
-        """The start of a causal example; but if that holds no target, the end of its prompt and what follows."""
-        assert example.labels is not None
-        targets = np.flatnonzero(example.labels[1:] != IGNORE) + 1
+    def _keep_a_target(self, sequence: TokenSequence) -> Cut:
+        """The start of a causal sequence; but if that holds no target, the end of its prompt and what follows."""
+        targets = np.flatnonzero(sequence.target_labels != IGNORE)
         if not len(targets) or targets[0] < self.limit:
             return slice(self.limit)
-        bos = int(self.limit > 2 and example.input_ids[0] in self.frame_ids)
-        stop = min(len(example.input_ids), targets[0] + max(1, self.limit // 2))
+        bos = int(self.limit > 2 and sequence.input_ids[0] in self.frame_ids)
+        stop = min(len(sequence), targets[0] + max(1, self.limit // 2))
         return np.concatenate([np.arange(bos), np.arange(stop - self.limit + bos, stop)])
 
     def _keep_frame(self, ids: np.ndarray) -> np.ndarray:
@@ -103,14 +88,23 @@ class Overlong:
         depth = position - np.maximum.accumulate(np.where(frame, position, -1))  # 0 on special tokens
         return np.sort(np.argsort(depth, kind="stable")[: self.limit])
 
-    def _split(self, ids: np.ndarray) -> list[Cut]:
+    def _split(self, sequence: TokenSequence) -> list[Cut]:
         """Consecutive pieces. For an encoder, each is wrapped in the example's opening and closing token."""
-        framed = self.task is not Task.CAUSAL and self.limit > 2
+        ids, framed = sequence.input_ids, not sequence.causal and self.limit > 2
         head, tail = (int(framed and ids[end] in self.frame_ids) for end in (0, -1))
         if not head and not tail:
             return [slice(start, start + self.limit) for start in range(0, len(ids), self.limit)]
         step, end = self.limit - head - tail, len(ids) - tail
         return [np.r_[:head, start : min(start + step, end), end : len(ids)] for start in range(head, end, step)]
+
+
+def take(example: Example, cut: dict[str, Cut]) -> Example:
+    return replace(example, sequences={name: sequence.take(cut[name]) for name, sequence in example.sequences.items()})
+
+
+def stretched(example: Example, length: int) -> Example:
+    """An example like `example` whose every sequence is `length` tokens long."""
+    return take(example, {name: np.arange(length) % len(sequence) for name, sequence in example.sequences.items()})
 
 
 def frame_ids(tokenizer: Any) -> tuple[int, ...]:

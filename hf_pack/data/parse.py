@@ -1,12 +1,15 @@
-"""One tokenised record in, one checked `Example` out. Every complaint about an example's contents is worded here."""
+"""The fields of a tokenised record as checked arrays. Every complaint about an example's contents is worded here."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from hf_pack.core.example import IGNORE, Example, Task, Traits
+from hf_pack.core.example import IGNORE, TokenSequence
+from hf_pack.core.traits import Traits
+
+Record = Mapping[str, Any]
 
 TARGET_MASKS = ("completion_mask", "assistant_masks")
 PER_TOKEN = ("attention_mask", "token_type_ids", "special_tokens_mask", *TARGET_MASKS)
@@ -14,7 +17,7 @@ LABELS = ("labels", "label", "label_ids")
 PART_SUFFIX = "_input_ids"
 
 _MEDIA = "hf_pack packs text only. Use the stock Trainer for images, video and audio"
-_PREFERENCE = "preference pairs need a pairwise loss. Use a DPO or reward trainer, or keep only the chosen replies"
+_PREFERENCE = "preference pairs need a pairwise loss. Write an Objective for it, or keep only the chosen replies"
 _DERIVED = "hf_pack derives it for each example. Remove the column"
 UNPACKABLE = {
     **dict.fromkeys(["pixel_values", "pixel_values_videos", "input_features", "input_values"], _MEDIA),
@@ -26,7 +29,7 @@ UNPACKABLE = {
 }
 
 
-def refuse_unpackable(columns: Any, uncarried: tuple[str, ...] = ()) -> None:
+def refuse_unpackable(columns: Iterable[str], uncarried: tuple[str, ...] = ()) -> None:
     for name in columns:
         if name in uncarried and name not in UNPACKABLE:
             raise ValueError(f"The model reads the column {name!r}, which a pack cannot carry. Use the stock Trainer.")
@@ -34,74 +37,47 @@ def refuse_unpackable(columns: Any, uncarried: tuple[str, ...] = ()) -> None:
             raise ValueError(f"The column {name!r} cannot be packed: {UNPACKABLE[name]}.")
 
 
-def is_tokenised(columns: Any) -> bool:
+def is_tokenised(columns: Iterable[str]) -> bool:
     return any(name == "input_ids" or name.endswith(PART_SUFFIX) for name in columns)
 
 
-def used_columns(columns: Any, traits: Traits) -> list[str]:
-    known = {"input_ids", *PER_TOKEN, *LABELS, *traits.arguments}
-    custom = traits.task is Task.CUSTOM
-    return [name for name in columns if name in known or (custom and name.endswith(("_input_ids", "_attention_mask")))]
-
-
-def parse_example(record: Mapping[str, Any] | Example, index: int, traits: Traits) -> Example:
-    """Takes lists, arrays or tensors, drops any padding, and folds target masks into the labels."""
-    if isinstance(record, Example):
-        return record
-    try:
-        if not isinstance(record, Mapping):
-            raise ValueError(f"it is a {type(record).__name__}. Pass a dict such as {{'input_ids': [...]}}.")
-        fields = {name: value for name, value in record.items() if value is not None}
-        refuse_unpackable(fields, traits.uncarried)
-        if traits.task is Task.CUSTOM:
-            return _parse_custom(fields, index, traits)
-        return _parse_single(fields, index, traits)
-    except ValueError as error:
-        raise ValueError(f"Example {index}: {error}") from None
-
-
-def _parse_single(fields: dict[str, Any], index: int, traits: Traits) -> Example:
-    ids = _token_ids(fields, "input_ids", traits)
-    columns = {name: _aligned(fields[name], name, len(ids)) for name in PER_TOKEN if name in fields}
-    keep = _unpadded(columns.get("attention_mask"))
-    labels = next((fields[name] for name in LABELS if name in fields), None)
-    if traits.task.labels_every_token:
-        labels = _token_labels(ids, labels, [columns[name] for name in TARGET_MASKS if name in columns], traits)
-        labels = None if labels is None else labels[keep]
-    elif labels is not None:
-        labels = _decoder_labels(labels, traits) if traits.task is Task.SEQ2SEQ else _example_label(labels, traits)
-    types, special = columns.get("token_type_ids"), columns.get("special_tokens_mask")
-    return Example(
-        ids[keep],
-        labels,
-        token_type_ids=types[keep] if types is not None and traits.token_types else None,
-        special_tokens_mask=None if special is None else special[keep],
-        index=index,
+def parse_sequence(
+    fields: Record, prefix: str, traits: Traits, *, labelled: bool, per_token: Iterable[str] = ()
+) -> TokenSequence:
+    """From the fields whose names start with `prefix`. Drops any padding, and folds target masks into the labels."""
+    ids = _token_ids(fields, prefix + "input_ids", traits)
+    given = {
+        name: _aligned(fields[prefix + name], prefix + name, len(ids)) for name in PER_TOKEN if prefix + name in fields
+    }
+    masks = [given[name] for name in TARGET_MASKS if name in given]
+    sequence = TokenSequence(
+        ids,
+        _token_labels(ids, given_labels(fields, prefix), masks, traits) if labelled else None,
+        given.get("token_type_ids") if traits.token_types else None,
+        given.get("special_tokens_mask"),
+        {name: _per_token(fields.get(name, ()), name, len(ids)) for name in per_token},
+        causal=labelled and traits.causal,
     )
+    mask = given.get("attention_mask")
+    if mask is not None and not mask.any():
+        raise ValueError("attention_mask is all zeros, so the example is empty. Remove it from the dataset.")
+    return sequence if mask is None or mask.all() else sequence.take(mask != 0)
 
 
-def _parse_custom(fields: dict[str, Any], index: int, traits: Traits) -> Example:
-    texts = {}
-    for column in [name for name in fields if is_tokenised([name])] or ["input_ids"]:
-        ids, mask_column = _token_ids(fields, column, traits), column.replace("input_ids", "attention_mask")
-        mask = _aligned(fields[mask_column], mask_column, len(ids)) if mask_column in fields else None
-        texts[column.removesuffix(PART_SUFFIX)] = ids[_unpadded(mask)]
-    types = None
-    if "token_type_ids" in fields and traits.token_types and list(texts) == ["input_ids"]:
-        types = _aligned(fields["token_type_ids"], "token_type_ids", len(ids))[_unpadded(mask)]
-    labels = next((_array(fields[name], name) for name in LABELS if name in fields), None)
-    taken = {"input_ids", "pack", *PER_TOKEN, *LABELS}
-    return Example(
-        np.concatenate(list(texts.values())),
-        labels,
-        token_type_ids=types,
-        parts={name: len(ids) for name, ids in texts.items()},
-        extras={name: fields[name] for name in traits.arguments if name in fields and name not in taken},
-        index=index,
-    )
+def given_labels(fields: Record, prefix: str = "") -> Any:
+    return next((fields[prefix + name] for name in LABELS if prefix + name in fields), None)
 
 
-def _array(value: Any, name: str) -> np.ndarray:
+def parse_weight(value: Any, name: str) -> float:
+    if value is None or isinstance(value, str):
+        raise ValueError(f"its weight, {name!r}, is {value!r}. Give every example a number; 1 is the usual weight.")
+    weight = as_array(value, name)
+    if weight.size != 1 or not 0 <= weight.item() < np.inf:
+        raise ValueError(f"its weight, {name!r}, is {value}. A weight is one number that is not negative.")
+    return float(weight.item())
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() else value
@@ -112,7 +88,7 @@ def _array(value: Any, name: str) -> np.ndarray:
 
 
 def _integers(value: Any, name: str) -> np.ndarray:
-    array = _array(value, name)
+    array = as_array(value, name)
     if array.ndim == 2 and len(array) == 1:  # as `tokenizer(text, return_tensors="pt")` gives it
         array = array[0]
     if array.ndim != 1:
@@ -122,7 +98,7 @@ def _integers(value: Any, name: str) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
-def _token_ids(fields: dict[str, Any], name: str, traits: Traits) -> np.ndarray:
+def _token_ids(fields: Record, name: str, traits: Traits) -> np.ndarray:
     if name not in fields:
         raise ValueError(
             f"it has no {name}, only {sorted(fields)}. Tokenise it, or give the raw data to PackingTrainer. "
@@ -147,27 +123,29 @@ def _aligned(value: Any, name: str, length: int) -> np.ndarray:
     return array
 
 
-def _unpadded(attention_mask: np.ndarray | None) -> slice | np.ndarray:
-    if attention_mask is None or attention_mask.all():
-        return slice(None)
-    if not attention_mask.any():
-        raise ValueError("attention_mask is all zeros, so the example is empty. Remove it from the dataset.")
-    return attention_mask != 0
+def _per_token(value: Any, name: str, length: int) -> np.ndarray:
+    array = as_array(value, name)
+    if array.shape[:1] != (length,):
+        raise ValueError(f"{name} has shape {array.shape} for {length} tokens, but one value per token elsewhere.")
+    return array
 
 
 def _check_classes(labels: np.ndarray, traits: Traits) -> None:
     wrong = labels[(labels != IGNORE) & ((labels < 0) | (labels >= (traits.outputs or np.inf)))]
     if wrong.size:
-        classifies = traits.task in (Task.TOKENS, Task.SEQUENCE)
         raise ValueError(
             f"label {wrong.flat[0]} is outside the model's {traits.outputs} "
-            + ("classes. Load it with a larger num_labels" if classifies else "vocabulary entries. Use its tokenizer")
+            + (
+                "classes. Load it with a larger num_labels"
+                if traits.classifies
+                else "vocabulary entries. Use its tokenizer"
+            )
             + f", and write {IGNORE} where there is no target."
         )
 
 
 def _token_labels(ids: np.ndarray, given: Any, masks: list[np.ndarray], traits: Traits) -> np.ndarray | None:
-    if given is None and traits.task is not Task.CAUSAL:
+    if given is None and not traits.causal:
         return None
     labels = ids if given is None else _aligned(given, "labels", len(ids))
     for mask in masks:
@@ -176,7 +154,7 @@ def _token_labels(ids: np.ndarray, given: Any, masks: list[np.ndarray], traits: 
     return labels
 
 
-def _decoder_labels(given: Any, traits: Traits) -> np.ndarray:
+def decoder_labels(given: Any, traits: Traits) -> np.ndarray:
     labels = _integers(given, "labels")
     if not len(labels):
         raise ValueError("labels is empty. Give the target's token ids, or remove the example.")
@@ -184,9 +162,9 @@ def _decoder_labels(given: Any, traits: Traits) -> np.ndarray:
     return labels[: np.flatnonzero(labels != IGNORE).max(initial=0) + 1]
 
 
-def _example_label(given: Any, traits: Traits) -> np.ndarray:
+def example_label(given: Any, traits: Traits) -> np.ndarray:
     """A class as an integer scalar; a score as a float scalar; several labels or scores as a float vector."""
-    label = _array(given, "label")
+    label = as_array(given, "label")
     if not np.isfinite(label).all():
         raise ValueError(f"its label is {label}. Remove examples that have no label.")
     if label.size == 1 and traits.outputs == 1:

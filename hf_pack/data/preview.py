@@ -6,36 +6,36 @@ from typing import Any
 
 import numpy as np
 
-from hf_pack.core.example import IGNORE, Example, Task
+from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, TokenSequence
+from hf_pack.core.traits import Traits
 
 SHOWN_CHARACTERS = 400  # of one stretch of text; a longer one loses its middle
 
 
-def preview(examples: Sequence[Example], task: Task, tokenizer: Any) -> str:
-    def text(ids: Any) -> str:
-        ids = [int(token) for token in ids]
-        shown = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids).replace("\n", "\\n")
+def preview(examples: Sequence[Example], traits: Traits, tokenizer: Any) -> str:
+    def text(ids: np.ndarray) -> str:
+        shown = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids.tolist()).replace("\n", "\\n")
         half = SHOWN_CHARACTERS // 2
         return shown if len(shown) <= SHOWN_CHARACTERS else f"{shown[:half]} ... {shown[-half:]}"
 
+    def marked(sequence: TokenSequence) -> str:
+        ids, labels, stretches = sequence.input_ids, sequence.target_labels, []
+        for is_target, group in groupby(range(len(ids)), key=lambda position: labels[position] != IGNORE):
+            at = list(group)
+            if not is_target:
+                stretches.append(text(ids[at][ids[at] != IGNORE]))
+            elif traits.classifies:
+                stretches += [f" {text(ids[[position]])}[[{labels[position]}]]" for position in at]
+            else:
+                stretches.append(f"[[{text(labels[at])}]]")
+        return "".join(stretches)
+
     lines = ["Packed examples; targets are in [[double brackets]]."]
     for example in examples:
-        ids, labels = example.input_ids, example.labels
-        lines.append(f"--- example {example.index}: {example.tokens(task)} tokens, {example.targets(task)} targets")
-        if labels is None:
-            lines.append(text(ids))
-        elif not task.labels_every_token:
-            lines.append(f"{text(ids)} [[{text(labels[labels != IGNORE]) if task is Task.SEQ2SEQ else labels}]]")
-        else:
-            supervised = (labels != IGNORE) & ((np.arange(len(ids)) > 0) | (task is not Task.CAUSAL))
-            stretches = []
-            for is_target, group in groupby(range(len(ids)), key=supervised.__getitem__):
-                at = list(group)
-                if not is_target:
-                    stretches.append(text(ids[at]))
-                elif task is Task.TOKENS:
-                    stretches += [f" {text(ids[[position]])}[[{labels[position]}]]" for position in at]
-                else:
-                    stretches.append(f"[[{text(labels[at])}]]")
-            lines.append("".join(stretches))
+        lines.append(f"--- example {example.index}: {example.tokens} tokens, {example.targets} targets")
+        parts = [
+            ("" if name in (MAIN, DECODER) else f"{name}: ") + marked(sequence)
+            for name, sequence in example.sequences.items()
+        ]
+        lines.append(" ".join(parts) + ("" if example.label is None else f" [[{example.label}]]"))
     return "\n".join(lines)

@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from hf_pack.core.example import IGNORE, Example, Task, Traits
-from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, parse_example
+from hf_pack.core.example import IGNORE
+from hf_pack.core.traits import Traits
+from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS
+from hf_pack.data.schemas import Schema
 
 ROWS_AT_A_TIME = 8192
 TOKENS_AT_A_TIME = 2**22
@@ -20,7 +22,7 @@ class Sizes(NamedTuple):
     """One entry per row."""
 
     tokens: np.ndarray
-    longest_text: np.ndarray
+    longest: np.ndarray
     targets: np.ndarray
     checksums: np.ndarray
 
@@ -35,27 +37,28 @@ def reads_plainly(dataset: Any) -> bool:
     return is_arrow(dataset) and dataset.format["type"] != "custom"
 
 
-def scan(dataset: Any, traits: Traits, *, progress: bool = True) -> Sizes:
-    """Raises, as `parse_example` does, for the first example that cannot be used."""
+def scan(dataset: Any, schema: Schema, *, progress: bool = True) -> Sizes:
+    """Raises, as `Schema.parse` does, for the first example that cannot be used."""
     with tqdm(total=len(dataset), desc="Checking examples", delay=2, disable=not progress) as bar:
         table = np.zeros((len(dataset), len(Sizes._fields)), dtype=np.int64)
-        by_hand = np.arange(len(dataset))
-        if reads_plainly(dataset) and traits.task is not Task.CUSTOM and "input_ids" in dataset.column_names:
-            table, doubtful = _scan_arrow(dataset, traits, bar)
-            by_hand = np.flatnonzero(doubtful)
-        for index in by_hand.tolist():
-            table[index] = _measure(parse_example(dataset[index], index, traits), traits.task)
+        one_by_one = np.arange(len(dataset))
+        if reads_plainly(dataset) and not (schema.grouped or schema.per_token) and "input_ids" in dataset.column_names:
+            table, doubtful = _scan_arrow(dataset, schema, bar)
+            one_by_one = np.flatnonzero(doubtful)
+        for index in one_by_one.tolist():
+            example = schema.parse(dataset[index], index)
+            checksum = int(example.input_ids.sum()) + int(_weight_bits(np.array(example.weight)))
+            table[index] = example.tokens, example.longest, schema.targets(example) * bool(example.weight), checksum
             bar.update(bar.n < bar.total)
     return Sizes(*np.ascontiguousarray(table.T))
 
 
-def _measure(example: Example, task: Task) -> tuple[int, int, int, int]:
-    unlabelled_text = task is Task.MASKED and example.labels is None  # any token may be masked
-    targets = len(example.input_ids) if unlabelled_text else example.targets(task)
-    return example.tokens(task), example.longest_text(task), targets, int(example.input_ids.sum())
+def _weight_bits(weights: np.ndarray) -> np.ndarray:
+    """0 for the usual weight, so that data without weights keeps the fingerprint that checkpoints hold."""
+    return (weights.astype(np.float32).view(np.int32) ^ np.float32(1).view(np.int32)).astype(np.int64)
 
 
-def _scan_arrow(dataset: Any, traits: Traits, bar: tqdm) -> tuple[np.ndarray, np.ndarray]:
+def _scan_arrow(dataset: Any, schema: Schema, bar: tqdm) -> tuple[np.ndarray, np.ndarray]:
     table = dataset.data.table.select(dataset.column_names)
     rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
     bar.reset(len(table))
@@ -65,7 +68,7 @@ def _scan_arrow(dataset: Any, traits: Traits, bar: tqdm) -> tuple[np.ndarray, np
         for start in range(0, len(batch), step):
             part = batch.slice(start, step)
             try:
-                measured, unsure = _measure_batch(part, traits)
+                measured, unsure = _measure_batch(part, schema)
             except (AttributeError, TypeError, ValueError):  # an unusual Arrow type: leave these rows to the parser
                 measured, unsure = np.zeros((len(part), len(Sizes._fields)), np.int64), np.ones(len(part), bool)
             sizes.append(measured)
@@ -75,13 +78,13 @@ def _scan_arrow(dataset: Any, traits: Traits, bar: tqdm) -> tuple[np.ndarray, np
     return np.concatenate(sizes)[chosen], np.concatenate(doubtful)[chosen]
 
 
-def _measure_batch(batch: pa.RecordBatch, traits: Traits) -> tuple[np.ndarray, np.ndarray]:
-    """`_measure` for all rows at once, and the rows that the parser has to look at because something is off."""
-    task, names = traits.task, batch.schema.names
+def _measure_batch(batch: pa.RecordBatch, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+    """The sizes of all rows at once, and the rows that the parser has to look at because something is off."""
+    traits, names = schema.traits, batch.schema.names
     ids, lengths = _flat(batch["input_ids"])
     columns = {name: _flat(batch[name]) for name in PER_TOKEN if name in names}
     label_column = next((batch[name] for name in LABELS if name in names), None)
-    if label_column is not None and task.labels_every_token:
+    if label_column is not None and schema.labels_tokens:
         columns["labels"] = _flat(label_column)
     if any(not np.array_equal(column_lengths, lengths) for _, column_lengths in columns.values()):
         raise ValueError("columns of different lengths")
@@ -89,25 +92,30 @@ def _measure_batch(batch: pa.RecordBatch, traits: Traits) -> tuple[np.ndarray, n
     kept = columns["attention_mask"][0] != 0 if "attention_mask" in columns else np.ones(len(ids), dtype=bool)
     tokens = longest = _row_sums(kept, lengths)
     unsure = (tokens == 0) | (_row_sums((ids < 0) | (ids >= (traits.vocab_size or np.inf)), lengths) > 0)
-    targets = tokens if task is Task.MASKED else np.zeros_like(tokens)
-    if task is Task.CAUSAL or "labels" in columns:
+    targets = tokens if schema.masks else np.zeros_like(tokens)
+    if traits.causal or "labels" in columns:
         labels = columns["labels"][0] if "labels" in columns else ids
         supervised = kept & (labels != IGNORE)
         for name in set(TARGET_MASKS) & set(columns):
             supervised &= columns[name][0] != 0
         unsure |= _row_sums(_outside(labels, traits), lengths) > 0
-        if task is Task.CAUSAL:  # an example's first token is never a target
+        if traits.causal:  # an example's first token is never a target
             firsts = (np.cumsum(tokens) - tokens)[tokens > 0]
             supervised[firsts if kept.all() else np.flatnonzero(kept)[firsts]] = False
         targets = _row_sums(supervised, lengths)
-    elif label_column is not None and task is Task.SEQ2SEQ:
+    elif label_column is not None and traits.has_decoder:
         labels, label_lengths = _flat(label_column)
         unsure |= (label_lengths == 0) | (_row_sums(_outside(labels, traits) | (labels == IGNORE), label_lengths) > 0)
         tokens, longest, targets = tokens + label_lengths, np.maximum(tokens, label_lengths), label_lengths
     elif label_column is not None:
         unsure |= ~_plain_example_labels(label_column, traits)
         targets = np.ones_like(tokens)
-    return np.stack([tokens, longest, targets, _row_sums(ids * kept, lengths)], axis=1), unsure
+    weights = np.ones(len(batch))
+    if schema.weight_column is not None:
+        weights = batch[schema.weight_column].to_numpy(zero_copy_only=False)
+        unsure |= ~(np.isfinite(weights) & (weights >= 0))
+    checksums = _row_sums(ids * kept, lengths) + _weight_bits(weights)
+    return np.stack([tokens, longest, targets * (weights > 0), checksums], axis=1), unsure
 
 
 def _plain_example_labels(column: pa.Array, traits: Traits) -> np.ndarray:

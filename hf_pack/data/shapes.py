@@ -2,10 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
-
-from hf_pack.core.example import Task
-from hf_pack.data.parse import refuse_unpackable
+from dataclasses import dataclass, replace
 
 TEXT = ("text", "content", "sentence", "sequence", "document", "body")
 PROMPT = ("prompt", "instruction", "question", "query", "problem", "input", "source", "src", "article", "document")
@@ -31,7 +28,7 @@ TEXT_COLUMNS = frozenset({*TEXT, *PROMPT, *COMPLETION, *CONTEXT, *sum(PAIRS, ())
 
 @dataclass(frozen=True)
 class Columns:
-    """Which column plays which part. Users name some; `recognise` fills in the rest."""
+    """Which column plays which part. Users name some; the schema fills in the rest."""
 
     text: str | None = None  # for a custom module: one or several, joined by commas
     text_pair: str | None = None
@@ -42,9 +39,16 @@ class Columns:
     context: str | None = None
     system: str | None = None
     tools: str | None = None
+    group: tuple[tuple[str, str], ...] = ()  # the name and the column of each sequence that an objective asks for
 
     def names(self) -> list[str]:
-        return [name for field in fields(self) for name in (getattr(self, field.name) or "").split(",") if name]
+        named = [name for value in vars(self).values() if isinstance(value, str) for name in value.split(",") if name]
+        return named + [column for _, column in self.group]
+
+    def only(self, column: str) -> "Columns":
+        """For one sequence of the group: an answer to the prompt, if there is one."""
+        alone = replace(self, group=(), label=None)
+        return replace(alone, completion=column) if self.prompt else replace(alone, text=column)
 
 
 def normal_name(name: str) -> str:
@@ -52,26 +56,19 @@ def normal_name(name: str) -> str:
     return re.sub(r"\s+", "_", name.strip().lower())
 
 
-def recognise(columns: Iterable[str], task: Task, named: Columns) -> Columns:
-    """The parts that the columns play for `task`. Raises unless there is exactly one reading."""
-    found = _Found(list(columns), named)
-    if not named.names():
-        refuse_unpackable(found.by_name)
-    if task in (Task.CAUSAL, Task.SEQ2SEQ):
-        return _generation(found, task)
-    if task is Task.TOKENS:
-        return Columns(text=found.need("text", WORDS), label=found.one("label", TAGS))
-    if task is Task.CUSTOM and not named.text and {"src", "mt"} <= set(found.by_name):
-        texts = ",".join(found.by_name[name] for name in ("src", "mt", "ref") if name in found.by_name)
-        return Columns(text=texts, label=found.one("label", LABEL))
-    label = found.one("label", LABEL) if task.labels_whole_example else None
+def tagged_words(found: "Found") -> Columns:
+    return Columns(text=found.need("text", WORDS), label=found.one("label", TAGS))
+
+
+def text_or_pair(found: "Found", label: str | None = None) -> Columns:
     pairs = [pair for pair in PAIRS if set(pair) <= set(found.by_name)]
-    if len(pairs) == 1 and not named.text:
+    if len(pairs) == 1 and not found.named.text:
         return Columns(text=found.by_name[pairs[0][0]], text_pair=found.one("text_pair", pairs[0][1:]), label=label)
     return Columns(text=found.need("text", TEXT), text_pair=found.one("text_pair", ()), label=label)
 
 
-def _generation(found: "_Found", task: Task) -> Columns:
+def prompt_and_answer(found: "Found", purpose: str, decoder: bool) -> Columns:
+    """Or, unless the answer is for a `decoder`, plain text or a conversation."""
     named = found.named
     wanted = {
         "messages": named.messages is not None,
@@ -79,15 +76,15 @@ def _generation(found: "_Found", task: Task) -> Columns:
         "text": named.text is not None,
     }
     if not any(wanted.values()):
-        pair = found.has(PROMPT) and (found.has(COMPLETION) or task is Task.SEQ2SEQ)
+        pair = found.has(PROMPT) and (found.has(COMPLETION) or decoder)
         text = found.has(name for name in TEXT if not (pair and name in PROMPT))
         wanted = {"messages": found.has(MESSAGES), "prompt": pair, "text": text}
     readings = [reading for reading, possible in wanted.items() if possible]
-    if len(readings) != 1 or (task is Task.SEQ2SEQ and readings != ["prompt"]):
+    if len(readings) != 1 or (decoder and readings != ["prompt"]):
         flags = "prompt_column and completion_column"
-        flags += ", text_column, or messages_column" if task is Task.CAUSAL else ""
+        flags += "" if decoder else ", text_column, or messages_column"
         cause = f"fit more than one shape ({' and '.join(readings)})" if len(readings) > 1 else "fit no known shape"
-        raise ValueError(f"The columns {found.columns} {cause} for {task}. Name them with {flags}.")
+        raise ValueError(f"The columns {found.columns} {cause} for {purpose}. Name them with {flags}.")
     if readings == ["text"]:
         return Columns(text=found.need("text", TEXT))
     system, tools = found.by_name.get("system"), found.by_name.get("tools")
@@ -95,11 +92,13 @@ def _generation(found: "_Found", task: Task) -> Columns:
         return Columns(messages=found.need("messages", MESSAGES), system=system, tools=tools)
     prompt = found.need("prompt", ("instruction",) if found.has(["instruction"]) else PROMPT)
     context = found.one("context", CONTEXT) if normal_name(prompt) in ("instruction", "question") else None
-    completion = (found.need if task is Task.CAUSAL else found.one)("completion", COMPLETION)
+    completion = (found.one if decoder else found.need)("completion", COMPLETION)
     return Columns(prompt=prompt, completion=completion, context=context, system=system, tools=tools)
 
 
-class _Found:
+class Found:
+    """A record's columns, beside those that the user has named."""
+
     def __init__(self, columns: list[str], named: Columns) -> None:
         self.columns, self.named = columns, named
         self.by_name = {normal_name(column): column for column in columns}

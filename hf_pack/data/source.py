@@ -1,200 +1,202 @@
-"""Any dataset that a Trainer accepts, raw or tokenised, as a `Corpus` or a `Stream` of examples."""
+"""A user's dataset seen as checked examples that respect `max_length`: a `Corpus` if it has a size, or a `Stream`."""
 
-import os
-import warnings
+import hashlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from itertools import chain, count, islice
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
-import torch
+import numpy as np
+from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from hf_pack.core.example import Example, Task, Traits
-from hf_pack.core.ranks import world_size
-from hf_pack.data.corpus import Corpus
-from hf_pack.data.encode import Encoder
-from hf_pack.data.overlong import Losses, Overlong, frame_ids
-from hf_pack.data.parse import (
-    LABELS,
-    TARGET_MASKS,
-    is_tokenised,
-    parse_example,
-    refuse_unpackable,
-    used_columns,
-)
-from hf_pack.data.scan import is_arrow, reads_plainly, scan
-from hf_pack.data.shapes import Columns, recognise
+from hf_pack.core.example import Example
+from hf_pack.core.pack import positions_of
+from hf_pack.data.overlong import Overlong, Removed, stretched, take
+from hf_pack.data.parse import Record
+from hf_pack.data.preparation import SAMPLED_RECORDS, Preparation, Reading
+from hf_pack.data.scan import reads_plainly, scan
 
-RECORDS_AT_A_TIME = 256
+SHORT_IN_A_STREAM = 20  # tokens; a stream's shortest examples are not known beforehand
 
 
 def is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__getitem__")
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
-def column_values(dataset: Any, column: str) -> Iterable[Any]:
-    return (
-        dataset.with_format(None)[column]
-        if reads_plainly(dataset)
-        else (dataset[row][column] for row in range(len(dataset)))
-    )
+class Source(ABC):
+    reading: Reading
+    overlong: Overlong
+    removed: Removed
+    fingerprint: str
+    row_length: int  # `max_length`, unless an example has several sequences that are each limited to it
+
+    @property
+    @abstractmethod
+    def first(self) -> Example:
+        """A template for dummy batches."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Example]: ...
+
+    @abstractmethod
+    def longest(self) -> Example:
+        """As long as any that will be read."""
+
+    @abstractmethod
+    def short(self, tokens: int) -> Example:
+        """One whose copies fill `tokens` with at least as many examples as any real pass of that size can hold."""
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How one dataset's records are read, decided from its first record."""
+class Corpus(Source):
+    """Random access to the pieces that `overlong` leaves of each row. Tokens stay where they are until fetched."""
 
-    encoder: Encoder | None  # None: tokenised already
-    running_text: bool
-    unused_columns: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Preparation:
-    """The options that decide what an example's tokens are."""
-
-    traits: Traits
-    tokenizer: Any = None
-    columns: Columns = field(default_factory=Columns)
-    max_length: int | None = None
-    overlong: str = "auto"
-    completion_only: bool = True
-    pair_format: str = "auto"
-    progress: bool = True
-
-    def reading(self, record: Any) -> Reading:
-        if not isinstance(record, Mapping):
-            raise ValueError(f"An example must be a dict such as {{'text': ...}}, not a {type(record).__name__}.")
-        names, models_text = list(record), self.traits.task in (Task.CAUSAL, Task.MASKED)
-        if is_tokenised(names):
-            refuse_unpackable(names, self.traits.uncarried)
-            used = used_columns(names, self.traits)
-            labelled = any(name in names for name in (*LABELS, *TARGET_MASKS))
-            return Reading(None, models_text and not labelled, tuple(name for name in names if name not in used))
-        columns = recognise(names, self.traits.task, self.columns)
-        if self.tokenizer is None:
-            raise ValueError(f"The columns {names} hold no input_ids. Pass a tokenizer as processing_class.")
-        encoder = Encoder(self.tokenizer, self.traits, columns, self.completion_only, self.pair_format)
-        unused = tuple(name for name in names if name not in (*columns.names(), *self.traits.arguments))
-        return Reading(encoder, models_text and columns.text is not None and columns.text_pair is None, unused)
-
-    def policy(self, reading: Reading, longest: int | None = None) -> Overlong:
-        context = self.traits.context
-        if self.max_length and context and self.max_length > context and (longest is None or longest > context):
-            raise ValueError(f"max_length is {self.max_length} but the model reads at most {context} tokens. Lower it.")
-        limit = self.max_length or min(filter(None, [longest, context]), default=None)
-        if limit is None:
-            raise ValueError("Neither the stream nor the model says how long an example can be. Set max_length.")
-        policy = ("split" if reading.running_text else "truncate") if self.overlong == "auto" else self.overlong
-        return Overlong(policy, limit, self.traits.task, frame_ids(self.tokenizer))
-
-    def tokenised(self, dataset: Any) -> tuple[Any, Reading]:
-        if not len(dataset):
-            raise ValueError("The dataset is empty. Check its path, its split and any filter applied to it.")
-        listed = isinstance(dataset, list) and all(isinstance(record, Mapping) for record in dataset)
-        reading = self.reading({name: None for record in dataset for name in record} if listed else dataset[0])
-        if reading.encoder is None:
-            return dataset, reading
+    def __init__(self, dataset: Any, preparation: Preparation, reading: Reading | None = None) -> None:
+        """With a `reading`, the dataset is tokenised already."""
+        self._given, self._rows = dataset, len(dataset)
+        dataset, self.reading = (dataset, reading) if reading else preparation.tokenised(dataset)
+        schema, self.removed = self.reading.schema, Removed()
+        sizes = scan(dataset, schema, progress=preparation.progress)
+        self.overlong = overlong = preparation.policy(self.reading, int(sizes.longest.max()))
+        self._dataset = dataset
         if reads_plainly(dataset):
-            return self._map(dataset.with_format(None), reading.encoder), reading
-        if is_arrow(dataset):
-            warnings.warn("hf_pack: the dataset's transform is applied once, when its text is tokenised.", stacklevel=2)
-        rows = tqdm(range(len(dataset)), desc="Tokenising", delay=2, disable=not self.progress)
-        return list(_encode_records((dataset[row] for row in rows), self)), reading
+            self._dataset = dataset.with_format("numpy", columns=list(filter(schema.reads, dataset.column_names)))
 
-    def corpus(self, dataset: Any, reading: Reading) -> Corpus:
-        """Of what `tokenised` returned."""
-        sizes = scan(dataset, self.traits, progress=self.progress)
-        overlong = self.policy(reading, int(sizes.longest_text.max()))
-        corpus = Corpus(dataset, sizes, self.traits, overlong, self.progress)
-        if not len(corpus):
+        too_long = np.flatnonzero(sizes.longest > overlong.limit)
+        self._overlong_lengths = dict(zip(too_long.tolist(), sizes.tokens[too_long].tolist(), strict=True))
+        counts, targets, piece_lengths = np.ones(self._rows, dtype=np.int64), sizes.targets.copy(), []
+        for row in tqdm(too_long.tolist(), desc="Shortening long examples", delay=2, disable=not preparation.progress):
+            pieces = overlong.pieces(self._read(row), self.removed)
+            counts[row], targets[row] = len(pieces), targets[row] and sum(map(schema.targets, pieces))
+            piece_lengths += [piece.tokens for piece in pieces]
+        if not counts.any():
             raise ValueError(f"Every example is longer than {overlong.limit} and was dropped. Raise max_length.")
-        return corpus
+        self._row, self._piece = np.repeat(np.arange(self._rows), counts), positions_of(counts)
+        self.lengths = sizes.tokens[self._row]
+        self.lengths[sizes.longest[self._row] > overlong.limit] = piece_lengths
+        self.targets = int(targets.sum())
+        self.without_target = int(np.count_nonzero(sizes.targets[counts > 0] == 0))
+        self.fingerprint = hashlib.sha256(b"".join(column.tobytes() for column in sizes)).hexdigest()[:16]
+        self.row_length = max(overlong.limit, int(self.lengths.max()))
 
-    def _map(self, dataset: Any, encoder: Encoder) -> Any:
-        """Cached by `datasets`, so the ranks that come second on a machine find the first one's work."""
-        from datasets import config
-        from datasets.fingerprint import Hasher
+    def __len__(self) -> int:
+        return len(self.lengths)
 
-        from hf_pack import __version__
+    def __getitem__(self, position: int) -> Example:
+        example = self._read(int(self._row[position]))
+        if example.longest <= self.overlong.limit:
+            return example
+        if self._overlong_lengths.get(example.index) != example.tokens:
+            raise ValueError(
+                f"Example {example.index} has another length each time it is read, and is now over the limit of "
+                f"{self.overlong.limit}. Set a max_length that the dataset's transform never exceeds."
+            )
+        return take(example, self.overlong.cuts(example)[self._piece[position]])
 
-        encoder({name: [dataset[0][name]] for name in encoder.columns.names()}, [0])  # settles the tokenizer's state
-        fingerprint, cache_file = Hasher.hash([__version__, dataset._fingerprint, encoder]), None
-        if not dataset.cache_files and world_size() > 1:
-            os.makedirs(config.HF_DATASETS_CACHE, exist_ok=True)
-            cache_file = os.path.join(config.HF_DATASETS_CACHE, f"hf_pack-{fingerprint}.arrow")
-        return dataset.map(
-            encoder,
-            batched=True,
-            with_indices=True,
-            remove_columns=[name for name in dataset.column_names if name not in _passed_on(encoder)],
-            new_fingerprint=fingerprint,
-            cache_file_name=cache_file,
-            desc="Tokenising",
-        )
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+    @property
+    def first(self) -> Example:
+        return self[0]
+
+    def longest(self) -> Example:
+        return self[int(self.lengths.argmax())]
+
+    def short(self, tokens: int) -> Example:
+        totals = np.sort(self.lengths)[:tokens].cumsum()
+        count = max(1, int(np.searchsorted(totals, tokens, side="right")))
+        return self[int(np.where(self.lengths <= totals[count - 1] // count, self.lengths, 0).argmax())]
+
+    def check_size(self) -> None:
+        if len(self._given) != self._rows:
+            raise ValueError(
+                f"The dataset went from {self._rows:,} to {len(self._given):,} examples during train(), whose steps "
+                "were planned at its start. Change it between two calls of train(), or pass a stream."
+            )
+
+    def _read(self, row: int) -> Example:
+        return self.reading.schema.parse(self._dataset[row], row)
 
 
-class Stream:
-    """An iterable dataset, a generator function or a generator, as checked examples."""
+class Records:
+    """An iterable dataset, a generator function or a generator.
 
-    def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]], preparation: Preparation) -> None:
-        self.traits, self.losses = preparation.traits, Losses()
+    Nothing tells whether it would start again, so what was read to look at it opens the next pass.
+    """
+
+    def __init__(self, source: Iterable[Record] | Callable[[], Iterable[Record]]) -> None:
         self._source: Any = source
-        self._preparation = preparation
-        self.restarts = not isinstance(source, Iterator)
-        records = self._records()
-        first = next(records, None)
-        if first is None:
-            raise ValueError("The stream is empty. Check its source and any filter applied to it.")
-        if not self.restarts:
-            self._source = chain([first], records)
-        self.reading = preparation.reading(first)
-        self.overlong = preparation.policy(self.reading)
-        self.first = next(self._parsed(iter([first])))  # a template for filler and for sizing passes
-        self.fingerprint = f"stream-{zlib.crc32(self.first.input_ids.tobytes()):08x}"
-        self.first = replace(self.overlong, policy="truncate").pieces(self.first, Losses())[0]
+        self._head: list[Record] = []
+        self._rest: Iterator[Record] | None = None
+
+    @property
+    def starts_anew(self) -> bool:
+        """The next pass needs nothing that this process holds, so a worker can make it."""
+        return self._rest is None and not isinstance(self._source, Iterator)
+
+    def head(self, count: int) -> list[Record]:
+        if type(self._source).__module__.startswith("datasets."):  # these always start again
+            return list(islice(self._source, count))
+        self._rest = self._rest or iter(self)
+        self._head += islice(self._rest, max(0, count - len(self._head)))
+        return self._head[:count]
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self._source, "set_epoch"):
             self._source.set_epoch(epoch)
 
-    def whole_examples(self) -> Iterator[Example]:
-        return self._parsed(self._records())
+    def __iter__(self) -> Iterator[Record]:
+        if self._rest is None:
+            return iter(self._source if isinstance(self._source, Iterable) else self._source())
+        opened, self._head, self._rest = chain(self._head, self._rest), [], None
+        return opened
 
-    def _parsed(self, records: Iterator[Any]) -> Iterator[Example]:
-        for index, record in enumerate(
-            records if self.reading.encoder is None else _encode_records(records, self._preparation)
-        ):
-            yield parse_example(record, index, self.traits)
 
-    def shortened(self, examples: Iterable[Example]) -> Iterator[Example]:
-        return (piece for example in examples for piece in self.overlong.pieces(example, self.losses))
+class Stream(Source):
+    def __init__(self, records: Records, preparation: Preparation) -> None:
+        self.records, self.preparation, self.removed = records, preparation, Removed()
+        if not (head := records.head(SAMPLED_RECORDS if preparation.schema.carries_all else 1)):
+            raise ValueError("The stream is empty. Check its source and any filter applied to it.")
+        sample = list(map(preparation.transformed, head))
+        self.reading = preparation.reading(sample[0], sample)
+        self.overlong = preparation.policy(self.reading)
+        first = next(self._parsed(head[:1]))
+        self.fingerprint = f"stream-{zlib.crc32(first.input_ids.tobytes()):08x}"
+        self._first = self.overlong.truncated(first)
+        self.row_length = self.overlong.limit * len(first.sequences)
 
     def __iter__(self) -> Iterator[Example]:
         return self.shortened(self.whole_examples())
 
-    def _records(self) -> Iterator[Any]:
-        return iter(self._source if isinstance(self._source, Iterable) else self._source())
+    @property
+    def first(self) -> Example:
+        return self._first
 
+    def longest(self) -> Example:
+        return stretched(self.first, self.overlong.limit)
 
-def _passed_on(encoder: Encoder) -> set[str]:
-    """Columns that a custom module's forward asks for by name."""
-    return set(encoder.traits.arguments) - {*LABELS, *encoder.columns.names()}
+    def short(self, tokens: int) -> Example:
+        return stretched(self.first, min(SHORT_IN_A_STREAM, self.first.longest))
 
+    def head(self, count: int) -> list[Example]:
+        return [self.overlong.truncated(example) for example in self._parsed(self.records.head(count))]
 
-def _encode_records(records: Iterator[Any], preparation: Preparation) -> Iterator[dict[str, Any]]:
-    """The columns are recognised again for each chunk, because a later record may bring an optional one."""
-    names: dict[str, None] = {}
-    for start in count(step=RECORDS_AT_A_TIME):
-        if not (chunk := list(islice(records, RECORDS_AT_A_TIME))):
-            return
-        names |= {name: None for record in chunk for name in record}
-        encoder = preparation.reading(names).encoder
-        if encoder is None:
-            raise ValueError("Some examples are tokenised and others are not. Give them all in one form.")
-        batch = {name: [record.get(name) for record in chunk] for name in encoder.columns.names()}
-        encoded, passed_on = encoder(batch, range(start, start + len(chunk))), _passed_on(encoder)
-        for row, record in enumerate(chunk):
-            yield {name: record.get(name) for name in passed_on} | {name: encoded[name][row] for name in encoded}
+    def whole_examples(self) -> Iterator[Example]:
+        return self._parsed(self.records)
+
+    def shortened(self, examples: Iterable[Example]) -> Iterator[Example]:
+        return (piece for example in examples for piece in self.overlong.pieces(example, self.removed))
+
+    def settled(self) -> Corpus:
+        """A finite stream read into memory, for an evaluation that has to know its size."""
+        if not (examples := list(self.whole_examples())):
+            raise ValueError("The stream is empty. Check its source and any filter applied to it.")
+        return Corpus(examples, self.preparation, self.reading)
+
+    def _parsed(self, records: Iterable[Record]) -> Iterator[Example]:
+        records = map(self.preparation.transformed, records)
+        if self.reading.encoder is not None:
+            records = self.preparation.encoded(records)
+        return (self.reading.schema.parse(record, index) for index, record in enumerate(records))

@@ -1,188 +1,123 @@
-"""From the datasets and the collator that a trainer was given to loaders of packs."""
+"""From a trainer's datasets to loaders of packs."""
 
-import copy
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import transformers
+from transformers import TrainingArguments
 
-from hf_pack.arguments import PackingOptions
-from hf_pack.collator import DataCollatorForPacking
-from hf_pack.core.example import Task
-from hf_pack.data.corpus import Corpus
-from hf_pack.data.masking import MaskingRates
-from hf_pack.data.source import Preparation, Reading, Stream, is_stream
-from hf_pack.engine.loaders import Packer, PackLoader, make_loader
-from hf_pack.engine.setup import named_columns
+from hf_pack.core.options import PackingOptions
+from hf_pack.data.preparation import Preparation
+from hf_pack.data.scan import reads_plainly
+from hf_pack.data.source import Corpus, Records, Source, Stream, is_stream
+from hf_pack.engine.loaders import PackLoader, make_loader
+from hf_pack.engine.packer import Packer
 from hf_pack.planning.sampler import Batching
 
-_ONLY_PAD = (
-    transformers.DataCollatorForSeq2Seq,
-    transformers.DataCollatorForTokenClassification,
-    transformers.DataCollatorWithFlattening,
-    transformers.DataCollatorWithPadding,
-    transformers.DefaultDataCollator,
-)
-GRAPH_MULTIPLE = 64  # a CUDA graph is recorded for each length
 NO_TARGET = (
     "No example has a target, so nothing can be learned. Check that labels are present and not all -100, that "
-    "completion_mask or assistant_masks are not all 0, and that examples have at least two tokens."
+    "completion_mask, assistant_masks or weights are not all 0, and that examples have at least two tokens."
 )
 
 
-class Inputs:
-    def __init__(
-        self, model: Any, args: Any, options: PackingOptions, tokenizer: Any, given: Any, shares: bool, graphs: bool
-    ) -> None:
-        """`given` is the user's `data_collator`. One that does more than pad is applied to each example alone."""
-        self.args, self.options = args, options
-        self.seed = args.seed if args.data_seed is None else args.data_seed
-        self._transform = None
-        if isinstance(given, DataCollatorForPacking):
-            self.collator = copy.copy(given)
-            self.collator.pad_to_multiple_of = given.pad_to_multiple_of or options.pad_to_multiple_of
-            self.collator.logits_chunk_tokens = given.logits_chunk_tokens or options.logits_chunk_tokens
-            tokenizer = given.tokenizer if tokenizer is None else tokenizer
-        else:
-            rates: Any = options
-            if type(given) is transformers.DataCollatorForLanguageModeling and not getattr(
-                given, "whole_word_mask", False
-            ):
-                rates, tokenizer = given if given.mlm else options, given.tokenizer if tokenizer is None else tokenizer
-            elif given is not None and given is not transformers.default_data_collator and type(given) not in _ONLY_PAD:
-                self._transform = given
-            self.collator = DataCollatorForPacking(
-                tokenizer,
-                model=model,
-                mlm_probability=rates.mlm_probability,
-                mask_replace_prob=rates.mask_replace_prob,
-                random_replace_prob=rates.random_replace_prob,
-                pad_to_multiple_of=options.pad_to_multiple_of,
-                logits_chunk_tokens=options.logits_chunk_tokens,
-            )
-        self.traits = self.collator._traits
-        if graphs and not self.collator.pad_to_multiple_of and self.traits.task is not Task.SEQ2SEQ:
-            self.collator.pad_to_multiple_of = GRAPH_MULTIPLE
-        self.collator.share_prefixes = options.share_prefixes and shares
-        self._evaluation_rates: MaskingRates = replace(self.collator._rates, selected=options.eval_mlm_probability)
-        self._preparation = Preparation(
-            self.traits,
-            tokenizer,
-            named_columns(options),
-            options.max_length,
-            options.overlong,
-            options.completion_only_loss,
-            options.pair_format,
-            progress=not args.disable_tqdm and args.local_process_index == 0,
-        )
-        self._kept: dict[tuple[int, str], tuple[Any, Corpus | Stream, Reading]] = {}
+@dataclass
+class Kept:
+    """What is remembered of a trainer's own datasets. Any other reading is done anew, as the data may have changed."""
 
-    def source(
-        self, dataset: Any, name: str, *, keep: bool, every_row: bool = False
-    ) -> tuple[Corpus | Stream, Reading]:
-        """With `keep`, the work is done once for this dataset. With `every_row`, overlong examples are not dropped."""
-        preparation = self._preparation
+    datasets: list[Any] = field(default_factory=list)
+    records: dict[int, Records] = field(default_factory=dict)  # of streams, which may not start again
+    corpora: dict[int, tuple[Any, Corpus]] = field(default_factory=dict)  # of Arrow tables, which cannot change
+    warned: set[str] = field(default_factory=set)
+
+    def only(self, datasets: list[Any]) -> None:
+        self.datasets, wanted = datasets, set(map(id, datasets))
+        self.records = {key: records for key, records in self.records.items() if key in wanted}
+        self.corpora = {key: corpus for key, corpus in self.corpora.items() if key in wanted}
+
+
+@dataclass
+class Inputs:
+    args: TrainingArguments
+    options: PackingOptions
+    preparation: Preparation
+    packer: Packer  # for training
+    keeps_batches: bool  # the loss may depend on which examples are in a batch together
+    needs_targets: bool
+    kept: Kept
+
+    def source(self, dataset: Any, name: str, every_row: bool = False) -> Source:
+        """With `every_row`, overlong examples are not dropped."""
+        preparation = self.preparation
         if every_row and preparation.overlong == "drop":
             preparation = replace(preparation, overlong="truncate")
-        key = (id(dataset), preparation.overlong)
-        if key in self._kept:
-            return self._kept[key][1:]
-        records = dataset if self._transform is None else _transformed(dataset, self._transform)
-        source: Corpus | Stream
-        if is_stream(records):
-            source = Stream(records, preparation)
-            reading = source.reading
-            if keep and name == "evaluation" and not source.restarts:  # it will be needed more than once
-                source = self.settled(source)
-        else:
-            with self.args.main_process_first(desc="tokenising"):
-                records, reading = preparation.tokenised(records)
-            source = preparation.corpus(records, reading)
-            self.warn_of_losses(source, name)
-        if keep:
-            self._kept[key] = dataset, source, reading
-        return source, reading
+        is_kept = any(dataset is kept for kept in self.kept.datasets)
+        if is_stream(dataset):
+            known = self.kept.records if is_kept else {}
+            if id(dataset) not in known:
+                repeated = is_kept and name == "evaluation" and isinstance(dataset, Iterator)
+                known[id(dataset)] = Records(list(dataset) if repeated else dataset)
+            return Stream(known[id(dataset)], preparation)
+        unchanging = reads_plainly(dataset) and not preparation.transforms
+        tokenizer = [getattr(preparation.tokenizer, name, None) for name in ("chat_template", "special_tokens_map")]
+        key = (dataset._fingerprint, preparation, tokenizer, len(preparation.tokenizer or ())) if unchanging else None
+        before, corpus = self.kept.corpora.get(id(dataset), (None, None))
+        if corpus is None or before != key:
+            with self.args.main_process_first(desc="tokenising") if unchanging else nullcontext():
+                corpus = Corpus(dataset, preparation)
+        if is_kept and unchanging:
+            self.kept.corpora[id(dataset)] = key, corpus
+        self.warn_of_removals(corpus, name)
+        return corpus
 
-    def warn_of_losses(self, source: Corpus | Stream, name: str) -> None:
-        if source.losses.examples and self.args.process_index == 0:
-            warnings.warn(f"hf_pack: in the {name} data, {source.overlong.describe(source.losses)}.", stacklevel=2)
+    def warn_of_removals(self, source: Source, name: str) -> None:
+        if source.removed.examples and self.args.process_index == 0:
+            message = f"hf_pack: in the {name} data, {source.overlong.describe(source.removed)}."
+            if message not in self.kept.warned:
+                self.kept.warned.add(message)
+                warnings.warn(message, stacklevel=2)
 
     def training_loader(self, dataset: Any) -> PackLoader:
-        args, ratio = self.args, self.options.packing_ratio
-        source, self.training_reading = self.source(dataset, "training", keep=True)
-        if isinstance(source, Corpus) and not source.targets:
+        args, source = self.args, self.source(dataset, "training")
+        if (column := self.options.weight_column) and source.reading.schema.weight_column is None:
+            raise ValueError(f"weight_column is {column!r}, but the training data has no such column. Check its name.")
+        if isinstance(source, Corpus) and not source.targets and self.needs_targets:
             raise ValueError(NO_TARGET)
-        examples = None if isinstance(ratio, str) else round(ratio * args.per_device_train_batch_size)
+        examples = self._examples_in(args.per_device_train_batch_size)
         if examples == 0:
+            ratio = self.options.packing_ratio
             raise ValueError(f"packing_ratio={ratio} leaves no example in a batch. Raise it, or the batch size.")
         how = Batching(
-            capacity=row_length(source) * args.per_device_train_batch_size,
+            capacity=source.row_length * args.per_device_train_batch_size,
             examples=examples,
             order=args.train_sampling_strategy,
-            seed=self.seed,
+            seed=self.packer.seed or 0,
             drop_last=args.dataloader_drop_last,
             accumulation=args.gradient_accumulation_steps,
             rank=args.process_index,
             ranks=args.world_size,
-            hidden_size=self.traits.hidden_size,
-            balance=not self.collator.pad_to_multiple_of,  # fixed shapes cost the same anyway
+            hidden_size=self.preparation.schema.traits.hidden_size,
+            balance=not (self.keeps_batches or self.packer.pad_to_multiple_of),  # fixed shapes cost the same anyway
         )
-        packer = Packer(self.collator, self.collator._rates, self.seed, training=True)
-        return make_loader(source, packer, how, args, self.options.stream_buffer_size)
+        return make_loader(source, replace(self.packer), how, args, self.options.stream_buffer_size)
 
-    def evaluation_loader(self, source: Corpus | Stream, most_tokens: int | None = None) -> PackLoader:
+    def evaluation_loader(self, source: Source, most_tokens: int | None = None) -> PackLoader:
         """Consecutive examples. Nothing is padded, so nothing is gained by reordering them."""
-        args = self.args
-        capacity = row_length(source) * args.per_device_eval_batch_size
+        args, size = self.args, self.args.per_device_eval_batch_size
+        capacity, examples = source.row_length * size, self._examples_in(size) if self.keeps_batches else None
         how = Batching(
             min(capacity, most_tokens or capacity),
+            None if examples is None else max(1, examples),
             order="sequential",
             rank=args.process_index,
             ranks=args.world_size,
             balance=False,
         )
-        return make_loader(source, self.evaluation_packer(), how, args, self.options.stream_buffer_size)
+        rates = replace(self.packer.rates, selected=self.options.eval_mlm_probability)
+        packer = replace(self.packer, rates=rates, training=False)
+        return make_loader(source, packer, how, args, self.options.stream_buffer_size)
 
-    def evaluation_packer(self) -> Packer:
-        return Packer(self.collator, self._evaluation_rates, self.seed, training=False)
-
-    def settled(self, stream: Stream) -> Corpus:
-        """A finite stream read into memory, for an evaluation that has to know its size."""
-        corpus = replace(self._preparation, overlong=stream.overlong.policy).corpus(
-            list(stream.whole_examples()), stream.reading
-        )
-        self.warn_of_losses(corpus, "evaluation")
-        return corpus
-
-
-def row_length(source: Corpus | Stream) -> int:
-    """`max_length`, unless an example is made of several texts that are each limited to it."""
-    if isinstance(source, Corpus):
-        return max(source.overlong.limit, int(source.lengths.max()))
-    return source.overlong.limit * (2 if source.traits.task is Task.SEQ2SEQ else max(1, len(source.first.parts)))
-
-
-class _Transformed:
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        self.dataset, self.collate = dataset, collate
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return self._alone(self.dataset[index])
-
-    def stream(self) -> Iterator[dict[str, Any]]:
-        return map(self._alone, self.dataset() if callable(self.dataset) else self.dataset)
-
-    def _alone(self, record: Any) -> dict[str, Any]:
-        return {name: values[0] for name, values in self.collate([record]).items()}
-
-
-def _transformed(dataset: Any, collate: Callable[[list[Any]], Any]) -> Any:
-    view = _Transformed(dataset, collate)
-    if not is_stream(dataset):
-        return view
-    return view.stream() if isinstance(dataset, Iterator) else view.stream
+    def _examples_in(self, rows: int) -> int | None:
+        ratio = self.options.packing_ratio
+        return None if isinstance(ratio, str) else round(ratio * rows)

@@ -1,43 +1,140 @@
-"""The mean loss over one pass's targets."""
+"""An objective applied to a batch: how the model is called, and whether the batch may be divided into passes."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from transformers.modeling_outputs import CausalLMOutput
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from hf_pack.core.example import IGNORE, Task
-from hf_pack.core.pack import on_device
-from hf_pack.model.forward import Request
-from hf_pack.model.padding import Blocks, length_groups
+from hf_pack.core.pack import Batch, Pack, Passes, on_device
+from hf_pack.core.ranks import gather
+from hf_pack.core.traits import Traits
+from hf_pack.engine.forward import Request
+from hf_pack.engine.packer import Packer
+from hf_pack.model.inspection import evaluating
+from hf_pack.model.inventory import is_sharded
+from hf_pack.model.patches import patched
+from hf_pack.model.runner import runners_in
+from hf_pack.model.states import States, TokenStatesNeeded
+from hf_pack.model.verification.learning import without_chance
+from hf_pack.objectives.objective import Objective, terms_of, weight_of
+
+T = TypeVar("T")
+TRIED_EXAMPLES = 6
+SMALLEST_COUPLING = 2e-5  # relative to the loss; in half precision it has to stand out from rounding as well
+COUPLED_WEIGHTS = (
+    "weight_column cannot be applied to one mean over a batch that has to stay whole. Return a loss per example, from "
+    "the module or from an Objective; or, if a module's examples do not affect each other, set its attribute "
+    "couples_examples = False."
+)
 
 
-def model_loss(model: Any, inputs: Mapping[str, Any], request: Request) -> tuple[torch.Tensor, Any]:
-    if inputs["pack"].task is not Task.CUSTOM:
-        outputs = model(**inputs, pack_request=request)
-        return outputs["loss"], outputs
-    outputs = model(**inputs)
-    if not isinstance(outputs, Mapping) or outputs.get("loss") is None:
-        raise ValueError("A module that takes `pack` must return a dict whose 'loss' is the mean over the examples.")
-    return outputs["loss"].mean(), outputs
+@dataclass
+class Loss:
+    objective: Objective
+    traits: Traits
+    to_device: Callable[[Batch], Batch]
+    override: Callable[[nn.Module, Batch, float], torch.Tensor] | None = None  # a subclass's `compute_loss`
+    function: Callable[..., torch.Tensor] | None = None  # `compute_loss_func`, where the model is a custom module
+    weighted: bool = False
+    whole: bool = False  # the loss sees each batch whole, and only the backbone runs in passes
+    _tried: bool = False
+    _pools_only: bool = True
+
+    @property
+    def may_couple(self) -> bool:
+        """Known before anything has run, so that which examples make a batch never depends on the card."""
+        return self.override is not None or not self.objective._built_in
+
+    def read(self, model: nn.Module, batch: Batch, read: Callable[[States], T]) -> tuple[T, Any]:
+        """What `read` makes of the batch's states, and the model's output. The batch is on the device."""
+        if not self.traits.takes_pack:
+            outputs = model(**batch, pack_request=Request(read, unedited=self.override is None))
+            return outputs["result"], outputs
+        outputs = model(**batch)
+        return read(self._module_states(batch, outputs)), outputs
+
+    def mean(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """The weighted mean over one pass, and the weighted sum of each of the objective's metrics."""
+        try:
+            return self._mean(model, self.to_device(batch))
+        except TokenStatesNeeded:
+            self._pools_only, batch["pack"].passes = False, batch["pack"].passes._replace(pools_only=False)
+        if isinstance(model, DistributedDataParallel):
+            model.require_forward_param_sync = False  # the other ranks do not repeat their forward
+        return self._mean(model, self.to_device(batch))
+
+    def passes(self, model: nn.Module, batch: Batch, packer: Packer, limit: int, training: bool = True) -> list[Batch]:
+        """The calls that a batch takes. Under FSDP, every rank must ask."""
+        foreign = self.may_couple or (training and _has_own_loss(model))  # evaluation gives that loss single examples
+        passes = [batch] if self.whole else packer.passes(batch, limit, self.weighted and self.takes_means)
+        regroups = len(passes) > 1 or (self.objective._mean_only and len(batch["pack"]) > 1 and not self.traits.pooled)
+        if foreign and not (self.whole or self._tried) and (any(gather(regroups)) if is_sharded(model) else regroups):
+            self._tried, self.whole = True, self._couples(model, batch["pack"], packer, limit)
+            if self.whole:
+                warnings.warn(
+                    "hf_pack: the loss couples the examples of a batch, so it is given each whole.", stacklevel=2
+                )
+        if not self.whole:
+            return passes
+        if self.weighted and self.takes_means and not (self.traits.takes_pack and self.override is None):
+            raise ValueError(COUPLED_WEIGHTS)
+        batch["pack"].passes = Passes(limit, self._pools_only and training)
+        return [batch]
+
+    @property
+    def takes_means(self) -> bool:
+        return self.override is not None or self.objective._mean_only
+
+    def _mean(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        pack: Pack = batch["pack"]
+        if self.override is not None and weight_of(self.objective, pack):  # a mean over nothing would be NaN
+            return self.override(model, batch, sum(map(self.objective.count, pack.examples))), {}
+        terms, _ = self.read(model, batch, partial(terms_of, self.objective))
+        weights = pack.weights.astype(np.float32)
+        return terms.mean, {name: values @ on_device(weights, values.device) for name, values in terms.metrics.items()}
+
+    def _module_states(self, batch: Batch, outputs: Any) -> States:
+        pack: Pack = batch["pack"]
+        loss, logits = (outputs.get(name) if isinstance(outputs, Mapping) else None for name in ("loss", "logits"))
+        if self.function is not None and not pack.weightless and (torch.is_grad_enabled() or "labels" in batch):
+            loss = self.function(outputs, batch.get("labels"), num_items_in_batch=torch.tensor(len(pack)))
+        if loss is None and torch.is_grad_enabled() and not (pack.weightless and logits is not None):
+            raise ValueError(
+                "A module that takes `pack` must return a dict whose 'loss' is the mean over the examples."
+            )
+        if loss is not None and loss.shape != (len(pack),):
+            if self.weighted and self.whole and self.override is None:
+                raise ValueError(COUPLED_WEIGHTS)
+            loss = loss.mean()
+        has_rows = isinstance(logits, torch.Tensor) and logits.shape[:1] == (len(pack),)
+        return replace(States.of(pack, self.traits, logits if has_rows else None), model_losses=loss)
+
+    def _couples(self, model: nn.Module, pack: Pack, packer: Packer, limit: int) -> bool:
+        """Whether a few examples have another loss together than alone. Nothing of the run is disturbed."""
+        model = model.module if isinstance(model, DistributedDataParallel) else model
+        sharded = is_sharded(model)
+        examples = sorted(
+            (replace(example, weight=1.0) for example in pack.examples), key=lambda example: example.tokens
+        )
+        examples = [example for example in examples if self.objective.count(example)][:TRIED_EXAMPLES] or examples[:1]
+        if sharded:  # every rank must make the same number of calls
+            examples = (examples * TRIED_EXAMPLES)[:TRIED_EXAMPLES]
+        batches = [packer.batch(members) for members in (examples, *([example] for example in examples))]
+        batches[0]["pack"].passes = Passes(limit, pools_only=False)
+        with evaluating(model, next(model.parameters()).device), patched(without_chance(model)):
+            together, *alone = (
+                float(self.mean(model, batch)[0]) * weight_of(self.objective, batch["pack"]) for batch in batches
+            )
+        rounding = max((runner.last.tolerance / 10 for runner in runners_in(model) if runner.last), default=0.0)
+        couples = not abs(together - sum(alone)) <= max(SMALLEST_COUPLING, rounding) * sum(map(abs, alone))
+        return any(gather(couples)) if sharded else couples
 
 
-def function_loss(function: Callable[..., Any], model: Any, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, Any]:
-    """A user's `compute_loss_func`, given what it gets unpacked: one padded row of logits and labels per example.
-
-    `num_items_in_batch` counts the rows' own targets, so it returns their mean whether it divides or averages.
-    """
-    pack, labels = inputs["pack"], inputs.get("labels")
-    outputs = model(**{name: value for name, value in inputs.items() if name != "labels" or pack.task is Task.CUSTOM})
-    if pack.task.labels_whole_example:
-        return function(outputs, labels, num_items_in_batch=torch.tensor(max(pack.targets, 1))), outputs
-    logits, groups = outputs["logits"][0], length_groups(pack.output_lengths)  # in groups, to keep the padding small
-    blocks = Blocks(pack.output_lengths, groups, logits.device)
-    labels = on_device(np.concatenate([own.labels for own in pack.examples]), logits.device)
-    total = 0.0 * logits[0, 0]
-    for group, own_logits, own_labels in zip(groups, blocks.pad(logits, 0.0), blocks.pad(labels, IGNORE), strict=True):
-        if count := sum(pack.examples[member].targets(pack.task) for member in group):
-            mean = function(CausalLMOutput(logits=own_logits), own_labels, num_items_in_batch=torch.tensor(count))
-            total = total + mean * count
-    return total / max(pack.targets, 1), outputs
+def _has_own_loss(model: nn.Module) -> bool:
+    return any(runner.last is not None and runner.last.strategy.own_loss for runner in runners_in(model))

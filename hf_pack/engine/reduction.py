@@ -20,7 +20,7 @@ def reduce_gradients(model: DistributedDataParallel) -> None:
         model._post_forward(_Visit.apply(*parameters)).backward()
 
 
-def forget_backward(model: Any) -> None:
+def forget_backward(model: torch.nn.Module) -> None:
     """For after gradients were thrown away. DDP would take their parameters for used, and fail on finding none."""
     if isinstance(model, DistributedDataParallel) and model.find_unused_parameters:
         model.reducer._reset_state()

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import transformers
+from accelerate import Accelerator
+from transformers import TrainingArguments
 
-from hf_pack.core.example import Task, Traits
 from hf_pack.model.inspection import DATA_PARALLEL
 
 
@@ -20,7 +20,7 @@ def refuse_missing_hooks(names: Iterable[str]) -> None:
         )
 
 
-def refuse_arguments(args: Any) -> None:
+def refuse_arguments(args: TrainingArguments) -> None:
     loaders, parallel = args.accelerator_config, args.parallelism_config
     optimizer = str(getattr(args.optim, "value", args.optim))
     sharded_by_position = [kind for kind in ("tp", "cp", "sp") if getattr(parallel, f"{kind}_size", 1) > 1]
@@ -71,7 +71,7 @@ def refuse_arguments(args: Any) -> None:
             raise ValueError(message)
 
 
-def refuse_setup(args: Any, accelerator: Any, model: Any, traits: Traits) -> None:
+def refuse_setup(args: TrainingArguments, accelerator: Accelerator, model: torch.nn.Module) -> None:
     """What only shows once the accelerator and the model exist."""
     if args.n_gpu > 1:  # the Trainer has set it to 1 if a device_map spreads the model over the GPUs
         raise ValueError(f"Several GPUs in one process mean DataParallel. {DATA_PARALLEL}")
@@ -89,9 +89,6 @@ def refuse_setup(args: Any, accelerator: Any, model: Any, traits: Traits) -> Non
     ]
     if max(sizes) > 1:
         raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP or FSDP2.")
-    scores = traits.outputs == 1 or traits.problem_type in ("regression", "multi_label_classification")
-    if args.label_smoothing_factor and (scores or traits.task is Task.CUSTOM):
-        raise ValueError("label_smoothing_factor needs one class per target, which this model lacks. Set it to 0.")
     if args.mixed_precision == "fp16" and any(p.requires_grad and p.dtype == torch.float16 for p in model.parameters()):
         raise ValueError(
             "fp16=True needs the trained weights in float32. Load the model in float32, or train adapters."

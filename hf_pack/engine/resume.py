@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from hf_pack.data.corpus import Corpus
+from hf_pack.data.source import Corpus
 from hf_pack.engine.loaders import PackLoader
 
 STATE_FILE = "packing_state.json"

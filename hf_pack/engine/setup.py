@@ -2,17 +2,20 @@
 
 from typing import Any
 
-from transformers import set_seed
+from peft import PeftConfig
+from torch import nn
+from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
-from hf_pack.arguments import PackingOptions
-from hf_pack.core.example import Task
+from hf_pack.core.options import PackingOptions
 from hf_pack.data.labels import label_names
 from hf_pack.data.parse import is_tokenised
-from hf_pack.data.shapes import Columns, recognise
-from hf_pack.data.source import column_values, is_stream
+from hf_pack.data.preparation import column_values
+from hf_pack.data.shapes import Columns
+from hf_pack.data.source import is_stream
+from hf_pack.engine.forward import prepare
 from hf_pack.model.adapters import add_adapters, add_tokens
 from hf_pack.model.inspection import backbones, read_traits, unwrap
-from hf_pack.model.prepare import prepare
+from hf_pack.objectives.usual import schema_for
 
 
 def named_columns(options: PackingOptions) -> Columns:
@@ -20,7 +23,15 @@ def named_columns(options: PackingOptions) -> Columns:
     return Columns(**{part: getattr(options, f"{part}_column") for part in parts})
 
 
-def set_up_model(model: Any, args: Any, options: PackingOptions, tokenizer: Any, peft_config: Any, dataset: Any) -> Any:
+def set_up_model(
+    model: nn.Module,
+    args: TrainingArguments,
+    options: PackingOptions,
+    tokenizer: PreTrainedTokenizerBase | None,
+    peft_config: PeftConfig | None,
+    dataset: Any,
+) -> nn.Module:
+    """`dataset` is where a classifier's labels get their names."""
     _adopt_label_names(model, dataset, named_columns(options))
     if options.add_tokens or peft_config is not None:
         set_seed(args.seed)  # new weights start alike in every run and on every rank
@@ -36,14 +47,14 @@ def set_up_model(model: Any, args: Any, options: PackingOptions, tokenizer: Any,
     return model
 
 
-def _adopt_label_names(model: Any, dataset: Any, named: Columns) -> None:
+def _adopt_label_names(model: nn.Module, dataset: Any, named: Columns) -> None:
     """Gives a classifier whose labels are still LABEL_0, LABEL_1, ... the names that the training data uses."""
     traits = read_traits(model)
-    if traits.task not in (Task.SEQUENCE, Task.TOKENS) or traits.outputs == 1:
+    if not traits.classifies or traits.outputs == 1:
         return
     if dataset is None or is_stream(dataset) or not len(dataset) or is_tokenised(dataset[0]):
         return
-    column = recognise(dataset[0], traits.task, named).label
+    column = schema_for(traits).recognise(dataset[0], named).label
     names = label_names(column_values(dataset, column)) if column else []
     if set(names) <= set(traits.label2id) or not all(name.startswith("LABEL_") for name in traits.label2id):
         return

@@ -1,4 +1,4 @@
-"""One update's gradient: the sum over all its passes, micro-batches and ranks, divided once by its targets.
+"""One update's gradient: the sum over all its passes, micro-batches and ranks, divided once by its weight.
 
 When memory runs out, the gradients may hold part of a pass. They are cleared and the update's earlier micro-batches
 are run again, which costs nothing until it happens. Under DDP that is only safe if no gradient has left the rank yet,
@@ -6,74 +6,65 @@ so every pass runs unsynchronised, and the all-reduce follows once all ranks are
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_pack.core.example import Example
-from hf_pack.core.pack import Batch
+from hf_pack.core.pack import Batch, Pack
 from hf_pack.core.ranks import gather, world_size
-from hf_pack.engine.loaders import Packer
-from hf_pack.engine.memory.budget import Budget
+from hf_pack.engine.loss import Loss
+from hf_pack.engine.memory.budget import Budget, whole_batch_failure
 from hf_pack.engine.memory.device import is_out_of_memory, release_memory
+from hf_pack.engine.meter import Counts
+from hf_pack.engine.packer import Packer
 from hf_pack.engine.reduction import forget_backward, reduce_gradients
-
-
-class Counts(NamedTuple):
-    examples: int = 0
-    tokens: int = 0
-    targets: int = 0
-
-    def plus(self, other: "Counts") -> "Counts":
-        return Counts(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+from hf_pack.objectives.objective import weight_of
 
 
 @dataclass
 class Updates:
     packer: Packer
     budget: Budget
-    mean_loss: Callable[[Any, Batch], torch.Tensor]  # over the targets of one pass
+    loss: Loss
     backward: Callable[[torch.Tensor], None]
     recovers: bool
     skips: bool
     sharded: bool
-    sharing: bool
     counts: Counts = Counts()  # of the current update, over all ranks
+    metrics: list[dict[str, torch.Tensor]] = field(default_factory=list)  # the objective's, of this rank's passes
     skipped_examples: int = 0
     _done: list[Batch] = field(default_factory=list)
     _skipped: list[Example] = field(default_factory=list)
     _failure: str | None = None
 
     def begin(self, batches: list[Batch]) -> None:
-        packs = [batch["pack"] for batch in batches if not batch["pack"].weightless]
-        own = Counts(sum(map(len, packs)), sum(pack.tokens for pack in packs), sum(pack.targets for pack in packs))
-        self.counts = Counts(*map(sum, zip(*gather(own), strict=True)))
-        self._done, self._skipped, self._failure = [], [], None
+        self.counts = Counts.total(gather(self._count(batch["pack"] for batch in batches)))
+        self._done, self._skipped, self._failure, self.metrics = [], [], None, []
 
     @property
     def under_way(self) -> bool:
         return bool(self._done)
 
-    def run(self, model: Any, batch: Batch, last: bool) -> torch.Tensor:
+    def run(self, model: nn.Module, batch: Batch, last: bool) -> torch.Tensor:
         """Adds one micro-batch's gradient, and returns its share of the update's loss."""
-        defers = self.recovers and isinstance(model, DistributedDataParallel)
-        loss = self._with_recovery(model, batch, synchronise=not defers)
+        loss = self._with_recovery(model, batch, synchronise=not self.recovers)
         if last and self.recovers:
             self._settle(model)
-            if defers:
+            if isinstance(model, DistributedDataParallel):
                 reduce_gradients(model)
         return loss
 
-    def _with_recovery(self, model: Any, batch: Batch, synchronise: bool) -> torch.Tensor:
+    def _with_recovery(self, model: nn.Module, batch: Batch, synchronise: bool) -> torch.Tensor:
         self._done.append(batch)
         todo = [batch]
         losses: list[torch.Tensor] = []
         while todo and self._failure is None:
-            passes = self._passes(todo.pop(0))
+            passes = self._passes(model, todo.pop(0))
             losses = []
             for inputs in passes:
                 loss = self._attempt(model, inputs, synchronise and inputs is passes[-1])
@@ -86,22 +77,22 @@ class Updates:
             raise torch.OutOfMemoryError(self._failure)
         return torch.stack(losses).sum() if losses else torch.zeros((), device=next(model.parameters()).device)
 
-    def _passes(self, batch: Batch) -> list[Batch]:
+    def _passes(self, model: nn.Module, batch: Batch) -> list[Batch]:
         pack = batch["pack"]
         if len(kept := [example for example in pack.examples if example not in self._skipped]) < len(pack):
-            batch = self.packer.batch(kept) if kept else self.packer.filler(pack.examples[0])
-        passes = self.packer.passes(batch, self.budget.tokens, self.sharing)
+            batch = self.packer.batch(kept) if kept else self.packer.dummy(pack.examples[0])
+        passes = self.loss.passes(model, batch, self.packer, self.budget.tokens)
         if self.sharded:  # every FSDP pass communicates
-            passes += [self.packer.filler(pack.examples[0]) for _ in range(max(gather(len(passes))) - len(passes))]
+            passes += [self.packer.dummy(pack.examples[0]) for _ in range(max(gather(len(passes))) - len(passes))]
         return passes
 
-    def _attempt(self, model: Any, inputs: Batch, synchronise: bool) -> torch.Tensor | None:
+    def _attempt(self, model: nn.Module, inputs: Batch, synchronise: bool) -> torch.Tensor | None:
         """None if memory ran out. The failed pass's tensors are held by the exception, so it must not leave here."""
-        holds_back = isinstance(model, DistributedDataParallel) and not synchronise
-        if holds_back and self.recovers:
-            model.require_forward_param_sync = False  # a repeated forward must not broadcast buffers again
+        held_back = model if isinstance(model, DistributedDataParallel) and not synchronise else None
+        if held_back is not None and self.recovers:
+            held_back.require_forward_param_sync = False  # a repeated forward must not broadcast buffers again
         try:
-            with model.no_sync() if holds_back else nullcontext():
+            with nullcontext() if held_back is None else held_back.no_sync():
                 return self._pass(model, inputs)
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -115,22 +106,26 @@ class Updates:
                 ) from error
             return None
 
-    def _pass(self, model: Any, inputs: Batch) -> torch.Tensor:
-        pack = inputs["pack"]
+    def _pass(self, model: nn.Module, inputs: Batch) -> torch.Tensor:
+        mean, metrics = self.loss.mean(model, inputs)
+        self.metrics.append(metrics)
         # DDP and FSDP average over ranks, so the share is scaled up by their number.
-        loss = self.mean_loss(model, inputs) * (pack.targets * world_size() / max(self.counts.targets, 1))
+        loss = mean * (weight_of(self.loss.objective, inputs["pack"]) * world_size() / (self.counts.weight or 1))
         self.backward(loss)
         return loss.detach()
 
-    def _after_failure(self, model: Any, inputs: Batch) -> None:
+    def _after_failure(self, model: nn.Module, inputs: Batch) -> None:
         pack = inputs["pack"]
         model.zero_grad()
         forget_backward(model)
         release_memory()
+        self.metrics = []
         if pack.weightless:
             self._failure = "Not even a few tokens fit in memory. Check what else is using the device."
-        elif len(pack) > 1 or 1 < pack.tokens <= self.budget.tokens:  # a lone example gets a second chance too
-            self.budget.shrink(pack.computed_tokens if self.sharing else pack.tokens)
+        elif self.budget.can_shrink(pack):
+            self.budget.shrink(pack.computed_tokens if self.packer.shares else pack.tokens)
+        elif len(pack) > 1:
+            self._failure = whole_batch_failure(pack)
         elif self.skips:
             self._skipped.append(pack.examples[0])
             warnings.warn(
@@ -144,21 +139,23 @@ class Updates:
                 "max_length, turn on activation checkpointing, or set skip_oom_examples=True."
             )
 
-    def _settle(self, model: Any) -> None:
+    def _settle(self, model: nn.Module) -> None:
         """All ranks stop together if one has to, and all take skipped examples out of the denominator."""
-        task = self.packer.task
-        own = Counts(
-            len(self._skipped),
-            *(sum(count(e, task) for e in self._skipped) for count in (Example.tokens, Example.targets)),
-        )
-        reports = gather((self._failure, own))
+        reports = gather((self._failure, self._count(Pack([example]) for example in self._skipped)))
         for rank, (failure, _) in enumerate(reports):
             if failure is not None:
                 raise torch.OutOfMemoryError(f"On rank {rank}: {failure}")
-        skipped = Counts(*map(sum, zip(*(counts for _, counts in reports), strict=True)))
+        skipped = Counts.total(counts for _, counts in reports)
         if skipped.examples:
-            before, self.counts = self.counts, self.counts.plus(Counts(*(-count for count in skipped)))
+            before, self.counts = (
+                self.counts,
+                Counts.total([self.counts, Counts(-skipped.examples, -skipped.tokens, -skipped.weight)]),
+            )
             self.skipped_examples += skipped.examples
             for parameter in model.parameters():
                 if parameter.grad is not None:
-                    parameter.grad.mul_(before.targets / max(self.counts.targets, 1))
+                    parameter.grad.mul_(before.weight / (self.counts.weight or 1))
+
+    def _count(self, packs: Iterable[Pack]) -> Counts:
+        real = (pack for pack in packs if not pack.weightless)
+        return Counts.total(Counts(len(pack), pack.tokens, weight_of(self.loss.objective, pack)) for pack in real)

@@ -2,27 +2,31 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from torch import nn
+from torch.utils._pytree import tree_map
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from hf_pack.arguments import memory_limit_bytes
-from hf_pack.core.pack import Batch
+from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.ranks import gather
 from hf_pack.core.sizes import parse_size
-from hf_pack.data.corpus import Corpus
-from hf_pack.data.source import Stream
+from hf_pack.data.source import Corpus, Stream
+from hf_pack.engine.inputs import Inputs
 from hf_pack.engine.loaders import PackLoader
+from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import CPU_PASS, Budget
 from hf_pack.engine.memory.device import capped, devices_of
-from hf_pack.evaluation import collect as outputs
+from hf_pack.evaluation import collect
 from hf_pack.evaluation.loop import Evaluation
-from hf_pack.evaluation.metrics import Metrics, load_metrics
+from hf_pack.evaluation.metrics import Metrics
 from hf_pack.evaluation.parquet import write_predictions
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Keep, Prediction, Result
@@ -33,58 +37,54 @@ BATCH_LOGIT_BYTES = 2**28  # a batch's logits wait on the host until its pass ha
 SMALLEST_BATCH_LOGIT_BYTES = 2**25
 
 
+@dataclass
+class Limits:
+    """What one evaluation leaves to the next."""
+
+    free_host_bytes: int  # the same on every rank, because it sizes batches
+    training: Budget | None = None
+    evaluation: Budget | None = None  # set once an evaluation has run out of memory
+
+    @classmethod
+    def agreed(cls) -> "Limits":
+        return cls(min(gather(psutil.virtual_memory().available // _sharers())))
+
+
+@dataclass
 class Evaluator:
-    def __init__(
-        self,
-        trainer: Any,
-        inputs: Any,
-        metrics: Sequence[Any],
-        place_model: Callable[[], None],
-        mean_loss: Callable[[Any, Batch], torch.Tensor],
-        overrides_loss: bool,
-    ) -> None:
-        """`inputs` turns datasets into loaders. `mean_loss` is only called where the loss is the user's own."""
-        self._trainer, self._args, self._inputs, self._options = trainer, trainer.args, inputs, inputs.options
-        self._place_model, self._mean_loss, self._overrides_loss = place_model, mean_loss, overrides_loss
-        self.training_budget: Budget | None = None
-        self._traits = self._inputs.traits
-        self._metrics = load_metrics(metrics, self._traits)
-        self._room = _agreed_room(self._options, self._args.output_dir)
-        self._budget: Budget | None = None  # set once an evaluation has run out of memory
+    model: nn.Module
+    inputs: Inputs
+    loss: Loss
+    limits: Limits
+    metrics: Sequence[Any]
+    compute_metrics: Callable[..., Any] | None
+    preprocess: Callable[..., Any] | None
 
-    def loader(
-        self, dataset: Any, *, keep: bool = False, logits: bool, every_row: bool = False, sized: bool = True
-    ) -> PackLoader:
+    def loader(self, dataset: Any, *, logits: bool, every_row: bool = False, sized: bool = True) -> PackLoader:
         """With `sized`, a stream whose logits are collected is read first, so that their size is known."""
-        source, _ = self._inputs.source(dataset, "evaluation", keep=keep, every_row=every_row)
+        source, traits = self.inputs.source(dataset, "evaluation", every_row), self.loss.traits
         if logits and sized and isinstance(source, Stream):
-            source = self._inputs.settled(source)
-        limits = [self._pass_limit()] if is_sharded(self._trainer.model) else []
-        if (
-            logits
-            and not self._traits.task.labels_whole_example
-            and not (sized and self._trainer.preprocess_logits_for_metrics)
-        ):
-            waiting = min(BATCH_LOGIT_BYTES, max(SMALLEST_BATCH_LOGIT_BYTES, self._room.host_bytes))
-            limits.append(max(1, waiting // self._keep(True).bytes_per_row(self._traits.outputs or 1)))
-        return self._inputs.evaluation_loader(source, min(filter(None, limits), default=None))
+            source = source.settled()
+        if self.loss.whole:
+            return self.inputs.evaluation_loader(source)
+        limits = [self._pass_limit()] if is_sharded(self.model) and not self.loss.may_couple else []
+        if logits and not traits.pooled and not (sized and self.preprocess):
+            room = BATCH_LOGIT_BYTES if self.loss.may_couple else max(SMALLEST_BATCH_LOGIT_BYTES, self._room.host_bytes)
+            limits.append(max(1, min(BATCH_LOGIT_BYTES, room) // self._keep(True).bytes_per_row(traits.outputs or 1)))
+        return self.inputs.evaluation_loader(source, min(filter(None, limits), default=None))
 
-    def evaluate(self, loader: PackLoader, with_logits: bool, predicting: bool, prefix: str) -> EvalLoopOutput:
-        trainer = self._trainer
-        self._place_model()
-        trainer.callback_handler.eval_dataloader = loader
-        metrics = Metrics(self._metrics, self._traits)
-        keep = self._keep(with_logits, trainer.preprocess_logits_for_metrics, metrics.needs_predictions)
-        results = _tapped(self._results(loader, keep), metrics)
-        prediction, values = None, None
-        if with_logits:
-            prediction, values = self._collect(results, loader, keep, predicting)
+    def evaluate(
+        self, loader: PackLoader, with_logits: bool, predicting: bool, prefix: str, on_batch: Callable[[], None]
+    ) -> EvalLoopOutput:
+        metrics = Metrics(self.metrics, self.loss.traits)
+        keep = self._keep(with_logits, self.preprocess, metrics.needs_predictions)
+        results = _tapped(self._results(loader, keep, on_batch), metrics)
+        prediction, values = self._collect(results, loader, keep, predicting) if with_logits else (None, None)
         for _ in results:
             pass
-        if not predicting and not metrics.targets and not with_logits:
+        if not predicting and not metrics.weight and not with_logits:
             raise ValueError("No evaluation example has a target, so there is no loss. Add labels, or use predict().")
-        if isinstance(loader.source, Stream):
-            self._inputs.warn_of_losses(loader.source, "evaluation")
+        self.inputs.warn_of_removals(loader.source, "evaluation")
         values = denumpify_detensorize(metrics.compute() | dict(values or {}))
         named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value for name, value in values.items()}
         return EvalLoopOutput(
@@ -93,94 +93,83 @@ class Evaluator:
 
     def iter_predictions(self, dataset: Any) -> Iterator[Prediction]:
         loader = self.loader(dataset, logits=True, every_row=True, sized=False)
-        self._place_model()
         return (
-            Prediction(
-                own.index,
-                tuple(part[0] for part in own.logits) if isinstance(own.logits, tuple) else own.logits[0],
-                own.mean_loss,
-                own.labels,
-            )
-            for own in self._results(loader, self._keep(True), silent=True)
+            Prediction(result.index, tree_map(itemgetter(0), result.logits), result.mean_loss, result.labels)
+            for result in self._results(loader, self._keep(True))
         )
 
     def save_predictions(self, dataset: Any, path: Path) -> None:
-        loader = self.loader(dataset, logits=False, every_row=True)
-        self._place_model()
-        results = self._results(loader, Keep(predicted=True), silent=True)
-        if self._args.should_save:
-            write_predictions(results, path, self._traits.task.labels_whole_example)
+        results = self._results(self.loader(dataset, logits=False, every_row=True), Keep(predicted=True))
+        if self.inputs.args.should_save:
+            write_predictions(results, path, self.loss.traits.pooled)
         for _ in results:  # the other ranks still have to run their share
             pass
 
     def _collect(self, results: Iterator[Result], loader: PackLoader, keep: Keep, predicting: bool) -> tuple[Any, Any]:
-        args, compute, room = self._args, self._trainer.compute_metrics, self._room
+        args, compute, room = self.inputs.args, self.compute_metrics, self._room
         assert isinstance(loader.source, Corpus)
         rows = groupby(map(loader.packer.masked, loader.source), key=lambda example: example.index)
-        lengths = [sum(keep.rows(piece, self._traits.task) for piece in pieces) for _, pieces in rows]
+        lengths = [sum(keep.rows(piece, self.loss.traits) for piece in pieces) for _, pieces in rows]
         whole = predicting or not args.batch_eval_metrics
         if whole and keep.preprocess is None:
-            room.check(sum(lengths) * keep.bytes_per_row(self._traits.outputs or 1))
+            room.check(sum(lengths) * keep.bytes_per_row(self.loss.traits.outputs or 1))
         size, include, values = args.per_device_eval_batch_size, args.include_for_metrics, None
         if whole and args.eval_do_concat_batches:
-            prediction = outputs.collect(results, lengths, room, include)
-            batches = outputs.slices(prediction, size)
+            prediction = collect.collect(results, lengths, room, include)
+            batches = collect.slices(prediction, size)
         elif whole:
             share = Room(room.host_bytes * size // max(len(lengths), size), room.directory, room.sharers)
-            finished = list(outputs.in_batches(results, lengths, size, share, include))
-            prediction, batches = outputs.as_lists([batch for batch, _ in finished]), iter(finished)
+            finished = list(collect.in_batches(results, lengths, size, share, include))
+            prediction, batches = collect.as_lists([batch for batch, _ in finished]), iter(finished)
         else:
-            prediction, batches = None, outputs.in_batches(results, lengths, size, room, include)
+            prediction, batches = None, collect.in_batches(results, lengths, size, room, include)
         if compute is not None and args.batch_eval_metrics:
             for batch, last in batches:
                 if batch.label_ids is not None:
-                    values = outputs.call_metrics(compute, outputs.as_tensors(batch, args.device), compute_result=last)
+                    values = collect.call_metrics(compute, collect.as_tensors(batch, args.device), compute_result=last)
         elif compute is not None and prediction is not None and prediction.label_ids is not None:
-            values = outputs.call_metrics(compute, prediction)
+            values = collect.call_metrics(compute, prediction)
         return prediction, values
 
-    def _results(self, loader: PackLoader, keep: Keep, silent: bool = False) -> Iterator[Result]:
-        trainer, args = self._trainer, self._args
+    def _results(self, loader: PackLoader, keep: Keep, on_batch: Callable[[], None] = lambda: None) -> Iterator[Result]:
+        device, options = self.inputs.args.device, self.inputs.options
         budget = Budget(min(self._pass_limit() or loader.batching.capacity, loader.batching.capacity), "")
 
-        def on_batch() -> None:
-            self._budget = budget if budget.recoveries else self._budget
-            if not silent:
-                trainer.control = trainer.callback_handler.on_prediction_step(args, trainer.state, trainer.control)
+        def after_batch() -> None:
+            self.limits.evaluation = budget if budget.recoveries else self.limits.evaluation
+            on_batch()
 
+        within_memory = partial(capped, devices_of(self.model, device), memory_limit_bytes(options))
+        reader, recovers = Reader(keep, self.loss.objective), options.recover_from_oom
         return Evaluation(
-            trainer.model,
-            loader,
-            Reader(keep, args.label_smoothing_factor),
-            budget,
-            args.device,
-            within_memory=partial(capped, devices_of(trainer.model, args.device), memory_limit_bytes(self._options)),
-            to_device=trainer._prepare_inputs,
-            on_batch=on_batch,
-            recovers=self._options.recover_from_oom,
-            custom_loss=self._mean_loss if self._overrides_loss or trainer.compute_loss_func else None,
+            self.model, loader, self.loss, reader, budget, device, within_memory, after_batch, recovers
         ).results()
 
     def _pass_limit(self) -> int | None:
         """No larger than training's, so that evaluation needs less memory."""
-        given = self._options.max_tokens_per_forward
+        given = self.inputs.options.max_tokens_per_forward
         limits = [
-            None if isinstance(given, str) else given,
-            *(budget.tokens for budget in (self.training_budget, self._budget) if budget),
-            CPU_PASS if given == "auto" and self._args.device.type == "cpu" else None,
+            None if isinstance(given, str) else int(given),
+            *(budget.tokens for budget in (self.limits.training, self.limits.evaluation) if budget),
+            CPU_PASS if given == "auto" and self.inputs.args.device.type == "cpu" else None,
         ]
         return min(filter(None, limits), default=None)
 
-    def _keep(self, logits: bool, preprocess: Any = None, predicted: bool = False) -> Keep:
-        options = self._options
+    def _keep(self, logits: bool, preprocess: Callable[..., Any] | None = None, predicted: bool = False) -> Keep:
+        options = self.inputs.options
         dtype = getattr(torch, options.eval_logits_dtype)
         return Keep(logits, options.eval_logits == "supervised", options.eval_top_k, dtype, preprocess, predicted)
 
+    @property
+    def _room(self) -> Room:
+        options = self.inputs.options
+        given = None if options.eval_host_memory is None else parse_size(options.eval_host_memory, "eval_host_memory")
+        host_bytes = self.limits.free_host_bytes // 4 if given is None else given // _sharers()
+        return Room(host_bytes, options.eval_offload_dir or self.inputs.args.output_dir, _sharers())
 
-def _agreed_room(options: Any, output_dir: str) -> Room:
-    given, sharers = options.eval_host_memory, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    host = psutil.virtual_memory().available // 4 if given is None else parse_size(given, "eval_host_memory")
-    return Room(min(gather(host // sharers)), options.eval_offload_dir or output_dir, sharers)  # it sizes batches
+
+def _sharers() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _tapped(results: Iterator[Result], metrics: Metrics) -> Iterator[Result]:

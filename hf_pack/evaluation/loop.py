@@ -3,37 +3,35 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from hf_pack.core.example import Task
 from hf_pack.core.pack import Batch
 from hf_pack.core.ranks import gather, world_size
 from hf_pack.engine.loaders import PackLoader
-from hf_pack.engine.memory.budget import Budget
+from hf_pack.engine.loss import Loss
+from hf_pack.engine.memory.budget import Budget, whole_batch_failure
 from hf_pack.engine.memory.device import is_out_of_memory, release_memory
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Result, rejoined
-from hf_pack.model.forward import Request
-from hf_pack.model.inspection import untraced
+from hf_pack.model.inspection import evaluating
 from hf_pack.model.inventory import is_sharded
-from hf_pack.model.prepare import runtimes_in
+from hf_pack.model.runner import runners_in
 
 
 @dataclass
 class Evaluation:
-    model: Any
+    model: nn.Module
     loader: PackLoader
+    loss: Loss
     reader: Reader
     budget: Budget
     device: torch.device
     within_memory: Callable[[], AbstractContextManager[None]]
-    to_device: Callable[[Batch], Batch]
     on_batch: Callable[[], None]
     recovers: bool
-    custom_loss: Callable[[Any, Batch], torch.Tensor] | None = None  # a user's loss, as the mean over a pass's targets
 
     def results(self) -> Iterator[Result]:
         return rejoined(self._pieces())
@@ -51,8 +49,12 @@ class Evaluation:
     def _run(self, batch: Batch) -> list[Result] | str:
         """The batch's results, or why it cannot be run."""
         packer, sharded = self.loader.packer, is_sharded(self.model)
-        sharing = all(own.last is not None and own.last.strategy.sharing for own in runtimes_in(self.model))
-        waiting = [batch] if sharded else packer.passes(batch, self.budget.tokens, sharing)
+        packer.model_shares = all(
+            runner.last is None or runner.last.strategy.sharing for runner in runners_in(self.model)
+        )
+        waiting = self._passes(batch)
+        if sharded and self.loss.may_couple:  # every FSDP pass communicates
+            waiting += [packer.dummy(self.loader.source.first) for _ in range(max(gather(len(waiting))) - len(waiting))]
         results: dict[int, Result] = {}
         while waiting:
             inputs = waiting.pop()
@@ -64,27 +66,25 @@ class Evaluation:
                 if not is_out_of_memory(error) or sharded or not self.recovers:
                     raise
             release_memory()  # outside the handler, whose traceback holds the failed pass's tensors
-            if len(pack) == 1 and not 1 < pack.tokens <= self.budget.tokens:
-                return (
-                    f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even "
-                    "alone. Lower max_length."
-                )
-            self.budget.shrink(pack.computed_tokens if sharing else pack.tokens)
-            waiting += packer.passes(inputs, self.budget.tokens, sharing)
+            if not self.budget.can_shrink(pack):
+                alone = f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone."
+                return f"{alone} Lower max_length." if len(pack) == 1 else whole_batch_failure(pack)
+            self.budget.shrink(pack.computed_tokens if packer.shares else pack.tokens)
+            waiting += self._passes(inputs)
         return [] if batch["pack"].weightless else [results[id(example)] for example in batch["pack"].examples]
 
+    def _passes(self, batch: Batch) -> list[Batch]:
+        if is_sharded(self.model) and not self.loss.may_couple:  # the loader has kept its batches to one pass
+            return [batch]
+        return self.loss.passes(self.model, batch, self.loader.packer, self.budget.tokens, training=False)
+
     def _forward(self, batch: Batch) -> list[Result]:
-        inputs, pack = self.to_device(batch), batch["pack"]
-        with untraced(self.model, self.device), self.within_memory():
-            if pack.task is Task.CUSTOM:
-                self.reader.read_custom(pack, self.model(**inputs), inputs.get("labels"))
-            else:
-                self.model(**inputs, pack_request=Request(reader=self.reader))
-            results, self.reader.results = self.reader.results, []
-            if self.custom_loss is not None and "labels" in inputs:
-                loss = float(self.custom_loss(self.model, inputs))
+        with evaluating(self.model, self.device), self.within_memory():
+            results, _ = self.loss.read(self.model, self.loss.to_device(batch), self.reader)
+            if self.loss.override is not None and (any(result.count for result in results) or is_sharded(self.model)):
+                mean = float(self.loss.mean(self.model, batch)[0])
                 for result in results:
-                    result.loss = loss * result.targets if result.targets else 0.0
+                    result.loss = mean * result.count if result.count else 0.0
         if world_size() > 1:  # pickling a view would send all that it is a view of
             for result in results:
                 result.logits = tree_map_only(torch.Tensor, torch.clone, result.logits)

@@ -1,13 +1,17 @@
 """Metrics that are fed example by example and keep no logits."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hf_pack.core.example import IGNORE, Task, Traits
+from hf_pack.core.example import IGNORE
+from hf_pack.core.traits import Traits
 from hf_pack.evaluation.results import Result
+from hf_pack.objectives.objective import Objective
+from hf_pack.objectives.usual import NLL
 
 _AVERAGED = tuple(
     f"{name}{average}" for name in ("precision", "recall", "f1") for average in ("", "_weighted", "_macro")
@@ -16,17 +20,14 @@ CLASSIFICATION = ("accuracy", "mcc", *_AVERAGED)
 REGRESSION = ("pearson", "spearman", "kendall", "mse")
 BUILT_IN = ("loss", "perplexity", *CLASSIFICATION, *REGRESSION)
 FED_AT_A_TIME = 8192  # targets
-LANGUAGE_TASKS = (Task.CAUSAL, Task.MASKED, Task.SEQ2SEQ)
 
 
-def load_metrics(wanted: Sequence[Any], traits: Traits) -> list[Any]:
+def load_metrics(wanted: Sequence[Any], traits: Traits, objective: Objective) -> list[Any]:
     """Built-in names as they are, and everything else as (evaluate module, options for its `compute`)."""
     regression = traits.outputs == 1 or traits.problem_type == "regression"
-    unsuited = {
-        Task.SEQUENCE: ("perplexity", *(CLASSIFICATION if regression else REGRESSION)),
-        Task.CUSTOM: ("perplexity",),
-        Task.TOKENS: ("perplexity", *REGRESSION),
-    }.get(traits.task, REGRESSION)
+    unsuited: tuple[str, ...] = () if objective._has_perplexity else ("perplexity",)
+    if not traits.takes_pack:
+        unsuited += CLASSIFICATION if regression and traits.pooled else REGRESSION
     loaded: list[Any] = []
     for metric in wanted:
         module, options = metric if isinstance(metric, tuple) else (metric, {})
@@ -62,8 +63,9 @@ class Metrics:
         self._traits = traits
         self._names = [metric for metric in metrics if isinstance(metric, str)]
         self._modules = [metric for metric in metrics if not isinstance(metric, str)]
-        self.examples = self.targets = 0
-        self._loss = self._nll = 0.0
+        self.examples = 0
+        self.weight = self._count = 0.0
+        self._sums: defaultdict[str, float] = defaultdict(float)
         self._counts = _ClassCounts()
         self._pairs: list[tuple[np.ndarray, np.ndarray]] = []  # regression: ranks need every score, one float each
         self._unfed: list[tuple[np.ndarray, np.ndarray]] = []
@@ -74,8 +76,10 @@ class Metrics:
         return bool(self._modules or set(self._names) - {"loss", "perplexity"})
 
     def add(self, result: Result) -> None:
-        self.examples, self.targets = self.examples + 1, self.targets + result.targets
-        self._loss, self._nll = self._loss + result.loss, self._nll + result.nll
+        self.examples, self._count = self.examples + 1, self._count + result.count
+        self.weight += result.weight * result.count
+        for name, value in ({"loss": result.loss} | result.metrics).items() if result.weight * result.count else ():
+            self._sums[name] += result.weight * value
         if self.needs_predictions and result.predicted is not None and result.expected is not None:
             self._unfed.append((result.predicted, result.expected))
             self._unfed_targets += len(result.expected)
@@ -84,12 +88,11 @@ class Metrics:
 
     def compute(self) -> dict[str, Any]:
         self._feed()
-        values: dict[str, Any] = {}
-        if self.targets:
-            values["loss"] = self._loss / self.targets
-            if self._traits.task in LANGUAGE_TASKS:
-                with np.errstate(over="ignore"):
-                    values["perplexity"] = float(np.exp(self._nll / self.targets))
+        values: dict[str, Any] = {name: total / self.weight for name, total in self._sums.items()}
+        if NLL in values:
+            with np.errstate(over="ignore"):
+                values["perplexity"] = float(np.exp(values.pop(NLL)))
+        if self.weight:
             for name in self._names:
                 if name in CLASSIFICATION:
                     values[name] = self._counts.score(name)
@@ -97,7 +100,7 @@ class Metrics:
                     values[name] = _regression_score(name, *map(np.concatenate, zip(*self._pairs, strict=True)))
             for module, options in self._modules:
                 values |= module.compute(**options) or {}
-        return values | {"examples": self.examples, "targets": self.targets}
+        return values | {"examples": self.examples, "targets": round(self._count)}
 
     def _feed(self) -> None:
         if not self._unfed:
@@ -115,7 +118,7 @@ class Metrics:
             predicted, expected = (predicted > 0).astype(np.int64), (expected > 0.5).astype(np.int64)
             self._counts.add_multi_label(predicted, expected)
         else:
-            predicted = predicted.argmax(-1) if traits.task.labels_whole_example else predicted
+            predicted = predicted.argmax(-1) if traits.pooled else predicted
             predicted, expected = predicted[expected != IGNORE], expected[expected != IGNORE]
             self._counts.add(predicted, expected)
         for module, _ in self._modules:

@@ -32,7 +32,8 @@ def write_predictions(results: Iterator[Result], path: Path, whole_example: bool
         with pq.ParquetWriter(partial, schema) as writer:
             while chunk := list(islice(results, ROWS_AT_A_TIME)):
                 rows = [
-                    (own.index, own.mean_loss, own.targets, flat(own.predicted), flat(own.expected)) for own in chunk
+                    (row.index, row.mean_loss, round(row.count), flat(row.predicted), flat(row.expected))
+                    for row in chunk
                 ]
                 writer.write_table(pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema))
         os.replace(partial, path)

@@ -1,7 +1,7 @@
 """What evaluation keeps of each example."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from hf_pack.core.example import IGNORE, Example, Task
-from hf_pack.core.row import targets_of_example
+from hf_pack.core.example import IGNORE, Example
+from hf_pack.core.traits import Traits
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,19 @@ class Keep:
     preprocess: Callable[[Any, Any], Any] | None = None
     predicted: bool = False  # the most likely class at each target, or everywhere if there are no labels
 
-    def rows(self, example: Example, task: Task) -> int:
+    def rows(self, example: Example, traits: Traits) -> int:
         """Positions whose logits are kept."""
-        return example.targets(task) if self.supervised_only and example.labels is not None else example.outputs(task)
+        supervised = self.supervised_only and example.labels is not None
+        return 1 if traits.pooled else example.targets if supervised else sum(traits.output_lengths(example))
 
     def bytes_per_row(self, width: int) -> int:
         return min(self.top_k, width) * (self.dtype.itemsize + 8) if self.top_k else width * self.dtype.itemsize
 
-    def labels(self, example: Example, task: Task) -> np.ndarray | None:
+    def labels(self, example: Example) -> np.ndarray | None:
         """As the dataset has them; or, beside supervised logits only, the target of each row."""
-        if example.labels is None or task.labels_whole_example or not self.supervised_only:
+        if example.labels is None or example.label is not None or not self.supervised_only:
             return example.labels
-        targets = targets_of_example(example, task)
+        targets = np.concatenate([sequence.target_labels for sequence in example.sequences.values()])
         return targets[targets != IGNORE]
 
 
@@ -44,16 +45,17 @@ class Result:
     index: int
     input_ids: np.ndarray
     labels: np.ndarray | None
-    targets: int = 0
-    loss: float = 0.0  # summed over the targets
-    nll: float = 0.0  # the same without label smoothing or any other addition
-    predicted: np.ndarray | None = None  # a class per position, or a whole-example task's logits
+    weight: float = 1.0
+    count: float = 0  # what the objective divides by: usually the targets
+    loss: float = 0.0  # summed over them
+    metrics: dict[str, float] = field(default_factory=dict)  # the objective's, summed likewise
+    predicted: np.ndarray | None = None  # a class per position, or a pooling head's logits
     expected: np.ndarray | None = None  # what `predicted` is compared with
     logits: Any = None  # CPU tensors with a leading axis of 1, perhaps nested
 
     @property
     def mean_loss(self) -> float | None:
-        return self.loss / self.targets if self.targets else None
+        return self.loss / self.count if self.count else None
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,9 @@ def rejoined(results: Iterable[Result]) -> Iterator[Result]:
             for name in ("input_ids", "labels", "predicted", "expected")
             if getattr(first, name) is not None
         }
-        sums: dict[str, Any] = {
-            name: sum(getattr(piece, name) for piece in pieces) for name in ("targets", "loss", "nll")
-        }
+        sums: dict[str, Any] = {name: sum(getattr(piece, name) for piece in pieces) for name in ("count", "loss")}
+        names = {name for piece in pieces for name in piece.metrics}
+        sums["metrics"] = {name: sum(piece.metrics.get(name, 0.0) for piece in pieces) for name in names}
         logits = first.logits if first.logits is None else tree_map(_joined, *(piece.logits for piece in pieces))
         yield replace(first, logits=logits, **arrays, **sums)
 

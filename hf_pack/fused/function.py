@@ -27,7 +27,3 @@ def rows(x: torch.Tensor) -> torch.Tensor:
 def shaped(flat: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """The inverse of `rows`. Detached, because autograd would not let a model edit a function's view in place."""
     return flat.view(*like.shape[:-1], flat.shape[-1]).detach()
-
-
-def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return x if x.dtype is dtype else x.to(dtype)

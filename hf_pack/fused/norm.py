@@ -5,7 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from hf_pack.fused.function import cast, first_order
+from hf_pack.core.modes import cast
+from hf_pack.fused.function import first_order
 
 FUSED_BY_PYTORCH = ("cuda",)
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_pack.fused.function import cast, first_order, rows, shaped
+from hf_pack.core.modes import cast
+from hf_pack.fused.function import first_order, rows, shaped
 from hf_pack.fused.matmul import linear, over_tokens
 from hf_pack.fused.quantised import Quantised
 

@@ -1,6 +1,5 @@
 """Lines of a text file, however it was saved: gzipped or not, in any usual encoding, with any line ending."""
 
-import codecs
 import gzip
 import io
 import re
@@ -8,19 +7,17 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from charset_normalizer import from_bytes
 
 MAX_RECORD_CHARACTERS = 64 * 2**20
 _BLOCK = 2**20
 _SNIFFED_BLOCKS = 1024
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -67,29 +64,17 @@ def _open_bytes(path: Path) -> Any:
 
 
 def _detect_encoding(path: Path) -> str:
-    with _open_bytes(path) as file:
-        block = file.read(_BLOCK)
-        for mark, encoding in _MARKS:
-            if block.startswith(mark):
-                return encoding
-        even, odd = block[::2].count(0), block[1::2].count(0)
-        if max(even, odd) > max(len(block) // 16, 4 * min(even, odd)):
-            return "utf-16-be" if even > odd else "utf-16-le"
-        block = _first_beyond_ascii(block, file)
-    decoded = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(block, final=len(block) < _BLOCK)
-    invalid = len(re.findall("[\udc80-\udcff]", decoded))
-    if invalid <= len(re.findall("[^\x00-\x7f\udc80-\udcff]", decoded)):
+    """UTF-8 is not up for guessing: a few short texts in it look more like Windows-1252 to the library."""
+    with io.TextIOWrapper(_open_bytes(path), "utf-8", errors="surrogateescape", newline="") as file:
+        blocks = islice(iter(lambda: file.read(_BLOCK), ""), _SNIFFED_BLOCKS)
+        text = next((block for block in blocks if not block.isascii() or "\x00" in block), "")
+    if text.count("\x00") < 2 and len(_UNDECODED.findall(text)) <= len(_BEYOND_ASCII.findall(text)):
         return "utf-8"  # `lines` names the line of any stray byte
-    runs = re.findall(rb"[\x80-\xff]+", block)
-    if sum(map(len, runs)) > 2 * len(runs):  # Western text has an accent here and there, not whole words of them
+    sample = text.encode(errors="surrogateescape")
+    sample = sample[: len(sample) // 4 * 4] if len(text) == _BLOCK else sample
+    match = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if match is None:
         raise ValueError(f"{path} is neither UTF-8 nor Windows-1252. Save it as UTF-8, or pass its encoding.")
-    warnings.warn(f"{path} is not UTF-8, so it is read as Windows-1252.", stacklevel=2)
-    return "cp1252"
-
-
-def _first_beyond_ascii(block: bytes, file: IO[bytes]) -> bytes:
-    for _ in range(_SNIFFED_BLOCKS):
-        if not block or not block.isascii():
-            break
-        block = file.read(_BLOCK)
-    return block
+    if match.encoding == "cp1252":
+        warnings.warn(f"{path} is not UTF-8, so it is read as Windows-1252.", stacklevel=2)
+    return match.encoding

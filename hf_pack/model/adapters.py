@@ -3,28 +3,21 @@
 import copy
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from peft import PeftModel, TaskType, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils.integrations import dequantize_module_weight
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.initialization import no_init_weights
 
-from hf_pack.core.example import Task
-from hf_pack.model.inspection import backbones, read_traits
+from hf_pack.core.traits import Traits
+from hf_pack.model.inspection import PEFT_TASKS, backbones, read_traits
 
-_PEFT_TASKS = {
-    Task.CAUSAL: TaskType.CAUSAL_LM,
-    Task.SEQ2SEQ: TaskType.SEQ_2_SEQ_LM,
-    Task.SEQUENCE: TaskType.SEQ_CLS,
-    Task.TOKENS: TaskType.TOKEN_CLS,
-}
 _WRAPPER_NAMES = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 
 
-def add_tokens(model: Any, tokenizer: Any, tokens: Sequence[str]) -> list[int]:
+def add_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, tokens: Sequence[str]) -> list[int]:
     """Their ids. The embeddings grow if they have no spare rows."""
     if tokenizer is None or isinstance(model, PeftModel):
         raise ValueError("add_tokens needs a tokenizer as processing_class, and adapters given as peft_config.")
@@ -34,21 +27,23 @@ def add_tokens(model: Any, tokenizer: Any, tokens: Sequence[str]) -> list[int]:
     return tokenizer.convert_tokens_to_ids(list(tokens))
 
 
-def add_adapters(model: Any, config: Any, mixed_precision: bool, new_tokens: Sequence[int] = ()) -> Any:
+def add_adapters(
+    model: PreTrainedModel, config: PeftConfig, mixed_precision: bool, new_tokens: Sequence[int] = ()
+) -> PeftModel:
     if isinstance(model, PeftModel):
         raise ValueError("The model already has adapters. Pass either a PeftModel or peft_config, not both.")
-    task, config = read_traits(model).task, copy.deepcopy(config)
+    traits, config = read_traits(model), copy.deepcopy(config)
     if config.task_type is None and isinstance(model, PreTrainedModel):
-        config.task_type = _PEFT_TASKS.get(task)
-    if task in (Task.SEQUENCE, Task.TOKENS, Task.CUSTOM):
-        config.modules_to_save = sorted({*(config.modules_to_save or ()), *_heads(model, task)})
+        config.task_type = PEFT_TASKS.get(traits.task)
+    if traits.classifies or traits.takes_pack:
+        config.modules_to_save = sorted({*(config.modules_to_save or ()), *_heads(model, traits)})
     if new_tokens and not getattr(config, "trainable_token_indices", None):
         tables = [model.get_input_embeddings(), model.get_output_embeddings()]
         tables = tables[:1] if tables[1] is None or tables[1].weight is tables[0].weight else tables
         config.trainable_token_indices = {
             name: list(new_tokens) for name, module in model.named_modules() if module in tables
         }
-    if task is Task.CUSTOM and config.target_modules == "all-linear":  # PEFT would adapt the user's head too
+    if traits.takes_pack and config.target_modules == "all-linear":  # PEFT would adapt the user's head too
         inside = {
             module for backbone in backbones(model) for module in backbone.modules() if isinstance(module, nn.Linear)
         }
@@ -60,7 +55,7 @@ def add_adapters(model: Any, config: Any, mixed_precision: bool, new_tokens: Seq
     return model
 
 
-def _heads(model: Any, task: Task) -> list[str]:
+def _heads(model: PreTrainedModel, traits: Traits) -> list[str]:
     """Everything beside the backbone. It is usually new, so no base checkpoint can restore it."""
     parts = backbones(model)
     if loose := [name for name, _ in model.named_parameters(recurse=False)]:
@@ -70,10 +65,12 @@ def _heads(model: Any, task: Task) -> list[str]:
         for name, child in model.named_children()
         if next(child.parameters(), None) is not None and not any(module in parts for module in child.modules())
     ]
-    return names + ["pooler"] * (task is Task.SEQUENCE and any(getattr(part, "pooler", None) for part in parts))
+    return names + ["pooler"] * (
+        traits.classifies and traits.pooled and any(getattr(part, "pooler", None) for part in parts)
+    )
 
 
-def merged_copy(model: Any) -> Any:
+def merged_copy(model: PeftModel) -> PreTrainedModel:
     """A plain model on the CPU with the adapters merged in. `model` is left as it is.
 
     Quantised weights are unpacked first and stay so: rounding the sum back to 4 bits would lose most of the finetune.

@@ -4,12 +4,17 @@ On a CPU an index out of range raises an error that can be caught. On a GPU it e
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _ALONG_A_DIMENSION = {"gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce"}
+
+
+def checked_indices(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "cpu" else CheckedIndices()
 
 
 class CheckedIndices(TorchDispatchMode):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_pack.attention.segments import Segments
 from hf_pack.core.pack import on_device
@@ -49,6 +50,16 @@ def names_in(forward: Any) -> frozenset[str]:
     return frozenset(() if code is None else code.co_names)
 
 
+def uses_interface(kind: type[nn.Module]) -> bool:
+    """Its attention is whatever function is registered with transformers."""
+    return "ALL_ATTENTION_FUNCTIONS" in names_in(kind.forward)
+
+
+def checkpoints_by_itself(kind: type[nn.Module]) -> bool:
+    """Backward would repeat such a call after the model's rewiring has been undone."""
+    return "checkpoint" in names_in(kind.forward)
+
+
 def is_mixer(kind: type) -> bool:
     """A convolution or a recurrence over tokens."""
     return _matches(_MIXER, kind.__name__)
@@ -74,14 +85,14 @@ def position_pad_id(model: nn.Module) -> int | None:
     return getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
 
 
-def pooled(backbone: Any, hidden: torch.Tensor) -> torch.Tensor:
+def pooled(backbone: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
     """`pooler_output` for padded hidden states [examples, length, D]."""
     if isinstance(backbone.pooler, nn.Linear):  # ALBERT
         return backbone.pooler_activation(backbone.pooler(hidden[:, 0]))
     return backbone.pooler(hidden)
 
 
-def decoder_inputs(model: Any, labels: torch.Tensor) -> torch.Tensor:
+def decoder_inputs(model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
     """Padded labels [examples, length], shifted the way this model shifts them."""
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):
         return model.prepare_decoder_input_ids_from_labels(labels=labels)

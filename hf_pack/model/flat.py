@@ -1,6 +1,6 @@
 """Running a pack as flat rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,15 @@ import torch
 
 from hf_pack.attention import interface as attention
 from hf_pack.attention.segments import Segments
-from hf_pack.core.example import Task
 from hf_pack.core.pack import on_device
 from hf_pack.core.row import padding_id
-from hf_pack.model.call import Call, Encoded, Layout, Strategy
-from hf_pack.model.head import Split
+from hf_pack.model.call import Call, Layout, Strategy
+from hf_pack.model.head import Head, Split
 from hf_pack.model.inspection import text_config
 from hf_pack.model.isolate import unambiguous_length
 from hf_pack.model.padding import Blocks, length_groups
-from hf_pack.model.patches import Patch, patched
+from hf_pack.model.patches import patched
+from hf_pack.model.states import States
 from hf_pack.model.wiring import Options, Row, sides_of, wiring_of
 from hf_pack.planning.stream import pack_in_order
 
@@ -24,14 +24,17 @@ FILLER_SEGMENT = 128  # filler is cut up, so that its attention costs next to no
 ISOLATED_ROW = 1024  # a model in the isolated layout builds a mask for its whole row, so rows stay short
 ISOLATED_MARGIN = 16  # room under the model's context for the filler that makes a row's length unambiguous
 
+# A row's tensors and boundaries, and the way back from its positions to the pack's.
+_FlatRow = tuple[dict[str, torch.Tensor], Segments, Callable[..., torch.Tensor]]
 
-def run_flat(call: Call, strategy: Strategy) -> Encoded:
+
+def run_flat(call: Call, strategy: Strategy) -> States:
     attention.register()
     split = Split(call.inventory, call.forward) if strategy.split_head else None
     attended = attention.Attended()
     states, layers, router_losses = [], [], []
     wiring = wiring_of(call.inventory, _options(call, strategy))
-    decoder_segments = Segments(call.pack.output_lengths) if call.traits.task is Task.SEQ2SEQ else None
+    decoder_segments = Segments(call.output_lengths) if call.traits.has_decoder else None
     for tensors, segments, restore in _rows(call, strategy):
         patches = wiring.for_row(Row(sides_of(segments, decoder_segments), strategy.varlen, attended))
         with patched(wiring.whole(patches)):
@@ -40,41 +43,31 @@ def run_flat(call: Call, strategy: Strategy) -> Encoded:
                 output = call.forward(**inputs)
                 hidden = call.result(output)
             else:
-                hidden, output = split.encode(inputs, whole_head=call.traits.task is Task.SEQUENCE)
+                hidden, output = split.encode(inputs, whole_head=call.traits.pooled)
         states.append(restore(hidden.squeeze(0)))
         if call.options.get("output_hidden_states"):
             layers.append([restore(layer.squeeze(0)) for layer in output["hidden_states"]])
         router_losses.append(call.router_loss(output))
 
-    encoded = Encoded(_joined(states), attended=attended)
-    encoded.layers = tuple(map(_joined, zip(*layers, strict=True))) if layers else None
+    rows, head = _joined(states), None
+    if split is not None and call.traits.pooled:
+        rows = _classify(call, split, rows)
+    elif split is not None:
+        head = Head(split, call.head_arguments, wiring.beside(split.stubbed, patches), call.result(output))
+    result = call.states(rows, head)
+    result.attended, result.hidden_states = attended, tuple(map(_joined, zip(*layers, strict=True))) or None
+    if split is not None and split.sharded and head is None:  # FSDP waits for the backward of the ordinary call
+        result.rows = rows + call.result(output)[:0].sum()
     if router_losses[0] is not None:
-        encoded.router_loss = torch.stack([loss for loss in router_losses if loss is not None]).mean()
-    if split is not None:
-        encoded.anchor, encoded.sharded = call.result(output), split.sharded
-        if call.traits.task is Task.SEQUENCE:
-            encoded.states = _classify(call, split, encoded.states)
-        else:
-            encoded.head = chunk_head(call, split, wiring.beside(split.stubbed, patches))
-    return encoded
+        result.router_loss = torch.stack([loss for loss in router_losses if loss is not None]).mean()
+    return result
 
 
-def chunk_head(call: Call, split: Split, patches: list[Patch]) -> Callable[[torch.Tensor], torch.Tensor]:
-    def head(hidden: torch.Tensor) -> torch.Tensor:
-        with patched(patches):
-            return call.result(split.head(hidden[None], call.head_arguments(len(hidden)))).squeeze(0)
-
-    return head
-
-
-def _joined(parts: Any) -> torch.Tensor:
+def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
-def _rows(
-    call: Call, strategy: Strategy
-) -> list[tuple[dict[str, torch.Tensor], Segments, Callable[..., torch.Tensor]]]:
-    """Each row's tensors and boundaries, and the way back from its positions to the pack's."""
+def _rows(call: Call, strategy: Strategy) -> list[_FlatRow]:
     pack, lengths = call.pack, list(call.pack.lengths)
     if strategy.layout is Layout.ISOLATED:
         return _isolated_rows(call)
@@ -83,17 +76,19 @@ def _rows(
         segments = Segments(pack.sharing.queries, lengths, pack.sharing.source)
         tensors = {name: tensor.index_select(0, kept) for name, tensor in call.tensors.items()}
         return [(tensors, segments, lambda states: states.index_select(0, source.to(states.device)))]
-    real = sum(pack.output_lengths if call.traits.task is Task.SEQ2SEQ else lengths)
+    real = sum(call.output_lengths if call.traits.has_decoder else lengths)
     segments = Segments(lengths + _filler_segments(pack.filler, max(lengths)))
     return [(call.tensors, segments, lambda states: states[:real] if pack.filler else states)]
 
 
-def _isolated_rows(call: Call) -> list[Any]:
+def _isolated_rows(call: Call) -> list[_FlatRow]:
     config, lengths = text_config(call.model), call.pack.lengths
-    widths = call.inventory.cached("widths", lambda: {size for own in call.model.parameters() for size in own.shape})
+    widths = call.inventory.cached(
+        "widths", lambda: {size for weight in call.model.parameters() for size in weight.shape}
+    )
     sizes = widths | {value for value in vars(config).values() if isinstance(value, int)} | {1, 3}
     capacity = min(ISOLATED_ROW, (call.traits.context or ISOLATED_ROW) - ISOLATED_MARGIN)
-    rows, start = [], 0
+    rows, start = list[_FlatRow](), 0
     # Under FSDP2 every rank must call the backbone equally often.
     for members in [list(lengths)] if call.inventory.shards else pack_in_order(lengths, int, capacity):
         real = sum(members)
@@ -114,8 +109,8 @@ def _filler_segments(filler: int, longest: int) -> list[int]:
 def _options(call: Call, strategy: Strategy) -> Options:
     return Options(
         isolated=strategy.layout is Layout.ISOLATED,
-        restart_tables=call.traits.task is Task.SEQ2SEQ or "position_ids" not in call.parameters,
-        shortcuts=strategy.shortcuts,
+        restart_tables=call.traits.has_decoder or "position_ids" not in call.parameters,
+        fused=strategy.fused,
         compiler=call.compiler,
     )
 
@@ -126,7 +121,7 @@ def _inputs(call: Call, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     row["attention_mask"] = torch.ones_like(row["input_ids"])
     if call.routes and call.pack.filler:
         row["attention_mask"][:, sum(call.pack.lengths) :] = 0  # keeps filler out of the router's statistics
-    if call.traits.task is Task.SEQ2SEQ:
+    if call.traits.has_decoder:
         row["decoder_input_ids"] = call.decoder_input_ids()[None]
         row["decoder_attention_mask"] = torch.ones_like(row["decoder_input_ids"])
     return call.arguments(**row)
@@ -140,8 +135,8 @@ def _classify(call: Call, split: Split, hidden: torch.Tensor) -> torch.Tensor:
     ids = blocks.pad(call.tensors["input_ids"], padding_id(call.traits) if pad_id is None else pad_id)
     logits = [
         call.result(
-            split.head(states, call.head_arguments(1) | call.arguments(input_ids=own, attention_mask=mask.long()))
+            split.head(states, call.head_arguments(1) | call.arguments(input_ids=block_ids, attention_mask=mask.long()))
         )
-        for states, own, mask in zip(blocks.pad(hidden, 0.0), ids, blocks.masks, strict=True)
+        for states, block_ids, mask in zip(blocks.pad(hidden, 0.0), ids, blocks.masks, strict=True)
     ]
     return Blocks([1] * len(lengths), groups, call.device).flatten([block[:, None] for block in logits])

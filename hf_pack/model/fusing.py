@@ -5,9 +5,8 @@ A layer qualifies by what its code does, not by its name, and only while nothing
 
 import dis
 import inspect
-import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,13 +14,10 @@ from torch import nn
 from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
-from hf_pack.core.modes import autocast_dtype
-from hf_pack.fused.function import cast
+from hf_pack.core.modes import autocast_dtype, cast
 from hf_pack.fused.gated import GELU_TANH, SILU, gated, gated_mlp
 from hf_pack.fused.norm import rms_norm
 from hf_pack.fused.projection import Weights
-from hf_pack.fused.rotary import rotate
-from hf_pack.model.families import names_in
 from hf_pack.model.linear import (
     as_returned,
     is_replaced,
@@ -35,10 +31,9 @@ from hf_pack.model.linear import (
 from hf_pack.model.patches import Patch, override
 
 ACTIVATIONS = {nn.SiLU: SILU, SiLUActivation: SILU, GELUTanh: GELU_TANH}
-ROTARY = ("apply_rotary_pos_emb", "rotate_half")
 
 
-def shortcuts(module: nn.Module) -> list[Patch]:
+def fused_forms(module: nn.Module) -> list[Patch]:
     if is_replaced(module):
         return []
     kind = type(module)
@@ -53,62 +48,19 @@ def shortcuts(module: nn.Module) -> list[Patch]:
     return []
 
 
-def rotates(module: nn.Module) -> bool:
-    return not is_replaced(module) and _home_of_rotary(type(module).forward) is not None
-
-
-def rotations(modules: list[nn.Module]) -> list[Patch]:
-    """For modules that rotate. Libraries replace that function without touching the model, so each pass looks anew."""
-    homes = {
-        _home_of_rotary(type(module).forward)
-        for module in modules
-        if not any("forward" in vars(own) for own in vars(module).get("_kernel_funcs", {}).values())  # a Hub kernel
-    }
-    return [
-        Patch(home, ROTARY[0], partial(_rotary, getattr(home, ROTARY[0])))
-        for home in homes
-        if all(_same_code(getattr(home, name, None), getattr(llama, name)) for name in ROTARY)
-    ]
-
-
-def checkpoints_by_itself(model: nn.Module) -> bool:
-    """Backward would repeat such a call with the stock layers, which keep other tensors than the fused ones."""
-    return any("checkpoint" in names_in(type(module).forward) for module in model.modules())
-
-
 @cache
 def _same_code(function: Any, known: Any) -> bool:
     """transformers copies its layers from family to family. A library may have replaced `known` with its own."""
-    function, known = _beneath_hub_wrapper(function), _beneath_hub_wrapper(known)
     if not (inspect.isfunction(function) and is_written_in(known, llama.__name__)):
         return False
     ours, theirs = (
         (
-            [(parameter.name, parameter.default) for parameter in inspect.signature(own).parameters.values()],
-            [(step.opname, step.argval) for step in dis.get_instructions(own)],
+            [(parameter.name, parameter.default) for parameter in inspect.signature(code).parameters.values()],
+            [(step.opname, step.argval) for step in dis.get_instructions(code)],
         )
-        for own in (function, known)
+        for code in (function, known)
     )
     return ours == theirs
-
-
-def _beneath_hub_wrapper(function: Any) -> Any:
-    """Where the `kernels` package is installed, it turns some of transformers' functions into modules."""
-    if isinstance(function, nn.Module):
-        return inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    return function
-
-
-@cache
-def _home_of_rotary(forward: Any) -> Any:
-    """The Python module in which `forward` looks up the rotary function, if it does."""
-    return sys.modules.get(inspect.unwrap(forward).__module__) if ROTARY[0] in names_in(forward) else None
-
-
-def _rotary(stock: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any, unsqueeze_dim: int = 1) -> Any:
-    if cos.requires_grad or sin.requires_grad or sin.shape[-1] != q.shape[-1] or q.shape[-1] % 2:
-        return stock(q, k, cos, sin, unsqueeze_dim)
-    return rotate(q, k, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim))
 
 
 def _mlp_forward(forward: Callable[..., Any], mlp: Any, x: torch.Tensor) -> torch.Tensor:

@@ -13,13 +13,14 @@ import torch
 from torch import nn
 
 from hf_pack.model import families
+from hf_pack.model.inspection import first_output
 from hf_pack.model.inventory import Inventory
-from hf_pack.model.patches import Patch, override, patched
+from hf_pack.model.patches import Patch, lock_of, override, patched
 
 
 class Split:
     def __init__(self, inventory: Inventory, forward: Callable[..., Any]) -> None:
-        self._inventory, self._forward = inventory, forward
+        self.inventory, self._forward = inventory, forward
         model: Any = inventory.model
         self._encoder = model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else None
         self._outputs: dict[nn.Module, Any] = {}
@@ -29,7 +30,7 @@ class Split:
     def encode(self, inputs: dict[str, Any], *, whole_head: bool = False) -> tuple[torch.Tensor, Any]:
         """The hidden states [rows, T, D], and the model's output. Its head sees one position unless `whole_head`."""
         self._outputs.clear()
-        with patched(override(part, self._record, part, whole_head) for part in self._inventory.parts):
+        with patched(override(part, self._record, part, whole_head) for part in self.inventory.parts):
             output = self._forward(**inputs)
         if not self._outputs:
             raise NotImplementedError("the model has no separate backbone")
@@ -70,17 +71,46 @@ class Split:
 
     def _keep_head_gathered(self) -> None:
         """Under FSDP2, ranks apply the head different numbers of times, so those calls must not communicate."""
-        units, parts = self._inventory.shards, self.stubbed
+        units, parts = self.inventory.shards, self.stubbed
 
         def outside() -> list[Any]:
             inside = {module for part in parts for module in part.modules()}
             return [unit for unit in units if unit not in inside]
 
-        for unit in self._inventory.cached(("shards beside", parts), outside):
+        for unit in self.inventory.cached(("shards beside", parts), outside):
             unit.unshard()
         self._hooks_off = [
             Patch(unit, hooks, {}) for unit in units for hooks in ("_forward_pre_hooks", "_forward_hooks")
         ]
+
+
+class Head:
+    """The model's own head, as a function from hidden states [C, D] to logits [C, V]."""
+
+    def __init__(
+        self, split: Split, arguments: Callable[[int], dict[str, Any]], patches: list[Patch], anchor: torch.Tensor
+    ) -> None:
+        """`anchor` is logits from the model's ordinary call, which the hooks of DDP and FSDP are attached to."""
+        self._split, self._arguments, self._patches, self._anchor = split, arguments, patches, anchor
+        self.sharded = split.sharded
+
+    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
+        with lock_of(self._split.inventory.model), patched(self._patches):
+            return first_output(self._split.head(hidden[None], self._arguments(len(hidden)))).squeeze(0)
+
+    def nothing(self) -> torch.Tensor:
+        """A zero whose backward goes through the head."""
+        return self._anchor[:0].sum(dtype=torch.float32)
+
+    def parameters(self) -> list[torch.Tensor]:
+        inventory, parts = self._split.inventory, self._split.stubbed
+
+        def outside() -> list[nn.Module]:
+            inside = {module for part in parts for module in part.modules()}
+            return [module for module in inventory.model.modules() if module not in inside and module._parameters]
+
+        modules = inventory.cached(("head", parts), outside)
+        return [parameter for module in modules for parameter in module._parameters.values() if parameter is not None]
 
 
 def _with_hidden(output: Any, hidden: torch.Tensor) -> Any:

@@ -7,16 +7,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft import PeftModel
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from hf_pack.core.example import Task, Traits
 from hf_pack.core.modes import random_state_kept
-from hf_pack.model.bounds import CheckedIndices
+from hf_pack.core.traits import Task, Traits
+from hf_pack.model.bounds import checked_indices
 from hf_pack.model.families import position_pad_id, staying_trainable
-from hf_pack.model.patches import Patch, patched
+from hf_pack.model.patches import Patch, lock_of, patched
 
 DATA_PARALLEL = (
     "DataParallel divides a batch by rows, and a pack is a single row. Start one process per GPU with "
@@ -26,6 +27,12 @@ PROMPT_TUNING = (
     "adds or activates tokens once per row, so only a pack's first example would get them. Use LoRA or another "
     "method that adapts weights."
 )
+PEFT_TASKS = {
+    Task.CAUSAL: "CAUSAL_LM",
+    Task.SEQ2SEQ: "SEQ_2_SEQ_LM",
+    Task.SEQUENCE: "SEQ_CLS",
+    Task.TOKENS: "TOKEN_CLS",
+}
 _CARRIED = ("input_ids", "labels", "attention_mask", "decoder_attention_mask", "token_type_ids", "args", "kwargs")
 _TASKS_BY_SUFFIX = {
     "ForCausalLM": Task.CAUSAL,
@@ -36,7 +43,7 @@ _TASKS_BY_SUFFIX = {
 }
 
 
-def unwrap(model: Any) -> Any:
+def unwrap(model: nn.Module) -> PreTrainedModel:
     """The model beneath DDP, torch.compile and PEFT. Raises for a wrapper that cannot run a pack."""
     while True:
         if isinstance(model, nn.DataParallel):
@@ -49,12 +56,12 @@ def unwrap(model: Any) -> Any:
         elif isinstance(model, PeftModel):
             model = model.get_base_model()
         elif "_orig_mod" in model._modules:
-            model = model._orig_mod
+            model = model.get_submodule("_orig_mod")
         else:
             return model
 
 
-def text_config(model: Any) -> Any:
+def text_config(model: nn.Module) -> PreTrainedConfig:
     config: Any = getattr(model, "config", None)
     return config.get_text_config(decoder=True) if getattr(config, "sub_configs", None) else config
 
@@ -74,11 +81,23 @@ def loss_and_logits(output: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return (output["loss"], output["logits"]) if isinstance(output, Mapping) else (output[0], output[1])
 
 
+def example_losses(
+    logits: torch.Tensor, labels: torch.Tensor, problem_type: str | None, smoothing: float
+) -> torch.Tensor:
+    """The loss that transformers gives a head that pools, for each example."""
+    logits = logits.float()
+    if not labels.is_floating_point():
+        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+    if labels.ndim == 1 or problem_type == "regression":
+        return F.mse_loss(logits, labels.view_as(logits).float(), reduction="none").mean(-1)
+    return F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").mean(-1)
+
+
 def takes_pack(model: nn.Module) -> bool:
     return "pack" in parameters_of(type(model).forward)
 
 
-def backbones(module: nn.Module) -> list[Any]:
+def backbones(module: nn.Module) -> list[PreTrainedModel]:
     """The outermost transformers models in `module`, without their heads."""
     if isinstance(module, PreTrainedModel) and not takes_pack(module):
         return [module.base_model]
@@ -86,17 +105,18 @@ def backbones(module: nn.Module) -> list[Any]:
 
 
 @contextmanager
-def untraced(model: nn.Module, device: torch.device) -> Iterator[None]:
+def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Evaluation mode without gradients. The model's modes and the random state are afterwards as they were."""
     patches = [
         patch for module in model.modules() for patch in (Patch(module, "training", False), *staying_trainable(module))
     ]
-    with torch.no_grad(), random_state_kept(device), patched(patches):
+    with lock_of(unwrap(model)), torch.no_grad(), random_state_kept(device), patched(patches):
         yield
 
 
-def read_traits(model: Any) -> Traits:
+def read_traits(model: nn.Module) -> Traits:
     model = unwrap(model)
+    own_config: Any = getattr(model, "config", None)
     parameters = parameters_of(type(model).forward)
     backbone = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
     config = text_config(backbone)
@@ -105,12 +125,11 @@ def read_traits(model: Any) -> Traits:
     if takes_pack(model):
         task, outputs = Task.CUSTOM, None
     elif (named := _task_by_name(model)) is not None:
-        task, outputs = named, model.config.num_labels if named in (Task.SEQUENCE, Task.TOKENS) else vocab_size
+        task, outputs = named, own_config.num_labels if named in (Task.SEQUENCE, Task.TOKENS) else vocab_size
     else:
         task, outputs = _task_by_trial(model, vocab_size)
     pad_position = position_pad_id(backbone)
     context = _context(config)
-    own_config = getattr(model, "config", None)
     return Traits(
         task,
         vocab_size=vocab_size,
@@ -127,7 +146,7 @@ def read_traits(model: Any) -> Traits:
     )
 
 
-def _task_by_name(model: Any) -> Task | None:
+def _task_by_name(model: nn.Module) -> Task | None:
     if not isinstance(model, PreTrainedModel):
         return None
     if model.main_input_name != "input_ids":
@@ -155,7 +174,7 @@ def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int]
     if "attention_mask" in parameters_of(model.forward):
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     try:
-        with untraced(model, device), CheckedIndices():
+        with evaluating(model, device), checked_indices(device):
             logits = first_output(model(**inputs)).float()
             if logits.ndim < 3:
                 return Task.SEQUENCE, logits[0].numel()
@@ -163,7 +182,7 @@ def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int]
             labels = inputs["input_ids"] % width
             changed = labels.clone()
             changed[0, 0] = (labels[0, 0] + 1) % width
-            losses = [loss_and_logits(model(**inputs, labels=own))[0].float() for own in (labels, changed)]
+            losses = [loss_and_logits(model(**inputs, labels=given))[0].float() for given in (labels, changed)]
     except Exception as error:
         raise ValueError(
             f"{type(model).__name__} could not be called as model(input_ids=..., attention_mask=..., labels=...) for "
@@ -174,7 +193,7 @@ def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int]
     return Task.MASKED if width == vocab_size else Task.TOKENS, width
 
 
-def _context(config: Any) -> int | None:
+def _context(config: PreTrainedConfig) -> int | None:
     names = ("max_position_embeddings", "max_seq_len", "context_length")
     context = next(
         (value for name in names if isinstance(value := getattr(config, name, None), int) and value > 0), None
@@ -185,7 +204,7 @@ def _context(config: Any) -> int | None:
     return context
 
 
-def _token_types(backbone: Any, config: Any) -> int:
+def _token_types(backbone: nn.Module, config: PreTrainedConfig) -> int:
     if "token_type_ids" not in parameters_of(type(backbone).forward):
         return 0
     return getattr(config, "type_vocab_size", None) or 1

@@ -21,9 +21,9 @@ _SLOT = "_hf_pack_inventory"
 
 
 class Inventory:
-    def __init__(self, model: nn.Module, name: str = "") -> None:
-        self.model, self.name = model, name
-        self.named = list({module: (own, module) for own, module in _walk(model, name, top=True)}.values())
+    def __init__(self, model: nn.Module, name: str = "", root: nn.Module | None = None) -> None:
+        self.model, self.name, self.root = model, name, model if root is None else root
+        self.named = list({module: (path, module) for path, module in _walk(model, name, top=True)}.values())
         self.modules = [module for _, module in self.named]
         self._parents = [model, *(module for module in self.modules[1:] if not _is_leaf(module))]
         self._state = self._read_state()
@@ -42,7 +42,7 @@ class Inventory:
     def of_layer(self, layer: nn.Module, name: str) -> "Inventory":
         known = self._layers.get(layer)
         if known is None or not known.is_current():
-            known = self._layers[layer] = Inventory(layer, name)
+            known = self._layers[layer] = Inventory(layer, name, self.root)
         return known
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -93,5 +93,5 @@ def _is_leaf(module: nn.Module) -> bool:
 def _walk(module: nn.Module, name: str, top: bool = False) -> Iterator[tuple[str, nn.Module]]:
     yield name, module
     if top or not _is_leaf(module):
-        for own, child in module.named_children():
-            yield from _walk(child, f"{name}.{own}" if name else own)
+        for key, child in module.named_children():
+            yield from _walk(child, f"{name}.{key}" if name else key)

@@ -7,9 +7,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from hf_pack.core.modes import autocast_dtype
+from hf_pack.core.modes import autocast_dtype, cast
 from hf_pack.fused import matmul
-from hf_pack.fused.function import cast
 from hf_pack.fused.projection import Weights, project
 from hf_pack.fused.quantised import Quantised
 from hf_pack.model.patches import Patch, override, patched

@@ -4,14 +4,18 @@ A model is rewired only while it runs a pack. Afterwards it is the stock model a
 and saving cannot be affected.
 """
 
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
 _ABSENT = object()
+_LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_MAKING_A_LOCK = threading.Lock()
 
 
 class Patch(NamedTuple):
@@ -23,6 +27,12 @@ class Patch(NamedTuple):
 def override(module: nn.Module, function: Callable[..., Any], *arguments: Any) -> Patch:
     """Calls of `module` go to `function(module.forward, *arguments, ...)`."""
     return Patch(module, "forward", partial(function, module.forward, *arguments))
+
+
+def lock_of(model: nn.Module) -> AbstractContextManager[Any]:
+    """Held while a model is rewired, so that threads take turns. Models that share a config share the lock."""
+    with _MAKING_A_LOCK:
+        return _LOCKS.setdefault(id(vars(model).get("config", model)), threading.RLock())
 
 
 @contextmanager

@@ -14,12 +14,12 @@ from transformers import PreTrainedConfig
 
 from hf_pack.attention import interface as attention
 from hf_pack.attention.segments import Segments
-from hf_pack.model import families
-from hf_pack.model import fusing as shortcuts
+from hf_pack.model import families, fusing
+from hf_pack.model.call import Compiler
 from hf_pack.model.inventory import Inventory, is_layer
 from hf_pack.model.isolate import per_example
 from hf_pack.model.linear import role_of
-from hf_pack.model.patches import Patch, override, patched
+from hf_pack.model.patches import Patch, lock_of, override, patched
 
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers' and torch's
 
@@ -27,8 +27,8 @@ _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # tra
 class Options(NamedTuple):
     isolated: bool  # attention modules run example by example, instead of through the interface
     restart_tables: bool  # the model takes no position_ids, so its position tables run example by example
-    shortcuts: bool
-    compiler: tuple[str, str | None] | None  # torch.compile's backend and mode
+    fused: bool
+    compiler: Compiler | None
 
 
 class Row(NamedTuple):
@@ -59,7 +59,6 @@ class Wiring:
         self._per_example: list[_Place] = []
         self._attending: list[_Place] = []
         self._quirky: list[_Place] = []
-        self._rotating: list[nn.Module] = []
         self._scopes: dict[Any, tuple[list[Patch], set[nn.Module]]] = {}
         if inventory.name and options.compiler is not None:
             self._fixed += _compiled_parts(inventory.model, options.compiler)
@@ -73,8 +72,8 @@ class Wiring:
             else:
                 self._sort(name, module)
             whole = within == name + "." or role_of(type(module)) == "lora"
-            for own in module.modules() if whole else [module]:
-                self._fixed += families.staying_trainable(own)
+            for inner in module.modules() if whole else [module]:
+                self._fixed += families.staying_trainable(inner)
 
     def for_row(self, row: Row) -> list[Patch]:
         """The patches that depend on the row, or on values that may have changed since the last one."""
@@ -89,7 +88,7 @@ class Wiring:
             patches.append(Patch(module, attention.BINDING, binding))
         for name, module, side in self._quirky:
             patches += families.quirks(name, module, row.sides[side])
-        return patches + shortcuts.rotations(self._rotating)
+        return patches
 
     def whole(self, for_row: list[Patch]) -> list[Patch]:
         """All patches, and more that bind them to each checkpointed call, which is repeated after they are undone."""
@@ -107,10 +106,10 @@ class Wiring:
         """The patches on modules within `parts`, or outside them. Those on configs and functions matter either way."""
         if (parts, within) not in self._scopes:
             inside = {module for part in parts for module in part.modules()}
-            self._scopes[parts, within] = [own for own in self._fixed if (own.target in inside) is within], inside
+            self._scopes[parts, within] = [patch for patch in self._fixed if (patch.target in inside) is within], inside
         fixed, inside = self._scopes[parts, within]
         return fixed + [
-            own for own in for_row if not isinstance(own.target, nn.Module) or (own.target in inside) is within
+            patch for patch in for_row if not isinstance(patch.target, nn.Module) or (patch.target in inside) is within
         ]
 
     def _run_layer(
@@ -133,21 +132,20 @@ class Wiring:
         needed = self._select((owner,), for_row, within=True)
 
         def rewired(*args: Any, **kwargs: Any) -> Any:
-            with patched(needed):
+            with lock_of(self._inventory.root), patched(needed):
                 return function(*args, **kwargs)
 
         return checkpoint(rewired, *args, **kwargs)
 
     def _sort(self, name: str, module: nn.Module) -> None:
-        if attention.uses_interface(type(module)):
+        if families.uses_interface(type(module)):
             self._attending.append(_place(name, module))
         if families.has_quirks(module):
             self._quirky.append(_place(name, module))
         if name and is_layer(module):
             self._layers.append(_place(name, module))
-        if self._options.shortcuts:
-            self._fixed += shortcuts.shortcuts(module)
-            self._rotating += [module] * shortcuts.rotates(module)
+        if self._options.fused:
+            self._fixed += fusing.fused_forms(module)
 
     def _runs_per_example(self, kind: type[nn.Module]) -> bool:
         return (
@@ -183,9 +181,9 @@ def _place(name: str, module: nn.Module) -> _Place:
     return _Place(name, module, side)
 
 
-def _compiled_parts(layer: nn.Module, compiler: tuple[str, str | None]) -> list[Patch]:
+def _compiled_parts(layer: nn.Module, compiler: Compiler) -> list[Patch]:
     """Compiles a layer's parts rather than the model: one compilation serves all layers, inside any checkpoint."""
-    parts = [own for child in layer.children() for own in (child if isinstance(child, nn.ModuleList) else [child])]
+    parts = [part for child in layer.children() for part in (child if isinstance(child, nn.ModuleList) else [child])]
     return [
         Patch(part, "forward", partial(_compiled(type(part).forward, *compiler), part))
         for part in parts

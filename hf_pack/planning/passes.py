@@ -4,20 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hf_pack.core.example import Example, Task
 from hf_pack.planning.binpack import plan_packs
 from hf_pack.planning.sharing import MIN_SAVED_SHARE, shared_lengths
 
 SHARED_TOKEN_COST = 0.125  # a shared token still has its keys and values gathered, which takes some memory
 
 
-def split_into_passes(examples: Sequence[Example], task: Task, limit: int, sharing: bool) -> list[list[int]]:
-    """Positions in `examples`, in groups that cost at most `limit` tokens. A longer example stands alone."""
-    lengths = np.array([example.tokens(task) for example in examples])
+def split_into_passes(lengths: np.ndarray, limit: int, openings: Sequence[np.ndarray] | None = None) -> list[list[int]]:
+    """Positions in `lengths`, in groups that cost at most `limit` tokens. A longer example stands alone.
+
+    With each example's first sequence as `openings`, those that begin alike stay together.
+    """
     if lengths.sum() <= limit:
-        return [list(range(len(examples)))]
-    if sharing:
-        order, shared = shared_lengths([example.inputs for example in examples])
+        return [list(range(len(lengths)))]
+    if openings is not None:
+        order, shared = shared_lengths(openings)
         if shared.sum() >= MIN_SAVED_SHARE * lengths.sum():
             return _keeping_prefixes_together(order, lengths, lengths - shared * (1 - SHARED_TOKEN_COST), limit)
     return [sorted(pack) for pack in plan_packs(np.minimum(lengths, limit), limit)]

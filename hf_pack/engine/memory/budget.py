@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from math import inf
-from typing import Any
 
 import psutil
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_pack.core.modes import random_state_kept
+from hf_pack.core.pack import Pack
 from hf_pack.core.sizes import format_size
 from hf_pack.engine.memory.counting import count_pass, tensor_bytes
 from hf_pack.engine.memory.device import devices_of, is_out_of_memory, release_memory, share_used
@@ -34,6 +35,12 @@ class Budget:
     basis: str  # how that was decided, for the summary
     recoveries: int = 0
 
+    def can_shrink(self, failed: Pack) -> bool:
+        """Whether smaller passes are worth another try. A lone example gets a second chance too."""
+        if failed.passes is not None:
+            return self.tokens > min(example.tokens for example in failed.examples)
+        return len(failed) > 1 or 1 < failed.tokens <= self.tokens
+
     def shrink(self, failed_tokens: int) -> None:
         self.tokens = max(1, min(self.tokens, failed_tokens) * 3 // 4)
         self.recoveries += 1
@@ -44,10 +51,18 @@ class Budget:
         )
 
 
+def whole_batch_failure(pack: Pack) -> str:
+    return (
+        f"The loss has to see its {len(pack)} examples ({pack.tokens:,} tokens) at once, and that does not fit in "
+        "memory. Lower the batch size; or, if a module's examples do not affect each other, set its attribute "
+        "couples_examples = False."
+    )
+
+
 @dataclass
 class Workload:
     model: nn.Module
-    optimizer: Any
+    optimizer: torch.optim.Optimizer
     device: torch.device
     # Forward and backward on that many tokens. Long examples cost most in attention's scores, and many short ones in
     # the varlen kernel's workspace, which grows by 128 tokens for each.
@@ -56,6 +71,8 @@ class Workload:
     longest: int  # tokens of the longest example
     batch: int  # tokens of the largest batch
     limit: int | None
+    verify: Callable[[], object]  # after the model has changed
+    companions: list[nn.Module]  # other models that the objective runs
 
 
 def plan_budget(work: Workload, may_checkpoint: bool, may_skip: bool) -> Budget:
@@ -65,6 +82,7 @@ def plan_budget(work: Workload, may_checkpoint: bool, may_skip: bool) -> Budget:
     search = _count if on_cpu else _try
     tokens, basis = search(work, wanted)
     if may_checkpoint and tokens < min(wanted, EFFICIENT_PASS) and _enable_checkpointing(work.model):
+        work.verify()
         tokens, basis = search(work, wanted)
         basis += ", with activation checkpointing turned on"
     if tokens:
@@ -79,7 +97,7 @@ def plan_budget(work: Workload, may_checkpoint: bool, may_skip: bool) -> Budget:
     )
 
 
-def optimizer_bytes(optimizer: Any, parameters: list[nn.Parameter]) -> int:
+def optimizer_bytes(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> int:
     """The state that `optimizer` keeps for `parameters` once it has stepped."""
     optimizer = getattr(optimizer, "optimizer", optimizer)
     name, defaults = type(optimizer).__name__.lower(), getattr(optimizer, "defaults", {})
@@ -112,7 +130,7 @@ def _trial(work: Workload, step: Callable[[int], None], tokens: int) -> float:
 
     def state_to_come(device: torch.device) -> int:
         return optimizer_bytes(
-            work.optimizer, [own for own in parameters if own.device == device and own not in stepped]
+            work.optimizer, [weight for weight in parameters if weight.device == device and weight not in stepped]
         )
 
     def attempt() -> None:
@@ -139,13 +157,14 @@ def _trial(work: Workload, step: Callable[[int], None], tokens: int) -> float:
 
 
 def _count(work: Workload, wanted: int) -> tuple[int, str]:
-    parameters, weights = _trainable(work.model), tensor_bytes(work.model.parameters())
+    models = nn.ModuleList([work.model, *work.companions])
+    parameters, weights = _trainable(work.model), tensor_bytes(models.parameters())
     fixed = weights + tensor_bytes(parameters) + optimizer_bytes(work.optimizer, parameters)
     room = usable_bytes(work.limit or psutil.virtual_memory().available + weights, "cpu") - fixed
-    rough = _generous_bytes_per_token(work.model, work.longest)
+    rough = _generous_bytes_per_token(models, work.longest)
     if work.limit is None and wanted * rough + tensor_bytes(parameters) < room:
         return wanted, "well within memory"
-    counted = cache(lambda tokens: count_pass(work.model, lambda: work.step(tokens)))
+    counted = cache(lambda tokens: count_pass(models, lambda: work.step(tokens)))
     try:
         tokens = most_tokens(counted, room, work.longest, wanted)
         return tokens, f"estimated at {format_size(fixed + counted(tokens or work.longest))}"
@@ -162,7 +181,7 @@ def _generous_bytes_per_token(model: nn.Module, longest: int) -> int:
     widths = sum(
         sum(weight.shape) for layer in layers for weight in layer.parameters(False) if min(weight.shape, default=1) > 1
     )
-    configs = [vars(text_config(backbone)) for backbone in backbones(unwrap(model))]
+    configs = [vars(text_config(backbone)) for backbone in backbones(model)]
     # On a CPU, attention dropout and softcap keep every layer's scores.
     keeps_scores = any(
         value
@@ -183,6 +202,6 @@ def _enable_checkpointing(model: nn.Module) -> bool:
     return True
 
 
-def enable_checkpointing(model: Any) -> None:
+def enable_checkpointing(model: PreTrainedModel) -> None:
     """Renamed in transformers after 5.17."""
     (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()

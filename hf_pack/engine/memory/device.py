@@ -74,8 +74,8 @@ def share_used(devices: list[torch.device], limit: int | None, work: Callable[[]
             backend.reset_peak_memory_stats(device)
     with capped(devices, limit):
         work()
-    rooms = {device: own for device in devices if (own := room(device, limit)) is not None}
-    return max((_peak(device) / max(own, 1) for device, own in rooms.items()), default=0.0)
+    rooms = {device: size for device in devices if (size := room(device, limit)) is not None}
+    return max((_peak(device) / max(size, 1) for device, size in rooms.items()), default=0.0)
 
 
 def _peak(device: torch.device) -> int:

@@ -5,25 +5,25 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from peft import LoraConfig
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from hf_pack.core.example import Example, Task
 from hf_pack.core.pack import Pack
 from hf_pack.core.row import row_tensors
 from hf_pack.core.sizes import GIB, format_size, parse_size
+from hf_pack.data.overlong import stretched
+from hf_pack.engine.forward import Request, prepare
 from hf_pack.engine.memory.budget import enable_checkpointing
 from hf_pack.engine.memory.counting import count_pass, tensor_bytes
-from hf_pack.engine.memory.search import most_tokens, stretched, usable_bytes, worst_pack
+from hf_pack.engine.memory.search import most_tokens, usable_bytes, worst_pack
 from hf_pack.model.adapters import add_adapters
 from hf_pack.model.auto import auto_class
 from hf_pack.model.call import Layout, Strategy
-from hf_pack.model.forward import Request
-from hf_pack.model.losses import default_chunk_tokens
-from hf_pack.model.prepare import prepare, runtimes_in
+from hf_pack.model.chunked import default_chunk_tokens
+from hf_pack.model.runner import runners_in
 from hf_pack.model.verification.verify import attends_through_interface
+from hf_pack.objectives.usual import schema_for
 
 METHODS = ("full", "lora", "qlora")
 NF4_BYTES = (4 + 8 / 64 + 32 / (64 * 256)) / 8  # per weight, with double quantisation
@@ -134,18 +134,23 @@ def estimate_fit(
 
 class _Weightless:
     def __init__(
-        self, model: Any, checkpointing: bool, dtype: torch.dtype, lengths: tuple[int | None, int | None], device: str
+        self,
+        model: PreTrainedModel,
+        checkpointing: bool,
+        dtype: torch.dtype,
+        lengths: tuple[int | None, int | None],
+        device: str,
     ) -> None:
         self.model, self.checkpointing, self.dtype = model, checkpointing, dtype
         self.traits = prepare(model)
         self.max_length = lengths[0] or min(2048, self.traits.context or 2048)
         self.lengths = {self.max_length, min(lengths[1] or self.max_length, self.max_length)}
         self.chunk = default_chunk_tokens(device, self.traits.outputs)
-        (runtime,) = runtimes_in(model)
-        layout = Layout.FUSED if attends_through_interface(runtime.model) else Layout.ISOLATED
-        runtime.assume(Strategy(layout, varlen=device == "cuda", shortcuts=True))
+        (runner,) = runners_in(model)
+        layout = Layout.FLAT if attends_through_interface(runner.model) else Layout.ISOLATED
+        runner.assume(Strategy(layout, varlen=device == "cuda", fused=True))
         if checkpointing:
-            enable_checkpointing(runtime.model)
+            enable_checkpointing(runner.model)
         self.peak = cache(lambda tokens: max(self._count(tokens, length) for length in self.lengths))
 
     def row(self, method: str, room: int, tokens: int | None) -> FitRow:
@@ -166,7 +171,7 @@ class _Weightless:
             most = most_tokens(self.peak, left, min(SMALLEST_PASS, high), high)
         shown = tokens or most or SMALLEST_PASS
         live = self.peak(shown) if tokens or left > 0 else 0
-        width = 0 if self.traits.task is Task.SEQUENCE else self.traits.outputs or 0
+        width = 0 if self.traits.pooled else self.traits.outputs or 0
         logits = min(live, min(shown, self.chunk) * width * (4 + self.dtype.itemsize * (1 + (self.dtype.itemsize < 4))))
         return FitRow(
             method,
@@ -182,12 +187,10 @@ class _Weightless:
         )
 
     def _count(self, tokens: int, length: int) -> int:
-        task = self.traits.task
-        label = (
-            np.array(0.0 if self.traits.outputs == 1 else 0) if task is Task.SEQUENCE else np.zeros(1, dtype=np.int64)
-        )
-        example = stretched(Example(np.full(1, 5), label), task, length)
-        pack = Pack(worst_pack(example, task, tokens), task, chunk_tokens=self.chunk)
+        scores = self.traits.problem_type in ("regression", "multi_label_classification") and self.traits.pooled
+        record = {"input_ids": [5], "labels": [0] * ((self.traits.outputs or 1) if scores else 1)}
+        example = stretched(schema_for(self.traits).parse(record, 0), length)
+        pack = Pack(worst_pack(example, tokens), chunk_tokens=self.chunk)
         batch = row_tensors(pack, self.traits)
 
         def step() -> None:
@@ -204,7 +207,7 @@ class _Weightless:
             ) from error
 
 
-def _adapted(model: Any) -> list[Any]:
+def _adapted(model: torch.nn.Module) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "lora_A")]
 
 

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from math import inf
 
-import numpy as np
-
-from hf_pack.core.example import Example, Task
+from hf_pack.core.example import Example
 from hf_pack.core.sizes import GIB
-from hf_pack.data.overlong import Losses, Overlong
+from hf_pack.data.overlong import Overlong
 
 CUDA_CONTEXT = GIB  # the driver, kernels, cuBLAS workspaces and NCCL
 ALLOCATOR_SHARE = 0.08  # of the memory that is left, for rounding and fragmentation
@@ -40,29 +38,13 @@ def most_tokens(peak: Callable[[int], float], room: float, low: int, high: int) 
     return low
 
 
-def stretched(example: Example, task: Task, length: int) -> Example:
-    """An example like `example` whose every text is `length` tokens long."""
-    parts = dict.fromkeys(example.parts, length)
-
-    def repeated(values: np.ndarray | None) -> np.ndarray | None:
-        return None if values is None else np.resize(values, length)
-
-    return replace(
-        example,
-        input_ids=np.resize(example.input_ids, length * max(1, len(parts))),
-        labels=example.labels if task.labels_whole_example else repeated(example.labels),
-        token_type_ids=repeated(example.token_type_ids),
-        special_tokens_mask=None,
-        parts=parts,
-    )
-
-
-def worst_pack(example: Example, task: Task, tokens: int) -> list[Example]:
-    """`tokens` tokens in copies of `example`, with every position a target and no common prefix."""
-    if task is Task.CAUSAL:
-        example = replace(example, labels=example.input_ids)
-    whole, rest = divmod(tokens, example.tokens(task))
-    examples = [example] * whole
-    if length := rest // (2 if task is Task.SEQ2SEQ else max(1, len(example.parts))):
-        examples += Overlong("truncate", length, task).pieces(example, Losses())
-    return examples
+def worst_pack(example: Example, tokens: int) -> list[Example]:
+    """`tokens` tokens in copies of `example`, with every position of a causal sequence a target."""
+    sequences = {
+        name: replace(sequence, labels=sequence.input_ids) if sequence.causal else sequence
+        for name, sequence in example.sequences.items()
+    }
+    example = replace(example, sequences=sequences, weight=1.0)
+    whole, rest = divmod(tokens, example.tokens)
+    length = rest // len(sequences)
+    return [example] * whole + ([Overlong("truncate", length).truncated(example)] if length else [])

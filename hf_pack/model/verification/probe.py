@@ -8,12 +8,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_pack.core.example import Example, Task, Traits
+from hf_pack.core.example import DECODER, MAIN, Example, TokenSequence
 from hf_pack.core.pack import Pack
 from hf_pack.core.row import row_tensors
+from hf_pack.core.traits import Traits
 from hf_pack.model.call import Call
 from hf_pack.model.families import PROBE_SETTINGS
-from hf_pack.model.inspection import text_config
+from hf_pack.model.inspection import loss_and_logits, text_config
 from hf_pack.model.patches import Patch, override
 from hf_pack.planning.sharing import find_sharing
 
@@ -21,9 +22,10 @@ LENGTHS = (7, 3, 12, 9)
 TARGET_LENGTHS = (4, 8, 2, 6)
 MOST_CLASSES = 64
 SHARED_PREFIX = 5  # the last two examples open alike
+NEAR_ZERO, STAND_IN_SIZE = 1e-3, 0.02
 
 
-def probe_examples(model: Any, traits: Traits) -> list[Example]:
+def probe_examples(model: PreTrainedModel, traits: Traits) -> list[Example]:
     rng, config = np.random.default_rng(0), text_config(model)
     settings = getattr(config, "__dict__", {}) | getattr(getattr(model, "config", None), "__dict__", {})
     named = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index"))]
@@ -31,70 +33,90 @@ def probe_examples(model: Any, traits: Traits) -> list[Example]:
         np.arange(min(traits.vocab_size or 16, 8192)), [token for token in named if isinstance(token, int)]
     )
     texts = [rng.choice(ordinary, min(length, traits.context or length)) for length in LENGTHS]
+    _add_special_tokens(texts, settings, traits.vocab_size or 0)
     texts[3][:SHARED_PREFIX] = texts[2][:SHARED_PREFIX]
-    if isinstance(mask_id := getattr(config, "mask_token_id", None), int) and mask_id < (traits.vocab_size or 0):
-        texts[0][1:4] = mask_id  # unevenly, since ESM rescales by their share
-    if getattr(config, "is_encoder_decoder", False) and isinstance(config.eos_token_id, int):
-        for text in texts:
-            text[-1] = config.eos_token_id
-    return [
-        Example(
-            text,
-            _labels(text, target_length, ordinary, traits, rng),
-            token_type_ids=(np.arange(len(text)) > 1).astype(np.int64) if traits.token_types > 1 else None,
-        )
-        for text, target_length in zip(texts, TARGET_LENGTHS, strict=True)
-    ]
+    return [_example(text, length, ordinary, traits, rng) for text, length in zip(texts, TARGET_LENGTHS, strict=True)]
 
 
-def _labels(text: np.ndarray, length: int, ordinary: np.ndarray, traits: Traits, rng: np.random.Generator) -> Any:
-    outputs = traits.outputs or 1
-    if traits.task is Task.SEQ2SEQ:
-        return rng.choice(ordinary, length)
-    if traits.task is not Task.SEQUENCE:
-        return None if traits.task is Task.FEATURES else text % outputs
+def _add_special_tokens(texts: list[np.ndarray], settings: dict[str, Any], vocab_size: int) -> None:
+    """At the ends, where tokenizers put them, and inside, as in a conversation. Some models look for them."""
+
+    def put(kind: str, text: np.ndarray, where: slice) -> None:
+        token = settings.get(f"{kind}_token_id")
+        token = token[0] if isinstance(token, list) and token else token
+        if isinstance(token, int) and 0 <= token < vocab_size:
+            text[where] = token
+
+    put("mask", texts[0], slice(1, 6))  # unevenly, since ESM rescales by their share
+    for text in (texts[0], texts[2]):
+        put("bos", text, slice(1))
+        put("cls", text, slice(1))
+    counts_ends = settings.get("is_encoder_decoder")  # its classifier wants one EOS in every text
+    for kind, at in {"sep": 6, "pad": 7, "eos": 9}.items():
+        if not (counts_ends and settings.get(f"{kind}_token_id") == settings.get("eos_token_id")):
+            put(kind, texts[2], slice(at, at + 1))
+    for text in texts if counts_ends else texts[:1]:
+        put("eos", text, slice(-1, None))
+
+
+def _example(text: np.ndarray, length: int, ordinary: np.ndarray, traits: Traits, rng: np.random.Generator) -> Example:
+    outputs, types = (
+        traits.outputs or 1,
+        (np.arange(len(text)) > 1).astype(np.int64) if traits.token_types > 1 else None,
+    )
+    labels = None if traits.headless or traits.pooled or traits.has_decoder else text % outputs
+    sequences = {MAIN: TokenSequence(text, labels, types, causal=traits.causal)}
+    if traits.has_decoder:
+        sequences[DECODER] = TokenSequence(target := rng.choice(ordinary, length), target)
+    if not traits.pooled:
+        return Example(sequences)
     if outputs > 1 and traits.problem_type in (None, "single_label_classification"):
-        return np.array(length % outputs)
-    return np.array(rng.integers(2, size=outputs if outputs > 1 else None), dtype=np.float32)
+        return Example(sequences, np.array(length % outputs))
+    return Example(sequences, np.array(rng.integers(2, size=outputs if outputs > 1 else None), dtype=np.float32))
 
 
 def probe_call(
-    model: Any, forward: Callable[..., Any], traits: Traits, examples: list[Example], device: torch.device
+    model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, examples: list[Example], device: torch.device
 ) -> Call:
-    sharing = find_sharing([example.inputs for example in examples]) if traits.task is Task.CAUSAL else None
-    pack = Pack(examples, traits.task, sharing=sharing)
-    tensors = {name: tensor.to(device) for name, tensor in row_tensors(pack, traits).items()}
-    labels = tensors.pop("labels", None)
-    del tensors["sequence_id"]
-    return Call(model, forward, traits, pack, {name: tensor[0] for name, tensor in tensors.items()}, labels)
+    pack = Pack(examples)
+    pack.sharing = find_sharing([sequence.inputs for sequence in pack.sequences]) if traits.causal else None
+    row = row_tensors(pack, traits)
+    return Call(
+        model, forward, traits, pack, {name: row[name][0].to(device) for name in row.keys() - {"labels", "sequence_id"}}
+    )
 
 
 def run_alone(call: Call) -> list[Any]:
     """The stock forward's output for each example, unpadded."""
     outputs = []
-    for example in call.pack.examples:
-        columns = {"input_ids": example.input_ids, "attention_mask": np.ones_like(example.input_ids)}
-        if example.token_type_ids is not None:
-            columns["token_type_ids"] = example.token_type_ids
-        if example.labels is not None and call.traits.task is Task.SEQ2SEQ:
-            columns["labels"] = example.labels
+    for example, sequence in zip(call.pack.examples, call.pack.sequences, strict=True):
+        columns = {"input_ids": sequence.input_ids, "attention_mask": np.ones_like(sequence.input_ids)}
+        if sequence.token_type_ids is not None:
+            columns["token_type_ids"] = sequence.token_type_ids
+        if call.traits.has_decoder:
+            columns["labels"] = example.sequences[DECODER].input_ids
         tensors = {name: torch.tensor(values[None], device=call.device) for name, values in columns.items()}
         outputs.append(call.forward(**call.arguments(**tensors)))
     return outputs
+
+
+def logits_alone(call: Call, outputs: list[Any]) -> torch.Tensor:
+    """Of what `run_alone` returned, laid out as a pack's."""
+    logits = [loss_and_logits(output)[1] if call.traits.has_decoder else call.result(output) for output in outputs]
+    return torch.cat([block.reshape(1, -1) if call.traits.pooled else block[0] for block in logits])
 
 
 def labelled_batch(call: Call) -> dict[str, torch.Tensor]:
     """Rows of one length, whose labels go through as many classes as a small batch can hold."""
     traits, first = call.traits, call.pack.examples[0]
     assert first.labels is not None
-    classifies = traits.task in (Task.SEQUENCE, Task.TOKENS)
-    rows = min(max(traits.outputs or 2, 2), MOST_CLASSES) if classifies else 2
-    if traits.task is Task.SEQUENCE and traits.pad_id is None and isinstance(call.model, PreTrainedModel):
+    rows = min(max(traits.outputs or 2, 2), MOST_CLASSES) if traits.classifies else 2
+    if traits.pooled and traits.pad_id is None and isinstance(call.model, PreTrainedModel):
         rows = 1  # a decoder's classifier refuses more
     ids, labels = np.stack([first.input_ids] * rows), np.stack([first.labels] * rows)
-    if classifies and labels.dtype.kind == "i":
+    if traits.classifies and labels.dtype.kind == "i":
         labels = np.arange(labels.size).reshape(labels.shape) % (traits.outputs or 1)
-    elif traits.task in (Task.CAUSAL, Task.MASKED):  # a loss may weigh the end of a text differently
+    elif not (traits.classifies or traits.has_decoder):  # a loss may weigh the end of a text differently
         ends = getattr(text_config(call.model), "eos_token_id", None)
         for at, token in enumerate((ends if isinstance(ends, list) else [ends])[: labels.shape[1] - 1], start=1):
             labels[-1, -at] = (
@@ -115,6 +137,35 @@ def shortened_settings(model: nn.Module) -> list[Patch]:
         for name, small in PROBE_SETTINGS.items()
         if type(value := vars(holder).get(name)) is int and value > small
     ]
+
+
+def swapping(model: nn.Module, table: str, stand_ins: dict[torch.Tensor, torch.Tensor]) -> list[Patch]:
+    """Puts `stand_ins` in the place of some "_parameters" or "_buffers", wherever the model holds them."""
+    return [
+        Patch(module, table, {name: stand_ins.get(tensor, tensor) for name, tensor in vars(module)[table].items()})
+        for module in model.modules()
+        if any(tensor in stand_ins for tensor in vars(module)[table].values())
+    ]
+
+
+def is_plain(parameter: torch.Tensor) -> bool:
+    """Not sharded, quantised or offloaded."""
+    return type(parameter) is nn.Parameter and parameter.is_floating_point() and not parameter.is_meta
+
+
+def off_zero(model: nn.Module) -> list[Patch]:
+    """An adapter that starts at zero does nothing yet, so the probe would not see it mix examples."""
+    generator, stand_ins = torch.Generator().manual_seed(0), dict[torch.Tensor, torch.Tensor]()
+    for parameter in model.parameters():
+        if (
+            parameter.requires_grad
+            and is_plain(parameter)
+            and parameter.numel()
+            and parameter.detach().abs().max() < NEAR_ZERO
+        ):
+            drawn = torch.randn(parameter.shape, generator=generator, dtype=torch.float32, device="cpu")
+            stand_ins[parameter] = nn.Parameter((drawn * STAND_IN_SIZE).to(parameter.device, parameter.dtype))
+    return swapping(model, "_parameters", stand_ins)
 
 
 def rounding_noise(model: nn.Module, step: float) -> list[Patch]:

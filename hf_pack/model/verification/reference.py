@@ -1,21 +1,20 @@
 """What the probe's examples give alone, and how far a pack may be from that."""
 
+from dataclasses import replace
 from enum import Enum, auto
 from math import inf, isfinite
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from transformers.loss.loss_utils import LOSS_MAPPING
 
-from hf_pack.attention import interface as attention
-from hf_pack.core.example import Task
+from hf_pack.core.pack import Pack
+from hf_pack.model import families
 from hf_pack.model.call import Call
-from hf_pack.model.inspection import loss_and_logits, text_config
-from hf_pack.model.losses import example_losses
+from hf_pack.model.inspection import example_losses, loss_and_logits, text_config
 from hf_pack.model.patches import Patch, override, patched
 from hf_pack.model.verification.precision import Coarsest, with_single_precision_scores
-from hf_pack.model.verification.probe import labelled_batch, rounding_noise, run_alone
+from hf_pack.model.verification.probe import labelled_batch, logits_alone, rounding_noise, run_alone
 from hf_pack.model.wiring import use_attention
 
 NOISE_MARGIN = 4  # times the error that one rounding of the embeddings causes
@@ -30,21 +29,22 @@ class Attention(Enum):
     OWN = auto()  # as the model was loaded
 
 
-def attending(model: Any) -> list[torch.nn.Module]:
-    return [module for module in model.modules() if attention.uses_interface(type(module))]
+def attending(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if families.uses_interface(type(module))]
 
 
 class Reference:
     def __init__(self, call: Call, how: Attention) -> None:
         model, modules = call.model, attending(call.model)
-        self._call, self._patches = call, list[Patch]()
+        self._call, self.patches = call, list[Patch]()
         if modules and how is not Attention.OWN:
-            self._patches += use_attention(model.modules(), "eager")
+            self.patches += use_attention(model.modules(), "eager")
         if how is Attention.PRECISE:
-            self._patches += [override(module, with_single_precision_scores) for module in modules]
-        with patched(self._patches):
+            self.patches += [override(module, with_single_precision_scores) for module in modules]
+        with patched(self.patches):
+            self._outputs = self._alone()
             with Coarsest(model) as coarsest:
-                self._outputs = self._alone()
+                run_alone(replace(call, pack=Pack(call.pack.examples[:1])))
             self.dtype, step = coarsest.dtype, torch.finfo(coarsest.dtype).eps
             with patched(rounding_noise(model, step)):
                 nudged = self._alone()
@@ -81,14 +81,14 @@ class Reference:
             return False  # no probe can show that it treats every token alike
         inputs = labelled_batch(call)
         labels = inputs["labels"].clone()
-        with patched(self._patches):
+        with patched(self.patches):
             loss, logits = loss_and_logits(output := call.forward(**call.arguments(**inputs)))
         logits, labels = logits.float(), labels.to(logits.device)
-        if traits.task is Task.SEQUENCE:
+        if traits.pooled:
             usual = [example_losses(logits.reshape(len(labels), -1), labels, traits.problem_type, 0.0).mean()]
         else:
             usual = [F.cross_entropy(logits.flatten(0, 1), labels.flatten())]
-            if traits.task is Task.CAUSAL:  # a few causal models leave the shift to the caller; a pack always shifts
+            if traits.causal:  # a few causal models leave the shift to the caller; a pack always shifts
                 usual.append(F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
         tolerance = max(1e-4, 2 * torch.finfo(loss.dtype).eps)  # both come from the same logits
         router_loss = call.router_loss(output)
@@ -96,10 +96,8 @@ class Reference:
         return any(torch.isclose(loss.to(value.device), value, rtol=tolerance, atol=tolerance) for value in usual)
 
     def _alone(self) -> list[torch.Tensor]:
-        call, task = self._call, self._call.traits.task
-        outputs = run_alone(call)
-        logits = [loss_and_logits(output)[1] if task is Task.SEQ2SEQ else call.result(output) for output in outputs]
-        rows = [torch.cat([own.reshape(1, -1) if task is Task.SEQUENCE else own[0] for own in logits])]
+        call = self._call
+        rows = [logits_alone(call, outputs := run_alone(call))]
         if call.options.get("output_hidden_states"):
             rows.append(torch.cat([output["hidden_states"][-1][0] for output in outputs]))
         return rows

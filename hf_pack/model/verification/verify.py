@@ -2,27 +2,29 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
-from hf_pack.attention import interface as attention
 from hf_pack.attention import varlen
 from hf_pack.attention.check import check_kernel
-from hf_pack.core.example import Task, Traits
-from hf_pack.fused.check import check_gradients
+from hf_pack.core.traits import Traits
 from hf_pack.model import families
-from hf_pack.model.bounds import CheckedIndices
-from hf_pack.model.call import Call, Encoded, Layout, Strategy
+from hf_pack.model.bounds import checked_indices
+from hf_pack.model.call import Call, Layout, Strategy
 from hf_pack.model.fallback import run_padded
 from hf_pack.model.flat import run_flat
-from hf_pack.model.fusing import checkpoints_by_itself
-from hf_pack.model.inspection import untraced
+from hf_pack.model.inspection import evaluating
 from hf_pack.model.patches import Patch, patched
-from hf_pack.model.verification.probe import probe_call, probe_examples, shortened_settings
+from hf_pack.model.states import States
+from hf_pack.model.verification.learning import Lesson, raised
+from hf_pack.model.verification.probe import off_zero, probe_call, probe_examples, shortened_settings
 from hf_pack.model.verification.reference import Attention, Reference, attending
+
+_PACKED = (Layout.FLAT, Layout.ISOLATED)
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Verification:
     reason: str | None = None  # why the fastest way was not taken
     strategy: Strategy = field(default=Strategy(), repr=False)
     finite: bool = field(default=True, repr=False)  # False: there was nothing to compare with
-    compared: bool = field(default=True, repr=False)  # False: every example does run alone, so nothing needed to be
+    compared: tuple[str, ...] = ()  # nothing where every example does run alone
     untested: str | None = None
 
     def __str__(self) -> str:
@@ -47,37 +49,53 @@ class Verification:
             return f"{self.kernel}; nothing compared, since every example does run alone; {self.reason}"
         verdict = "matches" if self.exact else "DIFFERS FROM"
         line = f"{self.kernel}; {verdict} examples run alone (error {self.error:.1e}, tolerance {self.tolerance:.1e})"
-        return "; ".join(filter(None, [line, self.reason, self.untested and f"NOT TESTED: {self.untested}"]))
+        compared = f"compared {', '.join(self.compared)}"
+        return "; ".join(filter(None, [line, compared, self.reason, self.untested and f"NOT TESTED: {self.untested}"]))
 
 
-def run(call: Call, strategy: Strategy) -> Encoded:
-    return (run_flat if strategy.layout in (Layout.FUSED, Layout.ISOLATED) else run_padded)(call, strategy)
+def run(call: Call, strategy: Strategy) -> States:
+    return (run_flat if strategy.layout in _PACKED else run_padded)(call, strategy)
 
 
-def verify(model: Any, forward: Callable[..., Any], traits: Traits, device: torch.device) -> Verification:
+def verify(model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, device: torch.device) -> Verification:
     """Leaves weights, gradients, modes and random state as they were."""
     config = getattr(model, "config", None)
     if getattr(config, "model_type", None) in families.ALWAYS_ALONE:
         strategy = Strategy(Layout.SINGLE, split_head=False)
         reason = "its attention depends on the length of the row"
-        return Verification(True, False, _kernel(strategy, frozenset()), 0.0, 0.0, reason, strategy, compared=False)
-    call = probe_call(model, forward, traits, probe_examples(model, traits), device)
-    if traits.task is Task.SEQUENCE and _can_be_flat(call):  # one row of logits says little
-        call.options["output_hidden_states"] = True
+        return Verification(True, False, _kernel(strategy, frozenset()), 0.0, 0.0, reason, strategy)
     kept = [Patch(config, "problem_type", traits.problem_type)] if hasattr(config, "__dict__") else []
-    narrowed = shortened_settings(model)
-    with untraced(model, device), patched(kept), CheckedIndices():
-        try:
-            with patched(narrowed):
-                return _first_exact(_Judge(call))
-        except torch.OutOfMemoryError:
+    with torch.inference_mode(False), evaluating(model, device), patched(kept), checked_indices(device):
+        call = probe_call(model, forward, traits, probe_examples(model, traits), device)
+        if traits.pooled and _can_be_flat(call):  # one row of logits says little
+            call.options["output_hidden_states"] = True
+        moved = [] if call.inventory.shards else off_zero(model)
+        with patched(moved):
+            report = _with_narrow_windows(call)
+        if moved and not report.finite:
+            return _also_untested(_with_narrow_windows(call), "weights that start at zero, as moving them overflowed")
+    if call.inventory.shards and vars(model).get("peft_config"):
+        return _also_untested(report, "adapters that start at zero, under FSDP")
+    return replace(report, compared=(*report.compared, "zero weights moved off zero")) if moved else report
+
+
+def _with_narrow_windows(call: Call) -> Verification:
+    narrowed = shortened_settings(call.model)
+    try:
+        with patched(narrowed):
+            return _first_exact(_Judge(call))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the model itself cannot run with those settings
+        if not narrowed:
             raise
-        except Exception as error:  # the model itself cannot run with those settings
-            if not narrowed:
-                raise
-            names = ", ".join(sorted({patch.attribute for patch in narrowed}))
-            untested = f"examples longer than its {names}, as narrowing that raised {type(error).__name__}"
-            return replace(_first_exact(_Judge(call)), untested=untested)
+        names = ", ".join(sorted({patch.attribute for patch in narrowed}))
+        untested = f"examples longer than its {names}, as narrowing that raised {type(error).__name__}"
+        return _also_untested(_first_exact(_Judge(call)), untested)
+
+
+def _also_untested(report: Verification, what: str) -> Verification:
+    return replace(report, untested="; ".join(filter(None, [report.untested, what])))
 
 
 class _Outcome(NamedTuple):
@@ -85,6 +103,7 @@ class _Outcome(NamedTuple):
     reference: Reference
     error: float = inf
     kernels: frozenset[str] = frozenset()
+    untested: str | None = None  # why the gradient was not compared
 
 
 class _Judge:
@@ -92,6 +111,7 @@ class _Judge:
 
     def __init__(self, call: Call) -> None:
         self.call, self._attending = call, attending(call.model)
+        self.recomputes = any(families.checkpoints_by_itself(type(module)) for module in call.model.modules())
         try:
             first = Reference(call, Attention.PRECISE)
         except torch.OutOfMemoryError:
@@ -100,21 +120,43 @@ class _Judge:
             first = Reference(call, Attention.EAGER)
         self._references = dict.fromkeys([Attention.PRECISE] if self._attending else Attention, first)
         usable = first if first.finite else self._reference(Attention.OWN)
-        self.own_loss = usable.finite and call.traits.task is not Task.FEATURES and not usable.has_usual_loss()
+        self.own_loss = usable.finite and not call.traits.headless and not usable.has_usual_loss()
 
     def attempt(self, strategy: Strategy) -> _Outcome:
         try:
             outputs, kernels = self._run(strategy)
-            fused = Attention.EAGER if "eager" in kernels else Attention.PRECISE
-            reference = self._reference(fused if strategy.layout is Layout.FUSED else Attention.OWN)
+            flat = Attention.EAGER if "eager" in kernels else Attention.PRECISE
+            reference = self._reference(flat if strategy.layout is Layout.FLAT else Attention.OWN)
             error = reference.error(outputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as problem:
-            failure = f"raised {type(problem).__name__}: {str(problem).partition(chr(10))[0][:100]}"
-            return _Outcome(failure, self._references[Attention.PRECISE])
+            return _Outcome(raised(problem), self._references[Attention.PRECISE])
         matches = reference.finite and error <= reference.tolerance
         return _Outcome(None if matches else f"changed the output by {error:.1e}", reference, error, kernels)
+
+    def best_on(self, plain: Strategy, outcome: _Outcome) -> tuple[Strategy, _Outcome, str | None]:
+        """`plain`, whose outputs match, with whatever of fused layers and shared prefixes also gives the gradient.
+
+        The last value says why the layers are not fused.
+        """
+        call, unfused, extras = self.call, None, [plain]
+        if plain.layout is Layout.FLAT and call.pack.sharing is not None and not call.routes:
+            sharing = replace(plain, sharing=True)
+            extras += [] if self.attempt(sharing).failure else [sharing]
+        if plain.layout in _PACKED and not self.recomputes:
+            unfused = self.attempt(replace(plain, fused=True)).failure
+            extras += [] if unfused else [replace(strategy, fused=True) for strategy in extras]
+        lesson = Lesson(call, outcome.reference)
+        for strategy in reversed(extras):
+            failure, untested = lesson.compare(partial(run, strategy=strategy))
+            if untested and self.recomputes and plain.layout in _PACKED:
+                failure = "cannot be checked against the model's own checkpointing"
+            if failure is None:
+                break
+            unfused = failure if strategy.fused else unfused
+        note = f"fusing its layers {unfused}" if unfused and not strategy.fused else None
+        return strategy, outcome._replace(failure=failure, untested=untested), note
 
     def _reference(self, how: Attention) -> Reference:
         if how not in self._references:
@@ -122,41 +164,44 @@ class _Judge:
         return self._references[how]
 
     def _run(self, strategy: Strategy) -> tuple[list[torch.Tensor], frozenset[str]]:
-        if strategy.shortcuts:
-            check_gradients(self.call.device)
-        encoded = learning = run(replace(self.call), strategy)
+        states = learning = run(replace(self.call), strategy)
         if strategy.varlen:  # only in training do attention modules give away their dropout
             with patched(Patch(module, "training", True) for module in self._attending):
                 learning = run(replace(self.call), strategy)
-            for use in encoded.attended.uses | learning.attended.uses:
+            for use in states.attended.uses | learning.attended.uses:
                 check_kernel(use)
         # In two chunks, which shows up a head that mixes positions.
-        logits = torch.cat([encoded.logits(half) for half in encoded.states.tensor_split(2)])
-        return [logits, *(encoded.layers or ())[-1:]], frozenset(learning.attended.kernels)
+        logits = (
+            torch.cat([states.head(half) for half in states.values.tensor_split(2)]) if states.head else states.values
+        )
+        return [logits, *(states.hidden_states or ())[-1:]], frozenset(learning.attended.kernels)
 
 
 def _first_exact(judge: _Judge) -> Verification:
-    reason = "it computes a loss of its own" if judge.own_loss else None
+    reason, unfused = "it computes a loss of its own" if judge.own_loss else None, None
+    compared = ["outputs"]
     for strategy in _strategies(judge.call, judge.own_loss):
-        failure, reference, error, kernels = judge.attempt(strategy)
-        if failure is None:
+        if (outcome := judge.attempt(strategy)).failure is None:
+            strategy, outcome, unfused = judge.best_on(strategy, outcome)
+        if outcome.failure is None:
+            compared += [] if outcome.untested else ["loss and gradient in training mode"]
             break
-        reason = reason or f"{'the varlen kernel' if strategy.varlen else 'packing'} {failure}"
-    call, packed = judge.call, strategy.layout in (Layout.FUSED, Layout.ISOLATED)
+        reason = reason or f"{'the varlen kernel' if strategy.varlen else 'packing'} {outcome.failure}"
+    reference, packed = outcome.reference, strategy.layout in _PACKED
     reason = reason or (None if packed else "its attention cannot be isolated")
-    reason = None if strategy.layout is Layout.ISOLATED else reason
-    if not reference.finite:
-        reason = _not_finite(reference.dtype)
-    if failure is None and packed and not checkpoints_by_itself(call.model):
-        fused = judge.attempt(replace(strategy, shortcuts=True))
-        if fused.failure is None:
-            strategy, error = replace(strategy, shortcuts=True), fused.error
-        else:
-            reason = reason or f"fusing its layers {fused.failure}"
-    if failure is None and strategy.layout is Layout.FUSED and call.pack.sharing is not None and not call.routes:
-        strategy = replace(strategy, sharing=judge.attempt(replace(strategy, sharing=True)).failure is None)
-    kernel = _kernel(strategy, kernels)
-    return Verification(failure is None, packed, kernel, error, reference.tolerance, reason, strategy, reference.finite)
+    reason = (None if strategy.layout is Layout.ISOLATED else reason) or unfused
+    return Verification(
+        exact=outcome.failure is None,
+        packed=packed,
+        kernel=_kernel(strategy, outcome.kernels),
+        error=outcome.error,
+        tolerance=reference.tolerance,
+        reason=reason if reference.finite else _not_finite(reference.dtype),
+        strategy=strategy,
+        finite=reference.finite,
+        compared=tuple(compared),
+        untested=outcome.untested and f"the gradient, {outcome.untested}",
+    )
 
 
 def _not_finite(dtype: torch.dtype) -> str:
@@ -168,31 +213,31 @@ def _not_finite(dtype: torch.dtype) -> str:
 def _can_be_flat(call: Call) -> bool:
     if not isinstance(call.model, PreTrainedModel):
         return False
-    return call.traits.task is Task.SEQ2SEQ or not getattr(call.model.config, "is_encoder_decoder", False)
+    return call.traits.has_decoder or not getattr(call.model.config, "is_encoder_decoder", False)
 
 
 def _strategies(call: Call, own_loss: bool) -> Iterator[Strategy]:
-    task = call.traits.task
-    splits = [True, False] if isinstance(call.model, PreTrainedModel) and task is not Task.FEATURES else [False]
+    traits = call.traits
+    splits = [True, False] if isinstance(call.model, PreTrainedModel) and not traits.headless else [False]
     if _can_be_flat(call) and not own_loss:
-        for split_head in [True] if task is Task.SEQUENCE else splits:
+        for split_head in [True] if traits.pooled else splits:
             for use_varlen in [True, False] if varlen.runs_on(call.device) else [False]:
                 if attends_through_interface(call.model):
-                    yield Strategy(Layout.FUSED, use_varlen, split_head)
-            if task is not Task.SEQ2SEQ:
+                    yield Strategy(Layout.FLAT, use_varlen, split_head)
+            if not traits.has_decoder:
                 yield Strategy(Layout.ISOLATED, split_head=split_head)
     for layout in (Layout.PADDED, Layout.SINGLE):
-        for split_head in [False] if task is Task.SEQUENCE or own_loss else splits:
+        for split_head in [False] if traits.pooled or own_loss else splits:
             yield Strategy(layout, split_head=split_head, own_loss=own_loss)
 
 
-def attends_through_interface(model: Any) -> bool:
+def attends_through_interface(model: torch.nn.Module) -> bool:
     kinds = {type(module) for module in model.modules()}
-    return any(map(attention.uses_interface, kinds)) or not any(map(families.is_attention, kinds))
+    return any(map(families.uses_interface, kinds)) or not any(map(families.is_attention, kinds))
 
 
 def _kernel(strategy: Strategy, used: frozenset[str]) -> str:
-    if strategy.layout is Layout.FUSED:
+    if strategy.layout is Layout.FLAT:
         names = {"varlen": "varlen attention", "sdpa": "SDPA per example", "eager": "eager attention per example"}
         return " + ".join(names.get(name, name) for name in sorted(used, reverse=True)) or "flat"
     return {

@@ -13,12 +13,11 @@ from test_exactness import assert_packs_exactly
 from transformers.models.llama import modeling_llama as llama
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.fused import gated, matmul, norm, projection, rotary
-from hf_pack.fused.check import check_gradients
-from hf_pack.model import fusing as shortcuts
+from hf_pack.fused import gated, matmul, norm, projection
+from hf_pack.model import fusing
 from hf_pack.model.patches import patched
 
-EVERY_KERNEL = {"_Projection", "_Gated", "_RMSNorm", "_Rotation"}
+EVERY_KERNEL = {"_Projection", "_Gated", "_RMSNorm"}
 
 
 def with_uneven_norms(model):
@@ -50,7 +49,7 @@ def kernels_in(loss):
         ("qwen3", EVERY_KERNEL),
         ("mistral", EVERY_KERNEL),
         ("gemma2", EVERY_KERNEL - {"_RMSNorm"}),  # its norm scales by 1 + weight
-        ("cohere", {"_Projection", "_Gated"}),  # it rotates neighbours, not halves
+        ("cohere", {"_Projection", "_Gated"}),
         ("opt", {"_Projection"}),
     ],
 )
@@ -125,11 +124,6 @@ def test_a_class_that_a_library_patched_keeps_its_patch(kind, monkeypatch):
     assert_packs_exactly(tiny.with_lora(tiny.model()).train(), tiny.examples())
 
 
-def test_a_rotation_that_a_library_replaced_is_left_alone(monkeypatch):
-    monkeypatch.setattr(llama, "rotate_half", lambda x: x.flip(-1))
-    assert kernels_in(packed_loss(tiny.with_lora(tiny.model()))) == EVERY_KERNEL - {"_Rotation"}
-
-
 def test_a_model_that_checkpoints_an_mlp_by_itself_still_trains():
     class Recomputed(torch.nn.Module):
         def __init__(self, mlp):
@@ -148,7 +142,7 @@ def test_a_model_that_checkpoints_an_mlp_by_itself_still_trains():
 def test_an_expert_that_gets_no_token_returns_no_rows(lora):
     model = tiny.with_lora(tiny.model()) if lora else tiny.model()
     mlp = next(module for module in model.modules() if isinstance(module, llama.LlamaMLP))
-    with patched(patch for module in mlp.modules() for patch in shortcuts.shortcuts(module)):
+    with patched(patch for module in mlp.modules() for patch in fusing.fused_forms(module)):
         output = mlp(torch.zeros(0, mlp.hidden_size))
     assert output.shape == (0, mlp.hidden_size) and "_Gated" in kernels_in(output)
     assert not any(gradient.any() for gradient in reference.gradients(mlp, output.sum()).values())
@@ -158,37 +152,34 @@ def test_the_norm_that_a_gpu_gets_is_exact(monkeypatch):
     monkeypatch.setattr(norm, "FUSED_BY_PYTORCH", ("cpu",))
     model = with_uneven_norms(tiny.model())
     assert "_RMSNorm" not in kernels_in(packed_loss(copy.deepcopy(model)))
-    assert verify_packing(model).strategy.shortcuts
+    assert verify_packing(model).strategy.fused
     assert_packs_exactly(model, tiny.examples())
 
 
-@pytest.mark.parametrize(
-    "function", [gated._Gated, gated._GatedMLP, norm._RMSNorm, projection._Projection, rotary._Rotation]
-)
+@pytest.mark.parametrize("function", [gated._Gated, gated._GatedMLP, norm._RMSNorm, projection._Projection])
 def test_a_wrong_gradient_is_caught_at_start_up(function, monkeypatch):
     right = function.backward
     monkeypatch.setattr(function, "backward", lambda ctx, *grads: right(ctx, *(1.2 * grad for grad in grads)))
-    check_gradients.cache_clear()
-    report = verify_packing(tiny.model())
-    assert report.packed and not report.strategy.shortcuts and "gradients are wrong" in report.reason
+    report = verify_packing(tiny.model() if function is gated._Gated else tiny.with_lora(tiny.model()))
+    assert report.packed and not report.strategy.fused and "fusing its layers changed the gradient" in report.reason
 
 
 def test_the_check_of_gradients_passes_in_any_mode():
-    check_gradients.cache_clear()
     model = tiny.model()
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        assert verify_packing(model).strategy.shortcuts
+        report = verify_packing(model)
+    assert report.strategy.fused and report.untested is None
 
 
-def test_the_stock_rotary_function_is_back_after_a_checkpointed_pass():
-    before, model = llama.apply_rotary_pos_emb, tiny.model()
-    model.gradient_checkpointing_enable()
-    packed_loss(model).backward()
-    assert llama.apply_rotary_pos_emb is before
+def test_no_global_of_the_models_library_is_replaced():
+    before, model, seen = dict(vars(llama)), tiny.with_lora(tiny.model()), []
+    model.get_base_model().model.layers[0].self_attn.register_forward_hook(lambda *_: seen.append(dict(vars(llama))))
+    packed_loss(model)
+    assert seen and all(now == before for now in seen)
 
 
 def test_a_wrong_kernel_is_caught_and_the_model_is_packed_without_any(monkeypatch):
-    monkeypatch.setattr(shortcuts, "rms_norm", lambda x, weight, eps: x * weight)
+    monkeypatch.setattr(fusing, "rms_norm", lambda x, weight, eps: x * weight)
     report = verify_packing(model := tiny.with_lora(tiny.model()))
     assert report.exact and report.packed and report.strategy.sharing and "fusing its layers changed" in report.reason
     assert kernels_in(packed_loss(copy.deepcopy(model))) == set()
@@ -213,7 +204,7 @@ def kept_for_backward(model, loss_of):
 
 def test_fused_layers_keep_less_for_backward(monkeypatch):
     fused = kept_for_backward(tiny.with_lora(tiny.model(intermediate_size=128)), packed_loss)
-    monkeypatch.setattr(shortcuts, "ACTIVATIONS", {})
+    monkeypatch.setattr(fusing, "ACTIVATIONS", {})
     assert fused < 0.8 * kept_for_backward(tiny.with_lora(tiny.model(intermediate_size=128)), packed_loss)
 
 
@@ -287,4 +278,4 @@ def test_adapter_dropout_that_is_switched_off_stays_off(how):
 def test_a_fused_layers_output_can_be_edited_in_place():
     model = tiny.with_lora(tiny.model("olmo", clip_qkv=0.5, attention_bias=True))
     assert_packs_exactly(model, tiny.examples())
-    assert verify_packing(model).strategy.shortcuts
+    assert verify_packing(model).strategy.fused

@@ -1,0 +1,127 @@
+"""The options that hf_pack adds to `TrainingArguments`."""
+
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from hf_pack.core.sizes import parse_size
+
+# HfArgumentParser cannot parse a union with str, so it is told "str" and `validate` converts.
+if TYPE_CHECKING:
+    NumberOrText = float | str
+else:
+    NumberOrText = str
+
+
+def _option(default: Any, help: str, choices: tuple[str, ...] | None = None) -> Any:
+    return field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
+
+
+@dataclass
+class PackingOptions:
+    """Apart from `TrainingArguments`, so that a trainer given plain ones can use the defaults."""
+
+    max_length: int | None = _option(
+        None,
+        "The longest example allowed, and the length of a row. A batch holds per_device_train_batch_size rows' worth "
+        "of tokens. Default: the longest example, at most the model's context.",
+    )
+    packing_ratio: NumberOrText = _option(
+        "auto",
+        "Examples per row. 'auto' takes the highest ratio that wastes nothing. With a number r, every batch is "
+        "round(r * batch size) examples in the Trainer's own order, so 1 gives the stock Trainer's batches.",
+    )
+    overlong: str = _option(
+        "auto",
+        "What to do with an example over max_length. 'auto' splits running text and truncates everything else.",
+        ("auto", "truncate", "split", "drop", "error"),
+    )
+    stream_buffer_size: int = _option(2048, "Examples of a stream that are read ahead and packed together.")
+    share_prefixes: bool = _option(True, "In a causal LM, compute once what several examples of a batch begin with.")
+    pad_to_multiple_of: int | None = _option(
+        None, "Adds filler up to a multiple of this. Default: none, or 64 in a compile mode that uses CUDA graphs."
+    )
+
+    text_column: str | None = _option(None, "The column of text, or of words. For a custom module: a,b,c.")
+    text_pair_column: str | None = _option(None, "The column of a pair's second text.")
+    prompt_column: str | None = _option(None, "The column of prompts, or of an encoder-decoder's sources.")
+    completion_column: str | None = _option(None, "The column of completions.")
+    messages_column: str | None = _option(None, "The column of conversations.")
+    label_column: str | None = _option(None, "The column of labels, scores or tags.")
+    completion_only_loss: bool = _option(True, "Train on completions and assistant turns only, not on prompts.")
+    pair_format: str = _option(
+        "auto",
+        "How a prompt and its completion are joined. 'auto' uses the chat template if there is one, unless the column "
+        "is called 'prompt', which is taken to be formatted already.",
+        ("auto", "chat", "plain"),
+    )
+    preview: int = _option(0, "Print this many packed examples, with their targets marked, before training.")
+
+    mlm_probability: float = _option(0.15, "Share of a masked LM's tokens that become targets in training.")
+    eval_mlm_probability: float = _option(0.15, "The same in evaluation, where an example's mask never changes.")
+    mask_replace_prob: float = _option(0.8, "Share of those targets that is replaced by the mask token.")
+    random_replace_prob: float = _option(0.1, "Share of those targets that is replaced by a random token.")
+
+    max_tokens_per_forward: NumberOrText = _option(
+        "auto", "A larger batch runs as several passes and gives the same update. 'auto' measures what fits."
+    )
+    memory_limit: str | None = _option(None, "Device memory to stay within, such as 24GiB. Default: all of it.")
+    auto_checkpointing: bool = _option(True, "Turn on activation checkpointing if, and only if, memory needs it.")
+    recover_from_oom: bool = _option(
+        True, "Redo an update in smaller passes when memory runs out. Off, DDP overlaps its all-reduce with backward."
+    )
+    skip_oom_examples: bool = _option(False, "Skip and count a training example that does not fit even alone.")
+    logits_chunk_tokens: int | None = _option(None, "Positions per application of the head. Default: by vocabulary.")
+    freeze_embeddings: bool = _option(False, "Do not train the input embeddings, nor a head that is tied to them.")
+    add_tokens: list[str] | None = _option(None, "Tokens to add to the tokenizer and the model, and to train.")
+
+    eval_metrics: list[str] | None = _option(
+        None, "Metrics that keep no logits: built-in ones such as accuracy and f1, or names of evaluate modules."
+    )
+    eval_logits: str = _option("all", "The positions whose logits are returned.", ("all", "supervised"))
+    eval_top_k: int | None = _option(None, "Return each position's k largest logits, as (values, token ids).")
+    eval_logits_dtype: str = _option("float32", "The precision of returned logits.", ("float32", "float16"))
+    eval_host_memory: str | None = _option(
+        None, "Returned logits beyond this size go to disk. Default: a quarter of the free RAM."
+    )
+    eval_offload_dir: str | None = _option(None, "Where those logits go. Default: output_dir.")
+
+    weight_column: str | None = _option(None, "The column that says how many times each example's loss counts.")
+    distillation_temperature: float = _option(1.0, "With a teacher: both models' logits are divided by it.")
+    distillation_hard_share: float = _option(0.0, "With a teacher: the share of the loss that comes from the labels.")
+
+    def validate(self) -> None:
+        self.packing_ratio = _auto_or_number(self.packing_ratio, "packing_ratio", float)
+        self.max_tokens_per_forward = _auto_or_number(self.max_tokens_per_forward, "max_tokens_per_forward", int)
+        for option in fields(PackingOptions):
+            value, choices = getattr(self, option.name), option.metadata.get("choices")
+            if choices and value not in choices:
+                raise ValueError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}.")
+        for name in ("max_length", "stream_buffer_size", "pad_to_multiple_of", "logits_chunk_tokens", "eval_top_k"):
+            if (value := getattr(self, name)) is not None and (not hasattr(value, "__index__") or value < 1):
+                raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+        for name in ("memory_limit", "eval_host_memory"):
+            if (value := getattr(self, name)) is not None:
+                parse_size(value, name)
+        if not 0 < self.distillation_temperature < float("inf"):
+            raise ValueError(f"distillation_temperature must be positive, not {self.distillation_temperature!r}.")
+        if not 0 <= self.distillation_hard_share <= 1:
+            raise ValueError(f"distillation_hard_share must be from 0 to 1, not {self.distillation_hard_share!r}.")
+        for name in ("eval_metrics", "add_tokens"):
+            if isinstance(value := getattr(self, name), str):
+                setattr(self, name, [value])
+
+
+def memory_limit_bytes(options: PackingOptions) -> int | None:
+    return None if options.memory_limit is None else parse_size(options.memory_limit, "memory_limit")
+
+
+def _auto_or_number(value: Any, name: str, kind: type) -> Any:
+    if value == "auto":
+        return value
+    try:
+        number = kind(value)
+    except (TypeError, ValueError, OverflowError):
+        number = 0
+    if not 0 < number < float("inf"):
+        raise ValueError(f"{name} must be 'auto' or a positive number, not {value!r}.")
+    return number

@@ -1,0 +1,214 @@
+"""The kinds of record that an objective can ask for. Each says which columns it reads and what its labels belong to."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from hf_pack.core.example import DECODER, MAIN, Example, TokenSequence
+from hf_pack.core.traits import Traits
+from hf_pack.data import parse, shapes
+from hf_pack.data.encode import Each, Encoder, Tokenised
+from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, Record
+from hf_pack.data.shapes import Columns, Found
+
+_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS})
+_OF_A_SEQUENCE = ("input_ids", "labels", *PER_TOKEN)
+
+
+@dataclass(frozen=True)
+class Schema:
+    traits: Traits
+    sequences: tuple[str, ...] = ()  # the names of each example's sequences, if the objective gives them
+    weight_column: str | None = None
+    carries_all: bool = False  # other columns go along with the example
+    per_token: tuple[str, ...] = ()  # those of them that hold a value per token
+
+    encode: ClassVar[Callable[[Encoder, Each], Tokenised]] = Encoder.texts
+    labels_tokens: ClassVar[bool] = False
+    models_text: ClassVar[bool] = False  # a text is its own target, so a long one can be split
+    masks: ClassVar[bool] = False  # the targets of an example without labels are drawn when it is packed
+
+    @property
+    def grouped(self) -> bool:
+        return bool(self.sequences)
+
+    def recognise(self, names: Iterable[str], named: Columns) -> Columns:
+        """The parts that the columns of a raw record play. Raises unless there is exactly one reading."""
+        found = Found([name for name in names if name != self.weight_column], named)
+        if not named.names():
+            self.refuse_unpackable(found.by_name)
+        if "," in (named.text or "") and not self.grouped:
+            raise ValueError(f"text_column names {named.text}, but this model reads one text. Use text_pair_column.")
+        return self._columns(found)
+
+    def parse(self, record: Record | Example, index: int) -> Example:
+        """A tokenised record, with lists, arrays or tensors."""
+        if isinstance(record, Example):
+            return record
+        try:
+            if not isinstance(record, Mapping):
+                raise ValueError(f"it is a {type(record).__name__}. Pass a dict such as {{'input_ids': [...]}}.")
+            fields = {name: value for name, value in record.items() if value is not None}
+            self.refuse_unpackable(fields, self.traits.uncarried)
+            weighted_by = self.weight_column
+            return Example(
+                self._sequences(fields),
+                self._label(fields),
+                {name: value for name, value in fields.items() if self.carries(name) and name not in self.per_token},
+                1.0 if weighted_by is None else parse.parse_weight(fields.get(weighted_by), weighted_by),
+                index,
+            )
+        except ValueError as error:
+            raise ValueError(f"Example {index}: {error}") from None
+
+    def targets(self, example: Example) -> int:
+        """The most that it can have."""
+        return example.tokens if self.masks and example.labels is None else example.targets
+
+    def reads(self, name: str) -> bool:
+        return name in _USUAL or name == self.weight_column or self._of_a_sequence(name) or self.carries(name)
+
+    def carries(self, name: str) -> bool:
+        if name in _USUAL or name == "pack":
+            return False
+        unfit = name in parse.UNPACKABLE or name in self.traits.uncarried
+        return name in self.traits.arguments or (self.carries_all and not unfit and not self._of_a_sequence(name))
+
+    def refuse_unpackable(self, names: Iterable[str], uncarried: tuple[str, ...] = ()) -> None:
+        parse.refuse_unpackable(
+            (name for name in names if name.removesuffix(PART_SUFFIX) not in self.sequences), uncarried
+        )
+
+    def fitted_to(self, records: Sequence[Record]) -> "Schema":
+        """With the columns that have a value per token in all of these tokenised records."""
+        if not self.carries_all or self.grouped:
+            return self
+
+        def aligned(record: Record, name: str) -> bool:
+            value, ids = record.get(name), record.get("input_ids")
+            listed = isinstance(value, list) or getattr(value, "ndim", 0) > 0
+            return listed and ids is not None and len(value) == len(ids) > 0 and _is_numeric(value)  # type: ignore[arg-type]
+
+        names = [name for name in records[0] if self.carries(name)]
+        return replace(self, per_token=tuple(name for name in names if all(aligned(row, name) for row in records)))
+
+    def _of_a_sequence(self, name: str) -> bool:
+        return any(name == f"{sequence}_{key}" for sequence in self.sequences for key in _OF_A_SEQUENCE)
+
+    def _group(self, found: Found) -> tuple[tuple[str, str], ...]:
+        if missing := [name for name in self.sequences if shapes.normal_name(name) not in found.by_name]:
+            raise ValueError(f"The objective reads the sequences {missing}, but the columns are {found.columns}.")
+        return tuple((name, found.by_name[shapes.normal_name(name)]) for name in self.sequences)
+
+    def _columns(self, found: Found) -> Columns:
+        return shapes.text_or_pair(found)
+
+    def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
+        prefixes = {name: f"{name}_" for name in self.sequences} or {MAIN: ""}
+        return {
+            name: parse.parse_sequence(
+                fields, prefix, self.traits, labelled=self.labels_tokens, per_token=self.per_token
+            )
+            for name, prefix in prefixes.items()
+        }
+
+    def _label(self, fields: Record) -> np.ndarray | None:
+        return None
+
+
+class Completions(Schema):
+    """Running text, prompts with their answers, or conversations."""
+
+    encode, labels_tokens, models_text = Encoder.causal, True, True
+
+    def _columns(self, found: Found) -> Columns:
+        if not self.sequences:
+            return shapes.prompt_and_answer(found, self.traits.task, decoder=False)
+        prompt = found.one("prompt", (name for name in shapes.PROMPT if name not in self.sequences))
+        return Columns(prompt=prompt, system=prompt and found.by_name.get("system"), group=self._group(found))
+
+
+class MaskedTexts(Schema):
+    labels_tokens = models_text = masks = True
+
+
+class TaggedWords(Schema):
+    encode, labels_tokens = Encoder.tagged, True
+
+    def _columns(self, found: Found) -> Columns:
+        return shapes.tagged_words(found)
+
+
+class Translations(Schema):
+    """A source, and the target that a decoder makes of it."""
+
+    encode = Encoder.translations
+
+    def _columns(self, found: Found) -> Columns:
+        return shapes.prompt_and_answer(found, self.traits.task, decoder=True)
+
+    def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
+        if (given := parse.given_labels(fields)) is None:
+            return super()._sequences(fields)
+        labels = parse.decoder_labels(given, self.traits)
+        return super()._sequences(fields) | {DECODER: TokenSequence(labels, labels)}
+
+
+class LabelledTexts(Schema):
+    """A text or a pair of texts in one sequence, with a class, a score or several of either."""
+
+    def _columns(self, found: Found) -> Columns:
+        return shapes.text_or_pair(found, found.one("label", shapes.LABEL))
+
+    def _label(self, fields: Record) -> np.ndarray | None:
+        given = parse.given_labels(fields)
+        return None if given is None else parse.example_label(given, self.traits)
+
+
+class TextGroups(Schema):
+    """Texts that are each encoded alone, and any numbers as a label."""
+
+    @property
+    def grouped(self) -> bool:
+        return True
+
+    def targets(self, example: Example) -> int:
+        return 1
+
+    def _of_a_sequence(self, name: str) -> bool:
+        if self.sequences:
+            return super()._of_a_sequence(name)
+        return name.endswith((PART_SUFFIX, "_attention_mask"))
+
+    def _columns(self, found: Found) -> Columns:
+        label = found.one("label", (name for name in shapes.LABEL if name not in self.sequences))
+        if self.sequences:
+            return Columns(group=self._group(found), label=label)
+        if not found.named.text and {"src", "mt"} <= set(found.by_name):
+            texts = ",".join(found.by_name[name] for name in ("src", "mt", "ref") if name in found.by_name)
+            return Columns(text=texts, label=label)
+        return shapes.text_or_pair(found, label)
+
+    def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
+        if self.sequences:
+            return super()._sequences(fields)
+        columns = [name for name in fields if parse.is_tokenised([name])] or [MAIN]
+        return {
+            column.removesuffix(PART_SUFFIX): parse.parse_sequence(
+                fields, column.removesuffix(MAIN), self.traits, labelled=False
+            )
+            for column in columns
+        }
+
+    def _label(self, fields: Record) -> np.ndarray | None:
+        given = parse.given_labels(fields)
+        return None if given is None else parse.as_array(given, "labels")
+
+
+def _is_numeric(values: Any) -> bool:
+    try:
+        return np.asarray(values).dtype.kind in "biuf"
+    except ValueError:  # rows of different lengths
+        return False

@@ -1,0 +1,94 @@
+"""Examples to batches: masks, shared prefixes, dummy batches, and the passes of a batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from hf_pack.core.example import Example
+from hf_pack.core.pack import Batch, Pack, PackedIds
+from hf_pack.core.row import column_of, row_tensors
+from hf_pack.data.masking import Masker, MaskingRates
+from hf_pack.data.overlong import Overlong
+from hf_pack.data.schemas import Schema
+from hf_pack.planning.passes import split_into_passes
+from hf_pack.planning.sharing import find_sharing
+
+DUMMY_TOKENS = 8
+
+
+@dataclass
+class Packer:
+    schema: Schema
+    masker: Masker | None = None
+    rates: MaskingRates = field(default_factory=MaskingRates)
+    frame_ids: tuple[int, ...] = ()
+    pad_to_multiple_of: int | None = None
+    chunk_tokens: int | None = None
+    share_prefixes: bool = False  # asked for
+    inputs_vary: bool = False  # equal ids may reach the layers as different vectors: edited, or with NEFTune's noise
+    model_shares: bool = True  # until verification says otherwise
+    with_columns: bool = False  # other columns become keys of the batch
+    seed: int | None = None  # of the masks; None takes them from torch's generator
+    training: bool = True
+
+    def __post_init__(self) -> None:
+        if self.pad_to_multiple_of and self.schema.traits.has_decoder:
+            raise ValueError("pad_to_multiple_of is not supported for encoder-decoder models. Leave it unset.")
+
+    @property
+    def shares(self) -> bool:
+        """The one decision on shared prefixes. A model that has not been verified to share ignores them."""
+        exact = self.schema.traits.causal and self.model_shares and not self.inputs_vary
+        return self.share_prefixes and exact and not self.pad_to_multiple_of
+
+    def masked(self, example: Example, epoch: int = 0) -> Example:
+        if not self.schema.masks or example.labels is not None:
+            return example
+        if self.masker is None:
+            raise ValueError("A masked LM needs labels, or a tokenizer with a mask token to make them. Pass either.")
+        if self.seed is None:
+            return self.masker(example, self.rates, (int(torch.randint(2**62, ())),))
+        return self.masker(
+            example, self.rates, (self.seed, 1 + epoch, example.index) if self.training else (self.seed, 0, 0)
+        )
+
+    def batch(self, examples: Sequence[Example], epoch: int = 0, weightless: bool = False) -> Batch:
+        examples, traits = [self.masked(example, epoch) for example in examples], self.schema.traits
+        pack = Pack(examples, chunk_tokens=self.chunk_tokens, weightless=weightless)
+        pack.filler = 0 if weightless else -sum(pack.lengths) % (self.pad_to_multiple_of or 1)
+        pack.sharing = find_sharing([sequence.inputs for sequence in pack.sequences]) if self.shares else None
+        batch = Batch(row_tensors(pack, traits), pack=pack)
+        batch["input_ids"] = PackedIds.wrap(batch["input_ids"], pack, guarded=not traits.takes_pack)
+        if traits.takes_pack:
+            batch.update(default_collate([_named(example, traits.arguments) for example in examples]))
+            batch = Batch({name: value for name, value in batch.items() if name in traits.arguments})
+        for name in pack.column_names if self.with_columns else ():
+            values = column_of(pack, name)
+            if isinstance(values, torch.Tensor) and name in pack.sequences[0].columns:  # as a row, like the labels
+                values = torch.cat([values, values.new_zeros((pack.filler, *values.shape[1:]))])[None]
+            batch.setdefault(name, values)
+        return batch
+
+    def dummy(self, like: Example) -> Batch:
+        """A few tokens that count for nothing, for a rank that has to stay in step."""
+        return self.batch([Overlong("truncate", DUMMY_TOKENS, self.frame_ids).truncated(like)], weightless=True)
+
+    def passes(self, batch: Batch, limit: int, by_weight: bool = False) -> list[Batch]:
+        """With `by_weight`, the examples of a pass all have the same weight."""
+        passes = []
+        examples = sorted(batch["pack"].examples, key=lambda example: by_weight * example.weight)
+        for _, group in groupby(examples, key=lambda example: by_weight * example.weight):
+            alike = list(group)
+            shares = self.shares and batch["pack"].sharing is not None
+            openings = [next(iter(example.sequences.values())).inputs for example in alike] if shares else None
+            planned = split_into_passes(np.array([example.tokens for example in alike]), limit, openings)
+            passes += [[alike[position] for position in positions] for positions in planned]
+        return [batch] if len(passes) == 1 else [self.batch(members) for members in passes]
+
+
+def _named(example: Example, names: tuple[str, ...]) -> dict[str, object]:
+    return {name: value for name, value in example.columns.items() if name in names}

@@ -1,0 +1,158 @@
+"""A model with its verified way of running: a pack goes in, and `States` come out."""
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_pack.core.modes import autocast_dtype
+from hf_pack.core.pack import Pack, PackedIds, on_device
+from hf_pack.core.row import row_tensors
+from hf_pack.core.traits import Traits
+from hf_pack.model.call import Call, Compiler, Layout, Strategy
+from hf_pack.model.families import checkpoints_by_itself
+from hf_pack.model.inspection import backbones, read_traits, takes_pack, unwrap
+from hf_pack.model.inventory import forget_inventory
+from hf_pack.model.passes import run_in_passes
+from hf_pack.model.patches import lock_of
+from hf_pack.model.states import States
+from hf_pack.model.verification.verify import Verification, run, verify
+
+ROW = ("input_ids", "position_ids", "token_type_ids")
+RUNNER = "_hf_pack_runner"
+
+
+class Runner:
+    """It lives on its model, and is copied and pickled with it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.stock = model, model.forward
+        self.compiler: Compiler | None = None
+        self.dry_run = False  # passes are only being sized, which is not worth a compilation
+        self.announces = True  # warn about a fallback; off when a trainer's summary says it
+        self.last: Verification | None = None
+        self._verified: dict[Hashable, tuple[Traits, Verification]] = {}
+        self._assumed: tuple[Traits, Verification] | None = None
+        self._recomputing: list[nn.Module] = []
+
+    def forget(self) -> None:
+        self._verified.clear()
+        forget_inventory(self.model)
+
+    def assume(self, strategy: Strategy) -> None:
+        """For a model without weights, which cannot be verified but whose memory can be counted."""
+        self._assumed = read_traits(self.model), Verification(True, True, "assumed", 0.0, 0.0, None, strategy)
+
+    def verified(self, device: torch.device) -> tuple[Traits, Verification]:
+        """Verifies once for each device, precision and set of adapters that the model is used with."""
+        if self._assumed is not None:
+            return self._assumed
+        if (known := self._verified.get(self._circumstances(device))) is None:
+            self._recomputing = [module for module in self.model.modules() if checkpoints_by_itself(type(module))]
+            traits = read_traits(self.model)
+            report = verify(self.model, self.stock, traits, device)
+            known = self._verified[self._circumstances(device)] = traits, report
+            torch.clear_autocast_cache()  # weights cast under no_grad must not be reused by a pass that learns
+            if self.announces and report.exact and not report.packed:
+                warnings.warn(f"hf_pack: {type(self.model).__name__} runs as {report}.", stacklevel=2)
+        self.last = known[1]
+        return known
+
+    def run(self, pack: Pack, row: dict[str, torch.Tensor], options: dict[str, Any], compiled: bool = False) -> States:
+        """`row` holds those of the pack's tensors that the caller has, and `options` go to the model."""
+        with lock_of(self.model):
+            device = row["input_ids"].device if row else next(self.model.parameters()).device
+            traits, report = self.verified(device)
+            if "position_ids" not in row:  # the caller picked keys out of the batch, or has none
+                made = row_tensors(pack, traits)
+                wanted = ["position_ids"] if row else [name for name in ROW if name in made]
+                row = row | {name: on_device(made[name], device) for name in wanted}
+            if row["input_ids"].shape != (1, sum(pack.lengths) + pack.filler):
+                shape = tuple(row["input_ids"].shape)
+                raise ValueError(f"input_ids of shape {shape} are not the row of {pack}. Pass the batch as collated.")
+            tensors = {
+                name: (value.plain() if isinstance(value, PackedIds) else value)[0] for name, value in row.items()
+            }
+            compiler = self.compiler or (("inductor", None) if compiled else None)
+            # A compiler fuses by itself, and may keep more for backward than our layers would.
+            strategy = report.strategy if compiler is None else replace(report.strategy, fused=False)
+            compiler = None if pack.weightless or self.dry_run else compiler
+            call = Call(self.model, self.stock, traits, pack, tensors, options, compiler)
+            self._refuse_unverified(call, report)
+            # FSDP needs the same calls on every rank, and a model's own loss needs its examples in one call.
+            if pack.passes is None or pack.tokens <= pack.passes.tokens or call.inventory.shards or strategy.own_loss:
+                return run(call, strategy)
+            return run_in_passes(partial(_run_alone, strategy), call, pack.passes)
+
+    def _circumstances(self, device: torch.device) -> Hashable:
+        parameter, adapters = next(self.model.parameters()), tuple(vars(self.model).get("peft_config") or ())
+        recomputing = tuple(bool(getattr(module, "gradient_checkpointing", None)) for module in self._recomputing)
+        return device, parameter.dtype, parameter.shape, autocast_dtype(device), adapters, recomputing
+
+    def _refuse_unverified(self, call: Call, report: Verification) -> None:
+        name = type(self.model).__name__
+        if not report.finite:
+            raise ValueError(f"{name} cannot be run: {report.reason}.")
+        if not report.exact:
+            raise RuntimeError(f"{name} gives different outputs for the same example, even alone: {report}.")
+        if report.strategy.layout is Layout.SINGLE and call.inventory.shards:
+            raise ValueError(f"{name} has to run one example at a time, which FSDP cannot keep in step. Use DDP.")
+
+
+def _run_alone(strategy: Strategy, call: Call) -> States:
+    with lock_of(call.model):  # backward repeats it
+        return run(call, strategy)
+
+
+def runner_of(model: nn.Module) -> Runner:
+    """Of an unwrapped model."""
+    if RUNNER not in vars(model):
+        vars(model)[RUNNER] = Runner(model)
+    return vars(model)[RUNNER]
+
+
+def runners_in(model: nn.Module) -> list[Runner]:
+    """The model's own, or for a custom module those of its backbones."""
+    model = unwrap(model)
+    parts = backbones(model) if takes_pack(model) else [model]
+    if not parts:
+        raise ValueError(f"{type(model).__name__} takes a pack but holds no transformers model to run it through.")
+    return [runner_of(part) for part in parts]
+
+
+def verify_packing(model: nn.Module) -> Verification:
+    """Runs a tiny pack and its examples alone, on this model and device, and reports how packs will be run.
+
+    For a custom module, the report is that of its least packable backbone.
+    """
+    reports = []
+    for runner in runners_in(model):
+        runner.forget()
+        announces, runner.announces = runner.announces, False
+        try:
+            reports.append(runner.verified(next(runner.model.parameters()).device)[1])
+        finally:
+            runner.announces = announces
+    return weakest(reports)
+
+
+def weakest(reports: list[Verification]) -> Verification:
+    return min(reports, key=lambda report: (report.exact, report.packed))
+
+
+@torch.compiler.disable
+def encode_pack(backbone: nn.Module, pack: Pack, *, output_hidden_states: bool = False, head: bool = False) -> States:
+    """Runs every sequence of `pack` through `backbone`, each as if it were alone.
+
+    Name a parameter of your module's forward `pack`, and the collator and the trainer will pass it. An example holds
+    several sequences as columns such as `src_input_ids` and `mt_input_ids`.
+
+    Args:
+        head: Keep the model's head, for log-probabilities. Without it, only the model beneath the head runs.
+    """
+    model = unwrap(backbone) if head else unwrap(backbone).base_model
+    return runner_of(model).run(pack, {}, {"output_hidden_states": True} if output_hidden_states else {})

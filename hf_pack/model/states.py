@@ -1,0 +1,212 @@
+"""What a model has made of a pack, whichever way it was run. Everything that a loss or a metric reads is here."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+
+from hf_pack.attention.interface import Attended
+from hf_pack.core.example import IGNORE
+from hf_pack.core.pack import Pack, on_device, positions_of, starts_of
+from hf_pack.core.row import Values, column_of, pack_labels
+from hf_pack.core.traits import Traits
+from hf_pack.model.chunked import cross_entropy, default_chunk_tokens, map_chunks
+from hf_pack.model.head import Head
+from hf_pack.model.padding import padded
+
+Pooling = Literal["mean", "first", "last"]
+POOLINGS: tuple[Pooling, ...] = ("mean", "first", "last")
+
+
+class TokenStatesNeeded(RuntimeError):
+    """Only pooled vectors were kept. The pack has to run again."""
+
+
+@dataclass(eq=False, repr=False)
+class States:
+    """The sequences of a pack, end to end and without filler. `states["src"]` narrows them to one of each example.
+
+    There is a row per token, per token of the decoder, or per sequence if the head pools.
+    """
+
+    pack: Pack
+    traits: Traits
+    rows: torch.Tensor | None  # [rows, D] before the head, or [rows, V] if the head could not be set apart
+    lengths: tuple[int, ...]
+    names: tuple[str, ...]
+    labels: np.ndarray  # per row, aligned with the tokens; IGNORE where there is no target
+    head: Head | None = None
+    hidden_states: tuple[torch.Tensor, ...] | None = None  # every layer's, if asked for
+    pools: dict[Pooling, torch.Tensor] | None = None  # in place of `rows`
+    router_loss: torch.Tensor | None = None
+    model_losses: torch.Tensor | None = None  # where the model computes its own: the mean that stands for each example
+    attended: Attended = field(default_factory=Attended)
+    chunks: Iterator[tuple[torch.Tensor, slice]] | None = None  # the targets' logits, if somebody computes them anyway
+
+    @classmethod
+    def of(cls, pack: Pack, traits: Traits, rows: torch.Tensor | None, head: Head | None = None) -> "States":
+        lengths = tuple(length for example in pack.examples for length in traits.output_lengths(example))
+        labels = None if traits.headless or traits.takes_pack else pack_labels(pack)
+        if labels is None or labels.dtype.kind == "f" or labels.shape != (sum(lengths),):
+            labels = np.full(sum(lengths), IGNORE)
+        return cls(pack, traits, rows, lengths, pack.names, labels, head)
+
+    def __getitem__(self, name: str) -> "States":
+        chosen = np.flatnonzero(np.array(self.names) == name)
+        if not len(chosen):
+            raise KeyError(f"The examples hold the sequences {sorted(set(self.names))}, but none named {name!r}.")
+        lengths = np.array(self.lengths)[chosen]
+        positions = np.repeat(starts_of(self.lengths)[chosen], lengths) + positions_of(lengths)
+        select = partial(torch.index_select, dim=0, index=self._tensor(positions if self.pools is None else chosen))
+        return replace(
+            self,
+            rows=None if self.rows is None else select(self.rows),
+            lengths=tuple(lengths.tolist()),
+            names=(name,) * len(chosen),
+            labels=self.labels[positions],
+            hidden_states=self.hidden_states and tuple(map(select, self.hidden_states)),
+            pools=self.pools and {how: select(vectors) for how, vectors in self.pools.items()},
+            chunks=None,
+        )
+
+    # Hidden states.
+
+    @property
+    def last_hidden_state(self) -> torch.Tensor:
+        """[tokens, D]"""
+        if self.head is None and not self.traits.headless:
+            raise ValueError("This model gives logits only. For hidden states, load it without its head, as AutoModel.")
+        return self.values
+
+    def with_states(self, states: torch.Tensor) -> "States":
+        """The same sequences with other per-token vectors, such as a mix of the layers."""
+        return replace(self, rows=states, hidden_states=None, pools=None, chunks=None)
+
+    def split(self) -> tuple[torch.Tensor, ...]:
+        """One [length, D] per sequence."""
+        return self.last_hidden_state.split(list(self.lengths))
+
+    def pad(self) -> torch.Tensor:
+        """[sequences, longest, D], padded with zeros on the right."""
+        return padded(self.last_hidden_state, self.lengths, 0.0)
+
+    def pool(self, how: Pooling = "mean") -> torch.Tensor:
+        """[sequences, D]"""
+        if how not in POOLINGS:
+            raise ValueError(f"Pooling is 'mean', 'first' or 'last', not {how!r}.")
+        if self.pools is not None:
+            return self.pools[how]
+        states, lengths = self.last_hidden_state, np.array(self.lengths)
+        if how == "mean":
+            return (self.sum(states) / self._tensor(lengths)[:, None]).to(states.dtype)
+        return states.index_select(0, self._tensor(starts_of(lengths) + (lengths - 1) * (how == "last")))
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """[tokens, ...] -> [sequences, ...], in fp32."""
+        owners = on_device(np.repeat(np.arange(len(self.lengths)), self.lengths), values.device)
+        sums = values.new_zeros((len(self.lengths), *values.shape[1:]), dtype=torch.float32)
+        return sums.index_add(0, owners, values.float())
+
+    # Logits.
+
+    @property
+    def target_mask(self) -> torch.Tensor:
+        """[tokens]"""
+        return self._tensor(self.labels != IGNORE)
+
+    def token_log_probs(self) -> torch.Tensor:
+        """[tokens]: the log-probability of each token's label, and 0 where it has none."""
+        return -self.map_logits(cross_entropy)
+
+    def sequence_log_probs(self) -> torch.Tensor:
+        """[sequences]: summed over the targets."""
+        return self.sum(self.token_log_probs())
+
+    def map_logits(self, function: Callable[..., torch.Tensor], *others: "States") -> torch.Tensor:
+        """[tokens]: `function(logits, labels, *the others' logits)` at the targets, and 0 elsewhere.
+
+        It is called on chunks of [C, V] and [C], and returns [C]. Each value must follow from its own row alone.
+        """
+        return self.map_targets(function, others, None)
+
+    def logits(self) -> torch.Tensor:
+        """All of them at once: [tokens, V], or [sequences, outputs] if the head pools."""
+        return self.apply_head(self.values)
+
+    def column(self, name: str) -> torch.Tensor | Values:
+        """Another column of the data. A tensor of [examples, ...] or [tokens] if it makes one, and else a list."""
+        if name in ("label", "labels") and self.pack.examples[0].label is not None:
+            return self._tensor(np.asarray(pack_labels(self.pack)))
+        if name not in self.pack.column_names:
+            raise KeyError(
+                f"The examples have no column {name!r}. Beside their tokens they hold {self.pack.column_names}."
+            )
+        values = column_of(self.pack, name)
+        return values if isinstance(values, Values) else on_device(values, self.device)
+
+    # For hf_pack's own use.
+
+    @property
+    def values(self) -> torch.Tensor:
+        if self.rows is None:
+            raise TokenStatesNeeded("The hidden states of the tokens were not kept.")
+        return self.rows
+
+    @property
+    def device(self) -> torch.device:
+        return (self.values if self.pools is None else self.pools["mean"]).device
+
+    @property
+    def chunk_tokens(self) -> int:
+        return self.pack.chunk_tokens or default_chunk_tokens(self.device.type, self.traits.outputs)
+
+    def apply_head(self, rows: torch.Tensor) -> torch.Tensor:
+        if self.traits.headless:
+            raise ValueError("This model has no head, so it has no logits. Load it with an AutoModelFor... class.")
+        return rows if self.head is None else self.head(rows)
+
+    def map_targets(
+        self, function: Callable[..., torch.Tensor], others: Sequence["States"], weights: np.ndarray | None
+    ) -> torch.Tensor:
+        """`map_logits`. With a weight per sequence, the values may be used only in their sum with those weights."""
+        if any(other.lengths != self.lengths for other in others):
+            raise ValueError("map_logits needs the States of the same sequences from each model.")
+        targets = np.flatnonzero(self.labels != IGNORE)
+        if not len(targets):
+            return self.values[:, :0].sum(-1, dtype=torch.float32)
+        predictors = targets - self.traits.causal
+        labels, inputs = self._tensor(self.labels[targets]), [(other, other._tensor(predictors)) for other in others]
+
+        def apply(logits: torch.Tensor, span: slice) -> torch.Tensor:
+            theirs = [other.apply_head(other.values[index[span]]).to(logits.device) for other, index in inputs]
+            values = function(logits, labels[span].to(logits.device), *theirs)
+            if values.shape != logits.shape[:1]:
+                raise ValueError(f"map_logits needs a value per row, but got {tuple(values.shape)} for {len(logits)}.")
+            return values.float()
+
+        chunks, self.chunks = self.chunks, None
+        if chunks is not None:
+            values = torch.cat([apply(logits, span) for logits, span in chunks])
+        else:
+            rows, chunk = (
+                self.values.index_select(0, self._tensor(predictors)),
+                -(-self.chunk_tokens // (1 + len(others))),
+            )
+            by_row = (
+                None if weights is None else self._tensor(np.repeat(weights, self.lengths)[targets].astype(np.float32))
+            )
+            values = map_chunks(lambda hidden, span: apply(self.apply_head(hidden), span), rows, chunk, by_row)
+        return values.new_zeros(len(self.labels)).index_add(0, on_device(targets, values.device), values)
+
+    def nothing(self) -> torch.Tensor:
+        """A zero whose backward reaches every parameter, for a rank that has to keep in step."""
+        reached = self.model_losses if self.traits.takes_pack and self.model_losses is not None else self.rows
+        reached = self.pool() if reached is None else reached
+        zero = reached.flatten()[:0].sum(dtype=torch.float32)
+        return zero if self.head is None else zero + self.head.nothing().to(zero.device)
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return on_device(values, self.device)

@@ -1,0 +1,150 @@
+"""Whether a way of running teaches the model what its examples teach alone.
+
+The loss and the gradient are compared in training mode with dropout off. The gradient is taken for stand-ins of the
+earliest trained weights, which depends on the backward of every later layer and leaves the real ones untouched.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from math import inf
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from hf_pack.core.example import IGNORE
+from hf_pack.core.modes import learning_apart
+from hf_pack.core.pack import on_device
+from hf_pack.model.call import Call
+from hf_pack.model.patches import Patch, patched
+from hf_pack.model.states import States
+from hf_pack.model.verification.probe import is_plain, logits_alone, probe_call, rounding_noise, run_alone, swapping
+from hf_pack.model.verification.reference import LARGEST_TOLERANCE, NOISE_MARGIN, Reference
+
+COMPARED_WEIGHTS, LARGEST_COPIED_BUFFER = 2**24, 2**22
+OVER_OUTPUTS = 3  # a gradient may be off by this many times the outputs' tolerance before its own noise is measured
+SMALL_GRADIENT = 0.05  # of the largest tensor's; the error in a smaller one is measured against that
+_RANDOM = re.compile("drop|jitter|noise")
+
+
+class _Taught(NamedTuple):
+    loss: float
+    gradients: list[torch.Tensor]
+
+
+def raised(problem: Exception) -> str:
+    return f"raised {type(problem).__name__}: {str(problem).partition(chr(10))[0][:100]}"
+
+
+class Lesson:
+    """What the last two examples of the probe teach alone."""
+
+    def __init__(self, call: Call, reference: Reference) -> None:
+        self._call = probe_call(call.model, call.forward, call.traits, list(call.pack.examples[-2:]), call.device)
+        self._reference, self._model = reference, call.model
+        self._untested = "under FSDP" if call.inventory.shards else None
+        try:
+            self._wanted = _Taught(0.0, []) if self._untested else self._alone([])
+        except Exception as problem:
+            self._untested = f"as the model alone {raised(problem)}"
+
+    def compare(self, run: Callable[[Call], States]) -> tuple[str | None, str | None]:
+        """How `run` fails, if it does; and why there is no telling, if there is none."""
+        if self._untested:
+            return None, self._untested
+        try:
+            error = self._error(self._taught(lambda: self._loss(run(replace(self._call))), []))
+        except torch.OutOfMemoryError:
+            return None, "for lack of memory"
+        except Exception as problem:
+            return f"{raised(problem)} in training mode", None
+        if error <= min(LARGEST_TOLERANCE, OVER_OUTPUTS * self._reference.tolerance):
+            return None, None
+        if self._noise > LARGEST_TOLERANCE / NOISE_MARGIN:
+            return None, "which rounding or chance changes too much in this model"
+        return None if error <= NOISE_MARGIN * self._noise else f"changed the gradient by {error:.1e}", None
+
+    @cached_property
+    def _noise(self) -> float:
+        return self._error(self._alone(rounding_noise(self._model, torch.finfo(self._reference.dtype).eps)))
+
+    def _alone(self, patches: list[Patch]) -> _Taught:
+        call = self._call
+
+        def loss() -> torch.Tensor:
+            states = call.states(logits_alone(call, run_alone(call)))
+            if call.traits.pooled or call.traits.headless:
+                return self._loss(states)
+            labels = on_device(states.labels, states.device).roll(-call.traits.causal)
+            return F.cross_entropy(states.values.float(), labels, ignore_index=IGNORE)
+
+        return self._taught(loss, self._reference.patches + patches)
+
+    def _loss(self, states: States) -> torch.Tensor:
+        if not (states.traits.pooled or states.traits.headless):
+            return -states.token_log_probs().sum() / states.pack.targets
+        wanted = torch.arange(states.values.numel(), device=states.device).cos().view_as(states.values)
+        return F.mse_loss(states.values.float(), wanted.float())
+
+    def _taught(self, loss_of: Callable[[], torch.Tensor], patches: list[Patch]) -> _Taught:
+        # Backward stays on this thread, which holds the model's lock.
+        with (
+            learning_apart(),
+            torch.autograd.set_multithreading_enabled(False),
+            _training(self._model) as weights,
+            patched(patches),
+        ):
+            loss = loss_of()
+            if loss.requires_grad:
+                with torch.autocast(loss.device.type, enabled=False):
+                    loss.backward()
+        torch.clear_autocast_cache()
+        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+        return _Taught(loss.item(), gradients)
+
+    def _error(self, got: _Taught) -> float:
+        """In half precision, rounding alone can send a token to another expert, so the middle tensor decides."""
+        pairs = list(zip(got.gradients, self._wanted.gradients, strict=True))
+        errors = [abs(got.loss - self._wanted.loss) / max(abs(self._wanted.loss), 1.0)]
+        if pairs:
+            sizes = torch.stack([wanted.float().norm().cpu() for _, wanted in pairs])
+            gaps = torch.stack([(gradient.float() - wanted.float()).norm().cpu() for gradient, wanted in pairs])
+            shares = gaps / sizes.clamp(min=max(float(SMALL_GRADIENT * sizes.max()), 1e-30))
+            coarse = self._reference.dtype.itemsize < 4 and (sizes > 0).any()
+            errors.append(float(shares[sizes > 0].median() if coarse else shares.max()))
+        return max(error if error == error else inf for error in errors)
+
+
+def without_chance(model: nn.Module) -> list[Patch]:
+    """Training mode with dropout off, on copies of the buffers that it may update."""
+    buffers = {buffer: buffer.clone() for buffer in model.buffers() if buffer.numel() <= LARGEST_COPIED_BUFFER}
+    patches = swapping(model, "_buffers", buffers)
+    for module in model.modules():
+        patches += [Patch(module, "training", True)] + [Patch(module, "p", 0.0)] * (
+            "Drop" in type(module).__name__ and "p" in vars(module)
+        )
+        for holder in (module, vars(module).get("config")):
+            settings = getattr(holder, "__dict__", {})
+            patches += [
+                Patch(holder, name, 0.0) for name in settings if type(settings[name]) is float and _RANDOM.search(name)
+            ]
+    return patches
+
+
+@contextmanager
+def _training(model: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Only the yielded stand-ins get gradients."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    stand_ins, room = dict[torch.Tensor, torch.Tensor](), COMPARED_WEIGHTS
+    for parameter in filter(is_plain, trained or model.parameters()):
+        if parameter.numel() <= room:
+            stand_ins[parameter], room = nn.Parameter(parameter.detach()), room - parameter.numel()
+    with ExitStack() as stack, patched(swapping(model, "_parameters", stand_ins) + without_chance(model)):
+        for parameter in trained:
+            stack.callback(parameter.requires_grad_, True)
+            parameter.requires_grad_(False)
+        yield list(stand_ins.values())

@@ -1,0 +1,1 @@
+"""What a run learns: which records it reads, and its loss over `States`."""

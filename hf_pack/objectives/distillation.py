@@ -1,0 +1,63 @@
+"""Learning a teacher's distribution at the targets. Both heads run chunk by chunk, side by side."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from hf_pack.core.traits import Traits
+from hf_pack.model.chunked import cross_entropy
+from hf_pack.model.inspection import read_traits
+from hf_pack.model.runner import encode_pack
+from hf_pack.model.states import States
+from hf_pack.objectives.objective import Terms
+from hf_pack.objectives.usual import TargetLoss
+
+
+class Distillation(TargetLoss):
+    """(1 - hard_share) T^2 KL(teacher, student) at temperature T, plus hard_share times the usual cross-entropy."""
+
+    def __init__(
+        self, traits: Traits, smoothing: float, teacher: nn.Module, temperature: float, hard_share: float
+    ) -> None:
+        super().__init__(traits, smoothing)
+        self.teacher, self.temperature, self.hard_share = teacher, temperature, hard_share
+        _refuse_mismatch(traits, read_traits(teacher))
+        if smoothing and not hard_share:
+            raise ValueError("label_smoothing_factor applies to the labels' loss, and distillation_hard_share is 0.")
+
+    def _name(self, traits: Traits) -> str:
+        return f"{traits.task} from a teacher; temperature {self.temperature:g}, hard share {self.hard_share:g}"
+
+    def _terms(self, states: States) -> Terms:
+        if states.model_losses is not None and self.hard_share:
+            raise ValueError(
+                "The student computes a loss of its own, which cannot be mixed in. Set distillation_hard_share=0."
+            )
+        if states.traits.pooled and np.asarray(states.pack.examples[0].label).ndim:
+            raise ValueError("A teacher needs one class per example, and these labels are vectors. Write an Objective.")
+        if self.teacher.training:
+            self.teacher.eval()
+        with torch.no_grad():
+            taught = encode_pack(self.teacher, states.pack, head=True)
+        return self._over_targets(states, self._row_losses, taught)
+
+    def _row_losses(self, logits: torch.Tensor, labels: torch.Tensor, teacher_logits: torch.Tensor) -> torch.Tensor:
+        temperature, hard = self.temperature, self.hard_share
+        wanted, got = ((values.float() / temperature).log_softmax(-1) for values in (teacher_logits, logits))
+        chances = wanted.exp()
+        soft = (chances * (wanted - got).where(chances > 0, 0.0)).sum(-1) * temperature**2
+        return (1 - hard) * soft + hard * cross_entropy(logits, labels, self.smoothing) if hard else soft
+
+
+def _refuse_mismatch(student: Traits, teacher: Traits) -> None:
+    if student.task is not teacher.task:
+        raise ValueError(f"The student is for {student.task} but the teacher for {teacher.task}. Load both alike.")
+    scores = student.outputs in (None, 1) or student.problem_type in ("regression", "multi_label_classification")
+    if scores:
+        raise ValueError("teacher= needs a head that gives a distribution. For another, write an Objective.")
+    if student.outputs != teacher.outputs or (teacher.vocab_size or 0) < (student.vocab_size or 0):
+        raise ValueError(
+            f"The teacher has {teacher.outputs:,} outputs and a vocabulary of {teacher.vocab_size:,}, the student "
+            f"{student.outputs:,} and {student.vocab_size:,}. They must share a tokenizer; if they do and only the "
+            "padding of the vocabulary differs, call resize_token_embeddings(len(tokenizer)) on both."
+        )

@@ -1,0 +1,120 @@
+"""The one way to a loss. Training, evaluation, sizing and the collator all take it from an `Objective`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hf_pack.core.example import Example
+from hf_pack.core.pack import Pack, on_device
+from hf_pack.core.traits import Traits
+from hf_pack.model.states import States
+
+
+@dataclass
+class Terms:
+    """A pack's part in the loss, which is the sum of all `total`s over the sum of all `weight`s."""
+
+    total: torch.Tensor
+    weight: float
+    losses: torch.Tensor  # [examples], unweighted and without gradient
+    metrics: dict[str, torch.Tensor] = field(default_factory=dict)  # likewise
+
+    @property
+    def mean(self) -> torch.Tensor:
+        return self.total / (self.weight or 1)
+
+
+class Objective:
+    """What a run learns. Subclass it, write `loss`, and pass an instance as `PackingTrainer(objective=...)`.
+
+    An update's loss is the sum of its examples' terms over the sum of their counts, however it is divided into passes,
+    micro-batches and ranks.
+
+    Attributes:
+        sequences: The names of the sequences that make one example, such as ("chosen", "rejected"). Each is a column
+            of text, or tokenised as `chosen_input_ids`. By default an example is what the model's usual loss reads.
+        couples_examples: One example's term depends on others of its batch, as with in-batch negatives.
+    """
+
+    sequences: tuple[str, ...] = ()
+    couples_examples: bool = False
+
+    def loss(self, states: States) -> torch.Tensor | Mapping[str, torch.Tensor]:
+        """One term per example. In a dict it is under "loss", and the other entries are reported in the same way."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method loss(self, states).")
+
+    def count(self, example: Example) -> float:
+        """What `example` adds to the denominator. Return `example.targets` for a mean over tokens."""
+        return 1
+
+    def encode(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A record of your data as one that hf_pack reads, raw or tokenised."""
+        return record
+
+    # The rest is not public.
+
+    _built_in = False  # it is known not to couple examples, and to read no other column
+    _mean_only = False  # its terms are a mean that somebody else has taken
+    _has_perplexity = False
+
+    def _name(self, traits: Traits) -> str:
+        return traits.task if self._built_in or self._mean_only else type(self).__name__
+
+    def _terms(self, states: States) -> Terms:
+        result = self.loss(states)
+        values = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        for name in {"loss", *values}:
+            if getattr(values.get(name), "shape", None) != (len(states.pack),):
+                shape = tuple(getattr(values.get(name), "shape", ()))
+                raise ValueError(
+                    f"{type(self).__name__}.loss must give {name!r} one value for each of the {len(states.pack)} "
+                    f"examples, but its shape is {shape}. Use reduction='none', and states.sum() for values per token."
+                )
+        return self._weighted(states, values.pop("loss"), values)
+
+    def _weighted(self, states: States, losses: torch.Tensor, metrics: Mapping[str, torch.Tensor] = {}) -> Terms:
+        pack, losses = states.pack, losses.float()
+        weights, weight = pack.weights.astype(np.float32), weight_of(self, pack)
+        total = losses.sum() if (weights == 1).all() else (losses * on_device(weights, losses.device)).sum()
+        if states.head is not None and (states.head.sharded or not pack.targets and self._built_in):
+            total = total + states.head.nothing().to(total.device)  # DDP and FSDP wait for the head's backward
+        if states.router_loss is not None:
+            router_loss = states.router_loss.to(total)
+            total, losses = total + router_loss * weight, losses + router_loss * self._counts(pack, losses.device)
+        return Terms(
+            total, weight, losses.detach(), {name: values.detach().float() for name, values in metrics.items()}
+        )
+
+    def _from_means(self, states: States, means: torch.Tensor) -> Terms:
+        """`means` holds, for each example, a mean over its targets and perhaps over those of others."""
+        counts = self._counts(states.pack, means.device)
+        return self._weighted(states, means.float().where(counts > 0, 0.0) * counts)
+
+    def _counts(self, pack: Pack, device: torch.device) -> torch.Tensor:
+        return on_device(np.array([self.count(example) for example in pack.examples], dtype=np.float32), device)
+
+
+def weight_of(objective: Objective, pack: Pack) -> float:
+    """The pack's share of the denominator."""
+    return 0.0 if pack.weightless else sum(objective.count(example) * example.weight for example in pack.examples)
+
+
+def terms_of(objective: Objective, states: States) -> Terms:
+    """A pack that counts for nothing is kept from the objective, whose mean over nothing might be NaN."""
+    pack = states.pack  # evaluation also reports the loss of an example whose weight is 0
+    if (
+        weight_of(objective, pack)
+        or not (pack.weightless or torch.is_grad_enabled())
+        and any(map(objective.count, pack.examples))
+    ):
+        return objective._terms(states)
+    return Terms(states.nothing(), 0.0, torch.zeros(len(states.pack)))
+
+
+def models_of(objective: Objective) -> list[nn.Module]:
+    """Those that it holds, such as a teacher."""
+    return [value for value in vars(objective).values() if isinstance(value, nn.Module)]

@@ -1,0 +1,105 @@
+"""The loss that a model's head was made for, and the records that it reads."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from hf_pack.core.example import Example
+from hf_pack.core.pack import on_device
+from hf_pack.core.row import pack_labels
+from hf_pack.core.traits import Task, Traits
+from hf_pack.data import schemas
+from hf_pack.model.chunked import cross_entropy
+from hf_pack.model.inspection import example_losses
+from hf_pack.model.states import States
+from hf_pack.objectives.objective import Objective, Terms
+
+NLL = "negative log-likelihood"  # the metric that perplexity is made of
+_SCHEMAS: dict[Task, type[schemas.Schema]] = {
+    Task.CAUSAL: schemas.Completions,
+    Task.MASKED: schemas.MaskedTexts,
+    Task.TOKENS: schemas.TaggedWords,
+    Task.SEQUENCE: schemas.LabelledTexts,
+    Task.SEQ2SEQ: schemas.Translations,
+    Task.FEATURES: schemas.TextGroups,
+    Task.CUSTOM: schemas.TextGroups,
+}
+
+
+def schema_for(traits: Traits, sequences: Sequence[str] = ()) -> schemas.Schema:
+    """With `sequences`, for an objective that names those of an example."""
+    if isinstance(sequences, str):
+        raise ValueError(f"An objective's sequences are a tuple of names. Write ({sequences!r},).")
+    if sequences and traits.has_decoder:
+        raise ValueError("An encoder-decoder reads one source and one target. Leave the objective's sequences empty.")
+    kind = schemas.TextGroups if sequences and not traits.causal else _SCHEMAS[traits.task]
+    return kind(traits, tuple(sequences))
+
+
+def usual_objective(traits: Traits, smoothing: float = 0.0) -> Objective:
+    if traits.headless:
+        raise ValueError(
+            "The model has no head, so there is nothing to train. Load it with an AutoModelFor... class, give the "
+            "trainer an objective, or use it inside a module of your own through encode_pack."
+        )
+    scores = traits.outputs == 1 or traits.problem_type in ("regression", "multi_label_classification")
+    if smoothing and (scores or traits.takes_pack):
+        raise ValueError("label_smoothing_factor needs one class per target, which this model lacks. Set it to 0.")
+    if traits.takes_pack:
+        return ModuleLoss()
+    return (ExampleLoss if traits.pooled else TargetLoss)(traits, smoothing)
+
+
+class TargetLoss(Objective):
+    """Cross-entropy, as a mean over the targets: language modelling of every kind, and tagging."""
+
+    _built_in = True
+
+    def __init__(self, traits: Traits, smoothing: float = 0.0) -> None:
+        self.smoothing, self._has_perplexity = smoothing, not traits.classifies
+
+    def count(self, example: Example) -> float:
+        return example.targets
+
+    def _terms(self, states: States) -> Terms:
+        if states.model_losses is None:
+            return self._over_targets(states, lambda logits, labels: cross_entropy(logits, labels, self.smoothing))
+        if self.smoothing:
+            raise ValueError("label_smoothing_factor cannot be applied to a loss that the model computes. Set it to 0.")
+        terms = self._from_means(states, states.model_losses)
+        if self._has_perplexity and not torch.is_grad_enabled():
+            terms.metrics[NLL] = -states.sequence_log_probs()
+        return terms
+
+    def _over_targets(self, states: States, function: Callable[..., torch.Tensor], *others: States) -> Terms:
+        reports = self._has_perplexity and not torch.is_grad_enabled()
+        plain, nlls = not (self.smoothing or others), list[torch.Tensor]()
+
+        def noting_the_nll(logits: torch.Tensor, labels: torch.Tensor, *theirs: torch.Tensor) -> torch.Tensor:
+            nlls.append(cross_entropy(logits, labels))
+            return function(logits, labels, *theirs)
+
+        losses = states.map_targets(noting_the_nll if reports and not plain else function, others, states.pack.weights)
+        nll = losses.masked_scatter(states.target_mask.to(losses.device), torch.cat(nlls)) if nlls else losses
+        return self._weighted(states, states.sum(losses), {NLL: states.sum(nll)} if reports else {})
+
+
+class ExampleLoss(TargetLoss):
+    """For a head that pools: cross-entropy, squared error or binary cross-entropy, as transformers chooses."""
+
+    def _terms(self, states: States) -> Terms:
+        if states.model_losses is not None:
+            return super()._terms(states)
+        labels = on_device(np.asarray(pack_labels(states.pack)), states.device)
+        return self._weighted(states, example_losses(states.values, labels, states.traits.problem_type, self.smoothing))
+
+
+class ModuleLoss(Objective):
+    """What a module that takes `pack` returns as its loss: the mean over the examples, or one for each."""
+
+    _mean_only = True
+
+    def _terms(self, states: States) -> Terms:
+        assert states.model_losses is not None
+        return self._from_means(states, states.model_losses.expand(len(states.pack)))

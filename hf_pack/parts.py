@@ -1,0 +1,147 @@
+"""What a trainer's attributes amount to at this moment. It is worked out anew for each run, so nothing goes stale."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedTokenizerBase, TrainingArguments
+
+from hf_pack.collator import DataCollatorForPacking
+from hf_pack.core.options import PackingOptions
+from hf_pack.core.traits import Traits
+from hf_pack.data.masking import Masker, MaskingRates
+from hf_pack.data.overlong import frame_ids
+from hf_pack.data.parse import Record
+from hf_pack.data.preparation import Preparation
+from hf_pack.engine.inputs import Inputs, Kept
+from hf_pack.engine.loss import Loss
+from hf_pack.engine.packer import Packer
+from hf_pack.engine.setup import named_columns
+from hf_pack.objectives.objective import Objective, models_of
+from hf_pack.objectives.usual import TargetLoss, schema_for
+
+_ONLY_PAD = (
+    transformers.DataCollatorForSeq2Seq,
+    transformers.DataCollatorForTokenClassification,
+    transformers.DataCollatorWithFlattening,
+    transformers.DataCollatorWithPadding,
+    transformers.DefaultDataCollator,
+)
+GRAPH_MULTIPLE = 64  # a CUDA graph is recorded for each length
+
+Collator = Callable[[list[Any]], Any]
+
+
+def make_inputs(
+    loss: Loss,
+    args: TrainingArguments,
+    options: PackingOptions,
+    tokenizer: PreTrainedTokenizerBase | None,
+    collator: Collator | None,
+    graphs: bool,
+    kept: Kept,
+) -> Inputs:
+    """`collator` is the user's. One that does more than pad is applied to each example alone."""
+    objective, traits, overridden = loss.objective, loss.traits, loss.override is not None
+    rates, multiple, chunk = _rates_of(options), options.pad_to_multiple_of, options.logits_chunk_tokens
+    transforms = [objective.encode] * (type(objective).encode is not Objective.encode)
+    if isinstance(collator, DataCollatorForPacking):
+        rates, tokenizer = collator._packer.rates, collator.tokenizer if tokenizer is None else tokenizer
+        multiple, chunk = collator.pad_to_multiple_of or multiple, collator.logits_chunk_tokens or chunk
+    elif type(collator) is transformers.DataCollatorForLanguageModeling and not getattr(
+        collator, "whole_word_mask", False
+    ):
+        masking: Any = collator
+        rates, tokenizer = (
+            _rates_of(masking) if masking.mlm else rates,
+            masking.tokenizer if tokenizer is None else tokenizer,
+        )
+    elif (
+        collator is not None and collator is not transformers.default_data_collator and type(collator) not in _ONLY_PAD
+    ):
+        transforms.append(partial(_collated_alone, collator))
+    # A custom module's forward takes what it names, so there the stock rule decides.
+    with_columns = overridden and not (traits.takes_pack and args.remove_unused_columns)
+    carries_all = with_columns or not (objective._built_in or objective._mean_only)
+    schema = replace(
+        schema_for(traits, objective.sequences), weight_column=options.weight_column, carries_all=carries_all
+    )
+    packer = Packer(
+        schema,
+        Masker.of(tokenizer, schema),
+        rates,
+        frame_ids(tokenizer),
+        pad_to_multiple_of=multiple or (GRAPH_MULTIPLE if graphs and not traits.has_decoder else None),
+        chunk_tokens=chunk,
+        share_prefixes=options.share_prefixes,
+        inputs_vary=overridden or args.neftune_noise_alpha is not None,
+        with_columns=with_columns,
+        seed=args.seed if args.data_seed is None else args.data_seed,
+    )
+    preparation = Preparation(
+        schema,
+        tokenizer,
+        named_columns(options),
+        options.max_length,
+        options.overlong,
+        options.completion_only_loss,
+        options.pair_format,
+        progress=not args.disable_tqdm and args.local_process_index == 0,
+        transforms=tuple(transforms),
+    )
+    needs_targets = isinstance(objective, TargetLoss) or objective._mean_only
+    return Inputs(args, options, preparation, packer, loss.may_couple, needs_targets, kept)
+
+
+def collator_like(inputs: Inputs, model: nn.Module) -> DataCollatorForPacking:
+    """What a script finds as `trainer.data_collator`."""
+    packer = inputs.packer
+    collator = DataCollatorForPacking.__new__(DataCollatorForPacking)
+    collator._set_up(inputs.preparation.tokenizer, model, replace(packer, seed=None))
+    return collator
+
+
+def sees_batches_whole(
+    model: nn.Module, traits: Traits, objective: Objective, overridden: bool, weighted: bool
+) -> bool:
+    """Where outputs are per example that costs no memory, so nobody's loss is trusted to keep them apart."""
+    if traits.takes_pack:
+        return bool(getattr(model, "couples_examples", True))
+    return objective.couples_examples or (traits.pooled and (overridden or objective._mean_only) and not weighted)
+
+
+def place_companions(objective: Objective, model: nn.Module, device: torch.device) -> None:
+    """The models that an objective holds go where the trained one is, unless a `device_map` has placed them."""
+    ours = set(model.parameters())
+    if any(
+        isinstance(value, torch.Tensor) and value.requires_grad and value not in ours
+        for value in vars(objective).values()
+    ):
+        raise ValueError(_UNTRAINED.format("a tensor"))
+    for companion in models_of(objective):
+        trainable = {parameter for parameter in companion.parameters() if parameter.requires_grad}
+        if objective._built_in and trainable & ours:
+            raise ValueError("The teacher shares trained weights with the student. Pass a copy.deepcopy of it.")
+        if not objective._built_in and trainable - ours:
+            raise ValueError(_UNTRAINED.format(f"a {type(companion).__name__}"))
+        placed = getattr(companion, "hf_device_map", None) or getattr(companion, "is_quantized", False)
+        if not placed and ours.isdisjoint(companion.parameters()):
+            companion.to(device)
+
+
+_UNTRAINED = (
+    "The objective holds {} that needs gradients, but only the model's parameters are trained and saved. Make it an "
+    "attribute of the model too, or freeze it with requires_grad_(False)."
+)
+
+
+def _rates_of(settings: Any) -> MaskingRates:
+    return MaskingRates(settings.mlm_probability, settings.mask_replace_prob, settings.random_replace_prob)
+
+
+def _collated_alone(collator: Collator, record: Record) -> Record:
+    return {name: values[0] for name, values in collator([record]).items()}
