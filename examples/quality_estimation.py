@@ -32,6 +32,8 @@ class Flags:
 class QualityEstimator(nn.Module):
     """Compares the translation's mean vector with those of the other texts."""
 
+    couples_examples = False  # each is scored alone, so a large batch can be divided instead of being run twice
+
     def __init__(self, encoder: Any, others: list[str]) -> None:
         super().__init__()
         self.encoder, self.others = encoder, others

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hf_pack.io.files import load_examples as load_examples
     from hf_pack.model.runner import encode_pack as encode_pack
     from hf_pack.model.runner import verify_packing as verify_packing
+    from hf_pack.model.states import States as States
     from hf_pack.objectives.objective import Objective as Objective
     from hf_pack.planning.binpack import plan_packs as plan_packs
     from hf_pack.planning.profile import profile_packing as profile_packing
@@ -25,6 +26,7 @@ _HOMES = {
     "Objective": "objectives.objective",
     "PackingArguments": "arguments",
     "PackingTrainer": "trainer",
+    "States": "model.states",
     "encode_pack": "model.runner",
     "estimate_fit": "engine.memory.fit",
     "load_examples": "io.files",

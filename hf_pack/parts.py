@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pack.collator import DataCollatorForPacking
 from hf_pack.core.options import PackingOptions
+from hf_pack.core.pack import Batch
 from hf_pack.core.traits import Traits
 from hf_pack.data.masking import Masker, MaskingRates
 from hf_pack.data.overlong import frame_ids
@@ -21,6 +22,7 @@ from hf_pack.engine.inputs import Inputs, Kept
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.packer import Packer
 from hf_pack.engine.setup import named_columns
+from hf_pack.model.inspection import unwrap
 from hf_pack.objectives.objective import Objective, models_of
 from hf_pack.objectives.usual import TargetLoss, schema_for
 
@@ -105,13 +107,23 @@ def collator_like(inputs: Inputs, model: nn.Module) -> DataCollatorForPacking:
     return collator
 
 
-def sees_batches_whole(
-    model: nn.Module, traits: Traits, objective: Objective, overridden: bool, weighted: bool
-) -> bool:
-    """Where outputs are per example that costs no memory, so nobody's loss is trusted to keep them apart."""
-    if traits.takes_pack:
-        return bool(getattr(model, "couples_examples", True))
-    return objective.couples_examples or (traits.pooled and (overridden or objective._mean_only) and not weighted)
+def make_loss(
+    model: nn.Module,
+    traits: Traits,
+    objective: Objective,
+    to_device: Callable[[Batch], Batch],
+    override: Callable[[nn.Module, Batch, float], torch.Tensor] | None,
+    function: Callable[..., torch.Tensor] | None,
+    weighted: bool,
+) -> Loss:
+    """Where outputs are per example, a whole batch takes little memory, so nobody's loss is trusted to be divisible."""
+    declared = (
+        getattr(unwrap(model), "couples_examples", None) if traits.takes_pack else objective.couples_examples or None
+    )
+    foreign = traits.takes_pack or (traits.pooled and not weighted and (override is not None or objective._mean_only))
+    assumed = declared is None and foreign
+    function = function if traits.takes_pack else None  # for any other model it has become the objective
+    return Loss(objective, traits, to_device, override, function, weighted, bool(declared) or assumed, assumed)
 
 
 def place_companions(objective: Objective, model: nn.Module, device: torch.device) -> None:

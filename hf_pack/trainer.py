@@ -23,7 +23,6 @@ from hf_pack.engine.finite import finite_or
 from hf_pack.engine.forward import prepare
 from hf_pack.engine.inputs import Inputs, Kept
 from hf_pack.engine.loaders import PackLoader
-from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.device import capped, devices_of, release_memory
 from hf_pack.engine.refusals import refuse_arguments, refuse_missing_hooks, refuse_setup
 from hf_pack.engine.session import Session
@@ -32,12 +31,11 @@ from hf_pack.evaluation.evaluator import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics
 from hf_pack.evaluation.results import Prediction
 from hf_pack.model.adapters import merged_copy
-from hf_pack.model.inspection import unwrap
 from hf_pack.model.inventory import inventory_of, is_sharded
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.choice import choose_objective
 from hf_pack.objectives.objective import Objective, terms_of
-from hf_pack.parts import Collator, collator_like, make_inputs, place_companions, sees_batches_whole
+from hf_pack.parts import Collator, collator_like, make_inputs, make_loss, place_companions
 
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
 _OVERRIDDEN = (
@@ -309,15 +307,9 @@ class PackingTrainer(Trainer):
         objective = choose_objective(traits, options, args.label_smoothing_factor, **ways)
         place_companions(objective, self.model, args.device)
         overridden = getattr(self.compute_loss, "__func__", None) is not PackingTrainer.compute_loss
-        weighted = options.weight_column is not None
-        self._loss = Loss(
-            objective,
-            traits,
-            self._prepare_inputs,
-            override=self._overridden_loss if overridden else None,
-            function=self.compute_loss_func if traits.takes_pack else None,
-            weighted=weighted,
-            whole=sees_batches_whole(unwrap(self.model), traits, objective, overridden, weighted),
+        override, weighted = self._overridden_loss if overridden else None, options.weight_column is not None
+        self._loss = make_loss(
+            self.model, traits, objective, self._prepare_inputs, override, self.compute_loss_func, weighted
         )
         if self.data_collator is not self._shown_collator:
             self._given_collator = self.data_collator

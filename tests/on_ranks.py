@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from reference import assert_equal
+from test_objectives import CASES, assert_learns_the_plain_way
 from test_resume import assert_identical, build
 from test_trainer import Recording, tagged
 
@@ -79,6 +80,19 @@ def automatic_packs_make_the_one_process_updates():
     )
     assert len(packs) == 5
     assert_equal(reference.weights(model), reference.weights(stock))
+
+
+def objectives():
+    for name, limit in itertools.product(CASES, (1000, 24, 12)):
+        assert_learns_the_plain_way(CASES[name](), limit, RANKS)
+    assert_learns_the_plain_way(CASES["negatives in a module"](), 12, RANKS, recover_from_oom=False)
+
+
+def fsdp_objectives():
+    for name in ("weights", "distillation", "pairs", "coupled log-probabilities"):
+        case = CASES[name]()
+        case.model, stock = _sharded(tied=False, lora=False)
+        assert_learns_the_plain_way(case, 24, RANKS, stock)
 
 
 def stock_trainer_with_the_collator():
@@ -331,7 +345,7 @@ def tokenising_happens_once():
 
     calls, texts = [], encode._text
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encode, "_text", lambda *args: calls.append(1) or texts(*args))
+        patch.setattr(encode, "_text", lambda *args, **kwargs: calls.append(1) or texts(*args, **kwargs))
         reference.trainer(
             tiny.model(), Dataset.from_dict({"text": ["ab", "cde"] * 50}), given={"processing_class": tiny.tokenizer()}
         )

@@ -148,6 +148,25 @@ def test_finetune_brings_its_own_data(flags, example, tmp_path):
     assert after < before
 
 
+@pytest.mark.parametrize("flags", [[], ["--lora", "--max_tokens_per_forward", 40]], ids=str)
+def test_embeddings_learn_to_find_their_documents(flags, example, tmp_path):
+    rows = [f"{letter * 3},{letter.upper() * 5}" for _ in range(8) for letter in "abcdefghijklmnop"]
+    (table := tmp_path / "a.csv").write_text("\n".join(["question,answer", *rows]))
+    flags = [
+        "--dataset",
+        table,
+        "--learning_rate",
+        0.003,
+        "--num_train_epochs",
+        4,
+        "--per_device_train_batch_size",
+        16,
+        *flags,
+    ]
+    before, after = losses(example("embeddings.py", saved(tmp_path, "bert", "masked"), *flags))
+    assert after < 0.7 * before
+
+
 def test_protein_metrics_do_not_depend_on_the_batch_size(example, tmp_path):
     (fasta := tmp_path / "a.fasta").write_text(
         "".join(f">p{number}\n{'MKVLA' * (1 + number)}\n" for number in range(40))

@@ -23,6 +23,7 @@ from hf_pack.core.sizes import GIB
 from hf_pack.engine.finite import finite_or
 from hf_pack.engine.memory import budget, device
 from hf_pack.engine.memory.counting import LiveBytes
+from hf_pack.model import bounds
 from hf_pack.model.bounds import CheckedIndices
 from hf_pack.scripts import parse_flags, weights_dtype
 
@@ -210,7 +211,8 @@ def inkling():
 
 
 @pytest.mark.parametrize("build", [inkling, looks_up_the_row])
-def test_verification_never_runs_into_an_index_error(build):
+def test_verification_never_runs_into_an_index_error(build, monkeypatch):
+    monkeypatch.setattr(bounds, "RECOVERS", ())
     model = build()
     with FatalIndices() as card:
         report = verify_packing(model)

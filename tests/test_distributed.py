@@ -19,6 +19,7 @@ RUNS = {
             "ddp_reduces_without_another_pass",
             "ddp_refuses_to_wait_for_frozen_parameters",
             "automatic_packs_make_the_one_process_updates",
+            "objectives",
             "stock_trainer_with_the_collator",
             "recovery_on_one_rank",
             "all_ranks_stop_when_one_cannot_recover",
@@ -29,7 +30,10 @@ RUNS = {
             "predictions",
         ],
     ),
-    "fsdp": (2, ["fsdp_as_transformers_loads_it", "fsdp_updates_and_evaluation", "fsdp_with_a_users_loss"]),
+    "fsdp": (
+        2,
+        ["fsdp_as_transformers_loads_it", "fsdp_updates_and_evaluation", "fsdp_with_a_users_loss", "fsdp_objectives"],
+    ),
     "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it"]),
     "three": (3, ["evaluation", "predictions", "ddp_lora_with_checkpointing"]),
 }

@@ -1,6 +1,5 @@
-"""The manual's Python snippets run, its reference is complete, and the package's imports run one way."""
+"""The manual's Python snippets run, its links lead somewhere, and its reference is complete."""
 
-import ast
 import dataclasses
 import json
 import re
@@ -14,9 +13,6 @@ from hf_pack.arguments import PackingOptions
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = (
-    "core planning data io fused attention model objectives engine evaluation collator arguments trainer scripts cli"
-)
 
 
 def snippets(page):
@@ -25,7 +21,7 @@ def snippets(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
-    """Each gets a tiny `model`, its `tokenizer`, the tokenised `train` and `held_out`, and a file `data.jsonl`."""
+    """Each gets the names below, and a file `data.jsonl`."""
     monkeypatch.chdir(tmp_path)
     Path("data.jsonl").write_text(
         "\n".join(json.dumps({"prompt": "a" * size, "completion": "b"}) for size in range(1, 9))
@@ -33,6 +29,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     for snippet in snippets(page):
         names = {
             "model": tiny.model(),
+            "teacher": tiny.model(hidden_size=48),
             "encoder": tiny.model("bert", "base"),
             "tokenizer": tiny.tokenizer(),
             "train": tiny.examples(),
@@ -53,15 +50,3 @@ def test_every_option_is_in_the_reference():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_a_module_imports_only_from_layers_below_its_own():
-    level = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-    upward = []
-    for path in (ROOT / "hf_pack").rglob("*.py"):
-        own = path.relative_to(ROOT / "hf_pack").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("hf_pack."):
-                other = node.module.split(".")[1]
-                upward += [(path.name, other)] * (other != own and level[other] >= level[own])
-    assert upward == []

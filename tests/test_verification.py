@@ -1,7 +1,9 @@
 """Verification catches what would train wrongly, stays quiet on what would not, and the fallback is exact."""
 
 import copy
+from functools import partial
 
+import peft
 import pytest
 import reference
 import tiny
@@ -178,6 +180,84 @@ def test_a_loss_that_weighs_the_end_of_a_text_is_the_one_trained(how):
     wanted = model(input_ids=ids, labels=ids).loss.item()
     trainer = reference.trainer(model, [{"input_ids": row} for row in ids.tolist()])
     assert trainer.train().training_loss == pytest.approx(wanted, rel=1e-5)
+
+
+def with_own_checkpointing(family, reentrant):
+    """As older code on the Hub has it: the model calls `checkpoint` itself, here where its forward does not show it."""
+
+    class Recomputed(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, hidden, *args, **kwargs):
+            return (
+                self.again(partial(self.layer, **kwargs), hidden, *args)
+                if self.training
+                else self.layer(hidden, *args, **kwargs)
+            )
+
+        def again(self, *call):
+            return torch.utils.checkpoint.checkpoint(*call, use_reentrant=reentrant)
+
+    model = tiny.model(family, use_cache=False)
+    layers = model.transformer.h if family == "bloom" else model.model.layers
+    for number, layer in enumerate(layers):
+        layers[number] = Recomputed(layer)
+    return model.train()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["bloom", "llama"])
+def test_a_model_that_checkpoints_its_layers_by_itself_gets_the_right_gradients(family, reentrant):
+    model, examples = with_own_checkpointing(family, reentrant), tiny.examples()
+    with pytest.warns(UserWarning, match="padded fallback"):
+        loss = model(**DataCollatorForPacking(model=model)(examples)).loss
+    assert_equal(reference.gradients(model, loss), reference.gradients(model, reference.mean_loss(model, examples)))
+
+
+def test_a_model_that_mixes_examples_only_in_training_is_caught():
+    model = tiny.model()
+    model.model.norm.register_forward_hook(
+        lambda norm, _, output: output - norm.training * output.mean(1, keepdim=True)
+    )
+    assert verify_packing(model).strategy.layout is Layout.SINGLE
+
+
+@pytest.mark.parametrize("token", [tiny.BOS, tiny.EOS, tiny.PAD])
+def test_a_model_that_mixes_examples_only_at_a_special_token_is_caught(token):
+    model = tiny.model()
+    model.model.embed_tokens.register_forward_hook(
+        lambda _, ids, output: output + (ids[0] == token).cumsum(1)[..., None]
+    )
+    assert not verify_packing(model).packed
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_an_adapter_that_mixes_tokens_but_starts_at_zero_is_not_packed(late):
+    model, examples = tiny.model(), tiny.examples()
+    collator = DataCollatorForPacking(model=model)
+    if late:
+        model(**collator(examples))
+    model = peft.get_peft_model(model, peft.LilyConfig(r=4, target_modules=["q_proj", "v_proj"]))
+    before = reference.weights(model)
+    model(**collator(examples))
+    assert_equal(reference.weights(model), before, 0)
+    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+        parameter.data.normal_(std=0.3)
+    assert_equal(model(**collator(examples)).logits, reference.all_logits(model, examples))
+
+
+def test_the_report_says_what_was_compared():
+    model = tiny.with_lora(tiny.model(attention_dropout=0.5), init_lora_weights=True, lora_dropout=0.5)
+    report = verify_packing(model)
+    assert report.untested is None and report.strategy.fused
+    assert "compared outputs, loss and gradient in training mode, zero weights moved off zero" in str(report)
+    model.get_base_model().model.norm.register_forward_hook(
+        lambda norm, _, output: F.dropout(output, 0.5, norm.training)
+    )
+    report = verify_packing(model)
+    assert report.packed and "NOT TESTED: the gradient" in str(report) and "loss and gradient" not in str(report)
 
 
 def test_the_report_says_what_was_not_tested():

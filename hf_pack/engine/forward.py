@@ -43,7 +43,7 @@ def prepare(model: nn.Module) -> Traits:
     traits, model = read_traits(model), unwrap(model)
     if not traits.takes_pack and not _is_installed(model):
         vars(model)[RUNNER] = runner = Runner(model)  # a new one: the present forward may call an old one
-        model.forward = PackedForward(runner)
+        model.forward = PackedForward(runner, traits)
     for backbone in backbones(model) if traits.takes_pack or isinstance(model, PreTrainedModel) else ():
         if backbone is not model and _refuse_stray_pack not in backbone._forward_pre_hooks.values():
             backbone.register_forward_pre_hook(_refuse_stray_pack, with_kwargs=True)
@@ -54,8 +54,8 @@ def prepare(model: nn.Module) -> Traits:
 class PackedForward:
     """Installed as `model.forward`. Copies and pickles with the model."""
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.__name__ = runner, "forward"
+    def __init__(self, runner: Runner, traits: Traits) -> None:
+        self.runner, self._traits, self.__name__ = runner, traits, "forward"
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -112,8 +112,7 @@ class PackedForward:
             options.pop(name, None)
         if labels is not None and not (request is not None and request.unedited):
             # Before any work is queued, so that waiting for the device costs next to nothing.
-            with lock_of(runner.model):
-                pack = with_labels(pack, _to_host(labels), runner.verified(row["input_ids"].device)[0])
+            pack = with_labels(pack, _to_host(labels), self._traits)
 
         states, output = runner.run(pack, row, options, compiled), PackOutput()
         result = None if request is None or request.read is None else request.read(states)

@@ -43,6 +43,7 @@ class Loss:
     function: Callable[..., torch.Tensor] | None = None  # `compute_loss_func`, where the model is a custom module
     weighted: bool = False
     whole: bool = False  # the loss sees each batch whole, and only the backbone runs in passes
+    assumed: bool = False  # that is only a precaution: nobody has said that the examples are coupled
     _tried: bool = False
     _pools_only: bool = True
 
@@ -81,11 +82,21 @@ class Loss:
                     "hf_pack: the loss couples the examples of a batch, so it is given each whole.", stacklevel=2
                 )
         if not self.whole:
+            batch["pack"].passes = None
             return passes
         if self.weighted and self.takes_means and not (self.traits.takes_pack and self.override is None):
             raise ValueError(COUPLED_WEIGHTS)
         batch["pack"].passes = Passes(limit, self._pools_only and training)
         return [batch]
+
+    def stop_assuming(self) -> bool:
+        """For when a whole batch does not fit. Whether dividing it is worth a try."""
+        if not (self.whole and self.assumed and not self._tried):
+            return False
+        self.whole = False
+        message = "a whole batch does not fit in memory. It is divided, unless a trial shows that the loss couples it."
+        warnings.warn(f"hf_pack: {message}", stacklevel=2)
+        return True
 
     @property
     def takes_means(self) -> bool:

@@ -124,13 +124,14 @@ class Updates:
             self._failure = "Not even a few tokens fit in memory. Check what else is using the device."
         elif self.budget.can_shrink(pack):
             self.budget.shrink(pack.computed_tokens if self.packer.shares else pack.tokens)
-        elif len(pack) > 1:
+        elif self.loss.stop_assuming():
+            self.budget.recoveries += 1
+        elif len(pack) > 1 and not self.skips:
             self._failure = whole_batch_failure(pack)
         elif self.skips:
-            self._skipped.append(pack.examples[0])
+            self._skipped.append(longest := max(pack.examples, key=lambda example: example.tokens))
             warnings.warn(
-                f"hf_pack: example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory "
-                "and is skipped.",
+                f"hf_pack: example {longest.index} ({longest.tokens:,} tokens) does not fit in memory and is skipped.",
                 stacklevel=2,
             )
         else:

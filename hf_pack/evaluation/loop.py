@@ -66,7 +66,7 @@ class Evaluation:
                 if not is_out_of_memory(error) or sharded or not self.recovers:
                     raise
             release_memory()  # outside the handler, whose traceback holds the failed pass's tensors
-            if not self.budget.can_shrink(pack):
+            if not (self.budget.can_shrink(pack) or self.loss.stop_assuming()):
                 alone = f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone."
                 return f"{alone} Lower max_length." if len(pack) == 1 else whole_batch_failure(pack)
             self.budget.shrink(pack.computed_tokens if packer.shares else pack.tokens)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+RECOVERS = ("cpu",)
 _ALONG_A_DIMENSION = {"gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce"}
 
 
 def checked_indices(device: torch.device) -> AbstractContextManager[Any]:
-    return nullcontext() if device.type == "cpu" else CheckedIndices()
+    return nullcontext() if device.type in RECOVERS else CheckedIndices()
 
 
 class CheckedIndices(TorchDispatchMode):

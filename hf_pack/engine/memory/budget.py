@@ -38,7 +38,7 @@ class Budget:
     def can_shrink(self, failed: Pack) -> bool:
         """Whether smaller passes are worth another try. A lone example gets a second chance too."""
         if failed.passes is not None:
-            return self.tokens > min(example.tokens for example in failed.examples)
+            return self.tokens > max(example.tokens for example in failed.examples)
         return len(failed) > 1 or 1 < failed.tokens <= self.tokens
 
     def shrink(self, failed_tokens: int) -> None:
@@ -54,8 +54,7 @@ class Budget:
 def whole_batch_failure(pack: Pack) -> str:
     return (
         f"The loss has to see its {len(pack)} examples ({pack.tokens:,} tokens) at once, and that does not fit in "
-        "memory. Lower the batch size; or, if a module's examples do not affect each other, set its attribute "
-        "couples_examples = False."
+        "memory. Lower the batch size or max_length."
     )
 
 
