@@ -13,7 +13,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import adapters, evaluation, host, memory, overheads, pages, planning, support, techniques, training
+from benchmarks import (
+    adapters,
+    evaluation,
+    host,
+    memory,
+    objectives,
+    overheads,
+    pages,
+    planning,
+    support,
+    techniques,
+    training,
+)
 from benchmarks.harness import save
 from benchmarks.workloads import WORKLOADS
 
@@ -26,6 +38,7 @@ NEED_NO_DATA: dict[str, Callable[[], Any]] = {
 }
 NEED_DATA: dict[str, Callable[[Path], Any]] = {
     "techniques": techniques.measure,
+    "objectives": objectives.measure,
     "overheads": overheads.measure,
     "evaluation": evaluation.measure,
     "planning": planning.measure,

@@ -76,6 +76,19 @@ def adapters() -> str:
     return table(["weights", "dropout", "PEFT, MiB", "hf_pack, MiB", "saved", "relative error of the gradients"], rows)
 
 
+def objectives() -> str:
+    rows = [
+        [
+            run["loss"],
+            *(f"{run[name] / 2**20:,.0f}" for name in ("plain", "hf_pack")),
+            f"{run['hf_pack'] / run['plain']:.2f}",
+            f"{run['gradient_error']:.0e}",
+        ]
+        for run in stored("objectives")["results"]
+    ]
+    return table(["", "plain, MiB", "hf_pack, MiB", "ratio", "relative error of the gradients"], rows)
+
+
 def estimate() -> str:
     groups: dict[tuple[str, str, bool], list[dict[str, Any]]] = {}
     for run in stored("estimate")["results"]:
@@ -138,7 +151,19 @@ def filled(text: str) -> str:
     tables: dict[str, Callable[[], str]] = {name: partial(training, name) for name in WORKLOADS}
     tables |= {
         build.__name__: build
-        for build in (machine, techniques, overheads, host, adapters, evaluation, planning, estimate, fits, support)
+        for build in (
+            machine,
+            techniques,
+            overheads,
+            host,
+            adapters,
+            objectives,
+            evaluation,
+            planning,
+            estimate,
+            fits,
+            support,
+        )
     }
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda at: f"{at[1]}{tables[at[2]]()}\n{at[3]}", text, flags=re.S

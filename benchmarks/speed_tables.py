@@ -66,8 +66,8 @@ def techniques() -> str:
     for name, own in result["rows"].items():
         speeds = [_speed(run, rate) for run in own["runs"]]
         figures = (f"{summarise(speeds):.0f}" for summarise in (statistics.median, min, max))
-        rows.append([name, *figures, f"{own['peak_gib']:.2f}"])
-    header = ["", "median tokens/s", "slowest", "fastest", "peak GiB of tensors, without weights"]
+        rows.append([name, *figures, f"{own['peak_gib']:.2f}", f"{own['operators']:,}"])
+    header = ["", "median tokens/s", "slowest", "fastest", "peak GiB of tensors, without weights", "operators"]
     sample = f"{result['examples']} examples, {result['tokens']:,} tokens, {result['rounds']} rounds"
     return f"{sample}; {rate / 1e9:.0f} GFLOP/s.\n\n{table(header, rows)}"
 

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import allocator_peak
 from benchmarks.pace import Pace
@@ -64,8 +65,24 @@ def take_turns(data: str) -> dict[str, Any]:
             started = time.monotonic()
             run(name)
             spans[name].append((started, time.monotonic()))
-    rows = {name: {"spans": own, "peak_gib": allocator_peak(run, name) / GIB} for name, own in spans.items()}
+    rows: dict[str, dict[str, Any]] = {
+        name: {"spans": own, "peak_gib": allocator_peak(run, name) / GIB} for name, own in spans.items()
+    }
+    for name, row in rows.items():
+        with _Operators() as operators:
+            run(name)
+        row["operators"] = operators.count
     return {"examples": len(examples), "tokens": count_tokens(examples), "rounds": ROUNDS, "rows": rows}
+
+
+class _Operators(TorchDispatchMode):
+    """Counts those that compute, each of which a GPU would have to launch."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not (func.is_view or "empty" in func.__name__ or "view" in func.__name__)
+        return func(*args, **(kwargs or {}))
 
 
 @contextmanager

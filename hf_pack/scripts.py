@@ -6,7 +6,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import TrainingArguments
+
+    from hf_pack.arguments import PackingArguments
 
 MOST_HELD_OUT = 500
 
@@ -69,7 +75,7 @@ def _precision(given: _Hardware, on_cpu: bool) -> dict[str, bool]:
     return {name: True}
 
 
-def weights_dtype(args: Any, frozen: bool) -> str:
+def weights_dtype(args: "TrainingArguments", frozen: bool) -> str:
     """Frozen weights are loaded in the precision that is computed in. Trained ones need fp32, or updates vanish."""
     return {"bf16": "bfloat16", "fp16": "float16"}.get(args.mixed_precision, "float32") if frozen else "float32"
 
@@ -88,7 +94,7 @@ def held_out(data: Any) -> tuple[Any, ...]:
     return tuple([data[row] for row in rows] if isinstance(data, list) else data.select(rows) for rows in parts)
 
 
-def describe_labels(data: Any, args: Any) -> tuple[bool, dict[str, Any]]:
+def describe_labels(data: "Dataset", args: "PackingArguments") -> tuple[bool, dict[str, Any]]:
     """Whether the labels tag words, and the `from_pretrained` options for a head that fits them."""
     from hf_pack.core.traits import Task, Traits
     from hf_pack.data.labels import label_names

@@ -14,7 +14,11 @@ def fail_once(model, where, on_call):
         if len(calls) == on_call:
             raise torch.OutOfMemoryError("CUDA out of memory (injected)")
 
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
     def watch(module, inputs, output):
+        if not any(parameter.requires_grad for parameter in trained):  # verification, which trains stand-ins
+            return
         if where == "backward" and output.requires_grad:
             output.register_hook(count)
         elif where == ("forward" if module.training else "evaluation"):

@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import faults
@@ -92,6 +93,7 @@ def fsdp_objectives():
     for name in ("weights", "distillation", "pairs", "coupled log-probabilities"):
         case = CASES[name]()
         case.model, stock = _sharded(tied=False, lora=False)
+        case.model.config.distributed_config = SimpleNamespace(dp_replicate_size=1)  # read when accumulating
         assert_learns_the_plain_way(case, 24, RANKS, stock)
 
 

@@ -56,7 +56,7 @@ def _both_ways(use: varlen.Use) -> list[list[torch.Tensor]]:
         weights = weights * kept / (1 - use.dropout)
     values = singles[2].repeat_interleave(use.heads // use.key_heads, dim=1).split(KEYS)
     pairs = zip(weights.split(QUERIES), values, strict=True)
-    wanted = torch.cat([torch.einsum("qhk,khd->qhd", own[..., : len(value)], value) for own, value in pairs])
+    wanted = torch.cat([torch.einsum("qhk,khd->qhd", rows[..., : len(value)], value) for rows, value in pairs])
     got = kernel(*(tensor.requires_grad_() for tensor in halves))
     return [
         [output.detach(), *torch.autograd.grad(output, inputs, upstream.to(output.dtype))]

@@ -112,9 +112,9 @@ def _group(segments: Segments, device: torch.device) -> _Grouping:
         """Row positions of each group's padded block, and which are real. Padding repeats a member's last position."""
         starts, blocks, real = starts_of(lengths), [], []
         for group in members:
-            steps, own = np.arange(lengths[group].max()), lengths[group, None]
-            blocks.append((starts[group, None] + np.minimum(steps, own - 1)).ravel())
-            real.append((steps < own).ravel())
+            steps, sizes = np.arange(lengths[group].max()), lengths[group, None]
+            blocks.append((starts[group, None] + np.minimum(steps, sizes - 1)).ravel())
+            real.append((steps < sizes).ravel())
         return np.concatenate(blocks), np.concatenate(real)
 
     (query_index, real), (key_index, _) = padded(queries), padded(keys)

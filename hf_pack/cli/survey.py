@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.parse import is_tokenised
@@ -95,7 +96,7 @@ class Survey:
 
 def survey(
     dataset: Any,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
     named: Columns,
     task_name: str | None,
     max_length: int | None,
@@ -118,7 +119,7 @@ def survey(
     return Survey(profile, lengths, preview(examples, schema.traits, tokenizer) if examples else None)
 
 
-def _guess_task(columns: list[str], tokenizer: Any) -> Task:
+def _guess_task(columns: list[str], tokenizer: PreTrainedTokenizerBase | None) -> Task:
     if set(map(normal_name, columns)) & set(WORDS):
         return Task.TOKENS
     return Task.MASKED if getattr(tokenizer, "cls_token_id", None) is not None else Task.CAUSAL

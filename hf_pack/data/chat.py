@@ -11,6 +11,7 @@ from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 Message = dict[str, Any]
 Span = tuple[int, int]
@@ -23,7 +24,7 @@ _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "
 class Chat:
     """A tokenizer's chat template. What the template cannot render is written into the messages, not lost."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if not getattr(tokenizer, "chat_template", None):
             raise ValueError(
                 "The data holds conversations, but the tokenizer has no chat template. Use an instruction-tuned model, "

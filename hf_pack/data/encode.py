@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
@@ -14,9 +15,6 @@ from hf_pack.data.labels import encode_class, encode_label
 from hf_pack.data.parse import PART_SUFFIX, Record
 from hf_pack.data.shapes import Columns, normal_name
 from hf_pack.data.spans import SpanTokenizer
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 Tokenised = dict[str, list[Any]]
 Each = Callable[[Callable[[Record], Any]], list[Any]]  # applies a function to every record of the batch
@@ -33,7 +31,7 @@ class Encoder:
     """Picklable, and hashed by `datasets` to find its cached output."""
 
     how: Callable[["Encoder", Each], Tokenised]  # one of the public methods below
-    tokenizer: "PreTrainedTokenizerBase"
+    tokenizer: PreTrainedTokenizerBase
     traits: Traits
     columns: Columns
     completion_only: bool = True

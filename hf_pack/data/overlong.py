@@ -1,9 +1,9 @@
 """What happens to an example that is longer than `max_length`, and the count of what that cost."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import IGNORE, MAIN, Example, TokenSequence
 
@@ -107,6 +107,6 @@ def stretched(example: Example, length: int) -> Example:
     return take(example, {name: np.arange(length) % len(sequence) for name, sequence in example.sequences.items()})
 
 
-def frame_ids(tokenizer: Any) -> tuple[int, ...]:
+def frame_ids(tokenizer: PreTrainedTokenizerBase | None) -> tuple[int, ...]:
     ids = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "cls", "sep"))
     return tuple(sorted({token for token in ids if token is not None}))

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, TokenSequence
 from hf_pack.core.traits import Traits
@@ -12,7 +12,7 @@ from hf_pack.core.traits import Traits
 SHOWN_CHARACTERS = 400  # of one stretch of text; a longer one loses its middle
 
 
-def preview(examples: Sequence[Example], traits: Traits, tokenizer: Any) -> str:
+def preview(examples: Sequence[Example], traits: Traits, tokenizer: PreTrainedTokenizerBase | None) -> str:
     def text(ids: np.ndarray) -> str:
         shown = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids.tolist()).replace("\n", "\\n")
         half = SHOWN_CHARACTERS // 2

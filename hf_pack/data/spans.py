@@ -5,12 +5,13 @@ from os.path import commonprefix
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hf_pack.data.chat import Span
 
 
 class SpanTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.added_ids = frozenset([*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()])
 
@@ -48,5 +49,5 @@ class SpanTokenizer:
         return stop
 
     def _tokens_before(self, prefix: str, ids: list[int]) -> int:
-        own: Any = self.tokenizer(prefix, add_special_tokens=False, verbose=False)["input_ids"]
-        return len(commonprefix([own, ids]))
+        before: Any = self.tokenizer(prefix, add_special_tokens=False, verbose=False)["input_ids"]
+        return len(commonprefix([before, ids]))

@@ -28,7 +28,7 @@ class Kept:
 
     datasets: list[Any] = field(default_factory=list)
     records: dict[int, Records] = field(default_factory=dict)  # of streams, which may not start again
-    corpora: dict[int, tuple[Any, Corpus]] = field(default_factory=dict)  # of Arrow tables, which cannot change
+    corpora: dict[int, tuple[object, Corpus]] = field(default_factory=dict)  # of Arrow tables, which cannot change
     warned: set[str] = field(default_factory=set)
 
     def only(self, datasets: list[Any]) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hf_pack import __version__
 from hf_pack.io.arrow import conform, features_of, infer_kinds
@@ -14,6 +14,10 @@ from hf_pack.io.formats import read_conll, read_fasta, read_json, read_text
 from hf_pack.io.shards import read_shards
 from hf_pack.io.tables import read_table
 from hf_pack.io.textfile import TextFile
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+    from transformers import PreTrainedTokenizerBase
 
 READERS: dict[str, Callable[[TextFile], Iterator[dict[str, Any]]]] = {
     **dict.fromkeys(["jsonl", "ndjson", "json"], read_json),
@@ -34,8 +38,8 @@ def load_examples(
     streaming: bool = False,
     format: str | None = None,
     encoding: str | None = None,
-    tokenizer: Any = None,
-) -> Any:
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+) -> "Dataset | IterableDataset":
     """Loads a file, a glob, a folder or a hub dataset as a `datasets.Dataset`, or an `IterableDataset` if `streaming`.
 
     Args:
@@ -55,7 +59,7 @@ def load_examples(
     elif (kind := _format_of(paths, format)) == "parquet":
         return _load_parquet(paths, streaming)
     elif kind == "bin":
-        if getattr(tokenizer, "eos_token_id", None) is None:
+        if tokenizer is None or tokenizer.eos_token_id is None:
             raise ValueError(f"{source} is cut into documents at EOS. Pass a tokenizer that has an EOS token.")
         dataset = datasets.Dataset(
             read_shards(paths, tokenizer.eos_token_id), fingerprint=_fingerprint(paths, tokenizer.eos_token_id)

@@ -13,14 +13,14 @@ HEADS = {
 }
 
 
-def auto_class(config: Any, task: str | None = None) -> Any:
+def auto_class(config: transformers.PreTrainedConfig, task: str | None = None) -> Any:
     task = task or _named_task(config)
     if task not in HEADS:
         raise ValueError(f"task must be one of {', '.join(HEADS)}, not {task!r}.")
     return getattr(transformers, f"AutoModelFor{HEADS[task]}")
 
 
-def _named_task(config: Any) -> str:
+def _named_task(config: transformers.PreTrainedConfig) -> str:
     architecture = (config.architectures or [""])[0]
     for task, head in HEADS.items():
         if architecture.endswith(f"For{head}"):

@@ -63,7 +63,7 @@ def _same_code(function: Any, known: Any) -> bool:
     return ours == theirs
 
 
-def _mlp_forward(forward: Callable[..., Any], mlp: Any, x: torch.Tensor) -> torch.Tensor:
+def _mlp_forward(forward: Callable[..., Any], mlp: llama.LlamaMLP, x: torch.Tensor) -> torch.Tensor:
     activation = ACTIVATIONS.get(type(mlp.act_fn))
     if activation is None or is_watched(mlp.act_fn):
         return forward(x)
@@ -84,7 +84,7 @@ def _lora_weights(layer: nn.Module, x: torch.Tensor) -> Weights | None:
     return weights_of(layer, x) if role_of(type(layer)) == "lora" and not is_watched(layer) else None
 
 
-def _norm_forward(forward: Callable[..., Any], norm: Any, hidden_states: torch.Tensor) -> torch.Tensor:
+def _norm_forward(forward: Callable[..., Any], norm: llama.LlamaRMSNorm, hidden_states: torch.Tensor) -> torch.Tensor:
     x, weight = hidden_states, norm.weight
     if x.dtype != weight.dtype or x.dtype == torch.float64 or x.shape[-1:] != weight.shape:
         return forward(x)

@@ -19,7 +19,7 @@ def per_example(forward: Callable[..., Any], lengths: Sequence[int], any_axis: b
     if len(lengths) == 1:
         return forward(*args, **kwargs)
     pieces = _cut((args, kwargs), lengths, any_axis)
-    outputs = [forward(*own_args, **own_kwargs) for own_args, own_kwargs in pieces]
+    outputs = [forward(*piece_args, **piece_kwargs) for piece_args, piece_kwargs in pieces]
     if isinstance(outputs[0], torch.Tensor):
         return torch.cat(outputs, dim=-2)
     firsts, *others = zip(*outputs, strict=True)
@@ -42,9 +42,9 @@ def _cut(value: Any, lengths: Sequence[int], any_axis: bool) -> list[Any]:
     if isinstance(value, torch.Size) and tuple(value[:2]) == (1, total):
         return [torch.Size([1, length, *value[2:]]) for length in lengths]
     if type(value) in (tuple, list) and value:
-        return [type(value)(own) for own in zip(*(_cut(item, lengths, any_axis) for item in value), strict=True)]
+        return [type(value)(piece) for piece in zip(*(_cut(item, lengths, any_axis) for item in value), strict=True)]
     if type(value) is dict and value:
-        return [dict(zip(value, own, strict=True)) for own in _cut(list(value.values()), lengths, any_axis)]
+        return [dict(zip(value, piece, strict=True)) for piece in _cut(list(value.values()), lengths, any_axis)]
     return [value] * len(lengths)
 
 

@@ -61,11 +61,11 @@ def weights_of(layer: Any, x: torch.Tensor) -> Weights | None:
         base, adapter = layer._modules["base_layer"], _adapter(layer)
         if adapter is None or is_watched(base):
             return None
-    dtype, role, own = autocast_dtype(x.device), role_of(type(base)), base._parameters
-    weight = own.get("weight") if role == "plain" else _quantised(base, dtype) if role == "4-bit" else None
-    if weight is None or "bias" not in own or (role == "plain" and dtype is None and weight.dtype is not x.dtype):
+    dtype, role, table = autocast_dtype(x.device), role_of(type(base)), base._parameters
+    weight = table.get("weight") if role == "plain" else _quantised(base, dtype) if role == "4-bit" else None
+    if weight is None or "bias" not in table or (role == "plain" and dtype is None and weight.dtype is not x.dtype):
         return None
-    tensors = [weight, own["bias"], *adapter[:2]]
+    tensors = [weight, table["bias"], *adapter[:2]]
     for at, tensor in enumerate(tensors):
         if isinstance(tensor, torch.Tensor):
             if type(tensor) is not nn.Parameter and is_traceable_wrapper_subclass(tensor):
@@ -104,8 +104,8 @@ def _quantised(base: Any, autocast: torch.dtype | None) -> Quantised | None:
 def is_replaced(module: nn.Module) -> bool:
     """By offloading, say, or by a kernel library. Other layers than the linear ones are told by their code."""
     kind: Any = type(module)
-    own = module.__dict__.get("forward")
-    if own is not None and getattr(own, "func", None) not in (plain_forward, lora_forward):
+    forward = module.__dict__.get("forward")
+    if forward is not None and getattr(forward, "func", None) not in (plain_forward, lora_forward):
         return True
     return _is_patched(kind, kind.forward)
 

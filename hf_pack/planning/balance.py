@@ -25,14 +25,14 @@ def deal(costs: Sequence[float] | np.ndarray, hands: int) -> list[list[int]]:
 def share_of_rank(
     packs: Sequence[list[int]], costs: np.ndarray | None, rank: int, ranks: int, batches: int
 ) -> list[list[int]]:
-    """This rank's `batches` micro-batches of the update made of `packs`. An empty one stands for filler.
+    """This rank's `batches` micro-batches of the update made of `packs`. An empty one stands for a dummy batch.
 
     With `costs` (by example index) the update's examples are dealt anew; without, whole packs are handed round.
     Either way the update holds the same examples on any number of ranks.
     """
     if ranks == 1 or costs is None:
-        own = list(packs)[rank::ranks]
-        return own + [[] for _ in range(batches - len(own))]
+        hand = list(packs)[rank::ranks]
+        return hand + [[] for _ in range(batches - len(hand))]
     examples = np.array([index for pack in packs for index in pack], dtype=np.int64)
     mine = examples[deal(costs[examples], ranks)[rank]]
-    return [mine[hand].tolist() for hand in deal(costs[mine], batches)]
+    return [mine[part].tolist() for part in deal(costs[mine], batches)]

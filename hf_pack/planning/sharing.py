@@ -40,8 +40,8 @@ def find_sharing(texts: Sequence[np.ndarray]) -> Sharing | None:
     starts, computed_starts = starts_of(lengths), starts_of(queries)
     source = np.empty(lengths.sum(), dtype=np.int64)
     for before, this in zip([order[0], *order], order, strict=False):
-        own = starts[this] + shared[this]
-        source[starts[this] : own] = source[starts[before] : starts[before] + shared[this]]
-        source[own : own + queries[this]] = computed_starts[this] + np.arange(queries[this])
+        fresh = starts[this] + shared[this]
+        source[starts[this] : fresh] = source[starts[before] : starts[before] + shared[this]]
+        source[fresh : fresh + queries[this]] = computed_starts[this] + np.arange(queries[this])
     kept = np.arange(queries.sum()) + np.repeat(starts + shared - computed_starts, queries)
     return Sharing(kept, source, tuple(queries.tolist()))

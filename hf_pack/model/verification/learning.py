@@ -27,6 +27,7 @@ from hf_pack.model.verification.reference import LARGEST_TOLERANCE, NOISE_MARGIN
 
 COMPARED_WEIGHTS, LARGEST_COPIED_BUFFER = 2**24, 2**22
 OVER_OUTPUTS = 3  # a gradient may be off by this many times the outputs' tolerance before its own noise is measured
+IN_HALF_PRECISION = 0.35  # or by this much: where attention is sharp, one draw of that noise says little about another
 SMALL_GRADIENT = 0.05  # of the largest tensor's; the error in a smaller one is measured against that
 _RANDOM = re.compile("drop|jitter|noise")
 
@@ -43,7 +44,10 @@ def raised(problem: Exception) -> str:
 class Lesson:
     """What the last two examples of the probe teach alone."""
 
-    def __init__(self, call: Call, reference: Reference) -> None:
+    def __init__(self, call: Call, reference: Reference, suspect: bool) -> None:
+        """A `suspect` model is known to do something that can spoil only its gradient."""
+        floor = IN_HALF_PRECISION if reference.dtype.itemsize < 4 and not suspect else 0.0
+        self._tolerance = min(LARGEST_TOLERANCE, max(floor, OVER_OUTPUTS * reference.tolerance))
         self._call = probe_call(call.model, call.forward, call.traits, list(call.pack.examples[-2:]), call.device)
         self._reference, self._model = reference, call.model
         self._untested = "under FSDP" if call.inventory.shards else None
@@ -62,7 +66,7 @@ class Lesson:
             return None, "for lack of memory"
         except Exception as problem:
             return f"{raised(problem)} in training mode", None
-        if error <= min(LARGEST_TOLERANCE, OVER_OUTPUTS * self._reference.tolerance):
+        if error <= self._tolerance:
             return None, None
         if self._noise > LARGEST_TOLERANCE / NOISE_MARGIN:
             return None, "which rounding or chance changes too much in this model"

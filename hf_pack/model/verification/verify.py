@@ -147,7 +147,7 @@ class _Judge:
         if plain.layout in _PACKED and not self.recomputes:
             unfused = self.attempt(replace(plain, fused=True)).failure
             extras += [] if unfused else [replace(strategy, fused=True) for strategy in extras]
-        lesson = Lesson(call, outcome.reference)
+        lesson = Lesson(call, outcome.reference, self.recomputes)
         for strategy in reversed(extras):
             failure, untested = lesson.compare(partial(run, strategy=strategy))
             if untested and self.recomputes and plain.layout in _PACKED:
