@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers import PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pack.collator import DataCollatorForPacking
 from hf_pack.core.options import PackingOptions
@@ -22,8 +22,8 @@ from hf_pack.engine.inputs import Inputs, Kept
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.packer import Packer
 from hf_pack.engine.setup import named_columns
-from hf_pack.model.inspection import unwrap
-from hf_pack.objectives.objective import Objective, models_of
+from hf_pack.model.inspection import read_traits, unwrap
+from hf_pack.objectives.objective import Objective, held_by, models_of
 from hf_pack.objectives.usual import TargetLoss, schema_for
 
 _ONLY_PAD = (
@@ -48,7 +48,12 @@ def make_inputs(
     kept: Kept,
 ) -> Inputs:
     """`collator` is the user's. One that does more than pad is applied to each example alone."""
-    objective, traits, overridden = loss.objective, loss.traits, loss.override is not None
+    objective, overridden = loss.objective, loss.override is not None
+    # The examples have to suit a teacher or a reference model too.
+    others = [other for other in models_of(objective) if isinstance(unwrap(other), PreTrainedModel)]
+    readers = [loss.traits, *map(read_traits, others)]
+    context = min(filter(None, (reader.context for reader in readers)), default=None)
+    traits = replace(loss.traits, context=context, token_types=max(reader.token_types for reader in readers))
     rates, multiple, chunk = _rates_of(options), options.pad_to_multiple_of, options.logits_chunk_tokens
     transforms = [objective.encode] * (type(objective).encode is not Objective.encode)
     if isinstance(collator, DataCollatorForPacking):
@@ -130,8 +135,7 @@ def place_companions(objective: Objective, model: nn.Module, device: torch.devic
     """The models that an objective holds go where the trained one is, unless a `device_map` has placed them."""
     ours = set(model.parameters())
     if any(
-        isinstance(value, torch.Tensor) and value.requires_grad and value not in ours
-        for value in vars(objective).values()
+        isinstance(value, torch.Tensor) and value.requires_grad and value not in ours for value in held_by(objective)
     ):
         raise ValueError(_UNTRAINED.format("a tensor"))
     for companion in models_of(objective):
@@ -143,6 +147,8 @@ def place_companions(objective: Objective, model: nn.Module, device: torch.devic
         placed = getattr(companion, "hf_device_map", None) or getattr(companion, "is_quantized", False)
         if not placed and ours.isdisjoint(companion.parameters()):
             companion.to(device)
+        if objective._built_in:
+            companion.eval()
 
 
 _UNTRAINED = (

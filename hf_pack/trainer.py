@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ from hf_pack.model.adapters import merged_copy
 from hf_pack.model.inventory import inventory_of, is_sharded
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.choice import choose_objective
-from hf_pack.objectives.objective import Objective, terms_of
+from hf_pack.objectives.objective import Objective
 from hf_pack.parts import Collator, collator_like, make_inputs, make_loss, place_companions
 
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
@@ -237,8 +237,8 @@ class PackingTrainer(Trainer):
         num_items_in_batch: torch.Tensor | None = None,
     ) -> Any:
         """The mean over the targets of this one pass. An override returns the same; the trainer weights it."""
-        terms, outputs = self._loss.read(model, inputs, partial(terms_of, self._loss.objective))
-        return (terms.mean, outputs) if return_outputs else terms.mean
+        loss, _, outputs = self._loss.compute(model, inputs)
+        return (loss, outputs) if return_outputs else loss
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """Adds what decides the packs. It goes first, so that a checkpoint that looks complete has it."""

@@ -26,14 +26,16 @@ EXAMPLES = tiny.examples()
         lambda model, other, batch: other(**batch),
         lambda model, other, batch: other(batch["input_ids"].clone()),
         lambda model, other, batch: other(batch["input_ids"][:, :-1]),
+        lambda model, other, batch: other(batch["input_ids"].int().chunk(1)[0]),
         lambda model, other, batch: model(batch["input_ids"][:, :-1]),
+        lambda model, other, batch: model(inputs_embeds=torch.zeros(1, 34, 32), attention_mask=batch["attention_mask"]),
         lambda model, other, batch: model(inputs_embeds=model.get_input_embeddings()(batch["input_ids"])),
         lambda model, other, batch: model(inputs_embeds=model.get_input_embeddings().weight[batch["input_ids"]]),
     ],
 )
 def test_a_packs_ids_cannot_reach_a_model_without_their_boundaries(call, family):
     model, other = tiny.model(family), tiny.model(family)
-    with pytest.raises(ValueError, match="examples would mix|not the row"):
+    with pytest.raises(ValueError, match="examples would mix|not the row|cannot come with"):
         call(model, other, DataCollatorForPacking(model=model)(EXAMPLES))
 
 
@@ -75,6 +77,21 @@ def test_a_module_cannot_hand_its_flat_ids_to_a_backbone():
 
     with pytest.raises(RuntimeError, match="examples would mix"):
         reference.trainer(Careless(), [{"input_ids": example["input_ids"]} for example in EXAMPLES]).train()
+
+
+def test_a_decoders_mask_is_refused_beside_a_pack():
+    batch = DataCollatorForPacking(model=(model := tiny.model("t5", "seq2seq")))(tiny.examples(head="seq2seq"))
+    assert_equal(model(**batch, decoder_attention_mask=torch.ones_like(batch["labels"])).loss, model(**batch).loss)
+    with pytest.raises(ValueError, match="cannot be applied to a pack"):
+        model(**batch, decoder_attention_mask=batch["labels"] % 2)
+
+
+def test_a_hook_on_the_model_can_edit_its_loss():
+    wanted, model = 2 * reference.mean_loss(tiny.model(), EXAMPLES).item(), tiny.model()
+    model.register_forward_hook(
+        lambda _, __, output: output.update(loss=2 * output["loss"]) if "loss" in output else None
+    )
+    assert reference.trainer(model, EXAMPLES).train().training_loss == pytest.approx(wanted, rel=1e-5)
 
 
 def through_data(model):

@@ -11,6 +11,7 @@ import reference
 import tiny
 import torch
 import torch.nn.functional as F
+import transformers
 from datasets import Dataset
 from reference import assert_equal
 from test_collator import LargestTensor
@@ -464,6 +465,120 @@ def test_a_module_can_say_that_its_examples_are_independent_and_is_checked():
         assert_learns_the_plain_way(case, 12)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_class_weights_on_a_new_head_are_recognised_in_half_precision(seed):
+    torch.manual_seed(seed)
+    model = transformers.BertForTokenClassification(tiny.config("bert"))
+    options = reference.in_order(8, bf16=True, max_tokens_per_forward=20)
+    with pytest.warns(UserWarning, match="couples the examples"):
+        reference.trainer(model, tiny.examples(LENGTHS[:8], "token", seed), kind=ClassWeights, **options).train()
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_loss_that_keeps_examples_apart_is_divided_and_keeps_its_state(bf16, recwarn):
+    class Counting(ScaledTokens):
+        def loss(self, states):
+            self.seen += [len(states.pack)]
+            return super().loss(states)
+
+    (objective := Counting()).seen = []
+    options = reference.in_order(8, bf16=bf16, max_tokens_per_forward=20)
+    reference.trainer(
+        tiny.model(), with_token_weights(tiny.examples(LENGTHS)), given={"objective": objective}, **options
+    ).train()
+    assert sum(objective.seen) == len(LENGTHS) and max(objective.seen) < 8
+    assert not [warning for warning in recwarn if "couples" in str(warning.message)]
+
+
+class Meddling(Retriever):
+    """Its documents are encoded by a model that is changed for that call alone."""
+
+    def __init__(self, how, coupled):
+        super().__init__()
+        self.how, self.coupled = how, coupled
+
+    def forward(self, pack):
+        return {"loss": self.loss(lambda name: encode_pack(self.encoder, pack)[name].pool())}
+
+    def loss(self, pooled):
+        queries, embeddings, read = pooled("query"), self.encoder.embeddings, []
+        if self.how == "weights":
+            (bias := embeddings.LayerNorm.bias).data += 1
+            documents = pooled("document")
+            bias.data -= 1
+        else:
+            with embeddings.register_forward_hook(lambda _, __, output: read.append(output) or 2 * output):
+                documents = pooled("document")
+        return contrast(0.3 * queries, documents, "mean") if self.coupled else 0.1 * (queries * documents).sum(1).mean()
+
+
+@pytest.mark.parametrize(("how", "coupled"), [("hook", True), ("weights", False), ("weights", True)])
+def test_a_module_that_changes_its_encoder_between_two_calls(how, coupled):
+    def plain(model, records):
+        return model.loss(lambda name: vectors(model.encoder, records, name)) * len(records), len(records)
+
+    with (
+        pytest.raises(RuntimeError, match="changed between a pass")
+        if (how, coupled) == ("weights", True)
+        else nullcontext()
+    ):
+        assert_learns_the_plain_way(Case(Meddling(how, coupled), grouped("query", "document"), plain), 12)
+
+
+def test_a_teacher_gets_the_token_types_that_its_student_does_not_read():
+    student, teacher = tiny.model("distilbert", "sequence"), tiny.model("bert", "sequence")
+    record = {"input_ids": [5, 6, 7, 8], "token_type_ids": [0, 0, 1, 1], "labels": 1}
+    got = reference.alone(student, {"input_ids": record["input_ids"], "labels": 1}, "sequence")[0].log_softmax(-1)
+    wanted = F.kl_div(got, reference.alone(teacher, record, "sequence")[0].softmax(-1), reduction="sum").item()
+    assert reference.trainer(student, [record], given={"teacher": teacher}).train().training_loss == pytest.approx(
+        wanted, rel=1e-4
+    )
+
+
+def test_terms_that_count_for_nothing_are_still_learned():
+    class SometimesCounted(Objective):
+        def count(self, example):
+            return len(example.input_ids) > 5
+
+        def loss(self, states):
+            return -0.1 * states.sequence_log_probs() * (1 + states.column("label"))
+
+    def plain(model, records):
+        total = sum(0.1 * reference.alone(model, record)[1] * (1 + record["label"]) for record in records)
+        return total, sum(len(record["input_ids"]) > 5 for record in records)
+
+    records = [record | {"label": at % 2 == 0} for at, record in enumerate(tiny.examples(LENGTHS))]
+    assert_learns_the_plain_way(Case(tiny.model(), records, plain, {"objective": SometimesCounted()}), 6)
+
+
+def test_answers_keep_the_same_part_of_a_long_prompt():
+    class Lengths(Objective):
+        sequences = ("chosen", "rejected")
+
+        def loss(self, states):
+            prompts = [(~states[name].target_mask).sum()[None] for name in self.sequences]
+            return {"loss": prompts[0] - prompts[1], "prompt": prompts[0]}
+
+    given = {"objective": Lengths(), "processing_class": tiny.tokenizer()}
+    with pytest.warns(UserWarning, match="cut at the front"):
+        metrics = reference.trainer(tiny.model(), given=given, max_length=12).evaluate(
+            [{"prompt": "p" * 30, "chosen": "a", "rejected": "b" * 20}]
+        )
+    assert (metrics["eval_loss"], metrics["eval_prompt"]) == (0, 6)
+
+
+def test_an_override_cannot_leave_the_teacher_out():
+    with pytest.raises(ValueError, match=r"super\(\).compute_loss"):
+        reference.trainer(tiny.model(), tiny.examples(), given={"teacher": tiny.model()}, kind=Delegating).train()
+
+
+def test_examples_are_held_to_the_teachers_context():
+    with pytest.warns(UserWarning, match="1 examples over 16 tokens truncated"):
+        reference.trainer(
+            tiny.model(), tiny.examples([30]), given={"teacher": tiny.model("gpt2", max_position_embeddings=16)}
+        ).train()
+
+
 def test_changed_weights_do_not_resume(tmp_path):
     case = weights()
     reference.trainer(case.model, case.records, output_dir=tmp_path, save_strategy="epoch", **case.options).train()
@@ -479,7 +594,7 @@ class Averaging(Objective):
 
 class WithItsOwnLayer(Ranking):
     def __init__(self):
-        self.layer = nn.Linear(2, 2)
+        self.layers = {"head": nn.Linear(2, 2)}
 
 
 @pytest.mark.parametrize("container", [list, Dataset.from_list])

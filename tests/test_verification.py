@@ -145,6 +145,22 @@ def test_a_loss_of_the_models_own_is_the_one_trained():
     assert trainer.train().training_loss == pytest.approx(wanted, rel=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["only in training", "a rare token"])
+def test_a_loss_that_seldom_differs_from_the_usual_one_is_noticed(kind):
+    class Unusual(LlamaForCausalLM):
+        def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+            output = super().forward(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+            if labels is None:
+                return output
+            weights = (
+                torch.ones(tiny.VOCAB).index_fill(0, torch.tensor(tiny.MASK), 5.0) if kind == "a rare token" else None
+            )
+            loss = F.cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), weights)
+            return CausalLMOutput(loss * (1 + (self.training and weights is None)), output.logits)
+
+    assert verify_packing(Unusual(tiny.config())).strategy.own_loss
+
+
 def test_heads_that_cannot_be_packed_are_refused():
     with pytest.raises(ValueError, match="BertForQuestionAnswering has a head that hf_pack does not pack"):
         DataCollatorForPacking(model=BertForQuestionAnswering(tiny.config("bert")))

@@ -23,9 +23,12 @@ def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 @contextmanager
 def learning_apart() -> Iterator[None]:
-    """For a backward pass of our own inside somebody's forward, which may be checkpointed or have gradients off."""
+    """For a backward pass of our own inside somebody's forward, which may be checkpointed or have gradients off.
+
+    It stays on this thread, which may hold the model's lock.
+    """
     hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.enable_grad(), hooks:
+    with torch.inference_mode(False), torch.enable_grad(), hooks, torch.autograd.set_multithreading_enabled(False):
         yield
 
 

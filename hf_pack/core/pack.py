@@ -63,6 +63,7 @@ class Pack:
         self.chunk_tokens = chunk_tokens
         self.weightless = weightless  # run only to keep this rank in step; counts for nothing
         self.passes: Passes | None = None
+        self.watched: list[torch.Tensor] | None = None  # a trial's list, which each run adds its outputs to
         named = [pair for example in examples for pair in example.input_sequences.items()]
         self.names, self.sequences = zip(*named, strict=True)
         self.lengths = tuple(map(len, self.sequences))
@@ -118,13 +119,19 @@ class PackedIds(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
             ids = next((leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, PackedIds)), None)
-            if ids is None or not isinstance(result, torch.Tensor) or not result.ndim:
-                return result
-            longest = max(ids.pack.lengths)
+            if ids is None or not isinstance(result, torch.Tensor):
+                return result if ids is None or type(result) is not tuple else tuple(map(ids._if_spanning, result))
             indexes = func is torch.Tensor.__getitem__ and args[1] is ids and result.ndim > ids.ndim
-            if (func is torch.nn.functional.embedding or indexes) and ids.guarded and ids.shape[-1] > longest:
+            if (func is torch.nn.functional.embedding or indexes) and ids.guarded and ids._spans(ids):
                 raise ValueError(STRAY_PACK)
-            return ids._tag(result) if result.dtype == ids.dtype and result.shape[-1] > longest else result
+            return ids._if_spanning(result)
+
+    def _spans(self, values: torch.Tensor) -> bool:
+        return values.ndim > 0 and values.shape[-1] > max(self.pack.lengths)
+
+    def _if_spanning(self, result: Any) -> Any:
+        is_ids = isinstance(result, torch.Tensor) and result.dtype in (torch.int32, torch.int64)
+        return self._tag(result) if is_ids and self._spans(result) else result
 
     def _tag(self, ids: torch.Tensor) -> "PackedIds":
         return self.wrap(ids, self.pack, self.guarded)
@@ -154,7 +161,8 @@ class Batch(dict[str, Any]):
     def __missing__(self, key: str) -> torch.Tensor:
         if key != "attention_mask" or "sequence_id" not in self:
             raise KeyError(key)
-        return (self["sequence_id"] >= 0).long()
+        mask = (self["sequence_id"] >= 0).long()
+        return PackedIds.wrap(mask, self["pack"], guarded=False) if "pack" in self else mask
 
 
 def starts_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -91,11 +91,14 @@ def with_labels(pack: Pack, labels: np.ndarray, traits: Traits) -> Pack:
 
 def column_of(pack: Pack, name: str) -> torch.Tensor | Values:
     """[tokens] for a column with a value per token, [examples, ...] for other numbers, and else a list."""
-    if name in pack.sequences[0].columns:
-        return torch.from_numpy(np.concatenate([sequence.columns[name] for sequence in pack.sequences]))
+    aligned = [sequence.columns.get(name) for sequence in pack.sequences]
+    if all(values is not None for values in aligned):
+        return torch.from_numpy(np.concatenate(aligned))
+    if any(values is not None for values in aligned):
+        return Values(example.columns.get(name, values) for example, values in zip(pack.examples, aligned, strict=True))
     values = Values(example.columns.get(name) for example in pack.examples)
     try:
-        array = np.array(values)
+        array = np.array([value.tolist() if isinstance(value, torch.Tensor) else value for value in values])
     except ValueError:  # of different lengths
         return values
     if array.dtype.kind not in "biuf":

@@ -54,10 +54,14 @@ class Overlong:
             return []
         if self.policy == "split":
             return [{MAIN: cut} for cut in self._split(example.sequences[MAIN])]
+        sequences = example.sequences
+        skipped = max((self._to_skip(sequence) for sequence in sequences.values() if sequence.causal), default=0)
         return [
             {
-                name: self._keep_a_target(sequence) if sequence.causal else self._keep_frame(sequence.input_ids)
-                for name, sequence in example.sequences.items()
+                name: self._keep_a_target(sequence, skipped)
+                if sequence.causal
+                else self._keep_frame(sequence.input_ids)
+                for name, sequence in sequences.items()
             }
         ]
 
@@ -69,14 +73,19 @@ class Overlong:
         )
         return text + (f"; {removed.prompts_cut:,} cut at the front to keep a target" if removed.prompts_cut else "")
 
-    def _keep_a_target(self, sequence: TokenSequence) -> Cut:
-        """The start of a causal sequence; but if that holds no target, the end of its prompt and what follows."""
+    def _to_skip(self, sequence: TokenSequence) -> int:
+        """Tokens of its prompt that a causal sequence has to lose, if its start would hold no target."""
         targets = np.flatnonzero(sequence.target_labels != IGNORE)
         if not len(targets) or targets[0] < self.limit:
-            return slice(self.limit)
+            return 0
+        return min(len(sequence), targets[0] + max(1, self.limit // 2)) - self.limit
+
+    def _keep_a_target(self, sequence: TokenSequence, skipped: int) -> Cut:
+        """Answers to one prompt all lose the same part of it. BOS stays."""
         bos = int(self.limit > 2 and sequence.input_ids[0] in self.frame_ids)
-        stop = min(len(sequence), targets[0] + max(1, self.limit // 2))
-        return np.concatenate([np.arange(bos), np.arange(stop - self.limit + bos, stop)])
+        if not skipped or not sequence.targets or (sequence.target_labels[:skipped] != IGNORE).any():
+            return slice(self.limit)
+        return np.r_[:bos, bos + skipped : min(len(sequence), skipped + self.limit)]
 
     def _keep_frame(self, ids: np.ndarray) -> np.ndarray:
         """Shortens the longest stretch between special tokens first, as tokenizers do for a sentence pair."""

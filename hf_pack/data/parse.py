@@ -55,7 +55,7 @@ def parse_sequence(
         _token_labels(ids, given_labels(fields, prefix), masks, traits) if labelled else None,
         given.get("token_type_ids") if traits.token_types else None,
         given.get("special_tokens_mask"),
-        {name: _per_token(fields.get(name, ()), name, len(ids)) for name in per_token},
+        {name: values for name in per_token if (values := per_token_values(fields.get(name), len(ids))) is not None},
         causal=labelled and traits.causal,
     )
     mask = given.get("attention_mask")
@@ -123,11 +123,14 @@ def _aligned(value: Any, name: str, length: int) -> np.ndarray:
     return array
 
 
-def _per_token(value: Any, name: str, length: int) -> np.ndarray:
-    array = as_array(value, name)
-    if array.shape[:1] != (length,):
-        raise ValueError(f"{name} has shape {array.shape} for {length} tokens, but one value per token elsewhere.")
-    return array
+def per_token_values(value: Any, length: int) -> np.ndarray | None:
+    """None unless these are numbers, and one for each token."""
+    try:
+        array = as_array(value, "")
+    except ValueError:
+        return None
+    array = array[0] if array.shape[:2] == (1, length) and length > 1 else array
+    return array if array.shape[:1] == (length,) else None
 
 
 def _check_classes(labels: np.ndarray, traits: Traits) -> None:

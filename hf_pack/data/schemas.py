@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -52,11 +52,15 @@ class Schema:
                 raise ValueError(f"it is a {type(record).__name__}. Pass a dict such as {{'input_ids': [...]}}.")
             fields = {name: value for name, value in record.items() if value is not None}
             self.refuse_unpackable(fields, self.traits.uncarried)
-            weighted_by = self.weight_column
+            columns = {name: value for name, value in fields.items() if self.carries(name)}
+            if "label" in columns and not np.ndim(columns["label"]):  # of the whole example, so not its tokens'
+                del fields["label"]
+            sequences, weighted_by = self._sequences(fields), self.weight_column
+            aligned = {name for sequence in sequences.values() for name in sequence.columns}
             return Example(
-                self._sequences(fields),
+                sequences,
                 self._label(fields),
-                {name: value for name, value in fields.items() if self.carries(name) and name not in self.per_token},
+                {name: value for name, value in columns.items() if name not in aligned},
                 1.0 if weighted_by is None else parse.parse_weight(fields.get(weighted_by), weighted_by),
                 index,
             )
@@ -72,7 +76,7 @@ class Schema:
 
     def carries(self, name: str) -> bool:
         if name in _USUAL or name == "pack":
-            return False
+            return name == "label" and self.carries_all and self.traits.causal
         unfit = name in parse.UNPACKABLE or name in self.traits.uncarried
         return name in self.traits.arguments or (self.carries_all and not unfit and not self._of_a_sequence(name))
 
@@ -87,9 +91,7 @@ class Schema:
             return self
 
         def aligned(record: Record, name: str) -> bool:
-            value, ids = record.get(name), record.get("input_ids")
-            listed = isinstance(value, list) or getattr(value, "ndim", 0) > 0
-            return listed and ids is not None and len(value) == len(ids) > 0 and _is_numeric(value)  # type: ignore[arg-type]
+            return parse.per_token_values(record.get(name), np.size(record.get("input_ids", ()))) is not None
 
         names = [name for name in records[0] if self.carries(name)]
         return replace(self, per_token=tuple(name for name in names if all(aligned(row, name) for row in records)))
@@ -184,6 +186,10 @@ class TextGroups(Schema):
 
     def _columns(self, found: Found) -> Columns:
         label = found.one("label", (name for name in shapes.LABEL if name not in self.sequences))
+        if self.sequences and self.traits.pooled and "prompt" in set(found.by_name) - set(self.sequences):
+            raise ValueError(
+                "This model would score each text without its prompt. Join them in the objective's encode."
+            )
         if self.sequences:
             return Columns(group=self._group(found), label=label)
         if not found.named.text and {"src", "mt"} <= set(found.by_name):
@@ -205,10 +211,3 @@ class TextGroups(Schema):
     def _label(self, fields: Record) -> np.ndarray | None:
         given = parse.given_labels(fields)
         return None if given is None else parse.as_array(given, "labels")
-
-
-def _is_numeric(values: Any) -> bool:
-    try:
-        return np.asarray(values).dtype.kind in "biuf"
-    except ValueError:  # rows of different lengths
-        return False

@@ -90,7 +90,7 @@ class PackedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         compiled, ids = torch.compiler.is_compiling(), args[0] if args else kwargs.get("input_ids")
-        if kwargs.get("pack") is not None or isinstance(ids, PackedIds):
+        if kwargs.get("pack") is not None or PackedIds in (type(ids), type(kwargs.get("attention_mask"))):
             return self._packed(compiled, args, kwargs)
         if compiled:
             return self.runner.stock(*args, **kwargs)
@@ -103,11 +103,13 @@ class PackedForward:
         given = dict(zip(inspect.signature(runner.stock).parameters, args, strict=False)) | kwargs if args else kwargs
         options = {name: value for name, value in given.items() if value is not None}
         _refuse_unpackable_call(runner.model, options)
-        pack: Pack = options.pop("pack") if "pack" in options else options["input_ids"].pack
+        tagged = (value.pack for value in options.values() if isinstance(value, PackedIds))
+        pack: Pack = options.pop("pack") if "pack" in options else next(tagged)
         row = {name: options.pop(name) for name in ROW if name in options}
         labels, request = options.pop("labels", None), options.pop("pack_request", None)
         items, as_tuple = options.pop("num_items_in_batch", None), options.pop("return_dict", True) is False
-        _refuse_another_mask(options.pop("attention_mask", None), pack)
+        _refuse_another_mask(options.pop("attention_mask", None), sum(pack.lengths), pack.filler)
+        _refuse_another_mask(options.pop("decoder_attention_mask", None), pack.tokens - sum(pack.lengths), 0)
         for name in ("sequence_id", "use_cache", "skip_logits", *pack.column_names):
             options.pop(name, None)
         if labels is not None and not (request is not None and request.unedited):
@@ -170,12 +172,11 @@ def _is_installed(model: nn.Module) -> bool:
     return forward is not None
 
 
-def _refuse_another_mask(mask: Any, pack: Pack) -> None:
+def _refuse_another_mask(mask: Any, tokens: int, filler: int) -> None:
     """Scripts pass on the mask that they look up in the batch. Any other would have to be ignored."""
     if mask is None:
         return
-    tokens = sum(pack.lengths)
-    fits = isinstance(mask, torch.Tensor) and mask.shape == (1, tokens + pack.filler)
+    fits = isinstance(mask, torch.Tensor) and mask.shape == (1, tokens + filler)
     if not fits or not (is_fake(mask) or (mask[0, :tokens] == 1).all()):  # fake: memory is being counted
         raise ValueError(
             "An attention_mask that hides tokens, or is not [1, tokens], cannot be applied to a pack. Leave it out: "
@@ -185,7 +186,9 @@ def _refuse_another_mask(mask: Any, pack: Pack) -> None:
 
 def _refuse_unpackable_call(model: nn.Module, options: dict[str, Any]) -> None:
     if "input_ids" not in options or any(name in options for name in ("past_key_values", "cache")):
-        raise ValueError(f"A pack arrived with inputs_embeds or a cache, as under prompt tuning, which {PROMPT_TUNING}")
+        raise ValueError(
+            f"A pack cannot come with inputs_embeds or a cache. If this is prompt tuning, it {PROMPT_TUNING}"
+        )
     if options.pop("output_attentions", False):
         raise ValueError("A pack has no attention matrix to return. Ask for output_attentions on a padded batch.")
     refuse_unpackable(name for name in options if name != "position_ids")

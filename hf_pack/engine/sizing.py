@@ -1,5 +1,6 @@
 """Verifying the model and sizing its passes, on the device and in the precision that it will train in."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -28,9 +29,10 @@ def verified(model: nn.Module, loader: PackLoader, loss: Loss, device: torch.dev
     with evaluating(model, device), patched(Patch(runner, "announces", False) for runner in runners):
         loss.read(model, loss.to_device(packer.dummy(first)), lambda states: states.pack)
         if models_of(loss.objective):  # they are verified at their first call, which must not be one that counts memory
-            loss.mean(model, packer.batch(worst_pack(first, 2 * first.tokens)))
+            loss.dry_run(model, packer.batch(worst_pack(first, 2 * first.tokens)))
     if not (reports := [runner.last for runner in runners if runner.last is not None]):
         raise ValueError("The module takes `pack` but never passes it to encode_pack, so its examples could mix.")
+    loss.try_passes(model, [loader.source.short(1), replace(first, weight=1.0)], packer)
     packer.model_shares = all(report.strategy.sharing for report in reports)
     return weakest(reports)
 
@@ -51,7 +53,7 @@ def size_passes(
     def run(example: Example, tokens: int) -> None:
         uncompiled = [Patch(runner, "dry_run", True) for runner in runners_in(model)]
         with patched([Patch(loader.packer, "share_prefixes", False), *uncompiled]):
-            loss.mean(model, loader.packer.batch(worst_pack(example, tokens)))[0].backward()
+            loss.dry_run(model, loader.packer.batch(worst_pack(example, tokens))).backward()
 
     work = Workload(
         model,

@@ -23,6 +23,7 @@ from hf_pack.engine.memory.device import is_out_of_memory, release_memory
 from hf_pack.engine.meter import Counts
 from hf_pack.engine.packer import Packer
 from hf_pack.engine.reduction import forget_backward, reduce_gradients
+from hf_pack.model.passes import PassChanged
 from hf_pack.objectives.objective import weight_of
 
 
@@ -94,6 +95,10 @@ class Updates:
         try:
             with nullcontext() if held_back is None else held_back.no_sync():
                 return self._pass(model, inputs)
+        except PassChanged:
+            if not (self.recovers and self.loss.stop_assuming("the loss changes the model that it has run")):
+                raise
+            return None
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -110,7 +115,7 @@ class Updates:
         mean, metrics = self.loss.mean(model, inputs)
         self.metrics.append(metrics)
         # DDP and FSDP average over ranks, so the share is scaled up by their number.
-        loss = mean * (weight_of(self.loss.objective, inputs["pack"]) * world_size() / (self.counts.weight or 1))
+        loss = mean * ((weight_of(self.loss.objective, inputs["pack"]) or 1) * world_size() / (self.counts.weight or 1))
         self.backward(loss)
         return loss.detach()
 
@@ -120,11 +125,13 @@ class Updates:
         forget_backward(model)
         release_memory()
         self.metrics = []
+        if pack.passes is not None and not self.loss.whole:  # it will be divided
+            return
         if pack.weightless:
             self._failure = "Not even a few tokens fit in memory. Check what else is using the device."
         elif self.budget.can_shrink(pack):
             self.budget.shrink(pack.computed_tokens if self.packer.shares else pack.tokens)
-        elif self.loss.stop_assuming():
+        elif self.loss.stop_assuming("a whole batch does not fit in memory"):
             self.budget.recoveries += 1
         elif len(pack) > 1 and not self.skips:
             self._failure = whole_batch_failure(pack)

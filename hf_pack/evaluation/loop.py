@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -66,7 +66,7 @@ class Evaluation:
                 if not is_out_of_memory(error) or sharded or not self.recovers:
                     raise
             release_memory()  # outside the handler, whose traceback holds the failed pass's tensors
-            if not (self.budget.can_shrink(pack) or self.loss.stop_assuming()):
+            if not (self.budget.can_shrink(pack) or self.loss.stop_assuming("a whole batch does not fit in memory")):
                 alone = f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone."
                 return f"{alone} Lower max_length." if len(pack) == 1 else whole_batch_failure(pack)
             self.budget.shrink(pack.computed_tokens if packer.shares else pack.tokens)
@@ -82,6 +82,10 @@ class Evaluation:
         with evaluating(self.model, self.device), self.within_memory():
             results, _ = self.loss.read(self.model, self.loss.to_device(batch), self.reader)
             if self.loss.override is not None and (any(result.count for result in results) or is_sharded(self.model)):
+                if self.loss.weighted:  # an example of weight 0 has a loss too
+                    batch = self.loader.packer.batch(
+                        [replace(example, weight=1.0) for example in batch["pack"].examples]
+                    )
                 mean = float(self.loss.mean(self.model, batch)[0])
                 for result in results:
                     result.loss = mean * result.count if result.count else 0.0

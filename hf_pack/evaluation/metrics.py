@@ -78,7 +78,7 @@ class Metrics:
     def add(self, result: Result) -> None:
         self.examples, self._count = self.examples + 1, self._count + result.count
         self.weight += result.weight * result.count
-        for name, value in ({"loss": result.loss} | result.metrics).items() if result.weight * result.count else ():
+        for name, value in ({"loss": result.loss} | result.metrics).items() if result.weight else ():
             self._sums[name] += result.weight * value
         if self.needs_predictions and result.predicted is not None and result.expected is not None:
             self._unfed.append((result.predicted, result.expected))
@@ -88,7 +88,9 @@ class Metrics:
 
     def compute(self) -> dict[str, Any]:
         self._feed()
-        values: dict[str, Any] = {name: total / self.weight for name, total in self._sums.items()}
+        values: dict[str, Any] = {name: total / self.weight for name, total in self._sums.items() if self.weight}
+        if taken := set(values) & {"examples", "targets", *self._names} - {"loss"}:
+            raise ValueError(f"The objective's metrics {sorted(taken)} have the names of built-in ones. Rename them.")
         if NLL in values:
             with np.errstate(over="ignore"):
                 values["perplexity"] = float(np.exp(values.pop(NLL)))

@@ -73,17 +73,17 @@ class Reader:
                 span = slice(start + offset, start + min(offset + chunk, total))
                 # The head cannot run on nothing, but an example without targets still needs logits of some shape.
                 logits = states.apply_head(states.values[positions[span]] if total else states.values[:1])[:total]
+                if keep.predicted:
+                    likeliest.append(logits.argmax(-1))
+                if keep.logits:
+                    stays = keep.preprocess is not None and total <= ON_DEVICE_CHUNKS * chunk
+                    kept = self._collect(self._reduced(logits), kept, offset, total, stays)
                 if len(scored := np.flatnonzero(targets[span] != IGNORE)):
                     every_row, done = len(scored) == len(logits), done + len(scored)
                     yield (
                         logits if every_row else logits[on_device(scored, logits.device)],
                         slice(done - len(scored), done),
                     )
-                if keep.predicted:
-                    likeliest.append(logits.argmax(-1))
-                if keep.logits:
-                    stays = keep.preprocess is not None and total <= ON_DEVICE_CHUNKS * chunk
-                    kept = self._collect(self._reduced(logits), kept, offset, total, stays)
                 del logits
             if keep.logits:
                 self._hand_out(kept, [results[member] for member in group], sizes)

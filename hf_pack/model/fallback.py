@@ -41,6 +41,8 @@ def run_padded(call: Call, strategy: Strategy) -> States:
             hidden, output = split.encode(arguments)
         elif own_loss:
             loss, hidden = loss_and_logits(output := call.forward(**arguments))
+            if pack.watched is not None and hidden.requires_grad:
+                pack.watched.append(hidden)
             losses.append(loss.expand(len(group), 1))
         else:
             hidden = call.result(output := call.forward(**arguments))

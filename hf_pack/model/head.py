@@ -15,7 +15,7 @@ from torch import nn
 from hf_pack.model import families
 from hf_pack.model.inspection import first_output
 from hf_pack.model.inventory import Inventory
-from hf_pack.model.patches import Patch, lock_of, override, patched
+from hf_pack.model.patches import SWITCHES, Patch, as_they_are, lock_of, override, patched
 
 
 class Split:
@@ -91,7 +91,8 @@ class Head:
         self, split: Split, arguments: Callable[[int], dict[str, Any]], patches: list[Patch], anchor: torch.Tensor
     ) -> None:
         """`anchor` is logits from the model's ordinary call, which the hooks of DDP and FSDP are attached to."""
-        self._split, self._arguments, self._patches, self._anchor = split, arguments, patches, anchor
+        self._split, self._arguments, self._anchor = split, arguments, anchor
+        self._patches = patches + as_they_are(self._modules(), SWITCHES)
         self.sharded = split.sharded
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -103,14 +104,16 @@ class Head:
         return self._anchor[:0].sum(dtype=torch.float32)
 
     def parameters(self) -> list[torch.Tensor]:
+        return [weight for module in self._modules() for weight in module._parameters.values() if weight is not None]
+
+    def _modules(self) -> list[nn.Module]:
         inventory, parts = self._split.inventory, self._split.stubbed
 
         def outside() -> list[nn.Module]:
             inside = {module for part in parts for module in part.modules()}
-            return [module for module in inventory.model.modules() if module not in inside and module._parameters]
+            return [module for module in inventory.model.modules() if module not in inside]
 
-        modules = inventory.cached(("head", parts), outside)
-        return [parameter for module in modules for parameter in module._parameters.values() if parameter is not None]
+        return inventory.cached(("head", parts), outside)
 
 
 def _with_hidden(output: Any, hidden: torch.Tensor) -> Any:

@@ -3,27 +3,44 @@
 Each pass but the last is checkpointed as a whole: it keeps only its outputs, and runs again when backward reaches it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from hf_pack.core.pack import Pack, Passes
 from hf_pack.model.call import Call
+from hf_pack.model.patches import SWITCHES, as_they_are, lock_of, patched
 from hf_pack.model.states import POOLINGS, States
 from hf_pack.planning.sharing import find_sharing
 from hf_pack.planning.stream import pack_in_order
+
+CHANGED = 2e-3  # more than a repeated sum differs by
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+class PassChanged(RuntimeError):
+    """A pass gave other outputs when backward ran it again."""
 
 
 def run_in_passes(run: Callable[[Call], States], call: Call, passes: Passes) -> States:
     pools_only = passes.pools_only and call.traits.headless and not call.options.get("output_hidden_states")
     groups = list(pack_in_order(call.pack.examples, lambda example: example.tokens, passes.tokens))
+    parameters = list(call.model.parameters())
     # Checkpointing restores the random state of the devices that its arguments are on.
-    devices = {tensor.device: tensor.new_empty(0) for tensor in (call.tensors["input_ids"], *call.model.parameters())}
+    devices = {tensor.device: tensor.new_empty(0) for tensor in (call.tensors["input_ids"], *parameters)}
+    settings, trained = as_they_are(call.model.modules(), SWITCHES + _HOOKS), [p.requires_grad for p in parameters]
+    samples: dict[Pack, torch.Tensor] = {}
 
     def one_pass(part: Call, *_: torch.Tensor) -> States:
-        states = run(part)
+        """The caller may have switched adapters or removed a hook by the time that this runs again."""
+        with lock_of(call.model), patched(settings if part.pack in samples else ()), _trained(parameters, trained):
+            states = run(part)
+        sample = states.values.detach()[-1].float().clone()
+        if (first := samples.setdefault(part.pack, sample)) is not sample:
+            _refuse_change(sample, first, states.values.dtype)
         return replace(states, rows=None, pools={how: states.pool(how) for how in POOLINGS}) if pools_only else states
 
     results: list[States] = []
@@ -36,12 +53,31 @@ def run_in_passes(run: Callable[[Call], States], call: Call, passes: Passes) -> 
         if examples is groups[-1] or not torch.is_grad_enabled():
             results.append(one_pass(part))
         else:
-            results.append(checkpoint(one_pass, part, *devices.values(), use_reentrant=False))
+            with set_checkpoint_early_stop(False):
+                results.append(checkpoint(one_pass, part, *devices.values(), use_reentrant=False))
         if examples is not groups[-1]:
             results[-1].head = None  # it holds the backbone's output, and the last one serves all
         torch.clear_autocast_cache()  # or the passes' gradients would be added up in half precision
         start = stop
     return _joined(call, results)
+
+
+@contextmanager
+def _trained(parameters: list[torch.nn.Parameter], flags: list[bool]) -> Iterator[None]:
+    changed = [parameter for parameter, flag in zip(parameters, flags, strict=True) if parameter.requires_grad != flag]
+    with ExitStack() as stack:
+        for parameter in changed:
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(not parameter.requires_grad)
+        yield
+
+
+def _refuse_change(again: torch.Tensor, first: torch.Tensor, dtype: torch.dtype) -> None:
+    if (again - first).norm() > max(CHANGED, 4 * torch.finfo(dtype).eps) * first.norm():
+        raise PassChanged(
+            "The model was changed between a pass and its backward, which has to run that pass again. Undo the change "
+            "before the loss is returned, or raise max_tokens_per_forward so that a batch is one pass."
+        )
 
 
 def _joined(call: Call, parts: list[States]) -> States:

@@ -8,11 +8,13 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
+SWITCHES = ("training", "_disable_adapters", "_active_adapter", "scaling")  # PyTorch's and PEFT's
 _ABSENT = object()
 _LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _MAKING_A_LOCK = threading.Lock()
@@ -27,6 +29,13 @@ class Patch(NamedTuple):
 def override(module: nn.Module, function: Callable[..., Any], *arguments: Any) -> Patch:
     """Calls of `module` go to `function(module.forward, *arguments, ...)`."""
     return Patch(module, "forward", partial(function, module.forward, *arguments))
+
+
+def as_they_are(modules: Iterable[nn.Module], names: tuple[str, ...]) -> list[Patch]:
+    """Brings back the present value of these attributes, for work that is done later on behalf of this moment."""
+    return [
+        Patch(module, name, copy(vars(module)[name])) for module in modules for name in names if name in vars(module)
+    ]
 
 
 def lock_of(model: nn.Module) -> AbstractContextManager[Any]:

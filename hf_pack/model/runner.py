@@ -85,8 +85,13 @@ class Runner:
             self._refuse_unverified(call, report)
             # FSDP needs the same calls on every rank, and a model's own loss needs its examples in one call.
             if pack.passes is None or pack.tokens <= pack.passes.tokens or call.inventory.shards or strategy.own_loss:
-                return run(call, strategy)
-            return run_in_passes(partial(_run_alone, strategy), call, pack.passes)
+                states = run(call, strategy)
+            else:
+                states = run_in_passes(partial(run, strategy=strategy), call, pack.passes)
+        if pack.watched is not None and torch.is_grad_enabled() and states.model_losses is None:
+            states.rows = states.values if states.values.requires_grad else states.values.detach().requires_grad_()
+            pack.watched += [tensor for tensor in (states.rows, *(states.hidden_states or ())) if tensor.requires_grad]
+        return states
 
     def _circumstances(self, device: torch.device) -> Hashable:
         parameter, adapters = next(self.model.parameters()), tuple(vars(self.model).get("peft_config") or ())
@@ -101,11 +106,6 @@ class Runner:
             raise RuntimeError(f"{name} gives different outputs for the same example, even alone: {report}.")
         if report.strategy.layout is Layout.SINGLE and call.inventory.shards:
             raise ValueError(f"{name} has to run one example at a time, which FSDP cannot keep in step. Use DDP.")
-
-
-def _run_alone(strategy: Strategy, call: Call) -> States:
-    with lock_of(call.model):  # backward repeats it
-        return run(call, strategy)
 
 
 def runner_of(model: nn.Module) -> Runner:

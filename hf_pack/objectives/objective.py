@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from hf_pack.core.example import Example
 from hf_pack.core.pack import Pack, on_device
@@ -104,17 +105,18 @@ def weight_of(objective: Objective, pack: Pack) -> float:
 
 
 def terms_of(objective: Objective, states: States) -> Terms:
-    """A pack that counts for nothing is kept from the objective, whose mean over nothing might be NaN."""
-    pack = states.pack  # evaluation also reports the loss of an example whose weight is 0
-    if (
-        weight_of(objective, pack)
-        or not (pack.weightless or torch.is_grad_enabled())
-        and any(map(objective.count, pack.examples))
-    ):
+    """A dummy pack is kept from the objective, and so is one without targets from a mean over them."""
+    pack, over_counts = states.pack, objective._built_in or objective._mean_only
+    if not pack.weightless and (not over_counts or any(map(objective.count, pack.examples))):
         return objective._terms(states)
-    return Terms(states.nothing(), 0.0, torch.zeros(len(states.pack)))
+    return Terms(states.nothing(), 0.0, torch.zeros(len(pack)))
+
+
+def held_by(objective: Objective) -> list[Any]:
+    """Its attributes, and what its lists and dicts hold."""
+    return tree_leaves(list(vars(objective).values()))
 
 
 def models_of(objective: Objective) -> list[nn.Module]:
     """Those that it holds, such as a teacher."""
-    return [value for value in vars(objective).values() if isinstance(value, nn.Module)]
+    return [value for value in held_by(objective) if isinstance(value, nn.Module)]

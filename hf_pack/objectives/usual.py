@@ -101,5 +101,8 @@ class ModuleLoss(Objective):
     _mean_only = True
 
     def _terms(self, states: States) -> Terms:
-        assert states.model_losses is not None
+        if states.model_losses is None:
+            raise ValueError(
+                "A module that takes `pack` must return a dict whose 'loss' is the mean over the examples."
+            )
         return self._from_means(states, states.model_losses.expand(len(states.pack)))

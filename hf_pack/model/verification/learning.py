@@ -4,7 +4,6 @@ The loss and the gradient are compared in training mode with dropout off. The gr
 earliest trained weights, which depends on the backward of every later layer and leaves the real ones untouched.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -22,14 +21,21 @@ from hf_pack.core.pack import on_device
 from hf_pack.model.call import Call
 from hf_pack.model.patches import Patch, patched
 from hf_pack.model.states import States
-from hf_pack.model.verification.probe import is_plain, logits_alone, probe_call, rounding_noise, run_alone, swapping
+from hf_pack.model.verification.probe import (
+    is_plain,
+    logits_alone,
+    probe_call,
+    rounding_noise,
+    run_alone,
+    swapping,
+    without_chance,
+)
 from hf_pack.model.verification.reference import LARGEST_TOLERANCE, NOISE_MARGIN, Reference
 
-COMPARED_WEIGHTS, LARGEST_COPIED_BUFFER = 2**24, 2**22
+COMPARED_WEIGHTS = 2**24
 OVER_OUTPUTS = 3  # a gradient may be off by this many times the outputs' tolerance before its own noise is measured
 IN_HALF_PRECISION = 0.35  # or by this much: where attention is sharp, one draw of that noise says little about another
 SMALL_GRADIENT = 0.05  # of the largest tensor's; the error in a smaller one is measured against that
-_RANDOM = re.compile("drop|jitter|noise")
 
 
 class _Taught(NamedTuple):
@@ -95,13 +101,7 @@ class Lesson:
         return F.mse_loss(states.values.float(), wanted.float())
 
     def _taught(self, loss_of: Callable[[], torch.Tensor], patches: list[Patch]) -> _Taught:
-        # Backward stays on this thread, which holds the model's lock.
-        with (
-            learning_apart(),
-            torch.autograd.set_multithreading_enabled(False),
-            _training(self._model) as weights,
-            patched(patches),
-        ):
+        with learning_apart(), _training(self._model) as weights, patched(patches):
             loss = loss_of()
             if loss.requires_grad:
                 with torch.autocast(loss.device.type, enabled=False):
@@ -121,22 +121,6 @@ class Lesson:
             coarse = self._reference.dtype.itemsize < 4 and (sizes > 0).any()
             errors.append(float(shares[sizes > 0].median() if coarse else shares.max()))
         return max(error if error == error else inf for error in errors)
-
-
-def without_chance(model: nn.Module) -> list[Patch]:
-    """Training mode with dropout off, on copies of the buffers that it may update."""
-    buffers = {buffer: buffer.clone() for buffer in model.buffers() if buffer.numel() <= LARGEST_COPIED_BUFFER}
-    patches = swapping(model, "_buffers", buffers)
-    for module in model.modules():
-        patches += [Patch(module, "training", True)] + [Patch(module, "p", 0.0)] * (
-            "Drop" in type(module).__name__ and "p" in vars(module)
-        )
-        for holder in (module, vars(module).get("config")):
-            settings = getattr(holder, "__dict__", {})
-            patches += [
-                Patch(holder, name, 0.0) for name in settings if type(settings[name]) is float and _RANDOM.search(name)
-            ]
-    return patches
 
 
 @contextmanager

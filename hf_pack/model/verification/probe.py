@@ -1,5 +1,6 @@
 """The tiny pack that verification runs, and what the unmodified model makes of its examples."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ TARGET_LENGTHS = (4, 8, 2, 6)
 MOST_CLASSES = 64
 SHARED_PREFIX = 5  # the last two examples open alike
 NEAR_ZERO, STAND_IN_SIZE = 1e-3, 0.02
+LARGEST_COPIED_BUFFER = 2**22
+_RANDOM = re.compile("drop|jitter|noise")
 
 
 def probe_examples(model: PreTrainedModel, traits: Traits) -> list[Example]:
@@ -166,6 +169,22 @@ def off_zero(model: nn.Module) -> list[Patch]:
             drawn = torch.randn(parameter.shape, generator=generator, dtype=torch.float32, device="cpu")
             stand_ins[parameter] = nn.Parameter((drawn * STAND_IN_SIZE).to(parameter.device, parameter.dtype))
     return swapping(model, "_parameters", stand_ins)
+
+
+def without_chance(model: nn.Module) -> list[Patch]:
+    """Training mode with dropout off, on copies of the buffers that it may update."""
+    buffers = {buffer: buffer.clone() for buffer in model.buffers() if buffer.numel() <= LARGEST_COPIED_BUFFER}
+    patches = swapping(model, "_buffers", buffers)
+    for module in model.modules():
+        patches += [Patch(module, "training", True)] + [Patch(module, "p", 0.0)] * (
+            "Drop" in type(module).__name__ and "p" in vars(module)
+        )
+        for holder in (module, vars(module).get("config")):
+            settings = getattr(holder, "__dict__", {})
+            patches += [
+                Patch(holder, name, 0.0) for name in settings if type(settings[name]) is float and _RANDOM.search(name)
+            ]
+    return patches
 
 
 def rounding_noise(model: nn.Module, step: float) -> list[Patch]:

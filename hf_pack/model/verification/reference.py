@@ -3,9 +3,11 @@
 from dataclasses import replace
 from enum import Enum, auto
 from math import inf, isfinite
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 from transformers.loss.loss_utils import LOSS_MAPPING
 
 from hf_pack.core.pack import Pack
@@ -14,7 +16,7 @@ from hf_pack.model.call import Call
 from hf_pack.model.inspection import example_losses, loss_and_logits, text_config
 from hf_pack.model.patches import Patch, override, patched
 from hf_pack.model.verification.precision import Coarsest, with_single_precision_scores
-from hf_pack.model.verification.probe import labelled_batch, logits_alone, rounding_noise, run_alone
+from hf_pack.model.verification.probe import labelled_batch, logits_alone, rounding_noise, run_alone, without_chance
 from hf_pack.model.wiring import use_attention
 
 NOISE_MARGIN = 4  # times the error that one rounding of the embeddings causes
@@ -27,6 +29,16 @@ class Attention(Enum):
     PRECISE = auto()  # eager, with fp32 scores; not SDPA, which may ignore what eager code does
     EAGER = auto()
     OWN = auto()  # as the model was loaded
+
+
+class _ClassWeights(TorchFunctionMode):
+    """Notes a loss that weighs classes. A vocabulary has too many for the probe to hold each."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= func in (F.cross_entropy, F.nll_loss) and (kwargs or {}).get("weight") is not None
+        return func(*args, **(kwargs or {}))
 
 
 def attending(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -73,7 +85,7 @@ class Reference:
         return max(errors)
 
     def has_usual_loss(self) -> bool:
-        """On a batch with every class in it, since class weights cancel out of a single example's mean."""
+        """In training mode, on a batch with every class in it: class weights cancel out of one example's mean."""
         call, traits = self._call, self._call.traits
         if "labels" not in call.parameters:
             return True
@@ -81,8 +93,10 @@ class Reference:
             return False  # no probe can show that it treats every token alike
         inputs = labelled_batch(call)
         labels = inputs["labels"].clone()
-        with patched(self.patches):
+        with patched(self.patches + without_chance(call.model)), _ClassWeights() as weights:
             loss, logits = loss_and_logits(output := call.forward(**call.arguments(**inputs)))
+        if weights.seen:
+            return False
         logits, labels = logits.float(), labels.to(logits.device)
         if traits.pooled:
             usual = [example_losses(logits.reshape(len(labels), -1), labels, traits.problem_type, 0.0).mean()]

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_pack.attention import varlen
 from hf_pack.attention.check import check_kernel
+from hf_pack.core.pack import Pack
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.bounds import checked_indices
@@ -21,7 +22,7 @@ from hf_pack.model.inspection import evaluating
 from hf_pack.model.patches import Patch, patched
 from hf_pack.model.states import States
 from hf_pack.model.verification.learning import Lesson, raised
-from hf_pack.model.verification.probe import off_zero, probe_call, probe_examples, shortened_settings
+from hf_pack.model.verification.probe import off_zero, probe_call, probe_examples, run_alone, shortened_settings
 from hf_pack.model.verification.reference import Attention, Reference, attending
 
 _PACKED = (Layout.FLAT, Layout.ISOLATED)
@@ -69,6 +70,8 @@ def verify(model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, 
         call = probe_call(model, forward, traits, probe_examples(model, traits), device)
         if traits.pooled and _can_be_flat(call):  # one row of logits says little
             call.options["output_hidden_states"] = True
+            if not _returns_hidden_states(call):
+                call.options.clear()
         moved = [] if call.inventory.shards else off_zero(model)
         with patched(moved):
             report = _with_narrow_windows(call)
@@ -77,6 +80,13 @@ def verify(model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, 
     if call.inventory.shards and vars(model).get("peft_config"):
         return _also_untested(report, "adapters that start at zero, under FSDP")
     return replace(report, compared=(*report.compared, "zero weights moved off zero")) if moved else report
+
+
+def _returns_hidden_states(call: Call) -> bool:
+    try:
+        return bool(run_alone(replace(call, pack=Pack(call.pack.examples[:1])))[0]["hidden_states"])
+    except (KeyError, TypeError):  # a subclass's forward need not take the option, nor pass them on
+        return False
 
 
 def _with_narrow_windows(call: Call) -> Verification:
