@@ -475,19 +475,18 @@ def test_class_weights_on_a_new_head_are_recognised_in_half_precision(seed):
 
 
 @pytest.mark.parametrize("bf16", [False, True])
-def test_a_loss_that_keeps_examples_apart_is_divided_and_keeps_its_state(bf16, recwarn):
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_loss_that_keeps_examples_apart_is_divided_unless_it_keeps_a_state(stateful, bf16):
     class Counting(ScaledTokens):
         def loss(self, states):
-            self.seen += [len(states.pack)]
+            self.calls += stateful
+            sizes.append(len(states.pack))
             return super().loss(states)
 
-    (objective := Counting()).seen = []
-    options = reference.in_order(8, bf16=bf16, max_tokens_per_forward=20)
-    reference.trainer(
-        tiny.model(), with_token_weights(tiny.examples(LENGTHS)), given={"objective": objective}, **options
-    ).train()
-    assert sum(objective.seen) == len(LENGTHS) and max(objective.seen) < 8
-    assert not [warning for warning in recwarn if "couples" in str(warning.message)]
+    (objective := Counting()).calls, sizes = 0, []
+    options = reference.in_order(8, bf16=bf16, max_tokens_per_forward=20, given={"objective": objective})
+    reference.trainer(tiny.model(), with_token_weights(tiny.examples(LENGTHS)), **options).train()
+    assert (8 in sizes, objective.calls) == (stateful, 3 * stateful)
 
 
 class Meddling(Retriever):

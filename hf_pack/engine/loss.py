@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_pack.core.example import Example
@@ -28,7 +29,7 @@ from hf_pack.model.runner import runners_in
 from hf_pack.model.states import States, TokenStatesNeeded
 from hf_pack.model.verification.learning import raised
 from hf_pack.objectives.distillation import Distillation
-from hf_pack.objectives.objective import Objective, Terms, models_of, terms_of, weight_of
+from hf_pack.objectives.objective import Objective, Terms, held_by, models_of, terms_of, weight_of
 
 T = TypeVar("T")
 COUPLED_WEIGHTS = (
@@ -51,6 +52,7 @@ class Loss:
     _tried: bool = False
     _pools_only: bool = True
     _backbone_divides: bool = True
+    _keeps_state: bool = False  # the objective changes with each call, so their number matters
     _applied: bool = False
 
     @property
@@ -95,7 +97,9 @@ class Loss:
                     objective, {id(part): part for part in (*models_of(objective), *model.parameters())}
                 )
         with patched([Patch(self, "objective", objective)]):
-            return self.mean(model, batch)[0] * (weight_of(objective, batch["pack"]) or 1)
+            mean = self.mean(model, batch)[0]
+        self._keeps_state |= not _same(held_by(objective), held_by(self.objective))
+        return mean * (weight_of(objective, batch["pack"]) or 1)
 
     def try_passes(self, model: nn.Module, examples: list[Example], packer: Packer) -> None:
         """At start-up: whether a loss that gets whole batches can have its backbone run in passes."""
@@ -136,7 +140,9 @@ class Loss:
         examples = [example for example in pack.examples if self.objective.count(example)] or pack.examples
         passes = Passes(limit, pools_only=False) if self._backbone_divides else None
         try:
-            self.whole = trials.couples(model, partial(self.dry_run, model), examples, packer, passes)
+            self.whole = (
+                trials.couples(model, partial(self.dry_run, model), examples, packer, passes) or self._keeps_state
+            )
         except Exception as problem:
             if is_sharded(model):
                 raise
@@ -178,6 +184,15 @@ class Loss:
             loss = loss.mean()
         has_rows = isinstance(logits, torch.Tensor) and logits.shape[:1] == (len(pack),)
         return replace(States.of(pack, self.traits, logits if has_rows else None), model_losses=loss)
+
+
+def _same(after: list[Any], before: list[Any]) -> bool:
+    def same(one: Any, other: Any) -> bool:
+        if isinstance(one, torch.Tensor):
+            return isinstance(other, torch.Tensor) and (one is other or is_fake(one) or torch.equal(one, other))
+        return not isinstance(one, int | float) or one == other
+
+    return len(after) == len(before) and all(map(same, after, before))
 
 
 def _has_own_loss(model: nn.Module) -> bool:
