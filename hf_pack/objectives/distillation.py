@@ -1,9 +1,13 @@
 """Learning a teacher's distribution at the targets. Both heads run chunk by chunk, side by side."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import nn
+from torch.autograd.function import once_differentiable
 
+from hf_pack.core.modes import cast
 from hf_pack.core.traits import Traits
 from hf_pack.model.chunked import cross_entropy
 from hf_pack.model.inspection import read_traits
@@ -43,10 +47,29 @@ class Distillation(TargetLoss):
 
     def _row_losses(self, logits: torch.Tensor, labels: torch.Tensor, teacher_logits: torch.Tensor) -> torch.Tensor:
         temperature, hard = self.temperature, self.hard_share
-        wanted, got = ((values.float() / temperature).log_softmax(-1) for values in (teacher_logits, logits))
-        chances = wanted.exp()
-        soft = (chances * (wanted - got).where(chances > 0, 0.0)).sum(-1) * temperature**2
+        soft = _Divergence.apply(logits, teacher_logits, temperature)
         return (1 - hard) * soft + hard * cross_entropy(logits, labels, self.smoothing) if hard else soft
+
+
+class _Divergence(torch.autograd.Function):
+    """T^2 KL per row, in fp32. Its slope is T (student's chances - teacher's), so one buffer is kept for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, teacher_logits: torch.Tensor, temperature: float) -> torch.Tensor:
+        got, wanted = (
+            (values if temperature == 1 else values.float() / temperature).log_softmax(-1, dtype=torch.float32)
+            for values in (logits, teacher_logits)
+        )
+        chances = wanted.exp()
+        divergence = wanted.sub_(got).mul_(chances).masked_fill_(chances == 0, 0.0).sum(-1)
+        ctx.save_for_backward(got.exp_().sub_(chances))
+        ctx.temperature, ctx.dtype = temperature, logits.dtype
+        return divergence * temperature**2
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return cast(ctx.saved_tensors[0].mul_(ctx.temperature * upstream[:, None]), ctx.dtype), None, None
 
 
 def _refuse_mismatch(student: Traits, teacher: Traits) -> None:
