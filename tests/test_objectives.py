@@ -385,6 +385,7 @@ def test_full_logits_never_exist(how, lora):
     with LargestTensor() as largest:
         trainer.train()
     assert largest.size <= 50 * 20_000
+    assert all(weight.grad is None for weight in given.get("teacher", nn.Module()).parameters())
 
 
 def test_a_pairs_prompt_is_computed_once():

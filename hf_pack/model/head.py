@@ -93,10 +93,11 @@ class Head:
         """`anchor` is logits from the model's ordinary call, which the hooks of DDP and FSDP are attached to."""
         self._split, self._arguments, self._anchor = split, arguments, anchor
         self._patches = patches + as_they_are(self._modules(), SWITCHES)
-        self.sharded = split.sharded
+        self.sharded, self._learns = split.sharded, torch.is_grad_enabled()
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
-        with lock_of(self._split.inventory.model), patched(self._patches):
+        learns = self._learns and torch.is_grad_enabled()  # what ran without gradients has none in its head either
+        with lock_of(self._split.inventory.model), patched(self._patches), torch.set_grad_enabled(learns):
             return first_output(self._split.head(hidden[None], self._arguments(len(hidden)))).squeeze(0)
 
     def nothing(self) -> torch.Tensor:
