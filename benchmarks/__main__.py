@@ -19,6 +19,7 @@ from benchmarks import (
     host,
     memory,
     objectives,
+    one_line,
     overheads,
     pages,
     planning,
@@ -39,6 +40,7 @@ NEED_NO_DATA: dict[str, Callable[[], Any]] = {
 NEED_DATA: dict[str, Callable[[Path], Any]] = {
     "techniques": techniques.measure,
     "objectives": objectives.measure,
+    "one_line": one_line.measure,
     "overheads": overheads.measure,
     "evaluation": evaluation.measure,
     "planning": planning.measure,

@@ -89,6 +89,16 @@ def objectives() -> str:
     return table(["", "plain, MiB", "hf_pack, MiB", "ratio", "relative error of the gradients"], rows)
 
 
+def one_line() -> str:
+    rows = []
+    for name, pair in stored("one_line")["results"].items():
+        without, with_it = (run["tokens_per_second"] / run["matmul_rate"] for run in pair)
+        timed = " / ".join(f"{run['tokens_per_second']:.0f}" for run in pair)
+        peaks = " / ".join(f"{run['peak_gib']:.1f}" for run in pair)
+        rows.append([name, f"{pair[0]['tokens']:,}", f"{with_it / without:.2f}x", timed, peaks])
+    return table(["", "tokens", "speed with the line", "tokens/s as timed, without / with", "peak GiB"], rows)
+
+
 def estimate() -> str:
     groups: dict[tuple[str, str, bool], list[dict[str, Any]]] = {}
     for run in stored("estimate")["results"]:
@@ -158,6 +168,7 @@ def filled(text: str) -> str:
             host,
             adapters,
             objectives,
+            one_line,
             evaluation,
             planning,
             estimate,

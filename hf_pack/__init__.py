@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from hf_pack.model.runner import verify_packing as verify_packing
     from hf_pack.model.states import States as States
     from hf_pack.objectives.objective import Objective as Objective
+    from hf_pack.padded.enable import disable_packing as disable_packing
+    from hf_pack.padded.enable import enable_packing as enable_packing
     from hf_pack.planning.binpack import plan_packs as plan_packs
     from hf_pack.planning.profile import profile_packing as profile_packing
     from hf_pack.trainer import PackingTrainer as PackingTrainer
@@ -27,6 +29,8 @@ _HOMES = {
     "PackingArguments": "arguments",
     "PackingTrainer": "trainer",
     "States": "model.states",
+    "disable_packing": "padded.enable",
+    "enable_packing": "padded.enable",
     "encode_pack": "model.runner",
     "estimate_fit": "engine.memory.fit",
     "load_examples": "io.files",

@@ -14,6 +14,7 @@ from hf_pack.engine.forward import prepare
 from hf_pack.engine.packer import Packer
 from hf_pack.model.inspection import read_traits, unwrap
 from hf_pack.objectives.usual import schema_for, usual_objective
+from hf_pack.stock.by_example import StockBatch, expect_rows
 
 
 class DataCollatorForPacking:
@@ -32,6 +33,7 @@ class DataCollatorForPacking:
         share_prefixes: In a causal LM, compute once what several examples of a batch begin with. The batch's
             `input_ids` must then reach the model unedited.
         logits_chunk_tokens: Positions per application of the head. By default it follows from the vocabulary.
+        mlm: As in `DataCollatorForLanguageModeling`. It is not needed, and only has to agree with the model.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class DataCollatorForPacking:
         pad_to_multiple_of: int | None = None,
         share_prefixes: bool = False,
         logits_chunk_tokens: int | None = None,
+        mlm: bool | None = None,
     ) -> None:
         for name, value in (("pad_to_multiple_of", pad_to_multiple_of), ("logits_chunk_tokens", logits_chunk_tokens)):
             if value is not None and value < 1:
@@ -54,6 +57,11 @@ class DataCollatorForPacking:
             schema_for(prepare(model)),
             MaskingRates(mlm_probability, mask_replace_prob, random_replace_prob),
         )
+        if mlm is not None and mlm != schema.masks:
+            raise ValueError(
+                f"mlm={mlm} does not suit a model for {schema.traits.task}. Remove it, or load the other head."
+            )
+        expect_rows(unwrap(model), schema.traits)
         packer = Packer(
             schema, Masker.of(tokenizer, schema), rates, (), pad_to_multiple_of, logits_chunk_tokens, share_prefixes
         )
@@ -78,7 +86,7 @@ class DataCollatorForPacking:
             "pad_to_multiple_of": self.pad_to_multiple_of,
             "share_prefixes": self.share_prefixes,
         }
-        return replace(self._packer, chunk_tokens=self.logits_chunk_tokens, **settings).batch(examples)
+        return StockBatch(replace(self._packer, chunk_tokens=self.logits_chunk_tokens, **settings).batch(examples))
 
     def __getstate__(self) -> dict[str, Any]:
         """A dataloader worker gets the facts about the model, not the model."""

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
@@ -16,7 +15,7 @@ from hf_pack.core.pack import Batch
 from hf_pack.core.traits import Traits
 from hf_pack.data.masking import Masker, MaskingRates
 from hf_pack.data.overlong import frame_ids
-from hf_pack.data.parse import Record
+from hf_pack.data.parse import LABELS, Record
 from hf_pack.data.preparation import Preparation
 from hf_pack.engine.inputs import Inputs, Kept
 from hf_pack.engine.loss import Loss
@@ -25,17 +24,10 @@ from hf_pack.engine.setup import named_columns
 from hf_pack.model.inspection import read_traits, unwrap
 from hf_pack.objectives.objective import Objective, held_by, models_of
 from hf_pack.objectives.usual import TargetLoss, schema_for
+from hf_pack.stock.arguments import is_sft_config
+from hf_pack.stock.collators import CollatedAlone, Collator, models_language, only_pads
 
-_ONLY_PAD = (
-    transformers.DataCollatorForSeq2Seq,
-    transformers.DataCollatorForTokenClassification,
-    transformers.DataCollatorWithFlattening,
-    transformers.DataCollatorWithPadding,
-    transformers.DefaultDataCollator,
-)
 GRAPH_MULTIPLE = 64  # a CUDA graph is recorded for each length
-
-Collator = Callable[[list[Any]], Any]
 
 
 def make_inputs(
@@ -46,6 +38,7 @@ def make_inputs(
     collator: Collator | None,
     graphs: bool,
     kept: Kept,
+    formatter: Callable[[Record], str] | None,
 ) -> Inputs:
     """`collator` is the user's. One that does more than pad is applied to each example alone."""
     objective, overridden = loss.objective, loss.override is not None
@@ -55,27 +48,33 @@ def make_inputs(
     context = min(filter(None, (reader.context for reader in readers)), default=None)
     traits = replace(loss.traits, context=context, token_types=max(reader.token_types for reader in readers))
     rates, multiple, chunk = _rates_of(options), options.pad_to_multiple_of, options.logits_chunk_tokens
-    transforms = [objective.encode] * (type(objective).encode is not Objective.encode)
+    transforms: list[Callable[[Record], Record]] = [partial(_formatted, formatter)] * (formatter is not None)
+    transforms += [objective.encode] * (type(objective).encode is not Objective.encode)
+    given: Any = collator
+    unlabelled_id = None
     if isinstance(collator, DataCollatorForPacking):
         rates, tokenizer = collator._packer.rates, collator.tokenizer if tokenizer is None else tokenizer
         multiple, chunk = collator.pad_to_multiple_of or multiple, collator.logits_chunk_tokens or chunk
-    elif type(collator) is transformers.DataCollatorForLanguageModeling and not getattr(
-        collator, "whole_word_mask", False
-    ):
-        masking: Any = collator
-        rates, tokenizer = (
-            _rates_of(masking) if masking.mlm else rates,
-            masking.tokenizer if tokenizer is None else tokenizer,
-        )
-    elif (
-        collator is not None and collator is not transformers.default_data_collator and type(collator) not in _ONLY_PAD
-    ):
-        transforms.append(partial(_collated_alone, collator))
+    elif models_language(collator):
+        if given.mlm != schema_for(traits).masks and not traits.takes_pack:
+            raise ValueError(
+                f"The data_collator has mlm={given.mlm}, but the model is for {traits.task}. Change either."
+            )
+        rates, tokenizer = _rates_of(given) if given.mlm else rates, given.tokenizer if tokenizer is None else tokenizer
+        unlabelled_id = None if given.mlm else given.tokenizer.pad_token_id
+    elif not only_pads(collator):
+        read = (*traits.uncarried, *traits.arguments, "input_ids", "attention_mask", "token_type_ids", *LABELS)
+        transforms.append(CollatedAlone(given, read if args.remove_unused_columns else None))
+    if rates != _rates_of(options) and options.eval_mlm_probability == PackingOptions.eval_mlm_probability:
+        options = replace(options, eval_mlm_probability=rates.selected)  # a collator masks alike in evaluation
     # A custom module's forward takes what it names, so there the stock rule decides.
     with_columns = overridden and not (traits.takes_pack and args.remove_unused_columns)
     carries_all = with_columns or not (objective._built_in or objective._mean_only)
     schema = replace(
-        schema_for(traits, objective.sequences), weight_column=options.weight_column, carries_all=carries_all
+        schema_for(traits, objective.sequences),
+        weight_column=options.weight_column,
+        carries_all=carries_all,
+        unlabelled_id=unlabelled_id,
     )
     packer = Packer(
         schema,
@@ -99,6 +98,7 @@ def make_inputs(
         options.pair_format,
         progress=not args.disable_tqdm and args.local_process_index == 0,
         transforms=tuple(transforms),
+        assistant_only=args.assistant_only_loss if is_sft_config(args) else None,
     )
     needs_targets = isinstance(objective, TargetLoss) or objective._mean_only
     return Inputs(args, options, preparation, packer, loss.may_couple, needs_targets, kept)
@@ -157,9 +157,9 @@ _UNTRAINED = (
 )
 
 
+def _formatted(formatter: Any, record: Record) -> Record:
+    return {"text": formatter(record)}
+
+
 def _rates_of(settings: Any) -> MaskingRates:
     return MaskingRates(settings.mlm_probability, settings.mask_replace_prob, settings.random_replace_prob)
-
-
-def _collated_alone(collator: Collator, record: Record) -> Record:
-    return {name: values[0] for name, values in collator([record]).items()}

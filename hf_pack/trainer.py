@@ -12,11 +12,18 @@ from accelerate.utils.memory import clear_device_cache
 from peft import PeftConfig, PeftModel
 from torch import nn
 from torch.utils.data import Dataset
-from transformers import PreTrainedTokenizerBase, ProcessorMixin, Trainer, TrainerControl, TrainingArguments
+from transformers import (
+    AutoTokenizer,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    Trainer,
+    TrainerControl,
+    TrainingArguments,
+)
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_pack.arguments import PackingArguments
-from hf_pack.core.options import PackingOptions, memory_limit_bytes
+from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
 from hf_pack.engine import resume
 from hf_pack.engine.finite import finite_or
@@ -24,7 +31,13 @@ from hf_pack.engine.forward import prepare
 from hf_pack.engine.inputs import Inputs, Kept
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.memory.device import capped, devices_of, release_memory
-from hf_pack.engine.refusals import refuse_arguments, refuse_missing_hooks, refuse_setup
+from hf_pack.engine.refusals import (
+    FOREIGN_LOADER,
+    refuse_arguments,
+    refuse_missing_hooks,
+    refuse_overrides,
+    refuse_setup,
+)
 from hf_pack.engine.session import Session
 from hf_pack.engine.setup import set_up_model
 from hf_pack.evaluation.evaluator import Evaluator, Limits
@@ -35,7 +48,9 @@ from hf_pack.model.inventory import inventory_of, is_sharded
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.choice import choose_objective
 from hf_pack.objectives.objective import Objective
-from hf_pack.parts import Collator, collator_like, make_inputs, make_loss, place_companions
+from hf_pack.parts import collator_like, make_inputs, make_loss, place_companions
+from hf_pack.stock.arguments import FIELDS, load_model, options_of
+from hf_pack.stock.collators import Collator
 
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
 _OVERRIDDEN = (
@@ -60,8 +75,10 @@ class PackingTrainer(Trainer):
             modules, such modules themselves, or pairs of a module and the options for its `compute`.
         objective: What to learn, in place of the loss that the model's head was made for.
         teacher: A model to distil. It needs the student's tokenizer, and is put in evaluation mode.
+        formatting_func: Makes the text of a record, as in TRL.
+        **trainer_kwargs: Also any field of `PackingArguments`, such as `packing_ratio=1`.
 
-    Datasets may hold raw records or tokenised ones, and may be streams.
+    `model` may be a name. Datasets may hold raw records or tokenised ones, and may be streams.
     """
 
     data_collator: Collator
@@ -71,7 +88,7 @@ class PackingTrainer(Trainer):
 
     def __init__(
         self,
-        model: nn.Module | None = None,
+        model: nn.Module | str | None = None,
         args: TrainingArguments | None = None,
         data_collator: Collator | None = None,
         train_dataset: Data | None = None,
@@ -83,11 +100,19 @@ class PackingTrainer(Trainer):
         eval_metrics: Sequence[Any] = (),
         objective: Objective | None = None,
         teacher: nn.Module | None = None,
+        formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
         **trainer_kwargs: Any,
     ) -> None:
         args = PackingArguments("tmp_trainer") if args is None else args
         refuse_missing_hooks(_OVERRIDDEN)
         refuse_arguments(args)
+        refuse_overrides(type(self), PackingTrainer, training=True, evaluating=eval_dataset is not None)
+        self._keywords = {name: trainer_kwargs.pop(name) for name in FIELDS if name in trainer_kwargs}
+        self._formatting_func = formatting_func
+        if isinstance(model, str):
+            remote = getattr(args, "trust_remote_code", False)
+            processing_class = processing_class or AutoTokenizer.from_pretrained(model, trust_remote_code=remote)
+            model = load_model(model, args)
         self._objective, self._teacher, self._given_metrics = objective, teacher, eval_metrics
         self._session: Session | None = None
         self._unlogged: dict[str, float] = {}
@@ -98,11 +123,11 @@ class PackingTrainer(Trainer):
         )
 
         def set_up(model: nn.Module) -> nn.Module:
-            return set_up_model(model, args, _options_in(args), tokenizer, peft_config, labelled)
+            return set_up_model(model, args, options_of(args, self._keywords), tokenizer, peft_config, labelled)
 
         if model_init is not None:
             model_init = wraps(model_init)(lambda *trial, build=model_init: set_up(build(*trial)))
-        model = None if model is None else set_up(model)
+        model = set_up(model) if isinstance(model, nn.Module) else None
         given = (model, args, None, train_dataset, eval_dataset, processing_class, model_init, *trainer_args)
         super().__init__(*given, **trainer_kwargs)
         refuse_setup(args, self.accelerator, self.model)
@@ -166,7 +191,9 @@ class PackingTrainer(Trainer):
             resume_from_checkpoint = resume.last_complete_checkpoint(self.args.output_dir)
         self._session = None  # it holds the last model, which `model_init` replaces
         try:
-            with capped(devices_of(self.model, self.args.device), memory_limit_bytes(_options_in(self.args))):
+            with capped(
+                devices_of(self.model, self.args.device), memory_limit_bytes(options_of(self.args, self._keywords))
+            ):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._is_training = False
@@ -183,6 +210,8 @@ class PackingTrainer(Trainer):
         self, max_steps: int, train_dataloader: PackLoader, resume_from_checkpoint: str | None
     ) -> Any:
         """Verifies, sizes the passes and prints the summary, once the model is as it will train."""
+        if not isinstance(train_dataloader, PackLoader):
+            raise ValueError(FOREIGN_LOADER.format("get_train_dataloader"))
         self._is_training = True
         prepare(self.model)
         for shard in inventory_of(self.model).shards:  # transformers 5.17 would optimise what evaluation left gathered
@@ -280,7 +309,12 @@ class PackingTrainer(Trainer):
     ) -> EvalLoopOutput:
         """The stock loop averages batch means, and keeps every logit on the device."""
         if not isinstance(dataloader, PackLoader):
-            raise ValueError("evaluation_loop needs a loader from get_eval_dataloader or get_test_dataloader.")
+            raise ValueError(FOREIGN_LOADER.format("get_eval_dataloader or get_test_dataloader"))
+        refuse_overrides(type(self), PackingTrainer, training=False, evaluating=True)
+        if "logits" in (ignore_keys or ()):
+            raise ValueError(
+                "ignore_keys holds 'logits', which is all that PackingTrainer returns. Use prediction_loss_only."
+            )
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
         self._place_model()
         self.callback_handler.eval_dataloader = dataloader
@@ -301,8 +335,7 @@ class PackingTrainer(Trainer):
 
     def _connect(self) -> None:
         """From the attributes as they are now: scripts and searches change them between runs."""
-        args, options, traits = self.args, _options_in(self.args), prepare(self.model)
-        options.validate()
+        args, options, traits = self.args, options_of(self.args, self._keywords), prepare(self.model)
         ways = {"objective": self._objective, "teacher": self._teacher, "compute_loss_func": self.compute_loss_func}
         objective = choose_objective(traits, options, args.label_smoothing_factor, **ways)
         place_companions(objective, self.model, args.device)
@@ -316,7 +349,9 @@ class PackingTrainer(Trainer):
         self._kept.only([self.train_dataset, *self._eval_datasets()])
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         graphs = args.device.type == "cuda" and not _CUDA_GRAPHS.isdisjoint(self._compiler or ())
-        self._inputs = make_inputs(self._loss, args, options, tokenizer, self._given_collator, graphs, self._kept)
+        self._inputs = make_inputs(
+            self._loss, args, options, tokenizer, self._given_collator, graphs, self._kept, self._formatting_func
+        )
         self.data_collator = self._shown_collator = collator_like(self._inputs, self.model)
         if (wanted := [*(options.eval_metrics or ()), *self._given_metrics]) != self._metrics[0]:
             self._metrics = wanted, load_metrics(wanted, traits, objective)
@@ -340,7 +375,3 @@ class PackingTrainer(Trainer):
     def _eval_datasets(self) -> list[Data]:
         datasets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         return [dataset for dataset in datasets if dataset is not None]
-
-
-def _options_in(args: TrainingArguments) -> PackingOptions:
-    return args if isinstance(args, PackingOptions) else PackingOptions()

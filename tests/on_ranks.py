@@ -107,6 +107,17 @@ def stock_trainer_with_the_collator():
     assert_equal(reference.weights(model), reference.weights(stock))
 
 
+def stock_trainer_with_enable_packing():
+    from hf_pack import enable_packing
+
+    weights, examples = [], tiny.examples((3, 5, 8, 8, 10, 7, 4, 6))  # one rank's first batch has no padding
+    for model in (tiny.model(), enable_packing(tiny.model())):
+        args = reference.stock_arguments(per_device_train_batch_size=2, train_sampling_strategy="sequential")
+        transformers.Trainer(model, args, transformers.DataCollatorForSeq2Seq(tiny.tokenizer()), examples).train()
+        weights.append(reference.weights(model))
+    assert_equal(*weights)
+
+
 def _sharded(tied, lora):
     """Units as accelerate makes them: each layer, the embeddings, the final norm with the head, and the root."""
     from torch.distributed.device_mesh import init_device_mesh

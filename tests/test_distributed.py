@@ -21,6 +21,7 @@ RUNS = {
             "automatic_packs_make_the_one_process_updates",
             "objectives",
             "stock_trainer_with_the_collator",
+            "stock_trainer_with_enable_packing",
             "recovery_on_one_rank",
             "all_ranks_stop_when_one_cannot_recover",
             "resume_in_a_later_epoch",

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from reference import assert_equal
 from torch import nn
-from transformers import BertForQuestionAnswering, BertForSequenceClassification, LlamaForCausalLM
+from transformers import BertForPreTraining, BertForSequenceClassification, LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutput
 
 from hf_pack import DataCollatorForPacking, verify_packing
@@ -162,8 +162,8 @@ def test_a_loss_that_seldom_differs_from_the_usual_one_is_noticed(kind):
 
 
 def test_heads_that_cannot_be_packed_are_refused():
-    with pytest.raises(ValueError, match="BertForQuestionAnswering has a head that hf_pack does not pack"):
-        DataCollatorForPacking(model=BertForQuestionAnswering(tiny.config("bert")))
+    with pytest.raises(ValueError, match="BertForPreTraining has a head that only enable_packing"):
+        DataCollatorForPacking(model=BertForPreTraining(tiny.config("bert")))
     with pytest.raises(ValueError, match="has no head"):
         DataCollatorForPacking(model=tiny.model("bert", "base"))
 

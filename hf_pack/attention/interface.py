@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_pack.attention import portable, varlen
-from hf_pack.attention.segments import CAUSAL, FULL, Pattern, Segments
+from hf_pack.attention.segments import CAUSAL, FULL, Band, Pattern, Segments
 from hf_pack.core.modes import autocast_dtype, cast
 
 NAME = "hf_pack"  # transformers reads "flash", "sdpa" and "flex" out of a name, so it holds none of them
@@ -20,6 +20,7 @@ class Attended:
     """How the attention of one call was computed."""
 
     kernels: set[str] = field(default_factory=set)
+    bands: set[Band | None] = field(default_factory=set)
     uses: set[varlen.Use] = field(default_factory=set)
 
 
@@ -59,6 +60,7 @@ def packed_attention(
         band = CAUSAL if (getattr(module, "is_causal", True) if causal is None else causal) else FULL
     else:
         raise NotImplementedError(f"{type(module).__name__} builds a mask of its own")
+    attended.bands.add(band)
     bias = kwargs.get("position_bias")
     how = portable.Scoring(
         scale=scaling,

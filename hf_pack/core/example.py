@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 IGNORE = -100  # the label of a position that has no target
+START, END = 1, 2  # the labels of the two ends of a span; a span of one token has their sum
 MAIN = "input_ids"  # the name of an example's only sequence
 DECODER = "decoder"  # the name of the sequence that an encoder-decoder produces
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_pack.core.example import DECODER, IGNORE, Example
+from hf_pack.core.example import DECODER, END, IGNORE, START, Example
 from hf_pack.core.pack import Pack, positions_of, starts_of
 from hf_pack.core.traits import Traits
 
@@ -38,7 +38,9 @@ def row_tensors(pack: Pack, traits: Traits) -> dict[str, torch.Tensor]:
     if any(given is not None for given in types):
         filled = [np.zeros(n) if given is None else given for given, n in zip(types, pack.lengths, strict=True)]
         tensors["token_type_ids"] = row(np.concatenate(filled), 0)
-    if (labels := pack_labels(pack)) is not None:
+    if traits.spans and pack_labels(pack) is not None:
+        tensors["start_positions"], tensors["end_positions"] = torch.from_numpy(span_ends(pack).T.copy())
+    elif (labels := pack_labels(pack)) is not None:
         if pack.sequences[0].labels is not None:
             tensors["labels"] = row(labels, IGNORE)
         else:
@@ -63,6 +65,12 @@ def pack_labels(pack: Pack) -> np.ndarray | None:
     if len({label.shape for label in stacked}) > 1:
         raise ValueError("The labels differ in shape from one example to the next. Give each the same shape.")
     return np.stack(stacked) if stacked else np.concatenate([labels for found in parts for labels in found])
+
+
+def span_ends(pack: Pack) -> np.ndarray:
+    """[examples, 2]: where each span starts and ends within its example, or IGNORE."""
+    marks = [np.maximum(sequence.target_labels, 0) for sequence in pack.sequences]
+    return np.array([[np.append(np.flatnonzero(row & end), IGNORE)[0] for end in (START, END)] for row in marks])
 
 
 def with_labels(pack: Pack, labels: np.ndarray, traits: Traits) -> Pack:

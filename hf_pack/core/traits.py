@@ -14,6 +14,8 @@ class Task(StrEnum):
     TOKENS = "token classification"
     SEQUENCE = "sequence classification or regression"
     SEQ2SEQ = "sequence to sequence"
+    SPANS = "extractive question answering"
+    CHOICES = "multiple choice"
     FEATURES = "hidden states"  # a backbone without a head
     CUSTOM = "a custom module"  # its forward takes `pack`
 
@@ -32,6 +34,7 @@ class Traits:
     label2id: dict[str, int] = field(default_factory=dict)
     uncarried: tuple[str, ...] = ()  # inputs that the model takes and a pack has no place for
     arguments: tuple[str, ...] = ()  # the named parameters of a custom module's forward
+    scalar: bool = False  # its forward returns [examples], without an axis of outputs
 
     @property
     def causal(self) -> bool:
@@ -46,18 +49,28 @@ class Traits:
         return self.task is Task.FEATURES
 
     @property
+    def spans(self) -> bool:
+        """Each position gets a score as a span's start, and one as its end."""
+        return self.task is Task.SPANS
+
+    @property
+    def choices(self) -> bool:
+        """Its forward takes [examples, choices, tokens], and gives each choice a score."""
+        return self.task is Task.CHOICES
+
+    @property
     def takes_pack(self) -> bool:
         return self.task is Task.CUSTOM
 
     @property
     def pooled(self) -> bool:
         """Its outputs belong to whole sequences, not to positions."""
-        return self.task in (Task.SEQUENCE, Task.CUSTOM)
+        return self.task in (Task.SEQUENCE, Task.CHOICES, Task.CUSTOM)
 
     @property
     def classifies(self) -> bool:
         """Its logits are over labels, not over the vocabulary."""
-        return self.task in (Task.SEQUENCE, Task.TOKENS)
+        return self.task in (Task.SEQUENCE, Task.TOKENS, Task.SPANS, Task.CHOICES)
 
     def output_lengths(self, example: Example) -> list[int]:
         """Rows of logits for each sequence. A decoder without labels has just its start token."""

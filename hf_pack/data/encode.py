@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,6 +150,41 @@ class Encoder:
             if columns.text_pair and "token_type_ids" in encoded and len(names) == 1:
                 result["token_type_ids"] = encoded["token_type_ids"]
         return result | self._labels(each)
+
+    def spans(self, each: Each) -> Tokenised:
+        """SQuAD's shape. The first answer is the target; a question without one points at the first token."""
+        columns = self.columns
+        encoded = self.tokenizer(
+            *(each(partial(_text, column=name)) for name in (columns.text, columns.text_pair)), verbose=False
+        )
+        result: Tokenised = {name: encoded[name] for name in ("input_ids", "token_type_ids") if name in encoded}
+        rows = count()
+
+        def ends(record: Record) -> tuple[int, int]:
+            row, answers, context = next(rows), record.get(columns.label or ""), record[columns.text_pair or ""]
+            if not isinstance(answers, Mapping) or not {"text", "answer_start"} <= set(answers):
+                raise ValueError(f"{columns.label!r} must be like {{'text': ['...'], 'answer_start': [0]}}.")
+            if not len(answers["text"]):
+                return 0, 0
+            text, start = answers["text"][0], answers["answer_start"][0]
+            tokens = [encoded.char_to_token(row, at, sequence_index=1) for at in range(start, start + len(text))]
+            if context[start : start + len(text)] != text or not (tokens := [at for at in tokens if at is not None]):
+                raise ValueError(f"its answer {text!r} does not stand at character {start} of the context.")
+            return tokens[0], tokens[-1]
+
+        if columns.label:
+            result["start_positions"], result["end_positions"] = map(list, zip(*each(ends), strict=True))
+        return result
+
+    def choices(self, each: Each) -> Tokenised:
+        def pairs(record: Record) -> Any:
+            if not isinstance(choices := record.get(self.columns.text_pair or ""), list) or not choices:
+                raise ValueError(f"{self.columns.text_pair!r} must hold a list of texts.")
+            return self.tokenizer([_text(record, self.columns.text)] * len(choices), choices, verbose=False)
+
+        encoded = each(pairs)
+        names = [name for name in ("input_ids", "token_type_ids") if name in encoded[0]]
+        return {name: [example[name] for example in encoded] for name in names} | self._labels(each)
 
     def _labels(self, each: Each) -> Tokenised:
         column = self.columns.label

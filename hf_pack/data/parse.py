@@ -61,7 +61,14 @@ def parse_sequence(
     mask = given.get("attention_mask")
     if mask is not None and not mask.any():
         raise ValueError("attention_mask is all zeros, so the example is empty. Remove it from the dataset.")
-    return sequence if mask is None or mask.all() else sequence.take(mask != 0)
+    if mask is None or mask.all():
+        return sequence
+    kept = mask != 0
+    if sequence.causal and given_labels(fields, prefix) is not None:
+        # `ids != pad` hides a closing EOS that is also the pad token. It is predicted from a real token all the same.
+        end = np.flatnonzero(kept)[-1] + 1
+        kept[end : end + 1] = np.flatnonzero(sequence.target_labels[end:] != IGNORE).tolist() == [0]
+    return sequence.take(kept)
 
 
 def given_labels(fields: Record, prefix: str = "") -> Any:

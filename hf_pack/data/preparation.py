@@ -53,6 +53,7 @@ class Preparation:
     pair_format: str = "auto"
     progress: bool = True
     transforms: tuple[Callable[[Record], Record], ...] = ()  # the user's, applied to each record first
+    assistant_only: bool | None = None  # for conversations, in place of `completion_only`
 
     def transformed(self, record: Record) -> Record:
         for transform in self.transforms:
@@ -75,7 +76,9 @@ class Preparation:
         if self.tokenizer is None:
             raise ValueError(f"The columns {names} hold no input_ids. Pass a tokenizer as processing_class.")
         how = type(schema).encode
-        encoder = Encoder(how, self.tokenizer, schema.traits, columns, self.completion_only, self.pair_format)
+        only = self.assistant_only if columns.messages and self.assistant_only is not None else self.completion_only
+        encoder = Encoder(how, self.tokenizer, schema.traits, columns, only, self.pair_format)
+        schema = replace(schema, unlabelled_id=None)  # the collator would not have taken raw records
         others = [name for name in names if name not in columns.names()]
         passed_on = tuple(name for name in others if name == schema.weight_column or schema.carries(name))
         running_text = splits and columns.text is not None and columns.text_pair is None

@@ -42,7 +42,12 @@ def scan(dataset: Any, schema: Schema, *, progress: bool = True) -> Sizes:
     with tqdm(total=len(dataset), desc="Checking examples", delay=2, disable=not progress) as bar:
         table = np.zeros((len(dataset), len(Sizes._fields)), dtype=np.int64)
         one_by_one = np.arange(len(dataset))
-        if reads_plainly(dataset) and not (schema.grouped or schema.per_token) and "input_ids" in dataset.column_names:
+        if (
+            reads_plainly(dataset)
+            and schema.plain
+            and not (schema.grouped or schema.per_token)
+            and "input_ids" in dataset.column_names
+        ):
             table, doubtful = _scan_arrow(dataset, schema, bar)
             one_by_one = np.flatnonzero(doubtful)
         for index in one_by_one.tolist():
@@ -99,6 +104,13 @@ def _measure_batch(batch: pa.RecordBatch, schema: Schema) -> tuple[np.ndarray, n
         for name in set(TARGET_MASKS) & set(columns):
             supervised &= columns[name][0] != 0
         unsure |= _row_sums(_outside(labels, traits), lengths) > 0
+        if traits.causal and "labels" in columns:  # the parser keeps a labelled token that closes the text
+            closing = ~kept & np.roll(kept, 1) & (labels != IGNORE)
+            unsure |= _row_sums(closing, lengths) > 0
+        if schema.unlabelled_id is not None:
+            unsure |= (_row_sums(ids == schema.unlabelled_id, lengths) > 0) | bool(
+                {"labels", *TARGET_MASKS} & set(columns)
+            )
         if traits.causal:  # an example's first token is never a target
             firsts = (np.cumsum(tokens) - tokens)[tokens > 0]
             supervised[firsts if kept.all() else np.flatnonzero(kept)[firsts]] = False

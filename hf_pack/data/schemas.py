@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from hf_pack.core.example import DECODER, MAIN, Example, TokenSequence
+from hf_pack.core.example import DECODER, END, IGNORE, MAIN, START, Example, TokenSequence
 from hf_pack.core.traits import Traits
 from hf_pack.data import parse, shapes
 from hf_pack.data.encode import Each, Encoder, Tokenised
@@ -14,6 +14,7 @@ from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, Record
 from hf_pack.data.shapes import Columns, Found
 
 _USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS})
+_ENDS = ("start_positions", "end_positions")
 _OF_A_SEQUENCE = ("input_ids", "labels", *PER_TOKEN)
 
 
@@ -24,10 +25,12 @@ class Schema:
     weight_column: str | None = None
     carries_all: bool = False  # other columns go along with the example
     per_token: tuple[str, ...] = ()  # those of them that hold a value per token
+    unlabelled_id: int | None = None  # a collator labels every token but this one, whatever labels there are
 
     encode: ClassVar[Callable[[Encoder, Each], Tokenised]] = Encoder.texts
     labels_tokens: ClassVar[bool] = False
     models_text: ClassVar[bool] = False  # a text is its own target, so a long one can be split
+    plain: ClassVar[bool] = True  # tokenised, it is input_ids and perhaps labels, which Arrow can measure by itself
     masks: ClassVar[bool] = False  # the targets of an example without labels are drawn when it is packed
 
     @property
@@ -125,6 +128,15 @@ class Completions(Schema):
 
     encode, labels_tokens, models_text = Encoder.causal, True, True
 
+    def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
+        if self.unlabelled_id is None or self.sequences:
+            return super()._sequences(fields)
+        plain = {name: value for name, value in fields.items() if name not in (*LABELS, *parse.TARGET_MASKS)}
+        sequence = super()._sequences(plain)[MAIN]
+        labelled = sequence.input_ids != self.unlabelled_id
+        sequence = replace(sequence, labels=np.where(labelled, sequence.input_ids, IGNORE))
+        return {MAIN: sequence.take(slice(np.flatnonzero(labelled).max(initial=0) + 1))}  # what follows teaches nothing
+
     def _columns(self, found: Found) -> Columns:
         if not self.sequences:
             return shapes.prompt_and_answer(found, self.traits.task, decoder=False)
@@ -167,6 +179,67 @@ class LabelledTexts(Schema):
     def _label(self, fields: Record) -> np.ndarray | None:
         given = parse.given_labels(fields)
         return None if given is None else parse.example_label(given, self.traits)
+
+
+class Spans(Schema):
+    """A question and a context in one sequence. The answer's ends are labels of its tokens, so they move with them."""
+
+    encode, plain = Encoder.spans, False
+
+    def reads(self, name: str) -> bool:
+        return name in _ENDS or super().reads(name)
+
+    def _columns(self, found: Found) -> Columns:
+        question, context = found.need("text", ("question",)), found.need("text_pair", ("context",))
+        return Columns(text=question, text_pair=context, label=found.one("label", ("answers",)))
+
+    def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
+        if not (given := [name for name in _ENDS if name in fields]):
+            return super()._sequences(fields)
+        ends = [parse.as_array(fields[name], name) for name in given]
+        if len(ends) < 2 or any(end.size != 1 or end.dtype.kind != "i" for end in ends):
+            raise ValueError("start_positions and end_positions must each be one token's position.")
+        tokens = np.arange(
+            np.size(fields.get("input_ids", ()))
+        )  # as in transformers, a position past them is no target
+        marks = START * (tokens == max(ends[0].item(), 0)) + END * (tokens == max(ends[1].item(), 0))
+        marked = {"input_ids": (), **fields, "labels": np.where(marks > 0, marks, IGNORE)}
+        return {MAIN: parse.parse_sequence(marked, "", replace(self.traits, outputs=START + END + 1), labelled=True)}
+
+
+class Choices(Schema):
+    """One sequence for each choice, and the number of the right one."""
+
+    encode = Encoder.choices
+
+    @property
+    def grouped(self) -> bool:
+        return True
+
+    def _columns(self, found: Found) -> Columns:
+        question = found.need("text", ("question", "context", "ctx", "prompt"))
+        choices, label = (
+            found.need("text_pair", ("choices", "endings", "options")),
+            found.one("label", ("label", "answer")),
+        )
+        return Columns(text=question, text_pair=choices, label=label)
+
+    def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
+        if not len(choices := fields.get("input_ids", ())) or not np.ndim(choices[0]):
+            raise ValueError("input_ids must hold one list of token ids for each choice.")
+        columns = [name for name in ("input_ids", *PER_TOKEN) if name in fields]
+        return {
+            str(at): parse.parse_sequence({name: fields[name][at] for name in columns}, "", self.traits, labelled=False)
+            for at in range(len(choices))
+        }
+
+    def _label(self, fields: Record) -> np.ndarray | None:
+        if (given := parse.given_labels(fields)) is None:
+            return None
+        label, count = parse.as_array(given, "label"), len(fields["input_ids"])
+        if label.size != 1 or label.item() not in (IGNORE, *range(count)):
+            raise ValueError(f"its label is {given}, but its choices are numbered from 0 to {count - 1}.")
+        return label.astype(np.int64).reshape(())
 
 
 class TextGroups(Schema):

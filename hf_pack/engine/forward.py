@@ -15,9 +15,10 @@ from torch._subclasses.fake_tensor import is_fake
 from transformers import PreTrainedModel
 
 from hf_pack.core.pack import Pack, PackedIds, on_device
-from hf_pack.core.row import with_labels
+from hf_pack.core.row import span_ends, with_labels
 from hf_pack.core.traits import Traits
 from hf_pack.data.parse import PER_TOKEN, refuse_unpackable
+from hf_pack.engine.installed import STANDS_FOR, Installed
 from hf_pack.engine.outputs import Deferred, PackOutput, pack_logits
 from hf_pack.model.inspection import DATA_PARALLEL, PROMPT_TUNING, backbones, read_traits, unwrap
 from hf_pack.model.patches import lock_of
@@ -25,9 +26,6 @@ from hf_pack.model.runner import ROW, RUNNER, Runner
 from hf_pack.model.states import States
 from hf_pack.objectives.objective import Terms, terms_of
 from hf_pack.objectives.usual import usual_objective
-
-_INSTALLED = "_hf_pack_forwards"
-_ANSWERS = "_hf_pack_answers"  # marks a function that calls a PackedForward
 
 
 class Request:
@@ -51,11 +49,12 @@ def prepare(model: nn.Module) -> Traits:
     return traits
 
 
-class PackedForward:
+class PackedForward(Installed):
     """Installed as `model.forward`. Copies and pickles with the model."""
 
     def __init__(self, runner: Runner, traits: Traits) -> None:
-        self.runner, self._traits, self.__name__ = runner, traits, "forward"
+        super().__init__(runner)
+        self._traits = traits
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -67,26 +66,6 @@ class PackedForward:
         ]
         added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in columns]
         return signature.replace(parameters=[*named, *added, *list(signature.parameters.values())[len(named) :]])
-
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        """This as a function of the model, as a method has one.
-
-        accelerate wraps it for mixed precision and binds the result, which a copy of the model binds to itself. A
-        forward without it is captured in a closure, so that the copy would go on calling the original.
-        """
-        installed = vars(self.runner.model).setdefault(_INSTALLED, [])
-        if self not in installed:
-            installed.append(self)
-        position, signature = installed.index(self), self.__signature__
-
-        def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return vars(model)[_INSTALLED][position](*args, **kwargs)
-
-        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-        vars(forward).update(__signature__=signature.replace(parameters=[first, *signature.parameters.values()]))
-        vars(forward)[_ANSWERS] = True
-        return forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         compiled, ids = torch.compiler.is_compiling(), args[0] if args else kwargs.get("input_ids")
@@ -100,8 +79,7 @@ class PackedForward:
     @torch.compiler.disable  # `Wiring` compiles the layers' parts, which never see the boundaries
     def _packed(self, compiled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         runner = self.runner
-        given = dict(zip(inspect.signature(runner.stock).parameters, args, strict=False)) | kwargs if args else kwargs
-        options = {name: value for name, value in given.items() if value is not None}
+        options = self.named(args, kwargs)
         _refuse_unpackable_call(runner.model, options)
         tagged = (value.pack for value in options.values() if isinstance(value, PackedIds))
         pack: Pack = options.pop("pack") if "pack" in options else next(tagged)
@@ -112,7 +90,11 @@ class PackedForward:
         _refuse_another_mask(options.pop("decoder_attention_mask", None), pack.tokens - sum(pack.lengths), 0)
         for name in ("sequence_id", "use_cache", "skip_logits", *pack.column_names):
             options.pop(name, None)
-        if labels is not None and not (request is not None and request.unedited):
+        if ends := [options.pop(name) for name in ("start_positions", "end_positions") if name in options]:
+            labels = ends[0]
+            if request is None and not np.array_equal(np.stack(list(map(_to_host, ends)), 1), span_ends(pack)):
+                raise ValueError("A pack's start_positions and end_positions cannot be edited. Edit the examples.")
+        elif labels is not None and not (request is not None and request.unedited):
             # Before any work is queued, so that waiting for the device costs next to nothing.
             pack = with_labels(pack, _to_host(labels), self._traits)
 
@@ -122,12 +104,14 @@ class PackedForward:
             output["loss"] = result.mean
         elif result is None and labels is not None:
             output["loss"] = _usual_loss(states, items)
-        if "loss" in output and states.traits.pooled:
+        if "loss" in output and states.traits.pooled and not states.traits.choices:
             _record_problem_type(runner.model, pack)
-        if states.traits.headless:
-            output["last_hidden_state"] = Deferred(states, lambda: _as_row(states.values, pack))
-        else:
-            logits = Deferred(states, lambda: pack_logits(states))
+        if states.traits.headless and states.rows is not None:
+            output["last_hidden_state"] = Deferred(lambda: _as_row(states.values, pack), states.values, None)
+        elif states.traits.spans:
+            output["start_logits"], output["end_logits"] = pack_logits(states).unbind(-1)
+        elif not states.traits.headless:
+            logits = Deferred(lambda: pack_logits(states), states.values, states.head)
             output["logits"] = (
                 logits if request is not None or ("loss" in output and torch.is_grad_enabled()) else logits.get()
             )
@@ -167,7 +151,9 @@ def _to_host(labels: torch.Tensor) -> np.ndarray:
 
 def _is_installed(model: nn.Module) -> bool:
     forward = vars(model).get("forward")
-    while forward is not None and not (isinstance(forward, PackedForward) or hasattr(forward, _ANSWERS)):
+    while forward is not None and not (
+        isinstance(forward, PackedForward) or getattr(forward, STANDS_FOR, None) is PackedForward
+    ):
         forward = getattr(forward, "__wrapped__", None)  # accelerate wraps it for mixed precision
     return forward is not None
 
@@ -199,8 +185,9 @@ def _refuse_stray_pack(module: nn.Module, args: tuple[Any, ...], kwargs: dict[st
     if "pack" in kwargs or isinstance(args[0] if args else kwargs.get("input_ids"), PackedIds):
         raise RuntimeError(
             f"A pack reached {type(module).__name__} directly, where its examples would mix. Call the whole model or "
-            "encode_pack; and if a library replaces model.forward, create the collator afterwards. With "
-            "use_liger_kernel, set liger_kernel_config={'fused_linear_cross_entropy': False}."
+            "encode_pack. Where a library replaces model.forward, as TRL's trainers do, leave this collator out and "
+            "call hf_pack.enable_packing(model). With use_liger_kernel, set "
+            "liger_kernel_config={'fused_linear_cross_entropy': False}."
         )
 
 

@@ -182,8 +182,13 @@ class Loss:
             if self.weighted and self.whole and self.override is None:
                 raise ValueError(COUPLED_WEIGHTS)
             loss = loss.mean()
-        has_rows = isinstance(logits, torch.Tensor) and logits.shape[:1] == (len(pack),)
-        return replace(States.of(pack, self.traits, logits if has_rows else None), model_losses=loss)
+        others = (
+            [logits]
+            if logits is not None or not isinstance(outputs, Mapping)
+            else [outputs[name] for name in outputs if name != "loss"]
+        )
+        rows = [value for value in others if isinstance(value, torch.Tensor) and value.shape[:1] == (len(pack),)]
+        return replace(States.of(pack, self.traits, rows[0] if len(rows) == 1 else None), model_losses=loss)
 
 
 def _same(after: list[Any], before: list[Any]) -> bool:

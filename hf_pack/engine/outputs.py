@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree
 
 from hf_pack.core.modes import autocast_dtype
+from hf_pack.model.head import Head
 from hf_pack.model.states import States
 
 SAMPLED_WEIGHTS = 1021
@@ -21,15 +22,15 @@ def pack_logits(states: States) -> torch.Tensor:
     if states.head is not None and states.head.sharded and logits.requires_grad:
         logits = logits + states.head.nothing().to(logits)  # so that FSDP's backward takes one course on every rank
     if states.traits.pooled:
-        return logits
+        return logits[:, 0] if states.traits.scalar else logits
     return (F.pad(logits, (0, 0, 0, filler)) if filler else logits)[None]
 
 
 class Deferred:
     """A tensor that is computed on first use, in the modes and with the weights of the call that promised it."""
 
-    def __init__(self, states: States, compute: Callable[[], torch.Tensor]) -> None:
-        device, head = states.device, states.head
+    def __init__(self, compute: Callable[[], torch.Tensor], hidden: torch.Tensor, head: Head | None) -> None:
+        device = hidden.device
         kind, dtype = device.type if torch.amp.is_autocast_available(device.type) else "cpu", autocast_dtype(device)
         self._mixed, self._grad = dtype is not None, torch.is_grad_enabled()
         self._autocast = torch.autocast(kind, dtype, self._mixed)
@@ -40,8 +41,8 @@ class Deferred:
         # Fused optimizers and edits through `.data` leave the version alone. On a GPU, comparing samples makes
         # the host wait, so it is done only once backward has run.
         self._samples = [(weight, _sample(weight).clone()) for weight in self._weights if weight.requires_grad]
-        if self._samples and states.values.requires_grad:
-            states.values.register_hook(partial(_note, self._learned))
+        if self._samples and hidden.requires_grad:
+            hidden.register_hook(partial(_note, self._learned))
 
     def get(self) -> torch.Tensor:
         if self._value is None:
@@ -50,6 +51,12 @@ class Deferred:
                 value = self._compute()
                 self._value = value.float() if self._mixed else value  # as accelerate would have returned it
         return self._value
+
+    def __getattr__(self, name: str) -> Any:
+        """For a script that walks the output's items. accelerate does too, and converts whatever has a `dtype`."""
+        if name.startswith("_") or name == "dtype" or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.get(), name)
 
     def _read_versions(self) -> list[tuple[int, bool]]:
         return [(0 if weight.is_inference() else weight._version, weight.requires_grad) for weight in self._weights]
@@ -85,7 +92,15 @@ class PackOutput(dict[str, Any]):
         return value.get() if isinstance(value, Deferred) else value
 
     def __getattr__(self, name: str) -> Any:
-        if name in self or name in ("loss", "logits", "hidden_states", "attentions", "aux_loss"):
+        if name in self or name in (
+            "loss",
+            "logits",
+            "hidden_states",
+            "attentions",
+            "aux_loss",
+            "cache",
+            "past_key_values",
+        ):
             return self.get(name)
         raise AttributeError(name)
 

@@ -10,6 +10,22 @@ from transformers import TrainingArguments
 
 from hf_pack.model.inspection import DATA_PARALLEL
 
+FOREIGN_LOADER = (
+    "PackingTrainer needs the loader that its own {} returns, and was given another. To keep yours, use the stock "
+    "Trainer with enable_packing(model)."
+)
+
+
+def refuse_overrides(kind: type, ours: type, training: bool, evaluating: bool) -> None:
+    """Methods of the stock Trainer that ours never calls."""
+    names = ["_get_train_sampler", "_get_dataloader"] * training + ["prediction_step", "_get_eval_sampler"] * evaluating
+    for name in names:
+        if getattr(kind, name, None) is not getattr(ours, name, None):
+            raise ValueError(
+                f"{kind.__name__} overrides {name}, which PackingTrainer never calls. Remove it, or subclass the stock "
+                "Trainer and call enable_packing(model)."
+            )
+
 
 def refuse_missing_hooks(names: Iterable[str]) -> None:
     """An override of a private method that transformers has dropped would never be called."""
@@ -63,7 +79,7 @@ def refuse_arguments(args: TrainingArguments) -> None:
         ),
         (
             getattr(args, "predict_with_generate", False),
-            "predict_with_generate is not supported. Call model.generate from a callback's on_evaluate.",
+            "predict_with_generate is not supported. Keep Seq2SeqTrainer, and call enable_packing(model).",
         ),
     ]
     for applies, message in refusals:

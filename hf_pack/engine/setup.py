@@ -50,7 +50,7 @@ def set_up_model(
 def _adopt_label_names(model: nn.Module, dataset: Any, named: Columns) -> None:
     """Gives a classifier whose labels are still LABEL_0, LABEL_1, ... the names that the training data uses."""
     traits = read_traits(model)
-    if not traits.classifies or traits.outputs == 1:
+    if not traits.classifies or traits.outputs in (None, 1) or traits.spans:
         return
     if dataset is None or is_stream(dataset) or not len(dataset) or is_tokenised(dataset[0]):
         return

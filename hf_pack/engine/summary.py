@@ -7,6 +7,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pack.core.example import Example
+from hf_pack.core.options import PackingOptions
 from hf_pack.data.preview import preview
 from hf_pack.data.source import Corpus, Stream
 from hf_pack.engine.loaders import PackLoader
@@ -74,6 +75,10 @@ def _corpus_lines(
         ),
         "overlong": corpus.overlong.describe(corpus.removed) if corpus.removed.examples else "none",
     }
+    if how.examples is None and updates != unpacked and not isinstance(args, PackingOptions):
+        lines["batches"] = (
+            "larger than your arguments say; PackingTrainer(..., packing_ratio=1) keeps them as they were"
+        )
     if how.drop_last and (left_out := examples - int(sampler.plan(0).totals(np.ones(examples, dtype=np.int64)).sum())):
         lines["dropped"] = f"dataloader_drop_last leaves out {left_out:,} examples of the first epoch"
     if corpus.without_target and needs_targets:

@@ -25,6 +25,7 @@ class Collector:
         self._labels: list[np.ndarray] = []
         self._inputs: list[np.ndarray] = []
         self._losses: list[float] = []
+        self._two_labels = False
 
     def add(self, result: Result) -> None:
         leaves, self._structure = tree_flatten(result.logits)
@@ -35,14 +36,16 @@ class Collector:
             column.append(np.asarray(leaf))
         if result.labels is not None:
             self._labels.append(result.labels[None])
+            self._two_labels = result.two_labels
         if "inputs" in self._include:
             self._inputs.append(result.input_ids[None])
         self._losses.append(np.nan if result.mean_loss is None else result.mean_loss)
 
     def finish(self) -> EvalPrediction:
+        labels = pad_and_join(self._labels) if self._labels else None
         return EvalPrediction(
             predictions=tree_unflatten([column.finish() for column in self._columns], self._structure),
-            label_ids=pad_and_join(self._labels) if self._labels else None,
+            label_ids=tuple(labels.T) if labels is not None and self._two_labels else labels,
             inputs=pad_and_join(self._inputs) if self._inputs else None,
             losses=np.array(self._losses, dtype=np.float32) if "loss" in self._include else None,
         )

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.pack import on_device, starts_of
+from hf_pack.core.row import span_ends
 from hf_pack.evaluation.offload import Offloader
 from hf_pack.evaluation.results import Keep, Result
 from hf_pack.model.states import States
@@ -29,7 +30,9 @@ class Reader:
         examples, wanted = states.pack.examples, self.keep.logits or self.keep.predicted
         results = [Result(row.index, row.input_ids, self.keep.labels(row), row.weight) for row in examples]
         walk: Iterator[tuple[torch.Tensor, slice]] = iter(())
-        if wanted and states.traits.pooled:
+        if states.traits.spans:
+            self._keep_spans(states, results)
+        elif wanted and states.traits.pooled:
             self._keep_examples(states, results)
         elif wanted:  # the objective reads its chunks off this walk, so that the head runs once
             walk = states.chunks = self._walk(states, results)
@@ -46,7 +49,8 @@ class Reader:
     def _keep_examples(self, states: States, results: list[Result]) -> None:
         if states.rows is None:
             raise ValueError("A module that takes `pack` must return a dict with one row of 'logits' per example.")
-        logits = states.rows if len(states.rows) == len(results) else states.rows.reshape(len(results), -1)
+        logits = states.logits()[:, 0] if states.traits.scalar else states.logits()
+        logits = logits if len(logits) == len(results) else logits.reshape(len(results), -1)
         scores = logits.float().cpu()
         for row, result in enumerate(results):
             result.predicted = scores[row : row + 1].numpy().copy()
@@ -54,6 +58,15 @@ class Reader:
             if self.keep.logits:
                 reduced = self._reduced((logits if self.keep.preprocess else scores)[row : row + 1])
                 result.logits = self._preprocessed(reduced, result, logits.device)
+
+    def _keep_spans(self, states: States, results: list[Result]) -> None:
+        for result, scores, ends in zip(
+            results, states.values.float().cpu().split(list(states.lengths)), span_ends(states.pack), strict=True
+        ):
+            result.labels = result.expected = None if result.labels is None else ends
+            result.predicted, result.two_labels = scores.argmax(0).numpy(), True
+            if self.keep.logits:
+                result.logits = self._preprocessed(scores.to(self.keep.dtype)[None].unbind(-1), result, scores.device)
 
     def _walk(self, states: States, results: list[Result]) -> Iterator[tuple[torch.Tensor, slice]]:
         """Keeps what is wanted of each chunk of logits, and yields its rows at targets with their place among those."""

@@ -51,6 +51,7 @@ class Result:
     metrics: dict[str, float] = field(default_factory=dict)  # the objective's, summed likewise
     predicted: np.ndarray | None = None  # a class per position, or a pooling head's logits
     expected: np.ndarray | None = None  # what `predicted` is compared with
+    two_labels: bool = False  # `labels` are a span's ends, which the stock Trainer hands out as two arrays
     logits: Any = None  # CPU tensors with a leading axis of 1, perhaps nested
 
     @property

@@ -74,6 +74,8 @@ class Call:
     def arguments(self, **tensors: Any) -> dict[str, Any]:
         """Keyword arguments for the stock forward: those of `tensors` that it names, and no cache."""
         arguments = {name: value for name, value in tensors.items() if name in self.parameters}
+        if self.traits.choices:  # each sequence as an example with one choice
+            arguments = {name: value if value is None else value[:, None] for name, value in arguments.items()}
         caches = "kwargs" in self.parameters and getattr(text_config(self.model), "use_cache", False)
         if isinstance(self.model, PreTrainedModel) and ("use_cache" in self.parameters or caches):
             arguments["use_cache"] = False
@@ -109,4 +111,6 @@ class Call:
         return auxiliary * getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 0.0))
 
     def result(self, output: Any) -> torch.Tensor:
+        if self.traits.spans:
+            return torch.stack([output["start_logits"], output["end_logits"]], dim=-1)
         return first_output(output, "last_hidden_state" if self.traits.headless else "logits")

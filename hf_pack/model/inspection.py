@@ -32,13 +32,27 @@ PEFT_TASKS = {
     Task.SEQ2SEQ: "SEQ_2_SEQ_LM",
     Task.SEQUENCE: "SEQ_CLS",
     Task.TOKENS: "TOKEN_CLS",
+    Task.SPANS: "QUESTION_ANS",
 }
-_CARRIED = ("input_ids", "labels", "attention_mask", "decoder_attention_mask", "token_type_ids", "args", "kwargs")
+_CARRIED = (
+    "start_positions",
+    "end_positions",
+    "input_ids",
+    "labels",
+    "attention_mask",
+    "decoder_attention_mask",
+    "token_type_ids",
+    "args",
+    "kwargs",
+)
 _TASKS_BY_SUFFIX = {
     "ForCausalLM": Task.CAUSAL,
     "ForMaskedLM": Task.MASKED,
     "ForSequenceClassification": Task.SEQUENCE,
     "ForTokenClassification": Task.TOKENS,
+    "ForQuestionAnswering": Task.SPANS,
+    "ForQuestionAnsweringSimple": Task.SPANS,
+    "ForMultipleChoice": Task.CHOICES,
     "ForConditionalGeneration": Task.CAUSAL,
 }
 
@@ -78,7 +92,9 @@ def first_output(output: Any, name: str = "logits") -> torch.Tensor:
 
 
 def loss_and_logits(output: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return (output["loss"], output["logits"]) if isinstance(output, Mapping) else (output[0], output[1])
+    if not isinstance(output, Mapping):
+        return output[0], output[1]
+    return output["loss"], first_output({name: output[name] for name in output if name != "loss"})
 
 
 def example_losses(
@@ -122,12 +138,14 @@ def read_traits(model: nn.Module) -> Traits:
     config = text_config(backbone)
     table = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
     vocab_size = getattr(config, "vocab_size", None) or getattr(table, "num_embeddings", None)
+    scalar = False
     if takes_pack(model):
         task, outputs = Task.CUSTOM, None
     elif (named := _task_by_name(model)) is not None:
         task, outputs = named, own_config.num_labels if named in (Task.SEQUENCE, Task.TOKENS) else vocab_size
+        outputs = {Task.SPANS: 2, Task.CHOICES: None}.get(task, outputs)
     else:
-        task, outputs = _task_by_trial(model, vocab_size)
+        task, outputs, scalar = _task_by_trial(model, vocab_size)
     pad_position = position_pad_id(backbone)
     context = _context(config)
     return Traits(
@@ -143,6 +161,7 @@ def read_traits(model: nn.Module) -> Traits:
         label2id={str(name): int(index) for index, name in (getattr(own_config, "id2label", None) or {}).items()},
         uncarried=() if task is Task.CUSTOM else tuple(name for name in list(parameters)[1:] if name not in _CARRIED),
         arguments=tuple(parameters)[1:] if task is Task.CUSTOM else (),
+        scalar=scalar,
     )
 
 
@@ -153,8 +172,14 @@ def _task_by_name(model: nn.Module) -> Task | None:
         raise ValueError(f"{type(model).__name__} reads {model.main_input_name}. hf_pack packs text only.")
     generates = Task.SEQ2SEQ if getattr(model.config, "is_encoder_decoder", False) else Task.CAUSAL
     for name in (kind.__name__ for kind in type(model).__mro__):
-        if re.search("For(QuestionAnswering|MultipleChoice|PreTraining|NextSentencePrediction)", name):
-            raise ValueError(f"{name} has a head that hf_pack does not pack. Use the stock Trainer for it.")
+        forward = type(model).forward  # the loss of these two is not verified, so it has to be transformers' own
+        foreign = not forward.__module__.startswith("transformers.") or "cls_index" in parameters_of(forward)
+        if re.search(
+            "For(PreTraining|NextSentencePrediction" + "|QuestionAnswering|MultipleChoice" * foreign + ")", name
+        ):
+            raise ValueError(
+                f"{name} has a head that only enable_packing(model) packs. Use that, in the stock Trainer."
+            )
         for suffix, task in _TASKS_BY_SUFFIX.items():
             if name.endswith(suffix):
                 return generates if suffix == "ForConditionalGeneration" else task
@@ -167,7 +192,7 @@ def _task_by_name(model: nn.Module) -> Task | None:
     return None if "labels" in parameters_of(type(model).forward) else Task.FEATURES
 
 
-def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int]:
+def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int, bool]:
     """For a model that we have never seen: the shape of its logits, and whether its loss shifts the labels."""
     device = next(model.parameters()).device
     inputs = {"input_ids": torch.arange(3, 9, device=device)[None] % (vocab_size or 9)}
@@ -177,7 +202,7 @@ def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int]
         with evaluating(model, device), checked_indices(device):
             logits = first_output(model(**inputs)).float()
             if logits.ndim < 3:
-                return Task.SEQUENCE, logits[0].numel()
+                return Task.SEQUENCE, logits[0].numel(), logits.ndim == 1
             width = logits.shape[-1]
             labels = inputs["input_ids"] % width
             changed = labels.clone()
@@ -189,8 +214,8 @@ def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int]
             f"a loss and logits ({error!r}). Give its forward those arguments, or one named `pack` (see encode_pack)."
         ) from error
     if torch.equal(*losses):  # the first label is no target
-        return Task.CAUSAL, width
-    return Task.MASKED if width == vocab_size else Task.TOKENS, width
+        return Task.CAUSAL, width, False
+    return Task.MASKED if width == vocab_size else Task.TOKENS, width, False
 
 
 def _context(config: PreTrainedConfig) -> int | None:

@@ -17,7 +17,7 @@ from torch import nn
 SWITCHES = ("training", "_disable_adapters", "_active_adapter", "scaling")  # PyTorch's and PEFT's
 _ABSENT = object()
 _LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_MAKING_A_LOCK = threading.Lock()
+_MAKING_A_LOCK, _THREAD = threading.Lock(), threading.local()
 
 
 class Patch(NamedTuple):
@@ -36,6 +36,20 @@ def as_they_are(modules: Iterable[nn.Module], names: tuple[str, ...]) -> list[Pa
     return [
         Patch(module, name, copy(vars(module)[name])) for module in modules for name in names if name in vars(module)
     ]
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """Inside, the rows that a model is called with are ours, so `enable_packing` leaves them alone."""
+    before, _THREAD.running = is_running(), True
+    try:
+        yield
+    finally:
+        _THREAD.running = before
+
+
+def is_running() -> bool:
+    return getattr(_THREAD, "running", False)
 
 
 def lock_of(model: nn.Module) -> AbstractContextManager[Any]:

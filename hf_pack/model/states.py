@@ -133,7 +133,10 @@ class States:
         return self.map_targets(function, others, None)
 
     def logits(self) -> torch.Tensor:
-        """All of them at once: [tokens, V], or [sequences, outputs] if the head pools."""
+        """All of them at once: [tokens, V], or [sequences, outputs] if the head pools, or [examples, choices]."""
+        if self.traits.choices:  # an example with fewer choices than another can choose none of the rest
+            counts = [len(example.sequences) for example in self.pack.examples]
+            return padded(self.values[:, 0], counts, max(torch.finfo(self.values.dtype).min, -1e9))
         return self.apply_head(self.values)
 
     def column(self, name: str) -> torch.Tensor | Values:

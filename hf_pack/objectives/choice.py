@@ -35,6 +35,8 @@ def choose_objective(
         if smoothing:
             raise ValueError("label_smoothing_factor does not reach an Objective. Set it to 0, and smooth in its loss.")
         return objective
+    if traits.spans and compute_loss_func is not None:
+        raise ValueError("compute_loss_func cannot be given a span's two labels. Write an Objective.")
     usual = usual_objective(traits, smoothing)
     if teacher is not None:
         return Distillation(

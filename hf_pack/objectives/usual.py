@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from hf_pack.core.example import Example
+from hf_pack.core.example import END, START, Example
 from hf_pack.core.pack import on_device
-from hf_pack.core.row import pack_labels
+from hf_pack.core.row import pack_labels, span_ends
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data import schemas
 from hf_pack.model.chunked import cross_entropy
 from hf_pack.model.inspection import example_losses
+from hf_pack.model.padding import padded
 from hf_pack.model.states import States
 from hf_pack.objectives.objective import Objective, Terms
 
@@ -22,6 +24,8 @@ _SCHEMAS: dict[Task, type[schemas.Schema]] = {
     Task.TOKENS: schemas.TaggedWords,
     Task.SEQUENCE: schemas.LabelledTexts,
     Task.SEQ2SEQ: schemas.Translations,
+    Task.SPANS: schemas.Spans,
+    Task.CHOICES: schemas.Choices,
     Task.FEATURES: schemas.TextGroups,
     Task.CUSTOM: schemas.TextGroups,
 }
@@ -44,11 +48,11 @@ def usual_objective(traits: Traits, smoothing: float = 0.0) -> Objective:
             "trainer an objective, or use it inside a module of your own through encode_pack."
         )
     scores = traits.outputs == 1 or traits.problem_type in ("regression", "multi_label_classification")
-    if smoothing and (scores or traits.takes_pack):
-        raise ValueError("label_smoothing_factor needs one class per target, which this model lacks. Set it to 0.")
+    if smoothing and (scores or traits.takes_pack or traits.spans or traits.choices):
+        raise ValueError("label_smoothing_factor needs a fixed set of classes, which this model lacks. Set it to 0.")
     if traits.takes_pack:
         return ModuleLoss()
-    return (ExampleLoss if traits.pooled else TargetLoss)(traits, smoothing)
+    return (SpanLoss if traits.spans else ExampleLoss if traits.pooled else TargetLoss)(traits, smoothing)
 
 
 class TargetLoss(Objective):
@@ -92,7 +96,25 @@ class ExampleLoss(TargetLoss):
         if states.model_losses is not None:
             return super()._terms(states)
         labels = on_device(np.asarray(pack_labels(states.pack)), states.device)
-        return self._weighted(states, example_losses(states.values, labels, states.traits.problem_type, self.smoothing))
+        return self._weighted(
+            states, example_losses(states.logits(), labels, states.traits.problem_type, self.smoothing)
+        )
+
+
+class SpanLoss(TargetLoss):
+    """The mean of the cross-entropies of a span's start and of its end, each over the example's own tokens."""
+
+    def count(self, example: Example) -> float:
+        return (
+            sum(int((np.maximum(np.asarray(example.labels), 0) & end).any()) for end in (START, END)) / 2
+            if example.targets
+            else 0
+        )
+
+    def _terms(self, states: States) -> Terms:
+        scores = padded(states.values.float(), states.lengths, -torch.inf)  # [examples, longest, 2]
+        losses = F.cross_entropy(scores, on_device(span_ends(states.pack), states.device), reduction="none")
+        return self._weighted(states, losses.sum(1) / 2)
 
 
 class ModuleLoss(Objective):

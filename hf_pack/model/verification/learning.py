@@ -87,7 +87,7 @@ class Lesson:
 
         def loss() -> torch.Tensor:
             states = call.states(logits_alone(call, run_alone(call)))
-            if call.traits.pooled or call.traits.headless:
+            if call.traits.pooled or not call.pack.targets:
                 return self._loss(states)
             labels = on_device(states.labels, states.device).roll(-call.traits.causal)
             return F.cross_entropy(states.values.float(), labels, ignore_index=IGNORE)
@@ -95,7 +95,7 @@ class Lesson:
         return self._taught(loss, self._reference.patches + patches)
 
     def _loss(self, states: States) -> torch.Tensor:
-        if not (states.traits.pooled or states.traits.headless):
+        if states.pack.targets and not states.traits.pooled:
             return -states.token_log_probs().sum() / states.pack.targets
         wanted = torch.arange(states.values.numel(), device=states.device).cos().view_as(states.values)
         return F.mse_loss(states.values.float(), wanted.float())

@@ -67,7 +67,7 @@ def _example(text: np.ndarray, length: int, ordinary: np.ndarray, traits: Traits
         traits.outputs or 1,
         (np.arange(len(text)) > 1).astype(np.int64) if traits.token_types > 1 else None,
     )
-    labels = None if traits.headless or traits.pooled or traits.has_decoder else text % outputs
+    labels = None if traits.headless or traits.pooled or traits.has_decoder or traits.spans else text % outputs
     sequences = {MAIN: TokenSequence(text, labels, types, causal=traits.causal)}
     if traits.has_decoder:
         sequences[DECODER] = TokenSequence(target := rng.choice(ordinary, length), target)
@@ -82,7 +82,9 @@ def probe_call(
     model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, examples: list[Example], device: torch.device
 ) -> Call:
     pack = Pack(examples)
-    pack.sharing = find_sharing([sequence.inputs for sequence in pack.sequences]) if traits.causal else None
+    pack.sharing = (
+        find_sharing([sequence.inputs for sequence in pack.sequences]) if traits.causal or traits.headless else None
+    )
     row = row_tensors(pack, traits)
     return Call(
         model, forward, traits, pack, {name: row[name][0].to(device) for name in row.keys() - {"labels", "sequence_id"}}

@@ -87,7 +87,7 @@ class Reference:
     def has_usual_loss(self) -> bool:
         """In training mode, on a batch with every class in it: class weights cancel out of one example's mean."""
         call, traits = self._call, self._call.traits
-        if "labels" not in call.parameters:
+        if "labels" not in call.parameters or traits.choices:
             return True
         if (given := vars(call.model).get("_loss_function")) is not None and given not in LOSS_MAPPING.values():
             return False  # no probe can show that it treats every token alike

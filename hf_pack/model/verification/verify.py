@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
+from hf_pack.attention import interface as attention
 from hf_pack.attention import varlen
 from hf_pack.attention.check import check_kernel
 from hf_pack.core.pack import Pack
@@ -19,7 +20,7 @@ from hf_pack.model.call import Call, Layout, Strategy
 from hf_pack.model.fallback import run_padded
 from hf_pack.model.flat import run_flat
 from hf_pack.model.inspection import evaluating
-from hf_pack.model.patches import Patch, patched
+from hf_pack.model.patches import Patch, patched, running
 from hf_pack.model.states import States
 from hf_pack.model.verification.learning import Lesson, raised
 from hf_pack.model.verification.probe import off_zero, probe_call, probe_examples, run_alone, shortened_settings
@@ -54,10 +55,12 @@ class Verification:
         return "; ".join(filter(None, [line, compared, self.reason, self.untested and f"NOT TESTED: {self.untested}"]))
 
 
+@running()
 def run(call: Call, strategy: Strategy) -> States:
     return (run_flat if strategy.layout in _PACKED else run_padded)(call, strategy)
 
 
+@running()
 def verify(model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, device: torch.device) -> Verification:
     """Leaves weights, gradients, modes and random state as they were."""
     config = getattr(model, "config", None)
@@ -113,6 +116,7 @@ class _Outcome(NamedTuple):
     reference: Reference
     error: float = inf
     kernels: frozenset[str] = frozenset()
+    causal: bool = False  # no position attends to a later one
     untested: str | None = None  # why the gradient was not compared
 
 
@@ -134,7 +138,8 @@ class _Judge:
 
     def attempt(self, strategy: Strategy) -> _Outcome:
         try:
-            outputs, kernels = self._run(strategy)
+            outputs, attended = self._run(strategy)
+            kernels = frozenset(attended.kernels)
             flat = Attention.EAGER if "eager" in kernels else Attention.PRECISE
             reference = self._reference(flat if strategy.layout is Layout.FLAT else Attention.OWN)
             error = reference.error(outputs)
@@ -142,8 +147,9 @@ class _Judge:
             raise
         except Exception as problem:
             return _Outcome(raised(problem), self._references[Attention.PRECISE])
+        causal = self.call.traits.causal or all(band is not None and band[1] == 0 for band in attended.bands or [None])
         matches = reference.finite and error <= reference.tolerance
-        return _Outcome(None if matches else f"changed the output by {error:.1e}", reference, error, kernels)
+        return _Outcome(None if matches else f"changed the output by {error:.1e}", reference, error, kernels, causal)
 
     def best_on(self, plain: Strategy, outcome: _Outcome) -> tuple[Strategy, _Outcome, str | None]:
         """`plain`, whose outputs match, with whatever of fused layers and shared prefixes also gives the gradient.
@@ -151,7 +157,7 @@ class _Judge:
         The last value says why the layers are not fused.
         """
         call, unfused, extras = self.call, None, [plain]
-        if plain.layout is Layout.FLAT and call.pack.sharing is not None and not call.routes:
+        if plain.layout is Layout.FLAT and call.pack.sharing is not None and outcome.causal and not call.routes:
             sharing = replace(plain, sharing=True)
             extras += [] if self.attempt(sharing).failure else [sharing]
         if plain.layout in _PACKED and not self.recomputes:
@@ -173,7 +179,7 @@ class _Judge:
             self._references[how] = Reference(self.call, how)
         return self._references[how]
 
-    def _run(self, strategy: Strategy) -> tuple[list[torch.Tensor], frozenset[str]]:
+    def _run(self, strategy: Strategy) -> tuple[list[torch.Tensor], attention.Attended]:
         states = learning = run(replace(self.call), strategy)
         if strategy.varlen:  # only in training do attention modules give away their dropout
             with patched(Patch(module, "training", True) for module in self._attending):
@@ -184,7 +190,7 @@ class _Judge:
         logits = (
             torch.cat([states.head(half) for half in states.values.tensor_split(2)]) if states.head else states.values
         )
-        return [logits, *(states.hidden_states or ())[-1:]], frozenset(learning.attended.kernels)
+        return [logits, *(states.hidden_states or ())[-1:]], learning.attended
 
 
 def _first_exact(judge: _Judge) -> Verification:
@@ -223,12 +229,15 @@ def _not_finite(dtype: torch.dtype) -> str:
 def _can_be_flat(call: Call) -> bool:
     if not isinstance(call.model, PreTrainedModel):
         return False
-    return call.traits.has_decoder or not getattr(call.model.config, "is_encoder_decoder", False)
+    encodes_only = call.traits.headless and "decoder_input_ids" not in call.parameters
+    return call.traits.has_decoder or encodes_only or not getattr(call.model.config, "is_encoder_decoder", False)
 
 
 def _strategies(call: Call, own_loss: bool) -> Iterator[Strategy]:
     traits = call.traits
-    splits = [True, False] if isinstance(call.model, PreTrainedModel) and not traits.headless else [False]
+    splits = (
+        [True, False] if isinstance(call.model, PreTrainedModel) and not (traits.headless or traits.spans) else [False]
+    )
     if _can_be_flat(call) and not own_loss:
         for split_head in [True] if traits.pooled else splits:
             for use_varlen in [True, False] if varlen.runs_on(call.device) else [False]:
