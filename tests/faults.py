@@ -1,8 +1,16 @@
 """Out-of-memory errors on a CPU."""
 
+import inspect
+import traceback
+
 import torch
 
 from hf_pack.engine.memory.counting import LiveBytes
+from hf_pack.model.verification.verify import verify
+
+
+def is_running_verification():
+    return any(frame.f_code is inspect.unwrap(verify).__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def fail_once(model, where, on_call):
@@ -14,10 +22,8 @@ def fail_once(model, where, on_call):
         if len(calls) == on_call:
             raise torch.OutOfMemoryError("CUDA out of memory (injected)")
 
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-
     def watch(module, inputs, output):
-        if not any(parameter.requires_grad for parameter in trained):  # verification, which trains stand-ins
+        if is_running_verification():
             return
         if where == "backward" and output.requires_grad:
             output.register_hook(count)

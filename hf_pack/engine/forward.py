@@ -45,7 +45,7 @@ def prepare(model: nn.Module) -> Traits:
     for backbone in backbones(model) if traits.takes_pack or isinstance(model, PreTrainedModel) else ():
         if backbone is not model and _refuse_stray_pack not in backbone._forward_pre_hooks.values():
             backbone.register_forward_pre_hook(_refuse_stray_pack, with_kwargs=True)
-    vars(model)["_replicate_for_data_parallel"] = _refuse_data_parallel
+    vars(model)["_replicate_for_data_parallel"] = refuse_data_parallel
     return traits
 
 
@@ -191,5 +191,5 @@ def _refuse_stray_pack(module: nn.Module, args: tuple[Any, ...], kwargs: dict[st
         )
 
 
-def _refuse_data_parallel() -> NoReturn:
+def refuse_data_parallel() -> NoReturn:
     raise ValueError(DATA_PARALLEL)

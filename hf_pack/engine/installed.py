@@ -45,5 +45,5 @@ class Installed:
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, without those that are None."""
-        names = inspect.signature(self.runner.stock).parameters if args else ()
+        names = list(inspect.signature(type(self.runner.model).forward).parameters)[1:] if args else ()
         return {name: value for name, value in (*zip(names, args, strict=False), *kwargs.items()) if value is not None}

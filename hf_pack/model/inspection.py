@@ -20,7 +20,7 @@ from hf_pack.model.families import position_pad_id, staying_trainable
 from hf_pack.model.patches import Patch, lock_of, patched
 
 DATA_PARALLEL = (
-    "DataParallel divides a batch by rows, and a pack is a single row. Start one process per GPU with "
+    "DataParallel cannot run a model that packs. Start one process per GPU with "
     "`accelerate launch` or `torchrun`, or choose one GPU with CUDA_VISIBLE_DEVICES."
 )
 PROMPT_TUNING = (

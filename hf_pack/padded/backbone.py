@@ -43,6 +43,7 @@ class PaddedBackbone(Installed):
         super().__init__(runner)
         self.enabled, self.owner = True, owner
         self.seen: list[Rows] | None = None  # during a trial: the batches that were packed
+        self.padded_calls = 0
         self.disturbs = False  # during a trial: padded positions get other values
         self._adapters: tuple[str, ...] = ()
         self._template: tuple[type, tuple[str, ...]] | None = None
@@ -163,7 +164,7 @@ class PaddedBackbone(Installed):
         padded = flat.index_select(0, nearest.to(flat.device)).unflatten(0, rows.real.shape)
         if not rows.padded:
             return padded
-        real = on_device(rows.real, flat.device)
+        real, self.padded_calls = on_device(rows.real, flat.device), self.padded_calls + 1
         if self.seen is not None:
             self.seen.append(rows)
             return padded.where(real[..., None], 1 - 3 * padded.roll(1, -1)) if self.disturbs else padded

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_pack.core.traits import Traits
+from hf_pack.engine.forward import refuse_data_parallel
 from hf_pack.engine.installed import Installed
 from hf_pack.model.inspection import parameters_of, read_traits, unwrap
 from hf_pack.model.runner import Runner
@@ -14,7 +15,7 @@ from hf_pack.padded.backbone import PaddedBackbone
 from hf_pack.padded.heads import PaddedModel
 
 Model = TypeVar("Model", bound=nn.Module)
-_OURS = "_hf_pack_padded"
+_OURS, _REPLICATE = "_hf_pack_padded", "_replicate_for_data_parallel"
 
 
 def enable_packing(model: Model) -> Model:
@@ -44,6 +45,7 @@ def disable_packing(model: Model) -> Model:
                 module.forward = ours.runner.stock
                 if getattr(ours.runner.stock, "__func__", None) is type(module).forward:
                     del module.forward
+                    vars(module).pop(_REPLICATE, None)
     return model
 
 
@@ -86,3 +88,4 @@ def _traits_if_stock(model: PreTrainedModel) -> Traits | None:
 
 def _install(module: nn.Module, forward: Installed) -> None:
     module.forward = vars(module)[_OURS] = forward
+    vars(module)[_REPLICATE] = refuse_data_parallel  # a replica would call the original's forward

@@ -47,7 +47,7 @@ class PaddedModel(Installed):
     def _padded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stock, traits = self.runner.stock, self._traits
         if not self._tried and not is_sharded(self.runner.model):
-            self._try_the_head(args, kwargs)
+            return self._with_a_trial(args, kwargs)
         given = self.named(args, kwargs) if traits is not None else {}
         labelled = any(name in given for name in ("labels", "start_positions"))
         if traits is None or any(name in given for name in CACHES) or not (labelled or traits.spans):
@@ -80,23 +80,26 @@ class PaddedModel(Installed):
         output = type(output)(**{**output, **scores})
         return output if given.get("return_dict", True) else output.to_tuple()
 
-    def _try_the_head(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """On the first padded batch: if other values at padded positions change its outputs, it stays as it was."""
-        model, seen, results = self.runner.model, list[Rows](), []
-        if not any(_is_padding_mask(leaf) for leaf in tree_leaves(_plain((args, kwargs)))):
-            return
+    def _with_a_trial(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """At the first padded batch: if other values at padded positions change its outputs, it stays stock."""
+        model, stock, seen, results = self.runner.model, self.runner.stock, list[Rows](), []
+        fresh = partial(_copied, _copied(args))  # a forward may edit a dict that it is given
+        before = sum(backbone.padded_calls for backbone in self._backbones)
+        output = stock(*args, **kwargs)
+        if sum(backbone.padded_calls for backbone in self._backbones) == before:
+            return output
         self._tried = True
         for disturbs in (False, True):
             with evaluating(model, next(model.parameters()).device), self._backbones_set(seen=seen, disturbs=disturbs):
-                output = self.runner.stock(
-                    *(copy(value) if isinstance(value, Mapping) else value for value in args), **kwargs
-                )
-            results.append([_at_real_positions(leaf, seen) for leaf in tree_leaves(_plain(output)) if has_values(leaf)])
+                leaves = tree_leaves(_plain(stock(*fresh(), **kwargs)))
+            results.append([_at_real_positions(leaf, seen) for leaf in leaves if has_values(leaf)])
         torch.clear_autocast_cache()
-        if not all(map(partial(torch.allclose, rtol=1e-3, atol=1e-5, equal_nan=True), *results)):
-            self._backbones[0].stand_back("its outputs depend on the hidden states of padding")
-            for backbone in self._backbones:
-                backbone.enabled = False
+        if all(map(partial(torch.allclose, rtol=1e-3, atol=1e-5, equal_nan=True), *results)):
+            return output
+        self._backbones[0].stand_back("its outputs depend on the hidden states of padding")
+        for backbone in self._backbones:
+            backbone.enabled = False
+        return stock(*fresh(), **kwargs)
 
     @contextmanager
     def _backbones_set(self, **values: Any) -> Iterator[None]:
@@ -122,10 +125,8 @@ def _span_loss(logits: torch.Tensor, positions: torch.Tensor, real: torch.Tensor
     return F.cross_entropy(logits.float(), positions.where(inside, IGNORE), ignore_index=IGNORE)
 
 
-def _is_padding_mask(value: Any) -> bool:
-    flat = value.flatten(0, -2) if has_values(value) and value.ndim > 1 and not value.is_floating_point() else None
-    rows = Rows.of(flat, flat)
-    return rows is not None and rows.padded
+def _copied(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(copy(value) if isinstance(value, Mapping) else value for value in args)
 
 
 def _plain(value: Any) -> Any:

@@ -161,9 +161,12 @@ def is_plain(parameter: torch.Tensor) -> bool:
 def off_zero(model: nn.Module) -> list[Patch]:
     """An adapter that starts at zero does nothing yet, so the probe would not see it mix examples."""
     generator, stand_ins = torch.Generator().manual_seed(0), dict[torch.Tensor, torch.Tensor]()
+    adapted = {
+        weight for layer in model.modules() if "_disable_adapters" in vars(layer) for weight in layer.parameters()
+    }
     for parameter in model.parameters():
         if (
-            parameter.requires_grad
+            (parameter.requires_grad or parameter in adapted)
             and is_plain(parameter)
             and parameter.numel()
             and parameter.detach().abs().max() < NEAR_ZERO

@@ -69,6 +69,10 @@ def verify(model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, 
         reason = "its attention depends on the length of the row"
         return Verification(True, False, _kernel(strategy, frozenset()), 0.0, 0.0, reason, strategy)
     kept = [Patch(config, "problem_type", traits.problem_type)] if hasattr(config, "__dict__") else []
+    # The first call may be a reference model's, with the adapters off.
+    kept += [
+        Patch(module, "_disable_adapters", False) for module in model.modules() if "_disable_adapters" in vars(module)
+    ]
     with torch.inference_mode(False), evaluating(model, device), patched(kept), checked_indices(device):
         call = probe_call(model, forward, traits, probe_examples(model, traits), device)
         if traits.pooled and _can_be_flat(call):  # one row of logits says little
