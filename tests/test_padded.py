@@ -155,8 +155,54 @@ def test_a_head_of_ones_own_gives_what_it_gave(masks, recwarn):
     )
 
 
-def test_a_loss_that_reads_padding_from_outside_is_stopped():
-    model, batch = enable_packing(tiny.model("bert", "base")), pad(tiny.examples())
+def test_a_head_that_starts_at_zero_is_tried_off_zero():
+    nn.init.zeros_((model := Pooler(masks=False)).head.weight)
+    model.forward = lambda batch: Pooler.forward(model, batch)["scores"]
+    with pytest.warns(UserWarning, match="depend on the hidden states of padding"):
+        enable_packing(model)(pad(tiny.examples()))
+
+
+@pytest.mark.parametrize("how", ["forward", "loss_function"])
+def test_a_loss_that_a_script_puts_on_the_model_is_kept(how):
+    def per_example(logits, labels, **_):
+        return sum(F.cross_entropy(row[:-1], wanted[1:]) for row, wanted in zip(logits, labels, strict=True))
+
+    model, batch = tiny.model(), pad(tiny.examples((3, 9, 5)))
+    wanted = per_example(model(**batch).logits, batch["labels"])
+    if how == "forward":
+        model.forward = lambda labels, stock=model.forward, **inputs: {
+            "loss": per_example(stock(**inputs).logits, labels)
+        }
+    enable_packing(model)(**batch)
+    if how == "loss_function":
+        model.loss_function = per_example
+    assert_equal(model(**batch)["loss"], wanted)
+
+
+def test_a_hook_that_is_added_later_and_edits_is_applied_to_each_example():
+    def steer(module, inputs, output):
+        output[:, -1] += 1
+
+    model, stock, examples = enable_packing(tiny.model()).eval(), tiny.model(), tiny.examples()
+    with torch.no_grad():
+        model(**(batch := pad(examples, "left")))
+        for net in (model, stock):
+            net.model.layers[0].mlp.register_forward_hook(steer)
+        assert_equal(model(**batch).logits[batch["attention_mask"] > 0][None], reference.all_logits(stock, examples))
+
+
+def test_equal_rows_draw_their_own_dropout_and_take_their_own_adapters():
+    model = enable_packing(tiny.with_lora(tiny.model(), lora_dropout=0.3)).train()
+    first, second = model(ids := torch.arange(10, 30).repeat(2, 1)).logits
+    assert not torch.isclose(first[0], second[0]).all()
+    with pytest.warns(UserWarning, match="adapter_names"):
+        logits = model.eval()(ids, adapter_names=["default", "__base__"]).logits
+    assert_equal(logits[1], tiny.model()(ids).logits[1])
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_loss_that_reads_padding_from_outside_is_stopped(trained):
+    model, batch = enable_packing(tiny.model("bert", "base").requires_grad_(trained)), pad(tiny.examples())
     with pytest.raises(RuntimeError, match="depends on hidden states at padded positions"):
         model(batch["input_ids"], batch["attention_mask"]).last_hidden_state.square().mean().backward()
 

@@ -96,7 +96,8 @@ class Runner:
     def _circumstances(self, device: torch.device) -> Hashable:
         parameter, adapters = next(self.model.parameters()), tuple(vars(self.model).get("peft_config") or ())
         recomputing = tuple(bool(getattr(module, "gradient_checkpointing", None)) for module in self._recomputing)
-        return device, parameter.dtype, parameter.shape, autocast_dtype(device), adapters, recomputing
+        own_loss = vars(self.model).get("_loss_function") is not None
+        return device, parameter.dtype, parameter.shape, autocast_dtype(device), adapters, recomputing, own_loss
 
     def _refuse_unverified(self, call: Call, report: Verification) -> None:
         name = type(self.model).__name__

@@ -5,8 +5,8 @@ depends on such a copy would differ from the stock one, so its gradient there is
 """
 
 import warnings
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,14 @@ from hf_pack.engine.installed import Installed
 from hf_pack.model import families
 from hf_pack.model.inspection import evaluating, text_config
 from hf_pack.model.inventory import is_sharded
-from hf_pack.model.patches import is_running, lock_of, running
+from hf_pack.model.patches import is_running, lock_of, patched, running
 from hf_pack.model.runner import Runner
+from hf_pack.padded.attached import Attached, has_an_adapter_per_row
 from hf_pack.padded.rows import Rows
 from hf_pack.planning.sharing import find_sharing
 
 CACHES = ("cache", "past_key_values", "cache_params")
+WATCHED_WHEN_FROZEN = 8  # calls; a head that starts at zero sends no gradient in the first
 _HANDLED = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "use_cache", "return_dict")
 _FOR_THE_HEAD = ("labels", "shift_labels", "num_items_in_batch")  # some heads pass on all that they are given
 _READS_PADDING = (
@@ -95,6 +97,8 @@ class PaddedBackbone(Installed):
         sharing = find_sharing([sequence.inputs for sequence in pack.sequences])
         if not rows.padded and sharing is None:
             return None
+        if vars(self.owner).get("peft_config") and has_an_adapter_per_row(model):
+            return self.stand_back("a call has adapter_names")
         kind, fields = self._set_up(ids.device)
         traits, report = self.runner.verified(ids.device)
         pack.sharing = sharing if report.strategy.sharing and not self._adds_noise() else None
@@ -111,7 +115,11 @@ class PaddedBackbone(Installed):
         if not rows.padded and pack.sharing is None:
             return None
 
-        states = self.runner.run(pack, {}, options, compiled)
+        with patched(self._attached.watching()):
+            states = self.runner.run(pack, {}, options, compiled)
+        if self._attached.edited:
+            self._forget()
+            return self._packed(compiled, args, kwargs)
         repad = partial(self._repadded, rows, on_device(rows.nearest, states.device))
         values: dict[str, Any] = {"last_hidden_state": repad(states.values)}
         if "pooler_output" in fields:
@@ -137,7 +145,7 @@ class PaddedBackbone(Installed):
         model, adapters = self.runner.model, tuple(vars(self.owner).get("peft_config") or ())
         if adapters != self._adapters:
             self._adapters = adapters
-            self.runner.forget()
+            self._forget()
         self.runner.verified(device)
         if self._template is None:
             off = {"output_attentions": False, "output_router_logits": False, "return_dict": True}
@@ -155,8 +163,18 @@ class PaddedBackbone(Installed):
             self._template = type(output), fields
         return self._template
 
+    @cached_property
+    def _attached(self) -> Attached:
+        return Attached(self.runner.model)
+
+    def _forget(self) -> None:
+        self.runner.forget()
+        vars(self).pop("_attached", None)
+
     def _adds_noise(self) -> bool:
-        """NEFTune's differs from row to row."""
+        """Dropout's and NEFTune's differs from row to row, which a script such as R-Drop relies on."""
+        if self._attached.has_dropout():
+            return True
         embeddings = self.runner.model.get_input_embeddings()  # type: ignore[operator]
         return bool(getattr(embeddings, "neftune_noise_alpha", None)) and embeddings.training
 
@@ -168,6 +186,8 @@ class PaddedBackbone(Installed):
         if self.seen is not None:
             self.seen.append(rows)
             return padded.where(real[..., None], 1 - 3 * padded.roll(1, -1)) if self.disturbs else padded
+        if torch.is_grad_enabled() and self.padded_calls <= WATCHED_WHEN_FROZEN:
+            padded.requires_grad_()
         if padded.requires_grad:
             padded.register_hook(partial(self._watch, real))
         return padded
@@ -197,6 +217,12 @@ class LazyCache:
             with running():
                 self._cache = self._stock_call(use_cache=True, return_dict=True)[self._name]
         return self._cache
+
+    def __len__(self) -> int:
+        return len(self.get())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.get())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not (name == "layers" or hasattr(DynamicCache, name)):

@@ -40,10 +40,10 @@ def disable_packing(model: Model) -> Model:
     for module in model.modules():
         if _OURS in vars(module):
             ours = vars(module).pop(_OURS)
-            ours.enabled = False  # which is all that can be done if somebody has wrapped it since
+            ours.enabled, stock = False, ours.runner.stock  # all that can be done if somebody has wrapped it since
             if vars(module).get("forward") is ours:
-                module.forward = ours.runner.stock
-                if getattr(ours.runner.stock, "__func__", None) is type(module).forward:
+                module.forward = stock
+                if getattr(stock, "__func__", None) is type(module).forward:
                     del module.forward
                     vars(module).pop(_REPLICATE, None)
     return model
@@ -78,7 +78,7 @@ def _backbones(model: PreTrainedModel) -> Iterator[PreTrainedModel]:
 
 
 def _traits_if_stock(model: PreTrainedModel) -> Traits | None:
-    if not type(model).forward.__module__.startswith("transformers."):
+    if "forward" in vars(model) or not type(model).forward.__module__.startswith("transformers."):
         return None
     try:
         return read_traits(model)

@@ -19,6 +19,7 @@ from hf_pack.model.inspection import evaluating
 from hf_pack.model.inventory import is_sharded
 from hf_pack.model.patches import Patch, is_running, lock_of, patched
 from hf_pack.model.runner import Runner
+from hf_pack.model.verification.probe import off_zero, without_chance
 from hf_pack.padded.backbone import CACHES, PaddedBackbone
 from hf_pack.padded.language import ChunkedLoss
 from hf_pack.padded.rows import Rows, has_values
@@ -88,9 +89,10 @@ class PaddedModel(Installed):
         output = stock(*args, **kwargs)
         if sum(backbone.padded_calls for backbone in self._backbones) == before:
             return output
-        self._tried = True
+        self._tried, device = True, next(model.parameters()).device
         for disturbs in (False, True):
-            with evaluating(model, next(model.parameters()).device), self._backbones_set(seen=seen, disturbs=disturbs):
+            settings = patched(off_zero(model) + without_chance(model))
+            with evaluating(model, device), settings, self._backbones_set(seen=seen, disturbs=disturbs):
                 leaves = tree_leaves(_plain(stock(*fresh(), **kwargs)))
             results.append([_at_real_positions(leaf, seen) for leaf in leaves if has_values(leaf)])
         torch.clear_autocast_cache()

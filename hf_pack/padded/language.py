@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 from hf_pack.core.example import IGNORE, Example, TokenSequence
 from hf_pack.core.pack import Pack, on_device
@@ -50,6 +51,8 @@ class ChunkedLoss:
         inputs, model = dict(given), self.runner.model
         labels, items = inputs.pop("labels"), inputs.pop("num_items_in_batch", None)
         as_dict = inputs.pop("return_dict", getattr(model.config, "return_dict", True))
+        if vars(model).get("_loss_function") not in (None, *LOSS_MAPPING.values()):
+            return None
         if self.logits_are_read or not as_dict or not has_values(labels) or labels.ndim != 2:
             return None
         if {name for name, value in inputs.items() if value is not False} - _FOR_THE_BACKBONE - _FOR_THE_DECODER:
