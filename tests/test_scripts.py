@@ -208,6 +208,16 @@ def test_raw_questions_and_choices_are_tokenised():
     assert output.predictions[0].argmax() < 2
 
 
+@pytest.mark.parametrize("way", WAYS[:2])
+def test_a_compiled_script_ends_on_the_same_weights(way):
+    torch.compiler.reset()
+    weights = []
+    for how, options in ((None, {}), (way, {"torch_compile": True, "torch_compile_backend": "eager"})):
+        model, collator, data = HABITS["instructions"]()
+        weights.append(reference.weights(run(how, model, collator, data[:8], **options)[0].model))
+    assert_equal(*weights, 1e-4)
+
+
 def test_a_plain_accelerate_loop():
     def loop(model):
         batches = torch.utils.data.DataLoader(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.overrides import get_default_nowrap_functions
 from torch.utils._pytree import tree_leaves
 
 from hf_pack.core.example import Example
@@ -115,10 +116,13 @@ class PackedIds(torch.Tensor):
         return tagged
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
             ids = next((leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, PackedIds)), None)
+            if func in get_default_nowrap_functions():  # such as `_base`, whose tagged view would have one again
+                return result
             if ids is None or not isinstance(result, torch.Tensor):
                 return result if ids is None or type(result) is not tuple else tuple(map(ids._if_spanning, result))
             indexes = func is torch.Tensor.__getitem__ and args[1] is ids and result.ndim > ids.ndim

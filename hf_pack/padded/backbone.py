@@ -45,7 +45,7 @@ class PaddedBackbone(Installed):
         super().__init__(runner)
         self.enabled, self.owner = True, owner
         self.seen: list[Rows] | None = None  # during a trial: the batches that were packed
-        self.padded_calls = 0
+        self.padded_calls, self.compiles = 0, False
         self.disturbs = False  # during a trial: padded positions get other values
         self._adapters: tuple[str, ...] = ()
         self._template: tuple[type, tuple[str, ...]] | None = None
@@ -60,7 +60,7 @@ class PaddedBackbone(Installed):
             return self.runner.stock(*args, **kwargs)
         with lock_of(self.runner.model):
             kwargs = {name: value.get() if isinstance(value, LazyCache) else value for name, value in kwargs.items()}
-            output = self._packed(False, args, kwargs)
+            output = self._packed(self.compiles, args, kwargs)
             return self.runner.stock(*args, **kwargs) if output is None else output
 
     def stand_back(self, why: str) -> None:

@@ -38,13 +38,23 @@ class PaddedModel(Installed):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return self._padded(args, kwargs) if self.enabled else self.runner.stock(*args, **kwargs)
+            output = self._uncompiled(args, kwargs) if self.enabled else None
+            return self.runner.stock(*args, **kwargs) if output is None else output
         if not self.enabled or is_running() or torch.jit.is_tracing():
             return self.runner.stock(*args, **kwargs)
         with lock_of(self.runner.model):
             return self._padded(args, kwargs)
 
-    @torch.compiler.disable(recursive=False)
+    @torch.compiler.disable
+    def _uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """None where there is no padding to keep out of the head, which can then be compiled as it stands."""
+        given = self.named(args, kwargs)
+        rows = Rows.of(given.get("input_ids"), given.get("attention_mask"))
+        if self._tried and (self._traits is None or rows is None or not rows.padded):
+            return None
+        with lock_of(self.runner.model), self._backbones_set(compiles=True):
+            return self._padded(args, kwargs)
+
     def _padded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stock, traits = self.runner.stock, self._traits
         if not self._tried and not is_sharded(self.runner.model):
