@@ -69,7 +69,7 @@ def make_inputs(
         options = replace(options, eval_mlm_probability=rates.selected)  # a collator masks alike in evaluation
     # A custom module's forward takes what it names, so there the stock rule decides.
     with_columns = overridden and not (traits.takes_pack and args.remove_unused_columns)
-    carries_all = with_columns or not (objective._built_in or objective._mean_only)
+    carries_all = with_columns or objective._user_written
     schema = replace(
         schema_for(traits, objective.sequences),
         weight_column=options.weight_column,

@@ -72,6 +72,11 @@ class Traits:
         """Its logits are over labels, not over the vocabulary."""
         return self.task in (Task.SEQUENCE, Task.TOKENS, Task.SPANS, Task.CHOICES)
 
+    @property
+    def label_per_output(self) -> bool:
+        """Its config asks for a value for each output, and not for one class."""
+        return self.problem_type in ("regression", "multi_label_classification")
+
     def output_lengths(self, example: Example) -> list[int]:
         """Rows of logits for each sequence. A decoder without labels has just its start token."""
         if self.has_decoder or self.takes_pack:

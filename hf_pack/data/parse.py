@@ -181,7 +181,7 @@ def example_label(given: Any, traits: Traits) -> np.ndarray:
         return label.astype(np.float32).reshape(())
     if label.shape == (traits.outputs,) and traits.problem_type != "single_label_classification":
         return label.astype(np.float32)
-    if label.size != 1 or traits.problem_type in ("regression", "multi_label_classification"):
+    if label.size != 1 or traits.label_per_output:
         raise ValueError(
             f"its label has shape {label.shape}, but the model has {traits.outputs} outputs. Give one class index, or "
             "one value per output for multi-label and regression."

@@ -91,7 +91,7 @@ class Loss:
     def dry_run(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         """The batch's summed loss, from a copy of the objective, so that any state of its own stays as it is."""
         objective = self.objective
-        if not (objective._built_in or objective._mean_only):
+        if objective._user_written:
             with suppress(TypeError, RuntimeError):  # it holds something that cannot be copied
                 objective = deepcopy(
                     objective, {id(part): part for part in (*models_of(objective), *model.parameters())}
@@ -171,7 +171,7 @@ class Loss:
     @property
     def chosen(self) -> bool:
         """The user has asked for this objective."""
-        return isinstance(self.objective, Distillation) or not (self.objective._built_in or self.objective._mean_only)
+        return isinstance(self.objective, Distillation) or self.objective._user_written
 
     def _module_states(self, batch: Batch, outputs: Any, model_trains: bool) -> States:
         pack: Pack = batch["pack"]

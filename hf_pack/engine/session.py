@@ -55,7 +55,7 @@ class Session:
         self._reduced = self._trainable()  # DDP all-reduces what was trainable when it wrapped the model
         for runner in runners_in(model):
             runner.forget()
-        sizing.verified(model, loader, loss, args.device)
+        sizing.verify_in_place(model, loader, loss, args.device)
         budget = self._size_passes()
         self.report = weakest([runner.last for runner in runners_in(model) if runner.last is not None])
         if resumed_tokens and options.max_tokens_per_forward == "auto":  # dropout draws follow the passes

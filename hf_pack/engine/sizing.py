@@ -15,15 +15,14 @@ from hf_pack.engine.memory.search import worst_pack
 from hf_pack.model.inspection import evaluating
 from hf_pack.model.inventory import is_sharded
 from hf_pack.model.patches import Patch, patched
-from hf_pack.model.runner import runners_in, weakest
-from hf_pack.model.verification.verify import Verification
+from hf_pack.model.runner import runners_in
 from hf_pack.objectives.objective import models_of
 from hf_pack.planning.sampler import PackSampler
 
 BALANCING_ROOM = 1.25  # evening out compute gives a rank with short examples more tokens than a batch's worth
 
 
-def verified(model: nn.Module, loader: PackLoader, loss: Loss, device: torch.device) -> Verification:
+def verify_in_place(model: nn.Module, loader: PackLoader, loss: Loss, device: torch.device) -> None:
     """Through an ordinary call, so that verification runs beneath the same FSDP hooks and autocast as training."""
     packer, first, runners = loader.packer, loader.source.first, runners_in(model)
     with evaluating(model, device), patched(Patch(runner, "announces", False) for runner in runners):
@@ -34,7 +33,6 @@ def verified(model: nn.Module, loader: PackLoader, loss: Loss, device: torch.dev
         raise ValueError("The module takes `pack` but never passes it to encode_pack, so its examples could mix.")
     loss.try_passes(model, [loader.source.short(1), replace(first, weight=1.0)], packer)
     packer.model_shares = all(report.strategy.sharing for report in reports)
-    return weakest(reports)
 
 
 def size_passes(
@@ -64,7 +62,7 @@ def size_passes(
         longest=longest.tokens,
         batch=longest.tokens if given else _largest_batch(loader),  # a given size is taken on trust
         limit=memory_limit_bytes(options),
-        verify=partial(verified, model, loader, loss, device),
+        verify=partial(verify_in_place, model, loader, loss, device),
         companions=models_of(loss.objective),
     )
     budget = plan_budget(work, options.auto_checkpointing, options.skip_oom_examples)

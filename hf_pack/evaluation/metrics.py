@@ -10,8 +10,7 @@ import numpy as np
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
 from hf_pack.evaluation.results import Result
-from hf_pack.objectives.objective import Objective
-from hf_pack.objectives.usual import NLL
+from hf_pack.objectives.objective import NLL, Objective
 
 _AVERAGED = tuple(
     f"{name}{average}" for name in ("precision", "recall", "f1") for average in ("", "_weighted", "_macro")

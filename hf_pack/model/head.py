@@ -56,6 +56,17 @@ class Split:
         return tuple(self._outputs)
 
     @property
+    def beside(self) -> list[nn.Module]:
+        """The modules that `head` may run."""
+        inventory, parts = self.inventory, self.stubbed
+
+        def outside() -> list[nn.Module]:
+            inside = {module for part in parts for module in part.modules()}
+            return [module for module in inventory.model.modules() if module not in inside]
+
+        return inventory.cached(("head", parts), outside)
+
+    @property
     def _backbone(self) -> nn.Module:
         return next(reversed(self._outputs))
 
@@ -71,14 +82,10 @@ class Split:
 
     def _keep_head_gathered(self) -> None:
         """Under FSDP2, ranks apply the head different numbers of times, so those calls must not communicate."""
-        units, parts = self.inventory.shards, self.stubbed
-
-        def outside() -> list[Any]:
-            inside = {module for part in parts for module in part.modules()}
-            return [unit for unit in units if unit not in inside]
-
-        for unit in self.inventory.cached(("shards beside", parts), outside):
-            unit.unshard()
+        units = self.inventory.shards
+        for unit in units:
+            if unit in self.beside:
+                unit.unshard()
         self._hooks_off = [
             Patch(unit, hooks, {}) for unit in units for hooks in ("_forward_pre_hooks", "_forward_hooks")
         ]
@@ -92,7 +99,7 @@ class Head:
     ) -> None:
         """`anchor` is logits from the model's ordinary call, which the hooks of DDP and FSDP are attached to."""
         self._split, self._arguments, self._anchor = split, arguments, anchor
-        self._patches = patches + as_they_are(self._modules(), SWITCHES)
+        self._patches = patches + as_they_are(split.beside, SWITCHES)
         self.sharded, self._learns = split.sharded, torch.is_grad_enabled()
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -105,16 +112,7 @@ class Head:
         return self._anchor[:0].sum(dtype=torch.float32)
 
     def parameters(self) -> list[torch.Tensor]:
-        return [weight for module in self._modules() for weight in module._parameters.values() if weight is not None]
-
-    def _modules(self) -> list[nn.Module]:
-        inventory, parts = self._split.inventory, self._split.stubbed
-
-        def outside() -> list[nn.Module]:
-            inside = {module for part in parts for module in part.modules()}
-            return [module for module in inventory.model.modules() if module not in inside]
-
-        return inventory.cached(("head", parts), outside)
+        return [weight for module in self._split.beside for weight in module._parameters.values() if weight is not None]
 
 
 def _with_hidden(output: Any, hidden: torch.Tensor) -> Any:

@@ -78,11 +78,7 @@ def _refuse_mismatch(student: Traits, teacher: Traits) -> None:
     named = [traits.label2id for traits in (student, teacher) if traits.classifies and "LABEL_0" not in traits.label2id]
     if len(named) == 2 and named[0] != named[1] and named[0].keys() == named[1].keys():
         raise ValueError("The teacher has its labels in another order. Load the student with the teacher's id2label.")
-    scores = (
-        student.outputs in (None, 1)
-        or student.spans
-        or student.problem_type in ("regression", "multi_label_classification")
-    )
+    scores = student.outputs in (None, 1) or student.spans or student.label_per_output
     if scores:
         raise ValueError("teacher= needs a head that gives a distribution. For another, write an Objective.")
     if student.outputs != teacher.outputs or (teacher.vocab_size or 0) < (student.vocab_size or 0):

@@ -13,7 +13,6 @@ from hf_pack.core.traits import Traits
 from hf_pack.model.padding import Blocks, length_groups
 from hf_pack.model.states import States
 from hf_pack.objectives.objective import Objective, Terms
-from hf_pack.objectives.usual import NLL
 
 
 class FunctionLoss(Objective):
@@ -40,10 +39,7 @@ class FunctionLoss(Objective):
                 means = self.function(output, labels, num_items_in_batch=torch.tensor(pack.targets)).expand(len(pack))
             else:
                 means = self._by_length(states, logits)
-        terms = self._from_means(states, means)
-        if self._has_perplexity and not torch.is_grad_enabled():
-            terms.metrics[NLL] = -states.sequence_log_probs()
-        return terms
+        return self._from_means(states, means)
 
     def _by_length(self, states: States, logits: torch.Tensor) -> torch.Tensor:
         """In groups that need little padding, unless the function has to see the batch whole."""

@@ -14,6 +14,8 @@ from hf_pack.core.pack import Pack, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model.states import States
 
+NLL = "negative log-likelihood"  # the metric that perplexity is made of
+
 
 @dataclass
 class Terms:
@@ -62,8 +64,12 @@ class Objective:
     _mean_only = False  # its terms are a mean that somebody else has taken
     _has_perplexity = False
 
+    @property
+    def _user_written(self) -> bool:
+        return not (self._built_in or self._mean_only)
+
     def _name(self, traits: Traits) -> str:
-        return traits.task if self._built_in or self._mean_only else type(self).__name__
+        return type(self).__name__ if self._user_written else traits.task
 
     def _terms(self, states: States) -> Terms:
         result = self.loss(states)
@@ -93,7 +99,10 @@ class Objective:
     def _from_means(self, states: States, means: torch.Tensor) -> Terms:
         """`means` holds, for each example, a mean over its targets and perhaps over those of others."""
         counts = self._counts(states.pack, means.device)
-        return self._weighted(states, means.float().where(counts > 0, 0.0) * counts)
+        terms = self._weighted(states, means.float().where(counts > 0, 0.0) * counts)
+        if self._has_perplexity and not torch.is_grad_enabled():
+            terms.metrics[NLL] = -states.sequence_log_probs()
+        return terms
 
     def _counts(self, pack: Pack, device: torch.device) -> torch.Tensor:
         return on_device(np.array([self.count(example) for example in pack.examples], dtype=np.float32), device)
@@ -106,8 +115,8 @@ def weight_of(objective: Objective, pack: Pack) -> float:
 
 def terms_of(objective: Objective, states: States) -> Terms:
     """A dummy pack is kept from the objective, and so is one without targets from a mean over them."""
-    pack, over_counts = states.pack, objective._built_in or objective._mean_only
-    if not pack.weightless and (not over_counts or any(map(objective.count, pack.examples))):
+    pack = states.pack
+    if not pack.weightless and (objective._user_written or any(map(objective.count, pack.examples))):
         return objective._terms(states)
     return Terms(states.nothing(), 0.0, torch.zeros(len(pack)))
 

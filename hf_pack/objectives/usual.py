@@ -15,9 +15,8 @@ from hf_pack.model.chunked import cross_entropy
 from hf_pack.model.inspection import example_losses
 from hf_pack.model.padding import padded
 from hf_pack.model.states import States
-from hf_pack.objectives.objective import Objective, Terms
+from hf_pack.objectives.objective import NLL, Objective, Terms
 
-NLL = "negative log-likelihood"  # the metric that perplexity is made of
 _SCHEMAS: dict[Task, type[schemas.Schema]] = {
     Task.CAUSAL: schemas.Completions,
     Task.MASKED: schemas.MaskedTexts,
@@ -47,7 +46,7 @@ def usual_objective(traits: Traits, smoothing: float = 0.0) -> Objective:
             "The model has no head, so there is nothing to train. Load it with an AutoModelFor... class, give the "
             "trainer an objective, or use it inside a module of your own through encode_pack."
         )
-    scores = traits.outputs == 1 or traits.problem_type in ("regression", "multi_label_classification")
+    scores = traits.outputs == 1 or traits.label_per_output
     if smoothing and (scores or traits.takes_pack or traits.spans or traits.choices):
         raise ValueError("label_smoothing_factor needs a fixed set of classes, which this model lacks. Set it to 0.")
     if traits.takes_pack:
@@ -71,10 +70,7 @@ class TargetLoss(Objective):
             return self._over_targets(states, lambda logits, labels: cross_entropy(logits, labels, self.smoothing))
         if self.smoothing:
             raise ValueError("label_smoothing_factor cannot be applied to a loss that the model computes. Set it to 0.")
-        terms = self._from_means(states, states.model_losses)
-        if self._has_perplexity and not torch.is_grad_enabled():
-            terms.metrics[NLL] = -states.sequence_log_probs()
-        return terms
+        return self._from_means(states, states.model_losses)
 
     def _over_targets(self, states: States, function: Callable[..., torch.Tensor], *others: States) -> Terms:
         reports = self._has_perplexity and not torch.is_grad_enabled()

@@ -69,10 +69,8 @@ def _prediction_step(
 def _generate(generate: Callable[..., Any], traits: Traits, *args: Any, **kwargs: Any) -> Any:
     """As on a padded batch: a causal LM's texts start with their prompts, padded on the left."""
     ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-    if (
-        not isinstance(ids, torch.Tensor)
-        or (pack := kwargs.get("pack") or (isinstance(ids, PackedIds) and ids.pack)) is False
-    ):
+    pack = kwargs.get("pack") or (ids.pack if isinstance(ids, PackedIds) else None)
+    if pack is None or not isinstance(ids, torch.Tensor):
         return generate(*args, **kwargs)
     collated = np.concatenate([sequence.input_ids for sequence in pack.sequences])
     if ids.shape != (1, len(collated) + pack.filler) or ids[0, : len(collated)].tolist() != collated.tolist():
@@ -93,7 +91,8 @@ def _by_example(pack: Pack, traits: Traits, values: torch.Tensor) -> torch.Tenso
 
 def _padded_batch(pack: Pack, traits: Traits, device: torch.device, left: bool) -> dict[str, torch.Tensor]:
     def pad(rows: Sequence[Any], value: int) -> torch.Tensor:
-        gaps = [max(map(len, rows)) - len(row) for row in rows]
+        longest = max(map(len, rows))
+        gaps = [longest - len(row) for row in rows]
         filled = [
             np.pad(row, (gap, 0) if left else (0, gap), constant_values=value)
             for row, gap in zip(rows, gaps, strict=True)

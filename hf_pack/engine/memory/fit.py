@@ -187,7 +187,7 @@ class _Weightless:
         )
 
     def _count(self, tokens: int, length: int) -> int:
-        scores = self.traits.problem_type in ("regression", "multi_label_classification") and self.traits.pooled
+        scores = self.traits.label_per_output and self.traits.pooled
         record = {"input_ids": [5], "labels": [0] * ((self.traits.outputs or 1) if scores else 1)}
         example = stretched(schema_for(self.traits).parse(record, 0), length)
         pack = Pack(worst_pack(example, tokens), chunk_tokens=self.chunk)
