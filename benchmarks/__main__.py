@@ -23,8 +23,10 @@ from benchmarks import (
     overheads,
     pages,
     planning,
+    reading,
     support,
     techniques,
+    templates,
     training,
 )
 from benchmarks.harness import save
@@ -36,6 +38,7 @@ NEED_NO_DATA: dict[str, Callable[[], Any]] = {
     "estimate": memory.accuracy,
     "fits": memory.what_fits,
     "support": support.measure,
+    "templates": templates.measure,
 }
 NEED_DATA: dict[str, Callable[[Path], Any]] = {
     "techniques": techniques.measure,
@@ -44,6 +47,7 @@ NEED_DATA: dict[str, Callable[[Path], Any]] = {
     "overheads": overheads.measure,
     "evaluation": evaluation.measure,
     "planning": planning.measure,
+    "reading": reading.measure,
 }
 PARTS = [*WORKLOADS, *NEED_DATA, *NEED_NO_DATA]
 

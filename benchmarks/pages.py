@@ -8,7 +8,9 @@ from typing import Any
 
 from benchmarks.harness import ROOT
 from benchmarks.markdown import stored, table
+from benchmarks.reading import reading
 from benchmarks.speed_tables import chart, evaluation, overheads, techniques, training
+from benchmarks.templates import templates
 from benchmarks.workloads import WORKLOADS
 from hf_pack.core.sizes import GIB
 
@@ -174,6 +176,8 @@ def filled(text: str) -> str:
             estimate,
             fits,
             support,
+            templates,
+            reading,
         )
     }
     return re.sub(

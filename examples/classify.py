@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
 
 from hf_pack import PackingArguments, PackingTrainer, load_examples
-from hf_pack.scripts import describe_labels, held_out, parse_flags, plain_errors, weights_dtype
+from hf_pack.scripts import describe_labels, held_out, load_held_out, parse_flags, plain_errors, weights_dtype
 
 
 @dataclass
@@ -27,7 +27,7 @@ def main() -> None:
     flags, args = parse_flags(Flags, PackingArguments, output_dir="outputs/classify", num_train_epochs=1)
     data = load_examples(flags.dataset)
     tags_words, head = describe_labels(data, args)
-    train, evaluation = (data, load_examples(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
+    train, evaluation = (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
     kind = AutoModelForTokenClassification if tags_words else AutoModelForSequenceClassification
     model = kind.from_pretrained(flags.model_name_or_path, dtype=weights_dtype(args, frozen=flags.lora), **head)
     scores = model.config.num_labels == 1

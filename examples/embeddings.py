@@ -16,7 +16,7 @@ from peft import LoraConfig
 from transformers import AutoModel, AutoTokenizer, set_seed
 
 from hf_pack import Objective, PackingArguments, PackingTrainer, States, load_examples
-from hf_pack.scripts import held_out, parse_flags, plain_errors, weights_dtype
+from hf_pack.scripts import held_out, load_held_out, parse_flags, plain_errors, weights_dtype
 
 
 @dataclass
@@ -62,7 +62,7 @@ def main() -> None:
     columns = [flags.query_column or data.column_names[0], flags.document_column or data.column_names[:2][-1]]
     if len(set(columns) & set(data.column_names)) < 2:
         raise ValueError(f"The columns are {data.column_names}. Name two with --query_column and --document_column.")
-    train, evaluation = (data, load_examples(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
+    train, evaluation = (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
     set_seed(args.seed)
     encoder = AutoModel.from_pretrained(flags.model_name_or_path, dtype=weights_dtype(args, frozen=flags.lora))
     trainer = PackingTrainer(

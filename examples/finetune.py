@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig
 
 from hf_pack import PackingArguments, PackingTrainer, load_examples
-from hf_pack.scripts import held_out, parse_flags, plain_errors, weights_dtype
+from hf_pack.scripts import held_out, load_held_out, load_tokenizer, parse_flags, plain_errors, weights_dtype
 
 DOCSTRING_EXAMPLES = 220
 
@@ -27,10 +27,11 @@ DOCSTRING_EXAMPLES = 220
 @dataclass
 class Flags:
     model_name_or_path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    dataset: str | None = field(default=None, metadata={"help": "A file, a glob, a folder or a hub name."})
+    dataset: list[str] | None = field(default=None, metadata={"help": "Files, globs, folders or hub names."})
     dataset_config: str | None = field(default=None, metadata={"help": "The configuration of a hub dataset."})
     dataset_split: str = "train"
     eval_dataset: str | None = field(default=None, metadata={"help": "Default: a tenth of the data, at most 500."})
+    eval_dataset_split: str | None = field(default=None, metadata={"help": "Default: validation, or else test."})
     streaming: bool = field(default=False, metadata={"help": "Read the data as a stream. Needs --max_steps."})
     chat_template: str | None = field(default=None, metadata={"help": "A Jinja file to use as the chat template."})
     lora: bool = field(default=True, metadata={"help": "--no_lora trains all weights."})
@@ -58,6 +59,24 @@ def docstring_pairs() -> list[dict[str, str]]:
     return random.Random(0).sample(list(pairs.values()), min(DOCSTRING_EXAMPLES, len(pairs)))
 
 
+def load_data(flags: Flags, tokenizer: Any) -> tuple[Any, ...]:
+    """What to train on and what to evaluate. Several datasets are a dict, and each has a part held out."""
+    names, config = flags.dataset or [], flags.dataset_config
+    where = {"name": config, "split": flags.dataset_split, "streaming": flags.streaming, "tokenizer": tokenizer}
+    train = {name: load_examples(name, **where) for name in names} or {"docstrings": docstring_pairs()}
+    if name := flags.eval_dataset:
+        config = config if name in names else None
+        evaluation = {name: load_held_out(name, flags.eval_dataset_split, name=config, tokenizer=tokenizer)}
+    else:
+        parts = {name: held_out(data) for name, data in train.items()}
+        train, evaluation = ({name: part[side] for name, part in parts.items()} for side in (0, 1))
+    return tuple(own if len(own) > 1 else own.popitem()[1] for own in (train, evaluation))
+
+
+def held_out_loss(trainer: PackingTrainer) -> str:
+    return ", ".join(f"{value:.3f}" for name, value in trainer.evaluate().items() if name.endswith("_loss"))
+
+
 def load_model(flags: Flags, args: Any) -> Any:
     dtype = weights_dtype(args, frozen=flags.lora)
     options: dict[str, Any] = {"dtype": dtype}
@@ -83,17 +102,10 @@ def main() -> None:
     if not flags.lora and (flags.load_in_4bit or flags.merge):
         raise ValueError("--load_in_4bit and --merge need adapters. Remove them, or remove --no_lora.")
     args.learning_rate = (3e-4 if flags.lora else 2e-5) if args.learning_rate is None else args.learning_rate
-    tokenizer = AutoTokenizer.from_pretrained(flags.model_name_or_path, trust_remote_code=flags.trust_remote_code)
+    tokenizer = load_tokenizer(flags.model_name_or_path, flags.trust_remote_code)
     if flags.chat_template:
         tokenizer.chat_template = Path(flags.chat_template).read_text(encoding="utf-8")
-    if flags.dataset is None:
-        data = docstring_pairs()
-    else:
-        where = {"name": flags.dataset_config, "split": flags.dataset_split, "streaming": flags.streaming}
-        data = load_examples(flags.dataset, tokenizer=tokenizer, **where)
-    train, evaluation = (
-        (data, load_examples(flags.eval_dataset, tokenizer=tokenizer)) if flags.eval_dataset else held_out(data)
-    )
+    train, evaluation = load_data(flags, tokenizer)
 
     targets = flags.lora_target_modules or "all-linear"
     lora = LoraConfig(
@@ -107,13 +119,13 @@ def main() -> None:
         processing_class=tokenizer,
         peft_config=lora if flags.lora else None,
     )
-    before = trainer.evaluate()["eval_loss"]
+    before = held_out_loss(trainer)
     trainer.train(args.resume_from_checkpoint)
-    after = trainer.evaluate()["eval_loss"]
+    after = held_out_loss(trainer)
     trainer.save_model()
     if flags.merge:
         trainer.save_merged_model(Path(args.output_dir, "merged"))
-    trainer.accelerator.print(f"Held-out loss: {before:.3f} before, {after:.3f} after. Saved in {args.output_dir}.")
+    trainer.accelerator.print(f"Held-out loss: {before} before, {after} after. Saved in {args.output_dir}.")
 
 
 if __name__ == "__main__":

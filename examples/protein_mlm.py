@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from hf_pack import PackingArguments, PackingTrainer, load_examples
-from hf_pack.scripts import held_out, parse_flags, plain_errors, weights_dtype
+from hf_pack.scripts import held_out, load_held_out, parse_flags, plain_errors, weights_dtype
 
 METRICS = ["loss", "perplexity", "accuracy", "precision", "recall", "f1", "mcc"]
 
@@ -32,7 +32,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(flags.model_name_or_path)
     data = load_examples(flags.dataset, tokenizer=tokenizer)
     train, evaluation = (
-        (data, load_examples(flags.eval_dataset, tokenizer=tokenizer)) if flags.eval_dataset else held_out(data)
+        (data, load_held_out(flags.eval_dataset, tokenizer=tokenizer)) if flags.eval_dataset else held_out(data)
     )
     trainer = PackingTrainer(
         model=AutoModelForMaskedLM.from_pretrained(

@@ -15,7 +15,7 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer, TrainerCallback, set_seed
 
 from hf_pack import PackingArguments, PackingTrainer, encode_pack, load_examples
-from hf_pack.scripts import held_out, parse_flags, plain_errors, weights_dtype
+from hf_pack.scripts import held_out, load_held_out, parse_flags, plain_errors, weights_dtype
 
 METRICS = ["kendall", "spearman", "pearson"]
 
@@ -78,7 +78,7 @@ def main() -> None:
     data = load_examples(flags.dataset)
     if not {"src", "mt", "score"} <= set(data.column_names):
         raise ValueError(f"The columns are {data.column_names}, but src, mt and score are needed.")
-    train, evaluation = (data, load_examples(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
+    train, evaluation = (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
     set_seed(args.seed)
     encoder = AutoModel.from_pretrained(flags.model_name_or_path, dtype=weights_dtype(args, frozen=flags.lora))
     encoder.pooler = None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 
 from hf_pack.collator import DataCollatorForPacking
 from hf_pack.core.options import PackingOptions
@@ -20,7 +20,7 @@ from hf_pack.data.preparation import Preparation
 from hf_pack.engine.inputs import Inputs, Kept
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.packer import Packer
-from hf_pack.engine.setup import named_columns
+from hf_pack.engine.setup import chat_options, named_columns
 from hf_pack.model.inspection import read_traits, unwrap
 from hf_pack.objectives.objective import Objective, held_by, models_of
 from hf_pack.objectives.usual import TargetLoss, schema_for
@@ -34,14 +34,16 @@ def make_inputs(
     loss: Loss,
     args: TrainingArguments,
     options: PackingOptions,
-    tokenizer: PreTrainedTokenizerBase | None,
+    processor: PreTrainedTokenizerBase | ProcessorMixin | None,
     collator: Collator | None,
     graphs: bool,
     kept: Kept,
     formatter: Callable[[Record], str] | None,
+    mixes: bool,
 ) -> Inputs:
     """`collator` is the user's. One that does more than pad is applied to each example alone."""
     objective, overridden = loss.objective, loss.override is not None
+    tokenizer: Any = getattr(processor, "tokenizer", processor)
     # The examples have to suit a teacher or a reference model too.
     others = [other for other in models_of(objective) if isinstance(unwrap(other), PreTrainedModel)]
     readers = [loss.traits, *map(read_traits, others)]
@@ -99,6 +101,8 @@ def make_inputs(
         progress=not args.disable_tqdm and args.local_process_index == 0,
         transforms=tuple(transforms),
         assistant_only=args.assistant_only_loss if is_sft_config(args) else None,
+        chat=chat_options(options, tokenizer, processor),
+        one_of_several=mixes,
     )
     needs_targets = isinstance(objective, TargetLoss) or objective._mean_only
     return Inputs(args, options, preparation, packer, loss.may_couple, needs_targets, kept)

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -94,6 +94,27 @@ def held_out(data: Any) -> tuple[Any, ...]:
     return tuple([data[row] for row in rows] if isinstance(data, list) else data.select(rows) for rows in parts)
 
 
+def load_held_out(path_or_hub_name: str, split: str | None = None, **options: Any) -> Any:
+    """`load_examples` for evaluation: without a `split`, it takes `validation`, else `test`, else all there is."""
+    from hf_pack.io.files import load_examples
+    from hf_pack.io.splits import MissingSplit
+
+    if split is not None:
+        return load_examples(path_or_hub_name, split=split, **options)
+    for name in ("validation", "test"):
+        with suppress(MissingSplit):
+            return load_examples(path_or_hub_name, split=name, **options)
+    warnings.warn(f"{path_or_hub_name} has no validation or test split, so its train split is evaluated.", stacklevel=2)
+    return load_examples(path_or_hub_name, **options)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    """With the chat template of the model's processor, if only that has one."""
+    from hf_pack.model import auto
+
+    return auto.load_tokenizer(name, trust_remote_code)
+
+
 def describe_labels(data: "Dataset", args: "PackingArguments") -> tuple[bool, dict[str, Any]]:
     """Whether the labels tag words, and the `from_pretrained` options for a head that fits them."""
     from hf_pack.core.traits import Task, Traits
@@ -117,4 +138,4 @@ def describe_labels(data: "Dataset", args: "PackingArguments") -> tuple[bool, di
         return True, {"num_labels": max(map(max, values)) + 1}
     if isinstance(values[0], list):
         return False, {"num_labels": len(values[0])}
-    return False, {"num_labels": 1 if isinstance(values[0], float) else max(2, max(values) + 1)}
+    return False, {"num_labels": 1 if any(isinstance(value, float) for value in values) else max(2, max(values) + 1)}

@@ -13,7 +13,6 @@ from peft import PeftConfig, PeftModel
 from torch import nn
 from torch.utils.data import Dataset
 from transformers import (
-    AutoTokenizer,
     PreTrainedTokenizerBase,
     ProcessorMixin,
     Trainer,
@@ -25,6 +24,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from hf_pack.arguments import PackingArguments
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
+from hf_pack.data.mixture import named_datasets
 from hf_pack.engine import resume
 from hf_pack.engine.finite import finite_or
 from hf_pack.engine.forward import prepare
@@ -44,6 +44,7 @@ from hf_pack.evaluation.evaluator import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics
 from hf_pack.evaluation.results import Prediction
 from hf_pack.model.adapters import merged_copy
+from hf_pack.model.auto import load_tokenizer
 from hf_pack.model.inventory import inventory_of, is_sharded
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.choice import choose_objective
@@ -79,6 +80,7 @@ class PackingTrainer(Trainer):
         **trainer_kwargs: Also any field of `PackingArguments`, such as `packing_ratio=1`.
 
     `model` may be a name. Datasets may hold raw records or tokenised ones, and may be streams.
+    `train_dataset` may be a list or a dict of several.
     """
 
     data_collator: Collator
@@ -91,7 +93,7 @@ class PackingTrainer(Trainer):
         model: nn.Module | str | None = None,
         args: TrainingArguments | None = None,
         data_collator: Collator | None = None,
-        train_dataset: Data | None = None,
+        train_dataset: Data | Sequence[Data] | Mapping[str, Data] | None = None,
         eval_dataset: Data | Mapping[str, Data] | None = None,
         processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
         model_init: Callable[..., nn.Module] | None = None,
@@ -111,7 +113,7 @@ class PackingTrainer(Trainer):
         self._formatting_func = formatting_func
         if isinstance(model, str):
             remote = getattr(args, "trust_remote_code", False)
-            processing_class = processing_class or AutoTokenizer.from_pretrained(model, trust_remote_code=remote)
+            processing_class = processing_class or load_tokenizer(model, remote)
             model = load_model(model, args)
         self._objective, self._teacher, self._given_metrics = objective, teacher, eval_metrics
         self._session: Session | None = None
@@ -346,11 +348,19 @@ class PackingTrainer(Trainer):
         )
         if self.data_collator is not self._shown_collator:
             self._given_collator = self.data_collator
-        self._kept.only([self.train_dataset, *self._eval_datasets()])
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        several = named_datasets(self.train_dataset) or {}
+        self._kept.only([self.train_dataset, *several.values(), *self._eval_datasets()])
         graphs = args.device.type == "cuda" and not _CUDA_GRAPHS.isdisjoint(self._compiler or ())
         self._inputs = make_inputs(
-            self._loss, args, options, tokenizer, self._given_collator, graphs, self._kept, self._formatting_func
+            self._loss,
+            args,
+            options,
+            self.processing_class,
+            self._given_collator,
+            graphs,
+            self._kept,
+            self._formatting_func,
+            bool(several),
         )
         self.data_collator = self._shown_collator = collator_like(self._inputs, self.model)
         if (wanted := [*(options.eval_metrics or ()), *self._given_metrics]) != self._metrics[0]:

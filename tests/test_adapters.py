@@ -110,3 +110,14 @@ def test_frozen_embeddings_stay_as_they_were():
 def test_adapters_are_not_added_twice():
     with pytest.raises(ValueError, match="already has adapters"):
         reference.trainer(tiny.with_lora(tiny.model()), given={"peft_config": tiny.lora_config()})
+
+
+def test_tokens_can_be_added_to_a_head_that_keeps_its_bias_apart(tmp_path):
+    tokenizer = tiny.tokenizer()
+    model, options = (
+        tiny.model("esm", "masked", vocab_size=len(tokenizer)),
+        {"add_tokens": ["<J>"], "mlm_probability": 0.9},
+    )
+    reference.trainer(model, [{"text": "a<J><J>b"}], given={"processing_class": tokenizer}, **options).train()
+    model.save_pretrained(tmp_path)
+    assert type(model).from_pretrained(tmp_path).lm_head.bias[-1] == model.lm_head.bias[-1] != 0

@@ -5,21 +5,25 @@ import gzip
 import io
 import json
 import tempfile
+import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import reference
 import tiny
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, Json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_pack import load_examples
-from hf_pack.io import formats, textfile
+from hf_pack.io import formats, textfile, uniform
 from hf_pack.io.files import READERS
 from hf_pack.io.shards import read_shards
 from hf_pack.io.textfile import TextFile
+from hf_pack.scripts import load_held_out
 
 quick = settings(max_examples=80, deadline=None, derandomize=True)
 ROWS = [
@@ -257,3 +261,118 @@ def test_token_shards_train(tmp_path):
     assert reference.trainer(tiny.model(), data).train().metrics["train_tokens"] == 9
     with pytest.raises(ValueError, match="announces 9 tokens"):
         load_examples(shard(tmp_path, "cut.bin", [5, 6], announced=9), tokenizer=tiny.tokenizer())
+
+
+def test_zstd_is_read_and_a_damaged_file_is_named(tmp_path):
+    packed = pa.compress(JSONL.encode(), "zstd", asbytes=True)
+    path = write(tmp_path, "a.jsonl.zst", packed)
+    assert list(load_examples(path)) == list(load_examples(path, streaming=True)) == ROWS
+    with pytest.raises(ValueError, match="b.jsonl.zst.*damaged"):
+        load_examples(write(tmp_path, "b.jsonl.zst", packed[:-9]))
+
+
+@pytest.mark.parametrize("name", ["a.conllu", "a.conll"])
+def test_conllu_gives_its_words(name):
+    rows = [("1-2", "du", "_"), ("1", "de", "ADP"), ("2", "le", "DET"), ("2.1", "x", "X"), ("3", "#", "SYM")]
+    text = "# newdoc\n# text = du #\n" + "".join(f"{at}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n" for at, word, tag in rows)
+    (record,) = parse(name, text)
+    assert (record["tokens"], record["tags"]) == (["de", "le", "#"], ["ADP", "DET", "SYM"])
+
+
+@pytest.mark.parametrize(
+    ("name", "opening"), [("a.ndjson", "{"), ("a.json", "{"), ("a.json", "[{"), ("a.json", '{"data": [{')]
+)
+def test_an_endless_record_is_refused_before_it_is_read_whole(name, opening, tmp_path, monkeypatch):
+    for module, constant in [
+        (formats, "MAX_RECORD_CHARACTERS"),
+        (textfile, "MAX_RECORD_CHARACTERS"),
+        (textfile, "_BLOCK"),
+    ]:
+        monkeypatch.setattr(module, constant, 100)
+    file = TextFile(write(tmp_path, name, opening + '"text": "' + "a" * 100_000 + '"}'), "utf-8")
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="line 1: a record is over"):
+        list(formats.read_json(file))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100_000
+
+
+def test_a_list_of_records_is_read_through_a_window(monkeypatch):
+    for module, constant in [(formats, "MAX_RECORD_CHARACTERS"), (textfile, "_BLOCK")]:
+        monkeypatch.setattr(module, constant, 100)
+    records = [{"text": "é" * size} for size in range(40)]
+    for indent in (None, 1):
+        assert parse("a.json", json.dumps(records, indent=indent, ensure_ascii=False)) == records
+    with pytest.raises(ValueError, match="line 120: this is not valid JSON"):
+        parse("a.json", json.dumps(records, indent=1, ensure_ascii=False).replace("é" * 39 + '"', '" x'))
+
+
+leaves = st.integers(-(2**65), 2**65) | st.floats(allow_nan=False) | st.text('a"\\\n\x01é', max_size=4)
+leaves |= st.sampled_from([0.3, 18, 2.0, True, None, "2020-01-01"])
+shapes = st.sampled_from(
+    [
+        lambda a, b: {"answer": a},
+        lambda a, b: {"meta": {"x": a, "y": [b]}},
+        lambda a, b: {"messages": [{"content": a}, {"content": b}]},
+        lambda a, b: {"meta": {"inner": {"x": a, "y": b} if a else {"y": b, "x": a}}},
+        lambda a, b: {"meta": {"x": 1} | ({"y": a} if b else {})},
+    ]
+)
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(shapes, st.lists(st.tuples(leaves, leaves), min_size=1, max_size=3))
+def test_values_stay_as_written_whichever_parser_reads_them(shape, pairs):
+    records = [{"text": "a"} | shape(*pair) for pair in pairs]
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(uniform, "SAMPLED_RECORDS", 1):
+        loaded = list(load_examples(write(folder, "a.jsonl", "\n".join(map(json.dumps, records)))))
+    for record, own in zip(records, loaded, strict=True):
+        if isinstance(own.get("answer"), str) and not isinstance(record["answer"], str):  # a number among texts
+            own["answer"] = json.loads(own["answer"])
+        assert json.dumps(own) == json.dumps(record)
+
+
+def test_chats_of_one_shape_take_the_fast_parser_and_keep_their_type(tmp_path):
+    chat = {"messages": [{"role": "user", "content": 'a "b"\n'}], "meta": {"quality": 1.0}}
+    path = write(tmp_path, "a.jsonl", f"{json.dumps(chat)}\n" * 3)
+    assert sum(map(len, uniform.read_uniform([TextFile.open(path)])[1])) == 3
+    assert list(data := load_examples(path)) == [chat] * 3 and data.features["messages"] == Json()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.jsonl", '{"result": 18}\n{"result": 2.5}'), ("a.csv", "result\n18\n2.5")]
+)
+def test_a_whole_number_among_fractions_stays_whole(name, content, tmp_path):
+    assert list(map(str, load_examples(write(tmp_path, name, content))["result"])) == ["18", "2.5"]
+
+
+def test_a_cached_file_is_not_parsed_again_but_still_warns(tmp_path, monkeypatch):
+    path = write(tmp_path, "a.csv", VARIANTS["title.csv"])
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="taken as a title"):
+            assert list(load_examples(path)) == ROWS
+        monkeypatch.setattr(TextFile, "open", None)
+
+
+@pytest.mark.parametrize("layout", ["{}.txt", "wiki_{}-00000.txt", "{}/part.txt", "data/{}-00000-of-00001.txt"])
+def test_the_splits_of_a_folder_stay_apart(layout, tmp_path):
+    for split in ("train", "dev", "test"):
+        (path := tmp_path / layout.format(split)).parent.mkdir(exist_ok=True)
+        path.write_text(split)
+    assert load_examples(tmp_path)["text"] == ["train"] and load_examples(tmp_path, split="test")["text"] == ["test"]
+    assert load_held_out(str(tmp_path))["text"] == ["dev"]
+    with pytest.raises(ValueError, match="has the splits"):
+        load_examples(tmp_path, split="other")
+
+
+def test_a_hub_dataset_is_evaluated_on_a_held_out_split(monkeypatch):
+    def load(name, config, split, streaming):
+        if split not in name.split("-"):
+            raise ValueError(f'Unknown split "{split}".')
+        return split
+
+    monkeypatch.setattr("datasets.load_dataset", load)
+    assert load_held_out("train-test") == "test"
+    with pytest.warns(UserWarning, match="its train split is evaluated"):
+        assert load_held_out("train") == "train"

@@ -109,3 +109,14 @@ def test_an_arrow_dataset_is_measured_without_visiting_its_rows(monkeypatch):
         range(999, -1, -1)
     )
     assert corpus(dataset).lengths.tolist() == [9, 5] * 500
+
+
+@pytest.mark.parametrize("task", [Task.CAUSAL, Task.MASKED])
+@pytest.mark.parametrize("container", [list, Dataset.from_list])
+def test_a_piece_of_a_split_document_is_read_without_the_rest(task, container, monkeypatch):
+    record = {"input_ids": [tiny.BOS, *range(10, 60), tiny.EOS], "attention_mask": [1] * 52}
+    preparation = Preparation(schema_for(Traits(task)), tiny.tokenizer(), max_length=8)
+    pieces = Corpus(container([record]), preparation)
+    wanted = pieces.overlong.pieces(pieces.reading.schema.parse(record, 0), pieces.removed)
+    monkeypatch.setattr(Corpus, "_read", None)
+    assert [own.input_ids.tolist() for own in pieces] == [own.input_ids.tolist() for own in wanted]

@@ -7,6 +7,7 @@ import pytest
 import reference
 import tiny
 from datasets import Dataset
+from transformers import EsmTokenizer
 
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.preparation import Preparation
@@ -76,7 +77,7 @@ def test_targets_are_the_replies_and_their_end_of_turn(template, end, container)
     assert text == tokenizer.apply_chat_template(CHAT, tokenize=False) and text.count("<s>") == (
         "bos_token" in template
     )
-    assert targets == [f"hi{end}", f"say hi{end}"]
+    assert targets == [f"hi{end}", "<think>\n\n</think>\n\n" * (template == QWEN) + f"say hi{end}"]
 
 
 def test_reasoning_and_tool_calls_are_targets():
@@ -200,3 +201,51 @@ def test_one_bad_cell_does_not_turn_scores_into_classes():
         reference.trainer(
             tiny.model("bert", "sequence", num_labels=4), data, given={"processing_class": tiny.tokenizer()}
         )
+
+
+def test_text_that_a_template_ended_gets_no_second_eos():
+    assert read({"text": "<s>a</s>\n"})[0] == "<s>a</s>\n"
+    assert read({"prompt": "a", "completion": "b</s>\n"})[0] == "<s>ab</s>\n"
+
+
+def test_alpacas_history_is_read_with_and_without_a_template():
+    record = {"instruction": "c", "input": "", "output": "d", "history": [["a", "b"]], "system": "s"}
+    assert read(record) == ("<s>s\n\na\nb</s>c\nd</s>", ["b</s>", "d</s>"])
+    text, targets = read(record, tiny.tokenizer(CHATML, SPECIALS))
+    assert targets == ["b<|im_end|>", "d<|im_end|>"] and text.startswith("<|im_start|>system\ns<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    "flag", [{"loss": False}, {"weight": 0}, {"train": "false"}, {"loss_weight": 0.0}, {"masked": True}]
+)
+@pytest.mark.parametrize("container", [list, Dataset.from_list])
+def test_a_turn_can_say_that_it_is_no_target(flag, container):
+    record = {"messages": [CHAT[0], CHAT[1] | flag, *CHAT[2:]]}
+    assert read(record, tiny.tokenizer(CHATML, SPECIALS), container=container)[1] == ["say hi<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"messages": CHAT, "label": False}, "'label' is False, which is unpaired feedback, as for KTO"),
+        ({"prompt": "a", "completion": "b", "label": True}, "KTO"),
+        ({"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}, "weight=0.5.*weight_column"),
+        ({"messages": [CHAT[0], CHAT[1] | {"tool_calls": [{"arguments": {}}]}]}, "a tool call must be like"),
+        ({"messages": [CHAT[0], {"role": "assistant", "content": [{"type": "text"}]}]}, "under 'text'"),
+        ({"messages": CHAT, "chat_template_kwargs": {"tokenize": True}}, "sets itself"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "history must be"),
+    ],
+)
+def test_conversations_that_cannot_be_trained_as_written_say_so(record, message):
+    with pytest.raises(ValueError, match=message):
+        read(record, tiny.tokenizer(CHATML, SPECIALS))
+
+
+def test_words_are_tagged_with_a_tokenizer_that_has_no_offsets(tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join(["<cls>", "<pad>", "<eos>", "<unk>", "<mask>", *"MKV"]))
+    tokenizer, traits = EsmTokenizer(str(tmp_path / "vocab.txt")), Traits(Task.TOKENS, label2id={"H": 0, "E": 1})
+    (example,) = Corpus(
+        [{"tokens": ["M", "KV", "J", "K"], "tags": list("HEEH")}], Preparation(schema_for(traits), tokenizer)
+    )
+    assert example.input_ids.tolist() == [0, 5, 6, 7, 3, 6, 2]
+    assert example.labels.tolist() == [-100, 0, 1, -100, 1, 0, -100]

@@ -1,12 +1,13 @@
 """What users stored with a released version still opens.
 
 `released/0.1.0` holds a checkpoint and the final weights of `run("run", save_strategy="steps", save_steps=3)`, as that
-release wrote them.
+release wrote them. `chat_state.json` is the `packing_state.json` that it wrote for `run_chats("run", ...)`.
 """
 
 import shutil
 from pathlib import Path
 
+import pytest
 import reference
 import tiny
 import torch
@@ -38,3 +39,32 @@ def test_a_checkpoint_of_the_first_release_resumes_to_that_releases_weights(tmp_
 def test_its_arguments_still_load():
     args = torch.load(STORED / "checkpoint-3" / "training_args.bin", weights_only=False)
     assert isinstance(args, PackingArguments) and args.packing_ratio == "auto"
+
+
+# As in GLM, nothing closes a turn. The first release taught no stop token for the last one.
+OPEN_TURNS = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+)
+CLOSED_TURNS = OPEN_TURNS.replace("{% endfor %}", "</s>{% endfor %}")
+
+
+def run_chats(folder, template=OPEN_TURNS, checkpoint=None, **options):
+    turns = [[("user", "a" * size), ("assistant", "b" * (size % 5 + 1))] for size in range(1, 25)]
+    chats = [{"messages": [{"role": role, "content": text} for role, text in own]} for own in turns]
+    given = {"processing_class": tiny.tokenizer(template, ["<|user|>", "<|assistant|>"])}
+    options |= {"output_dir": str(folder), "per_device_train_batch_size": 2, "max_steps": 4}
+    trainer = reference.trainer(tiny.model(vocab_size=128), chats, given=given, **options)
+    trainer.train(checkpoint)
+    return trainer
+
+
+def test_a_checkpoint_whose_targets_have_been_corrected_resumes_with_a_warning(tmp_path):
+    run_chats(tmp_path, save_strategy="steps", save_steps=2)
+    checkpoint = tmp_path / "checkpoint-2"
+    shutil.copy(STORED / "chat_state.json", checkpoint / "packing_state.json")
+    with pytest.warns(UserWarning, match="release 0.1.0, whose targets .* have since been corrected"):
+        assert run_chats(tmp_path, checkpoint=str(checkpoint)).state.global_step == 4
+    with pytest.raises(ValueError, match="the data seed changed"):
+        run_chats(tmp_path, checkpoint=str(checkpoint), data_seed=1)
+    with pytest.raises(ValueError, match="the training data changed"):  # no correction applies to this data
+        run_chats(tmp_path, CLOSED_TURNS, str(checkpoint))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 from hf_pack import __version__
-from hf_pack.scripts import plain_errors
+from hf_pack.scripts import load_tokenizer, plain_errors
 
 TASKS = ("causal", "masked", "seq2seq", "sequence", "token")
 COLUMNS = ("text", "text_pair", "prompt", "completion", "messages")
@@ -43,6 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("--name", help="the configuration of a hub dataset")
     profile.add_argument("--format", help="such as csv, where the file's extension does not say")
     profile.add_argument("--encoding", help="such as shift_jis; UTF-8, UTF-16 and Windows-1252 are detected")
+    profile.add_argument("--chat_template_kwargs", metavar="JSON", help='such as {"enable_thinking": false}')
+    profile.add_argument("--separate_turns", action="store_true", help="each reply in its context at inference")
     for column in COLUMNS:
         profile.add_argument(f"--{column}_column")
 
@@ -73,18 +75,15 @@ def _positive(text: str) -> int:
 
 def _profile(options: argparse.Namespace) -> None:
     from hf_pack.cli.survey import survey
-    from hf_pack.data.shapes import Columns
+    from hf_pack.core.options import PackingOptions
     from hf_pack.io.files import load_examples
 
-    tokenizer = None
-    if options.tokenizer:
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(options.tokenizer, trust_remote_code=options.trust_remote_code)
+    tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code) if options.tokenizer else None
     reading = {name: getattr(options, name) for name in ("split", "name", "format", "encoding")}
     dataset = load_examples(options.data, tokenizer=tokenizer, **reading)
-    columns = Columns(**{name: getattr(options, f"{name}_column") for name in COLUMNS})
-    result = survey(dataset, tokenizer, columns, options.task, options.max_length, options.batch_size, options.preview)
+    names = ("max_length", "chat_template_kwargs", "separate_turns", *(f"{name}_column" for name in COLUMNS))
+    (packing := PackingOptions(**{name: getattr(options, name) for name in names})).validate()
+    result = survey(dataset, tokenizer, packing, options.task, options.batch_size, options.preview)
     if options.plot:
         result.plot(options.plot)
     print(json.dumps(result.as_dict(), indent=2) if options.json else result)

@@ -1,5 +1,6 @@
 """What `hf-pack profile` shows of a dataset: its lengths, what each `max_length` would cut, and the packing ratios."""
 
+import warnings
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from hf_pack.core.options import PackingOptions
 from hf_pack.core.traits import Task, Traits
+from hf_pack.data import notes
 from hf_pack.data.parse import is_tokenised
 from hf_pack.data.preparation import Preparation
 from hf_pack.data.preview import preview
 from hf_pack.data.scan import scan
-from hf_pack.data.shapes import WORDS, Columns, normal_name
+from hf_pack.data.shapes import WORDS, normal_name
+from hf_pack.engine.setup import chat_options, named_columns
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.profile import PackingProfile, profile_packing
 
@@ -97,13 +101,12 @@ class Survey:
 def survey(
     dataset: Any,
     tokenizer: PreTrainedTokenizerBase | None,
-    named: Columns,
+    options: PackingOptions,
     task_name: str | None,
-    max_length: int | None,
     batch_size: int,
     shown: int | None,
 ) -> Survey:
-    names = dataset.column_names
+    names, named, max_length = dataset.column_names, named_columns(options), options.max_length
     task = _TASKS[task_name] if task_name else _guess_task(names, tokenizer)
     schema = schema_for(Traits(task))
     if not is_tokenised(names):
@@ -112,7 +115,12 @@ def survey(
         dataset = dataset.select_columns(replace(schema.recognise(names, named), label=None).names())
     elif not shown:  # labels do not change lengths, and only the model knows their meaning
         dataset = dataset.select_columns([name for name in ("input_ids", "attention_mask") if name in names])
-    dataset, _ = Preparation(schema, tokenizer, named).tokenised(dataset)
+    dataset, preparation = Preparation(schema, tokenizer, named, chat=chat_options(options, tokenizer, None)).suited_to(
+        dataset
+    )
+    dataset, _ = preparation.tokenised(dataset)
+    for text in notes.warnings_of(notes.count_notes(dataset[notes.COLUMN][:] if notes.COLUMN in dataset[0] else ())):
+        warnings.warn(f"{text}.", stacklevel=2)
     lengths = scan(dataset, schema).tokens
     examples = [schema.parse(record, index) for index, record in enumerate(islice(dataset, shown or 0))]
     profile = profile_packing(lengths, max_length=max_length or int(lengths.max()), batch_size=batch_size)

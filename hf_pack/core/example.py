@@ -64,6 +64,8 @@ class Example:
     columns: dict[str, Any] = field(default_factory=dict)
     weight: float = 1.0
     index: int = 0  # the row in the user's dataset; the pieces of a split example share it
+    notes: int = 0  # what tokenising found in its record, as bits
+    dataset: int = 0  # which of several it is from
 
     @property
     def input_sequences(self) -> dict[str, TokenSequence]:

@@ -1,6 +1,9 @@
 """The options that hf_pack adds to `TrainingArguments`."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from hf_pack.core.sizes import parse_size
@@ -8,8 +11,9 @@ from hf_pack.core.sizes import parse_size
 # HfArgumentParser cannot parse a union with str, so it is told "str" and `validate` converts.
 if TYPE_CHECKING:
     NumberOrText = float | str
+    ObjectOrText = dict[str, Any] | str
 else:
-    NumberOrText = str
+    NumberOrText = ObjectOrText = str
 
 
 def _option(default: Any, help: str, choices: tuple[str, ...] | None = None) -> Any:
@@ -89,6 +93,17 @@ class PackingOptions:
     distillation_temperature: float = _option(1.0, "With a teacher: both models' logits are divided by it.")
     distillation_hard_share: float = _option(0.0, "With a teacher: the share of the loss that comes from the labels.")
 
+    chat_template_kwargs: ObjectOrText | None = _option(
+        None, 'Variables for the chat template, such as {"enable_thinking": false}. A column of this name adds to them.'
+    )
+    separate_turns: bool = _option(
+        False,
+        "Train each reply in the context that it has at inference, with any reasoning that the template hides later.",
+    )
+    dataset_weights: list[float] | None = _option(
+        None, "With several datasets: each one's share of the examples. Default: every example once an epoch."
+    )
+
     def validate(self) -> None:
         self.packing_ratio = _auto_or_number(self.packing_ratio, "packing_ratio", float)
         self.max_tokens_per_forward = _auto_or_number(self.max_tokens_per_forward, "max_tokens_per_forward", int)
@@ -106,6 +121,14 @@ class PackingOptions:
             raise ValueError(f"distillation_temperature must be positive, not {self.distillation_temperature!r}.")
         if not 0 <= self.distillation_hard_share <= 1:
             raise ValueError(f"distillation_hard_share must be from 0 to 1, not {self.distillation_hard_share!r}.")
+        self.chat_template_kwargs = _json_object(self.chat_template_kwargs, "chat_template_kwargs")
+        if (weights := self.dataset_weights) is not None and not (
+            isinstance(weights, list | tuple)
+            and all(isinstance(own, Real) and 0 < float(own) < float("inf") for own in weights)
+        ):
+            raise ValueError(
+                f"dataset_weights must list a positive number for each dataset, in order, not {weights!r}."
+            )
         for name in ("eval_metrics", "add_tokens"):
             if isinstance(value := getattr(self, name), str):
                 setattr(self, name, [value])
@@ -113,6 +136,14 @@ class PackingOptions:
 
 def memory_limit_bytes(options: PackingOptions) -> int | None:
     return None if options.memory_limit is None else parse_size(options.memory_limit, "memory_limit")
+
+
+def _json_object(value: Any, name: str) -> Any:
+    with suppress(json.JSONDecodeError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if value is not None and not isinstance(value, dict):
+        raise ValueError(f'{name} must be a dict, or JSON such as {{"enable_thinking": false}}, not {value!r}.')
+    return value
 
 
 def _auto_or_number(value: Any, name: str, kind: type) -> Any:

@@ -86,6 +86,11 @@ class Pack:
         return np.array([example.weight for example in self.examples])
 
     @property
+    def owners(self) -> np.ndarray:
+        """For each sequence, the position of its example."""
+        return np.repeat(np.arange(len(self)), [len(example.input_sequences) for example in self.examples])
+
+    @property
     def column_names(self) -> list[str]:
         return list({name: None for holder in (*self.examples, *self.sequences) for name in holder.columns})
 

@@ -27,11 +27,10 @@ def row_tensors(pack: Pack, traits: Traits) -> dict[str, torch.Tensor]:
         return torch.from_numpy(np.append(values, np.full(pack.filler, filler)).astype(np.int64, copy=False))[None]
 
     ids = np.concatenate([sequence.input_ids for sequence in pack.sequences])
-    owners = np.repeat(np.arange(len(pack)), [len(example.input_sequences) for example in pack.examples])
     first_position = 0 if traits.position_pad_id is None else traits.position_pad_id + 1
     tensors = {
         "input_ids": row(ids, padding_id(traits)),
-        "sequence_id": row(np.repeat(owners, pack.lengths), -1),
+        "sequence_id": row(np.repeat(pack.owners, pack.lengths), -1),
         "position_ids": row(_position_ids(ids, pack.lengths, traits.position_pad_id), first_position),
     }
     types = [sequence.token_type_ids for sequence in pack.sequences]

@@ -1,6 +1,7 @@
 """What happens to an example that is longer than `max_length`, and the count of what that cost."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -23,6 +24,7 @@ class Overlong:
     policy: str  # "truncate", "split", "drop" or "error"
     limit: int
     frame_ids: tuple[int, ...] = ()  # BOS, EOS, CLS and SEP, where a tokenizer is known
+    cuts_alike: bool = True  # an example's sequences answer one prompt, so they all lose the same part of it
 
     def pieces(self, example: Example, removed: Removed) -> list[Example]:
         """What is left of `example`. Adds what is not to `removed`."""
@@ -53,12 +55,13 @@ class Overlong:
         if self.policy == "drop":
             return []
         if self.policy == "split":
-            return [{MAIN: cut} for cut in self._split(example.sequences[MAIN])]
+            sequence = example.sequences[MAIN]
+            return [{MAIN: self.piece(sequence.input_ids, sequence.causal, at)} for at in range(self._count(sequence))]
         sequences = example.sequences
         skipped = max((self._to_skip(sequence) for sequence in sequences.values() if sequence.causal), default=0)
         return [
             {
-                name: self._keep_a_target(sequence, skipped)
+                name: self._keep_a_target(sequence, skipped if self.cuts_alike else self._to_skip(sequence))
                 if sequence.causal
                 else self._keep_frame(sequence.input_ids)
                 for name, sequence in sequences.items()
@@ -81,7 +84,7 @@ class Overlong:
         return min(len(sequence), targets[0] + max(1, self.limit // 2)) - self.limit
 
     def _keep_a_target(self, sequence: TokenSequence, skipped: int) -> Cut:
-        """Answers to one prompt all lose the same part of it. BOS stays."""
+        """BOS stays."""
         bos = int(self.limit > 2 and sequence.input_ids[0] in self.frame_ids)
         if not skipped or not sequence.targets or (sequence.target_labels[:skipped] != IGNORE).any():
             return slice(self.limit)
@@ -97,14 +100,21 @@ class Overlong:
         depth = position - np.maximum.accumulate(np.where(frame, position, -1))  # 0 on special tokens
         return np.sort(np.argsort(depth, kind="stable")[: self.limit])
 
-    def _split(self, sequence: TokenSequence) -> list[Cut]:
-        """Consecutive pieces. For an encoder, each is wrapped in the example's opening and closing token."""
-        ids, framed = sequence.input_ids, not sequence.causal and self.limit > 2
-        head, tail = (int(framed and ids[end] in self.frame_ids) for end in (0, -1))
+    def piece(self, ids: Any, causal: bool, number: int) -> Cut:
+        """One of a split's consecutive pieces. For an encoder, each is wrapped in the opening and closing token."""
+        head, tail = self._frame(ids, causal)
+        start, end = head + number * (self.limit - head - tail), len(ids) - tail
         if not head and not tail:
-            return [slice(start, start + self.limit) for start in range(0, len(ids), self.limit)]
-        step, end = self.limit - head - tail, len(ids) - tail
-        return [np.r_[:head, start : min(start + step, end), end : len(ids)] for start in range(head, end, step)]
+            return slice(start, start + self.limit)
+        return np.r_[:head, start : min(start + self.limit - head - tail, end), end : len(ids)]
+
+    def _count(self, sequence: TokenSequence) -> int:
+        frame = sum(self._frame(sequence.input_ids, sequence.causal))
+        return -(-(len(sequence) - frame) // (self.limit - frame))
+
+    def _frame(self, ids: Any, causal: bool) -> tuple[int, int]:
+        framed = not causal and self.limit > 2
+        return int(framed and int(ids[0]) in self.frame_ids), int(framed and int(ids[-1]) in self.frame_ids)
 
 
 def take(example: Example, cut: dict[str, Cut]) -> Example:

@@ -15,6 +15,7 @@ TARGET_MASKS = ("completion_mask", "assistant_masks")
 PER_TOKEN = ("attention_mask", "token_type_ids", "special_tokens_mask", *TARGET_MASKS)
 LABELS = ("labels", "label", "label_ids")
 PART_SUFFIX = "_input_ids"
+TURN_LENGTHS = "hf_pack_turn_lengths"  # of the sequences that stand end to end in a record's input_ids
 
 _MEDIA = "hf_pack packs text only. Use the stock Trainer for images, video and audio"
 _PREFERENCE = "preference pairs need a pairwise loss. Write an Objective for it, or keep only the chosen replies"

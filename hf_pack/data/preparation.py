@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pack import __version__
 from hf_pack.core.ranks import world_size
-from hf_pack.data.encode import Encoder
+from hf_pack.data.encode import ChatOptions, Encoder
 from hf_pack.data.overlong import Overlong, frame_ids
 from hf_pack.data.parse import LABELS, TARGET_MASKS, Record, is_tokenised
 from hf_pack.data.scan import is_arrow, reads_plainly
@@ -23,10 +23,10 @@ RECORDS_AT_A_TIME = 256
 SAMPLED_RECORDS = 32  # to tell which columns have a value per token
 
 
-def column_values(dataset: Any, column: str) -> Iterable[Any]:
+def column_values(dataset: Any, column: str) -> Sequence[Any]:
     if reads_plainly(dataset):
-        return dataset.with_format(None)[column]
-    return (dataset[row][column] for row in range(len(dataset)))
+        return dataset.with_format(None)[column][:]
+    return [dataset[row][column] for row in range(len(dataset))]
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,17 @@ class Preparation:
     progress: bool = True
     transforms: tuple[Callable[[Record], Record], ...] = ()  # the user's, applied to each record first
     assistant_only: bool | None = None  # for conversations, in place of `completion_only`
+    chat: ChatOptions = field(default_factory=ChatOptions)
+    one_of_several: bool = False  # the named columns may be meant for another dataset
+    padded: tuple[str, ...] = ()  # see `Encoder`
+
+    def suited_to(self, dataset: Any) -> tuple[Any, "Preparation"]:
+        """For a dataset of `datasets`, whose storage changes some values unless they are read with care."""
+        if not type(dataset).__module__.startswith("datasets.") or not getattr(dataset, "features", None):
+            return dataset, self
+        from hf_pack.data.exact import padded_columns, read_exactly
+
+        return read_exactly(dataset), replace(self, padded=padded_columns(dataset.features))
 
     def transformed(self, record: Record) -> Record:
         for transform in self.transforms:
@@ -72,14 +83,24 @@ class Preparation:
             labelled = any(name in names for name in (*LABELS, *TARGET_MASKS))
             unused = tuple(name for name in names if not schema.reads(name))
             return Reading(schema.fitted_to(sample) if sample else schema, None, splits and not labelled, (), unused)
-        columns = schema.recognise(names, self.columns)
+        columns = schema.recognise(names, self.columns.among(names) if self.one_of_several else self.columns)
         if self.tokenizer is None:
             raise ValueError(f"The columns {names} hold no input_ids. Pass a tokenizer as processing_class.")
         how = type(schema).encode
         only = self.assistant_only if columns.messages and self.assistant_only is not None else self.completion_only
-        encoder = Encoder(how, self.tokenizer, schema.traits, columns, only, self.pair_format)
+        if self.chat.separate_turns and not only:
+            raise ValueError(
+                "separate_turns repeats each prompt, so only replies can be targets. Turn either option off."
+            )
+        padded, listed = (
+            tuple(name for name in self.padded if name in columns.names()),
+            isinstance(record.get(columns.prompt), list),
+        )
+        encoder = Encoder(
+            how, self.tokenizer, schema.traits, columns, only, self.pair_format, self.chat, padded, listed
+        )
         schema = replace(schema, unlabelled_id=None)  # the collator would not have taken raw records
-        others = [name for name in names if name not in columns.names()]
+        others = [name for name in names if name not in columns.names() or name == columns.feedback]
         passed_on = tuple(name for name in others if name == schema.weight_column or schema.carries(name))
         running_text = splits and columns.text is not None and columns.text_pair is None
         return Reading(
@@ -94,9 +115,13 @@ class Preparation:
         if limit is None:
             raise ValueError("Neither the stream nor the model says how long an example can be. Set max_length.")
         policy = ("split" if reading.running_text else "truncate") if self.overlong == "auto" else self.overlong
+        if policy == "split" and self.chat.separate_turns and not reading.running_text:
+            raise ValueError(
+                "overlong='split' would part a turn from its context, which separate_turns keeps. Use 'truncate'."
+            )
         if policy == "split" and (self.schema.grouped or not self.schema.labels_tokens):
             raise ValueError("overlong='split' needs a label per token, and one sequence per example. Use 'truncate'.")
-        return Overlong(policy, limit, frame_ids(self.tokenizer))
+        return Overlong(policy, limit, frame_ids(self.tokenizer), cuts_alike=bool(self.schema.sequences))
 
     def tokenised(self, dataset: Any) -> tuple[Any, Reading]:
         if not len(dataset):
@@ -104,7 +129,7 @@ class Preparation:
         dataset = _Transformed(dataset, self.transformed) if self.transforms else dataset
         listed = isinstance(dataset, list) and all(isinstance(record, Mapping) for record in dataset)
         sampled = range(0, len(dataset), -(-len(dataset) // SAMPLED_RECORDS)) if self.schema.carries_all else ()
-        first = {name: None for record in dataset for name in record} if listed else dataset[0]
+        first = {name: None for record in dataset for name in record} | dict(dataset[0]) if listed else dataset[0]
         reading = self.reading(first, [dataset[row] for row in sampled])
         if reading.encoder is None:
             return dataset, reading

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
-from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS
+from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, TURN_LENGTHS
 from hf_pack.data.schemas import Schema
 
 ROWS_AT_A_TIME = 8192
@@ -47,6 +47,7 @@ def scan(dataset: Any, schema: Schema, *, progress: bool = True) -> Sizes:
             and schema.plain
             and not (schema.grouped or schema.per_token)
             and "input_ids" in dataset.column_names
+            and TURN_LENGTHS not in dataset.column_names
         ):
             table, doubtful = _scan_arrow(dataset, schema, bar)
             one_by_one = np.flatnonzero(doubtful)

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
 
 from hf_pack.core.example import DECODER, END, IGNORE, MAIN, START, Example, TokenSequence
 from hf_pack.core.traits import Traits
-from hf_pack.data import parse, shapes
+from hf_pack.data import notes, parse, shapes
+from hf_pack.data.causal import encode_causal
 from hf_pack.data.encode import Each, Encoder, Tokenised
-from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, Record
+from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURN_LENGTHS, Record
 from hf_pack.data.shapes import Columns, Found
 
-_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS})
+_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURN_LENGTHS, notes.COLUMN})
 _ENDS = ("start_positions", "end_positions")
 _OF_A_SEQUENCE = ("input_ids", "labels", *PER_TOKEN)
 
@@ -66,6 +68,7 @@ class Schema:
                 {name: value for name, value in columns.items() if name not in aligned},
                 1.0 if weighted_by is None else parse.parse_weight(fields.get(weighted_by), weighted_by),
                 index,
+                int(fields.get(notes.COLUMN, 0)),
             )
         except ValueError as error:
             raise ValueError(f"Example {index}: {error}") from None
@@ -126,9 +129,14 @@ class Schema:
 class Completions(Schema):
     """Running text, prompts with their answers, or conversations."""
 
-    encode, labels_tokens, models_text = Encoder.causal, True, True
+    encode, labels_tokens, models_text = encode_causal, True, True
 
     def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
+        if len(lengths := fields.get(TURN_LENGTHS, ())) > 1:
+            whole = super()._sequences(fields)[MAIN]
+            return {
+                f"turn_{at}": whole.take(slice(*ends)) for at, ends in enumerate(pairwise(np.r_[0, np.cumsum(lengths)]))
+            }
         if self.unlabelled_id is None or self.sequences:
             return super()._sequences(fields)
         plain = {name: value for name, value in fields.items() if name not in (*LABELS, *parse.TARGET_MASKS)}
@@ -139,9 +147,11 @@ class Completions(Schema):
 
     def _columns(self, found: Found) -> Columns:
         if not self.sequences:
-            return shapes.prompt_and_answer(found, self.traits.task, decoder=False)
+            columns = shapes.prompt_and_answer(found, self.traits.task, decoder=False)
+            return replace(columns, feedback=None) if self.carries_all else columns  # the user's loss may read it
         prompt = found.one("prompt", (name for name in shapes.PROMPT if name not in self.sequences))
-        return Columns(prompt=prompt, system=prompt and found.by_name.get("system"), group=self._group(found))
+        beside = found.beside_turns() | {"feedback": None, "history": None} if prompt else {}
+        return Columns(prompt=prompt, group=self._group(found), **beside)
 
 
 class MaskedTexts(Schema):

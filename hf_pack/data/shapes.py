@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
 TEXT = ("text", "content", "sentence", "sequence", "document", "body")
 PROMPT = ("prompt", "instruction", "question", "query", "problem", "input", "source", "src", "article", "document")
@@ -23,6 +25,13 @@ PAIRS = (
 LABEL = ("label", "labels", "category", "class", "intent", "score", "target")
 WORDS = ("tokens", "words")
 TAGS = ("tags", "ner_tags", "labels", "label")
+_BESIDE_TURNS = {
+    "system": ("system",),
+    "tools": ("tools", "functions"),
+    "history": ("history",),
+    "template_kwargs": ("chat_template_kwargs",),
+    "feedback": ("label", "kto_tag"),
+}
 TEXT_COLUMNS = frozenset({*TEXT, *PROMPT, *COMPLETION, *CONTEXT, *sum(PAIRS, ()), "ref", "system"} - {"target"})
 
 
@@ -39,11 +48,22 @@ class Columns:
     context: str | None = None
     system: str | None = None
     tools: str | None = None
+    history: str | None = None
+    template_kwargs: str | None = None
+    feedback: str | None = None  # read only to refuse a verdict on the replies
     group: tuple[tuple[str, str], ...] = ()  # the name and the column of each sequence that an objective asks for
 
     def names(self) -> list[str]:
         named = [name for value in vars(self).values() if isinstance(value, str) for name in value.split(",") if name]
         return named + [column for _, column in self.group]
+
+    def among(self, names: Iterable[str]) -> "Columns":
+        """Without the names that a dataset lacks, which are meant for another."""
+        present = set(map(normal_name, names))
+        absent = (
+            part for part, own in vars(self).items() if own and not present >= set(map(normal_name, own.split(",")))
+        )
+        return replace(self, **dict.fromkeys(absent))  # type: ignore[arg-type]
 
     def only(self, column: str) -> "Columns":
         """For one sequence of the group: an answer to the prompt, if there is one."""
@@ -51,6 +71,7 @@ class Columns:
         return replace(alone, completion=column) if self.prompt else replace(alone, text=column)
 
 
+@lru_cache(maxsize=4096)
 def normal_name(name: str) -> str:
     """Lower case, with underscores for spaces."""
     return re.sub(r"\s+", "_", name.strip().lower())
@@ -87,13 +108,13 @@ def prompt_and_answer(found: "Found", purpose: str, decoder: bool) -> Columns:
         raise ValueError(f"The columns {found.columns} {cause} for {purpose}. Name them with {flags}.")
     if readings == ["text"]:
         return Columns(text=found.need("text", TEXT))
-    system, tools = found.by_name.get("system"), found.by_name.get("tools")
+    beside = found.beside_turns() if not decoder else {}
     if readings == ["messages"]:
-        return Columns(messages=found.need("messages", MESSAGES), system=system, tools=tools)
+        return Columns(messages=found.need("messages", MESSAGES), **beside)
     prompt = found.need("prompt", ("instruction",) if found.has(["instruction"]) else PROMPT)
     context = found.one("context", CONTEXT) if normal_name(prompt) in ("instruction", "question") else None
     completion = (found.one if decoder else found.need)("completion", COMPLETION)
-    return Columns(prompt=prompt, completion=completion, context=context, system=system, tools=tools)
+    return Columns(prompt=prompt, completion=completion, context=context, **beside)
 
 
 class Found:
@@ -102,6 +123,14 @@ class Found:
     def __init__(self, columns: list[str], named: Columns) -> None:
         self.columns, self.named = columns, named
         self.by_name = {normal_name(column): column for column in columns}
+
+    def beside_turns(self) -> dict[str, Any]:
+        """The optional columns of a conversation or a pair."""
+        taken = self.named.names()
+        return {
+            part: next((own for name in names if (own := self.by_name.get(name)) and own not in taken), None)
+            for part, names in _BESIDE_TURNS.items()
+        }
 
     def has(self, synonyms: Iterable[str]) -> bool:
         return any(name in self.by_name for name in synonyms)

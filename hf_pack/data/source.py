@@ -3,21 +3,27 @@
 import hashlib
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
 from hf_pack.core.example import Example
 from hf_pack.core.pack import positions_of
+from hf_pack.data import notes
+from hf_pack.data.notes import Note, count_notes
 from hf_pack.data.overlong import Overlong, Removed, stretched, take
-from hf_pack.data.parse import Record
-from hf_pack.data.preparation import SAMPLED_RECORDS, Preparation, Reading
+from hf_pack.data.parse import LABELS, PER_TOKEN, Record
+from hf_pack.data.preparation import SAMPLED_RECORDS, Preparation, Reading, column_values
 from hf_pack.data.scan import reads_plainly, scan
 
+CORRECTED = "+corrected"  # ends the fingerprint of data that release 0.1.0 may have read differently
+NOTED_IN_A_STREAM = 64  # examples at its head, whose notes are reported before the first step
 SHORT_IN_A_STREAM = 20  # tokens; a stream's shortest examples are not known beforehand
 
 
@@ -29,8 +35,14 @@ class Source(ABC):
     reading: Reading
     overlong: Overlong
     removed: Removed
+    notes: Counter[Note]  # how many examples have each
     fingerprint: str
     row_length: int  # `max_length`, unless an example has several sequences that are each limited to it
+
+    @property
+    def parts(self) -> Mapping[str, "Source"]:
+        """The datasets that it is made of, by name. One that stands alone has none."""
+        return {"": self}
 
     @property
     @abstractmethod
@@ -55,7 +67,13 @@ class Corpus(Source):
     def __init__(self, dataset: Any, preparation: Preparation, reading: Reading | None = None) -> None:
         """With a `reading`, the dataset is tokenised already."""
         self._given, self._rows = dataset, len(dataset)
-        dataset, self.reading = (dataset, reading) if reading else preparation.tokenised(dataset)
+        self.notes = Counter()
+        if reading is None:
+            dataset, preparation = preparation.suited_to(dataset)
+            dataset, reading = preparation.tokenised(dataset)
+            if reading.encoder is not None and notes.COLUMN in dataset[0]:
+                self.notes = count_notes(column_values(dataset, notes.COLUMN))
+        self.reading = reading
         schema, self.removed = self.reading.schema, Removed()
         sizes = scan(dataset, schema, progress=preparation.progress)
         self.overlong = overlong = preparation.policy(self.reading, int(sizes.longest.max()))
@@ -65,26 +83,32 @@ class Corpus(Source):
 
         too_long = np.flatnonzero(sizes.longest > overlong.limit)
         self._overlong_lengths = dict(zip(too_long.tolist(), sizes.tokens[too_long].tolist(), strict=True))
-        counts, targets, piece_lengths = np.ones(self._rows, dtype=np.int64), sizes.targets.copy(), []
+        counts, piece_lengths, piece_targets = np.ones(self._rows, dtype=np.int64), [], []
         for row in tqdm(too_long.tolist(), desc="Shortening long examples", delay=2, disable=not preparation.progress):
             pieces = overlong.pieces(self._read(row), self.removed)
-            counts[row], targets[row] = len(pieces), targets[row] and sum(map(schema.targets, pieces))
+            counts[row] = len(pieces)
+            piece_targets += [sizes.targets[row] and schema.targets(piece) for piece in pieces]
             piece_lengths += [piece.tokens for piece in pieces]
         if not counts.any():
             raise ValueError(f"Every example is longer than {overlong.limit} and was dropped. Raise max_length.")
         self._row, self._piece = np.repeat(np.arange(self._rows), counts), positions_of(counts)
-        self.lengths = sizes.tokens[self._row]
-        self.lengths[sizes.longest[self._row] > overlong.limit] = piece_lengths
-        self.targets = int(targets.sum())
+        self.lengths, self.target_counts = sizes.tokens[self._row], sizes.targets[self._row]
+        shortened = sizes.longest[self._row] > overlong.limit
+        self.lengths[shortened], self.target_counts[shortened] = piece_lengths, piece_targets
         self.without_target = int(np.count_nonzero(sizes.targets[counts > 0] == 0))
-        self.fingerprint = hashlib.sha256(b"".join(column.tobytes() for column in sizes)).hexdigest()[:16]
+        digest = hashlib.sha256(b"".join(column.tobytes() for column in sizes)).hexdigest()[:16]
+        self.fingerprint = digest + CORRECTED * (Note.CORRECTED in self.notes)
         self.row_length = max(overlong.limit, int(self.lengths.max()))
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, position: int) -> Example:
-        example = self._read(int(self._row[position]))
+        row = int(self._row[position])
+        is_split = self.overlong.policy == "split" and row in self._overlong_lengths
+        if is_split and (piece := self._read_piece(row, int(self._piece[position]))) is not None:
+            return piece
+        example = self._read(row)
         if example.longest <= self.overlong.limit:
             return example
         if self._overlong_lengths.get(example.index) != example.tokens:
@@ -100,6 +124,10 @@ class Corpus(Source):
     @property
     def first(self) -> Example:
         return self[0]
+
+    @property
+    def targets(self) -> int:
+        return int(self.target_counts.sum())
 
     def longest(self) -> Example:
         return self[int(self.lengths.argmax())]
@@ -119,6 +147,35 @@ class Corpus(Source):
     def _read(self, row: int) -> Example:
         return self.reading.schema.parse(self._dataset[row], row)
 
+    def _read_piece(self, row: int, number: int) -> Example | None:
+        """Parses the piece alone, so that a document's pieces do not each cost the whole. None if that would differ."""
+        schema = self.reading.schema
+        record = _unconverted(self._dataset, row) if reads_plainly(self._dataset) else self._dataset[row]
+        if not isinstance(record, Mapping) or schema.unlabelled_id is not None or schema.carries_all:
+            return None
+        names = [name for name in ("input_ids", *PER_TOKEN, *LABELS) if record.get(name) is not None]
+        if any(
+            not hasattr(record[name], "__len__") or len(record[name]) != self._overlong_lengths[row] for name in names
+        ):
+            return None  # padded, or in rows of a tensor
+        cut = self.overlong.piece(record["input_ids"], schema.traits.causal, number)
+        kept = {
+            name: record[name][cut] if isinstance(cut, slice) else [record[name][at] for at in cut] for name in names
+        }
+        return schema.parse({**record, **kept}, row)
+
+
+def _unconverted(dataset: Any, row: int) -> Record:
+    """A row whose lists are views of the table."""
+    table = dataset.with_format("arrow", columns=dataset.format["columns"])[row]
+    cells = {name: table[name][0] for name in table.column_names}
+    return {
+        name: cell.values.to_numpy(zero_copy_only=False)
+        if isinstance(cell, pa.ListScalar) and cell.is_valid
+        else cell.as_py()
+        for name, cell in cells.items()
+    }
+
 
 class Records:
     """An iterable dataset, a generator function or a generator.
@@ -127,45 +184,48 @@ class Records:
     """
 
     def __init__(self, source: Iterable[Record] | Callable[[], Iterable[Record]]) -> None:
-        self._source: Any = source
+        self.source: Any = source
         self._head: list[Record] = []
         self._rest: Iterator[Record] | None = None
 
     @property
     def starts_anew(self) -> bool:
         """The next pass needs nothing that this process holds, so a worker can make it."""
-        return self._rest is None and not isinstance(self._source, Iterator)
+        return self._rest is None and not isinstance(self.source, Iterator)
 
     def head(self, count: int) -> list[Record]:
-        if type(self._source).__module__.startswith("datasets."):  # these always start again
-            return list(islice(self._source, count))
+        if type(self.source).__module__.startswith("datasets."):  # these always start again
+            return list(islice(self.source, count))
         self._rest = self._rest or iter(self)
         self._head += islice(self._rest, max(0, count - len(self._head)))
         return self._head[:count]
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._source, "set_epoch"):
-            self._source.set_epoch(epoch)
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Record]:
         if self._rest is None:
-            return iter(self._source if isinstance(self._source, Iterable) else self._source())
+            return iter(self.source if isinstance(self.source, Iterable) else self.source())
         opened, self._head, self._rest = chain(self._head, self._rest), [], None
         return opened
 
 
 class Stream(Source):
     def __init__(self, records: Records, preparation: Preparation) -> None:
-        self.records, self.preparation, self.removed = records, preparation, Removed()
+        records.source, preparation = preparation.suited_to(records.source)
+        self.records, self.preparation, self.removed, self.notes = records, preparation, Removed(), Counter()
         if not (head := records.head(SAMPLED_RECORDS if preparation.schema.carries_all else 1)):
             raise ValueError("The stream is empty. Check its source and any filter applied to it.")
         sample = list(map(preparation.transformed, head))
         self.reading = preparation.reading(sample[0], sample)
         self.overlong = preparation.policy(self.reading)
-        first = next(self._parsed(head[:1]))
-        self.fingerprint = f"stream-{zlib.crc32(first.input_ids.tobytes()):08x}"
+        first, *others = self._parsed(records.head(NOTED_IN_A_STREAM) if self.reading.encoder else head[:1])
+        self.first_notes = count_notes(example.notes for example in (first, *others))
+        digest = f"stream-{zlib.crc32(first.input_ids.tobytes()):08x}"
+        self.fingerprint = digest + CORRECTED * (Note.CORRECTED in self.first_notes)
         self._first = self.overlong.truncated(first)
-        self.row_length = self.overlong.limit * len(first.sequences)
+        self.row_length = self.overlong.limit * (len(first.sequences) if self.reading.schema.grouped else 1)
 
     def __iter__(self) -> Iterator[Example]:
         return self.shortened(self.whole_examples())
@@ -187,13 +247,27 @@ class Stream(Source):
         return self._parsed(self.records)
 
     def shortened(self, examples: Iterable[Example]) -> Iterator[Example]:
-        return (piece for example in examples for piece in self.overlong.pieces(example, self.removed))
+        for example in examples:
+            self.notes.update(Note(example.notes))
+            yield from self.overlong.pieces(example, self.removed)
+
+    @property
+    def starts_anew(self) -> bool:
+        return self.records.starts_anew
+
+    def set_epoch(self, epoch: int) -> None:
+        self.records.set_epoch(epoch)
+
+    def forget_counts(self) -> None:
+        self.removed, self.notes = Removed(), Counter()
 
     def settled(self) -> Corpus:
         """A finite stream read into memory, for an evaluation that has to know its size."""
         if not (examples := list(self.whole_examples())):
             raise ValueError("The stream is empty. Check its source and any filter applied to it.")
-        return Corpus(examples, self.preparation, self.reading)
+        corpus = Corpus(examples, self.preparation, self.reading)
+        corpus.notes = count_notes(example.notes for example in examples)
+        return corpus
 
     def _parsed(self, records: Iterable[Record]) -> Iterator[Example]:
         records = map(self.preparation.transformed, records)

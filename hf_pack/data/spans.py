@@ -2,52 +2,59 @@
 
 from collections.abc import Sequence
 from os.path import commonprefix
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_pack.data.chat import Span
+from hf_pack.data.chat.replies import Span
 
 
-class SpanTokenizer:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer = tokenizer
-        self.added_ids = frozenset([*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()])
+def tokenise_spans(
+    tokenizer: PreTrainedTokenizerBase, texts: Sequence[tuple[str, list[Span]]]
+) -> list[tuple[list[int], np.ndarray]]:
+    """Per text, its ids and which of them touch one of its spans."""
+    fast = getattr(tokenizer, "is_fast", False)
+    encoded = tokenizer(
+        [text for text, _ in texts], add_special_tokens=False, return_offsets_mapping=fast, verbose=False
+    )
+    results = []
+    for row, ((text, spans), ids) in enumerate(zip(texts, encoded["input_ids"], strict=True)):
+        ranges = (
+            _by_offsets(encoded["offset_mapping"][row], text, spans)
+            if fast
+            else _by_prefixes(tokenizer, text, spans, ids)
+        )
+        supervised = np.zeros(len(ids), dtype=bool)
+        for first, stop in ranges:
+            supervised[first:stop] = True
+        results.append((ids, supervised))
+    return results
 
-    def __call__(
-        self, texts: Sequence[str], spans: Sequence[list[Span]], closes_turns: Sequence[bool]
-    ) -> list[tuple[list[int], np.ndarray]]:
-        """Per text, its ids and which of them touch a span or, under `closes_turns`, end the turn of one."""
-        fast = getattr(self.tokenizer, "is_fast", False)
-        encoded = self.tokenizer(list(texts), add_special_tokens=False, return_offsets_mapping=fast, verbose=False)
-        results = []
-        for row, ids in enumerate(encoded["input_ids"]):
-            supervised = np.zeros(len(ids), dtype=bool)
-            offsets = np.array(encoded["offset_mapping"][row]).reshape(-1, 2) if fast else None
-            for start, end in spans[row]:
-                if offsets is None:
-                    first, stop = (
-                        self._tokens_before(texts[row][:start], ids),
-                        self._tokens_before(texts[row][:end], ids),
-                    )
-                else:  # a trimmed offset can be empty: such a token is a space that ends where it starts
-                    first = int(np.searchsorted(offsets[:, 1], start, side="right"))
-                    stop = max(first, int(np.searchsorted(offsets[:, 0], end + (end == len(texts[row])))))
-                ends_inside_token = offsets is not None and stop > first and offsets[stop - 1, 1] > end
-                if closes_turns[row] and not (ends_inside_token and ids[stop - 1] in self.added_ids):
-                    stop = self._end_of_turn(ids, stop)
-                supervised[first:stop] = True
-            results.append((ids, supervised))
-        return results
 
-    def _end_of_turn(self, ids: list[int], stop: int) -> int:
-        """`stop`, moved past the special token that follows it, if only white space lies between."""
-        for position in range(stop, len(ids)):
-            if self.tokenizer.decode(ids[position : position + 1]).strip():
-                return position + 1 if ids[position] in self.added_ids else stop
-        return stop
+def _by_offsets(offsets: list[Span], text: str, spans: list[Span]) -> list[Span]:
+    """A trimmed offset can be empty: such a token is a space that ends where it starts."""
+    (token_starts, token_ends), (starts, ends) = (np.array(own, np.int64).reshape(-1, 2).T for own in (offsets, spans))
+    firsts, stops = (
+        np.searchsorted(token_ends, starts, "right"),
+        np.searchsorted(token_starts, ends + (ends == len(text))),
+    )
+    return list(zip(firsts.tolist(), stops.tolist(), strict=True))
 
-    def _tokens_before(self, prefix: str, ids: list[int]) -> int:
-        before: Any = self.tokenizer(prefix, add_special_tokens=False, verbose=False)["input_ids"]
-        return len(commonprefix([before, ids]))
+
+def _by_prefixes(tokenizer: PreTrainedTokenizerBase, text: str, spans: list[Span], ids: list[int]) -> list[Span]:
+    """For a tokenizer without offsets. A reply ends in a special token, so tokenising can start anew after it."""
+
+    def agreeing(start: int, first: int, end: int) -> tuple[int, bool]:
+        own = tokenizer(text[start:end], add_special_tokens=False, verbose=False)["input_ids"]
+        same = len(commonprefix([own, ids[first : first + len(own)]]))
+        return first + same, same == len(own)
+
+    ranges: list[Span] = []
+    settled = (0, 0)  # a character, and the token that starts there
+    for start, end in spans:
+        stop, exact = agreeing(*settled, end)
+        if not exact:
+            stop, exact = agreeing(*(settled := (0, 0)), end)
+        ranges.append((agreeing(*settled, start)[0], stop))
+        settled = (end, stop) if exact else settled
+    return ranges

@@ -1,7 +1,7 @@
 """From a trainer's datasets to loaders of packs."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 from transformers import TrainingArguments
 
 from hf_pack.core.options import PackingOptions
+from hf_pack.data.mixture import mix, named_datasets
+from hf_pack.data.notes import warnings_of
 from hf_pack.data.preparation import Preparation
 from hf_pack.data.scan import reads_plainly
 from hf_pack.data.source import Corpus, Records, Source, Stream, is_stream
@@ -58,7 +60,9 @@ class Inputs:
             if id(dataset) not in known:
                 repeated = is_kept and name == "evaluation" and isinstance(dataset, Iterator)
                 known[id(dataset)] = Records(list(dataset) if repeated else dataset)
-            return Stream(known[id(dataset)], preparation)
+            stream = Stream(known[id(dataset)], preparation)
+            self._warn(f"at the start of the {name} data, {text}" for text in warnings_of(stream.first_notes))
+            return stream
         unchanging = reads_plainly(dataset) and not preparation.transforms
         tokenizer = [getattr(preparation.tokenizer, name, None) for name in ("chat_template", "special_tokens_map")]
         key = (dataset._fingerprint, preparation, tokenizer, len(preparation.tokenizer or ())) if unchanging else None
@@ -68,18 +72,17 @@ class Inputs:
                 corpus = Corpus(dataset, preparation)
         if is_kept and unchanging:
             self.kept.corpora[id(dataset)] = key, corpus
-        self.warn_of_removals(corpus, name)
+        self.warn_of_losses(corpus, name)
         return corpus
 
-    def warn_of_removals(self, source: Source, name: str) -> None:
-        if source.removed.examples and self.args.process_index == 0:
-            message = f"hf_pack: in the {name} data, {source.overlong.describe(source.removed)}."
-            if message not in self.kept.warned:
-                self.kept.warned.add(message)
-                warnings.warn(message, stacklevel=2)
+    def warn_of_losses(self, source: Source, name: str) -> None:
+        for label, part in source.parts.items():
+            texts = [part.overlong.describe(part.removed)] if part.removed.examples else []
+            where = f"{name} ({label})" if label else name
+            self._warn(f"in the {where} data, {text}" for text in texts + warnings_of(part.notes))
 
     def training_loader(self, dataset: Any) -> PackLoader:
-        args, source = self.args, self.source(dataset, "training")
+        args, source = self.args, self._training_source(dataset)
         if (column := self.options.weight_column) and source.reading.schema.weight_column is None:
             raise ValueError(f"weight_column is {column!r}, but the training data has no such column. Check its name.")
         if isinstance(source, Corpus) and not source.targets and self.needs_targets:
@@ -117,6 +120,28 @@ class Inputs:
         rates = replace(self.packer.rates, selected=self.options.eval_mlm_probability)
         packer = replace(self.packer, rates=rates, training=False)
         return make_loader(source, packer, how, args, self.options.stream_buffer_size)
+
+    def _training_source(self, given: Any) -> Source:
+        weights = self.options.dataset_weights
+        if (datasets := named_datasets(given)) is None:
+            if weights is not None and len(weights) > 1:
+                raise ValueError(
+                    "dataset_weights needs several datasets. Pass train_dataset as a list or a dict of them."
+                )
+            return self.source(given, "training")
+        parts = {}
+        for name, dataset in datasets.items():
+            try:
+                parts[name] = self.source(dataset, f"training ({name})")
+            except ValueError as error:
+                raise ValueError(f"In the dataset {name!r}: {error}") from None
+        return mix(parts, weights, self.packer.seed or 0, self.preparation.columns)
+
+    def _warn(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            if text not in self.kept.warned and self.args.process_index == 0:
+                self.kept.warned.add(text)
+                warnings.warn(f"hf_pack: {text}.", stacklevel=2)
 
     def _examples_in(self, rows: int) -> int | None:
         ratio = self.options.packing_ratio

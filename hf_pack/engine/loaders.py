@@ -16,7 +16,6 @@ from transformers.trainer_utils import seed_worker
 from hf_pack.core.example import Example
 from hf_pack.core.pack import Batch
 from hf_pack.core.ranks import gather
-from hf_pack.data.overlong import Removed
 from hf_pack.data.preparation import RECORDS_AT_A_TIME
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.engine.packer import Packer
@@ -127,10 +126,10 @@ class StreamBatches(IterableDataset[Batch]):
     def _one_epoch(self, epoch: int) -> Iterator[Batch]:
         how = self.how
         if self.packer.training:
-            self.stream.records.set_epoch(epoch)
+            self.stream.set_epoch(epoch)
         else:
-            self.stream.removed = Removed()
-        chunks = self.reader(_Chunks(self.stream), **self.worker if self.stream.records.starts_anew else {})
+            self.stream.forget_counts()
+        chunks = self.reader(_Chunks(self.stream), **self.worker if self.stream.starts_anew else {})
         examples = self.stream.shortened(chain.from_iterable(chunks))
         head = list(islice(examples, COMPARED_EXAMPLES))
         seen = gather((zlib.crc32(b"".join(example.input_ids.tobytes() for example in head)), head[:1]))

@@ -6,18 +6,19 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from hf_pack.data.source import Corpus
+from hf_pack.data.source import CORRECTED, Corpus
 from hf_pack.engine.loaders import PackLoader
 
 STATE_FILE = "packing_state.json"
 FORMAT_VERSION = 1
+_DATA = "the training data"
 
 
 def data_order(loader: PackLoader) -> dict[str, Any]:
     """Everything that decides which examples make which update."""
     source, how = loader.source, loader.batching
     return {
-        "the training data": source.fingerprint,
+        _DATA: source.fingerprint,
         "max_length": source.overlong.limit,
         "overlong": source.overlong.policy,
         "tokens per batch": how.capacity if how.examples is None else None,
@@ -37,7 +38,7 @@ def save_state(checkpoint: Path, loader: PackLoader, tokens_per_forward: int) ->
     (checkpoint / STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
 
 
-def check_state(checkpoint: Path, loader: PackLoader, ignore_data_skip: bool) -> int | None:
+def check_state(checkpoint: Path, loader: PackLoader, ignore_data_skip: bool, length_given: bool) -> int | None:
     """The pass size that the checkpoint's run had reached. Raises if this run would not continue that one."""
     if not (checkpoint / STATE_FILE).is_file():
         changes, state = ["it was not written by PackingTrainer"], {}
@@ -46,6 +47,7 @@ def check_state(checkpoint: Path, loader: PackLoader, ignore_data_skip: bool) ->
         if state["version"] > FORMAT_VERSION:
             raise ValueError(f"{checkpoint} was written by a newer hf_pack. Upgrade to resume from it.")
         before, now = state["data_order"], data_order(loader)
+        before |= _corrected(checkpoint, before, now, length_given)
         changes = [
             f"{name} changed from {value} to {now[name]}" for name, value in before.items() if now[name] != value
         ]
@@ -58,6 +60,25 @@ def check_state(checkpoint: Path, loader: PackLoader, ignore_data_skip: bool) ->
         warnings.warn(f"hf_pack: {message}", stacklevel=2)
         return None
     return state["tokens_per_forward"]
+
+
+def _corrected(checkpoint: Path, before: dict[str, Any], now: dict[str, Any], length_given: bool) -> dict[str, Any]:
+    """The entries that may differ because this release reads the same data better than the one that wrote them."""
+    then, fingerprint = before[_DATA], now[_DATA]
+    if then.endswith(CORRECTED) or not fingerprint.endswith(CORRECTED):
+        return {}
+    if then + CORRECTED == fingerprint and now["stream_buffer_size"] is None:  # a stream's says nothing of targets
+        return {_DATA: fingerprint}
+    warnings.warn(
+        f"hf_pack: {checkpoint} was written by release 0.1.0, whose targets for data of this kind have since been "
+        "corrected. Training resumes with the corrected targets, so the loss may jump. If that changes the length of "
+        "examples, the rest of this epoch is packed anew, and some may be seen twice or not at all in it. A change "
+        "that you made to the data cannot be told from the correction.",
+        stacklevel=2,
+    )
+    rows = [(own["tokens per batch"] or 0) // own["max_length"] for own in (before, now)]
+    follow = () if length_given or rows[0] != rows[1] else ("max_length", "tokens per batch")
+    return {name: now[name] for name in (_DATA, *follow)}
 
 
 def last_complete_checkpoint(output_dir: str) -> str:

@@ -45,7 +45,11 @@ class Session:
         self._inputs, self._loss, self.loader = inputs, loss, loader
         self._model, self._wrapped, self._optimizer = model, wrapped, optimizer
         args, options = inputs.args, inputs.options
-        resumed_tokens = resume.check_state(Path(checkpoint), loader, args.ignore_data_skip) if checkpoint else None
+        resumed_tokens = None
+        if checkpoint:
+            resumed_tokens = resume.check_state(
+                Path(checkpoint), loader, args.ignore_data_skip, bool(options.max_length)
+            )
         if checkpoint and isinstance(loader.dataset, StreamBatches) and not args.ignore_data_skip:
             loader.dataset.resumed_batches = state.global_step * args.gradient_accumulation_steps
         self._awaits_targets = isinstance(loader.source, Stream) and not (
@@ -99,7 +103,7 @@ class Session:
             "train_tokens": total.tokens,
         }
         events = {"train_oom_recoveries": updates.budget.recoveries, "train_skipped_examples": updates.skipped_examples}
-        self._inputs.warn_of_removals(self.loader.source, "training")
+        self._inputs.warn_of_losses(self.loader.source, "training")
         return figures | {name: count for name, count in events.items() if count}
 
     def _replan(self) -> None:

@@ -7,7 +7,9 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from hf_pack.core.options import PackingOptions
+from hf_pack.data.encode import ChatOptions
 from hf_pack.data.labels import label_names
+from hf_pack.data.mixture import named_datasets
 from hf_pack.data.parse import is_tokenised
 from hf_pack.data.preparation import column_values
 from hf_pack.data.shapes import Columns
@@ -21,6 +23,12 @@ from hf_pack.objectives.usual import schema_for
 def named_columns(options: PackingOptions) -> Columns:
     parts = ("text", "text_pair", "prompt", "completion", "messages", "label")
     return Columns(**{part: getattr(options, f"{part}_column") for part in parts})
+
+
+def chat_options(options: PackingOptions, tokenizer: PreTrainedTokenizerBase | None, processor: Any) -> ChatOptions:
+    template = getattr(tokenizer, "chat_template", None) or getattr(processor, "chat_template", None)
+    kwargs = options.chat_template_kwargs
+    return ChatOptions(template, dict(kwargs) if isinstance(kwargs, dict) else {}, options.separate_turns)
 
 
 def set_up_model(
@@ -52,10 +60,13 @@ def _adopt_label_names(model: nn.Module, dataset: Any, named: Columns) -> None:
     traits = read_traits(model)
     if not traits.classifies or traits.outputs in (None, 1) or traits.spans:
         return
-    if dataset is None or is_stream(dataset) or not len(dataset) or is_tokenised(dataset[0]):
-        return
-    column = schema_for(traits).recognise(dataset[0], named).label
-    names = label_names(column_values(dataset, column)) if column else []
+    several = None if dataset is None else named_datasets(dataset)
+    values: list[Any] = []
+    for part in several.values() if several else [dataset]:
+        if part is not None and not is_stream(part) and len(part) and not is_tokenised(part[0]):
+            column = schema_for(traits).recognise(part[0], named.among(part[0]) if several else named).label
+            values += column_values(part, column) if column else []
+    names = label_names(values)
     if set(names) <= set(traits.label2id) or not all(name.startswith("LABEL_") for name in traits.label2id):
         return
     if len(names) != traits.outputs:

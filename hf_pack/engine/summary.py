@@ -1,6 +1,7 @@
 """The few lines that say, before the first step, what is about to be trained."""
 
 import warnings
+from collections.abc import Callable
 from math import ceil
 
 import numpy as np
@@ -8,8 +9,11 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pack.core.example import Example
 from hf_pack.core.options import PackingOptions
+from hf_pack.data.causal import stop_tokens
+from hf_pack.data.mixture import MixedStream, Mixture
+from hf_pack.data.notes import remarks_of
 from hf_pack.data.preview import preview
-from hf_pack.data.source import Corpus, Stream
+from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import Budget
@@ -26,10 +30,7 @@ def summary(
     loader: PackLoader, loss: Loss, args: TrainingArguments, steps: int, budget: Budget, report: Verification
 ) -> str:
     source, how, reading = loader.source, loader.batching, loader.source.reading
-    lines = {}
-    if reading.encoder is not None or reading.unused_columns:
-        read = "tokenised" if reading.encoder is None else reading.encoder.describe()
-        lines["columns"] = read + (f"; not used: {', '.join(reading.unused_columns)}" if reading.unused_columns else "")
+    lines = _reading_lines(source)
     if isinstance(source, Corpus):
         lines |= _corpus_lines(source, loader, args, steps, isinstance(loss.objective, TargetLoss))
         if loader.packer.shares and (saved := _shared_share(source, loader, budget)):
@@ -37,7 +38,7 @@ def summary(
     else:
         batch = f"{how.capacity:,} tokens" if how.examples is None else f"{how.examples} examples"
         lines["data"] = f"a stream, packed {loader.buffer_size:,} examples at a time into batches of {batch}"
-        lines["overlong"] = f"{source.overlong.policy} at {source.overlong.limit:,} tokens; counted at the end"
+        lines["overlong"] = _by_dataset(source, _overlong_in_a_stream)
     lines["passes"] = f"up to {budget.tokens:,} tokens ({budget.basis})"
     if column := reading.schema.weight_column:
         alike = "; the loss is a mean, so only examples of one weight share a pass" * (
@@ -50,6 +51,37 @@ def summary(
     return "\n".join(
         [f"hf_pack: {loss.objective._name(loss.traits)}", *(f"  {name:9}{text}" for name, text in lines.items())]
     )
+
+
+def _reading_lines(source: Source) -> dict[str, str]:
+    def columns(part: Source) -> str:
+        encoder, unused = part.reading.encoder, part.reading.unused_columns
+        read = encoder.describe() if encoder else "tokenised" if unused or part is not source else ""
+        return read + (f"; not used: {', '.join(unused)}" if unused else "")
+
+    def stops(part: Source) -> str | None:
+        encoder = part.reading.encoder
+        return " or ".join(stop_tokens(encoder)) if encoder and encoder.traits.causal else None
+
+    def remarks(part: Source) -> str:
+        return "; ".join(remarks_of(part.first_notes if isinstance(part, Stream) else part.notes))
+
+    lines = {
+        "columns": _by_dataset(source, columns),
+        "stop": _by_dataset(source, stops),
+        "template": _by_dataset(source, remarks),
+        "mixture": source.describe() if isinstance(source, Mixture | MixedStream) else "",
+    }
+    return {name: text for name, text in lines.items() if text}
+
+
+def _by_dataset(source: Source, describe: Callable[[Source], object]) -> str:
+    texts = {name: text for name, part in source.parts.items() if (text := describe(part))}
+    return f"\n{'':11}".join(f"{name}: {text}" if name else str(text) for name, text in texts.items())
+
+
+def _overlong_in_a_stream(part: Source) -> str:
+    return f"{part.overlong.policy} at {part.overlong.limit:,} tokens; counted at the end"
 
 
 def _corpus_lines(
@@ -73,7 +105,8 @@ def _corpus_lines(
             f"{examples / updates:,.1f} examples each, {updates:,} per epoch, {steps:,} in all "
             f"(unpacked: {min(rows * per_update, examples):,} each, {unpacked:,} per epoch)"
         ),
-        "overlong": corpus.overlong.describe(corpus.removed) if corpus.removed.examples else "none",
+        "overlong": _by_dataset(corpus, lambda part: part.removed.examples and part.overlong.describe(part.removed))
+        or "none",
     }
     if how.examples is None and updates != unpacked and not isinstance(args, PackingOptions):
         lines["batches"] = (

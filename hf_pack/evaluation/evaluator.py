@@ -84,7 +84,7 @@ class Evaluator:
             pass
         if not predicting and not metrics.weight and not with_logits:
             raise ValueError("No evaluation example has a target, so there is no loss. Add labels, or use predict().")
-        self.inputs.warn_of_removals(loader.source, "evaluation")
+        self.inputs.warn_of_losses(loader.source, "evaluation")
         values = denumpify_detensorize(metrics.compute() | dict(values or {}))
         named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": value for name, value in values.items()}
         return EvalLoopOutput(

@@ -4,31 +4,49 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+import pyarrow as pa
+
+Kinds = dict[str, tuple[bool, str]]
+
+NUMERIC_COLUMNS = (
+    "label",
+    "labels",
+    "score",
+    "weight",
+)  # where 1 among fractions is 1.0; elsewhere it may be an answer
 _SCALARS = {str: "string", bool: "bool", int: "int64", float: "float64"}
 
 
-def infer_kinds(records: Iterable[dict[str, Any]]) -> dict[str, tuple[bool, str]]:
+def infer_kinds(records: Iterable[dict[str, Any]]) -> Kinds:
     """Per column: whether it holds lists, and the type of its values ("json" for objects and mixtures)."""
     seen: dict[str, set[tuple[bool, type]]] = {}
     for record in records:
         for name, value in record.items():
             kinds = seen.setdefault(name, set())
-            if isinstance(value, list):
+            if isinstance(value, list) and value and type(value[0]) is int and _too_large(value):
+                kinds.add((True, object))
+            elif isinstance(value, list):
                 kinds.update((True, kind) for kind in set(map(type, value)) or [type(None)])
             elif value is not None:
                 kinds.add((False, str if type(value) is int and abs(value) >= 2**63 else type(value)))
-    return {name: _common_kind(kinds) for name, kinds in seen.items()}
+    return {name: _common_kind(name, kinds) for name, kinds in seen.items()}
 
 
-def _common_kind(kinds: set[tuple[bool, type]]) -> tuple[bool, str]:
+def _too_large(values: list[Any]) -> bool:
+    return set(map(type, values)) == {int} and max(max(values), -min(values)) >= 2**63
+
+
+def _common_kind(column: str, kinds: set[tuple[bool, type]]) -> tuple[bool, str]:
     listed, types = {is_list for is_list, _ in kinds}, {kind for _, kind in kinds} - {type(None)}
     if len(listed) > 1 or not types <= set(_SCALARS):
+        return False, "json"
+    if types == {int, float} and listed == {False} and column not in NUMERIC_COLUMNS:
         return False, "json"
     name = "float64" if types == {int, float} else _SCALARS[types.pop()] if len(types) == 1 else "string"
     return listed == {True}, name
 
 
-def features_of(kinds: dict[str, tuple[bool, str]]) -> Any:
+def features_of(kinds: Kinds) -> Any:
     from datasets import Features, Json, List, Value
 
     def feature(is_list: bool, kind: str) -> Any:
@@ -37,18 +55,24 @@ def features_of(kinds: dict[str, tuple[bool, str]]) -> Any:
     return Features({name: feature(*kind) for name, kind in kinds.items()})
 
 
-def conform(record: dict[str, Any], kinds: dict[str, tuple[bool, str]]) -> dict[str, Any]:
-    """`record` with every column, and with a number among strings written as it was in the file."""
+def storage_schema(kinds: Kinds) -> pa.Schema:
+    def storage(is_list: bool, kind: str) -> pa.DataType:
+        item = pa.type_for_alias("string" if kind == "json" else kind)
+        return pa.list_(item) if is_list else item
+
+    return pa.schema({name: storage(*kind) for name, kind in kinds.items()})
+
+
+def table_of(records: list[dict[str, Any]], kinds: Kinds) -> pa.Table:
+    """With every column, and with a number among strings written as it was in the file."""
 
     def as_text(value: Any) -> Any:
         return value if value is None or isinstance(value, str) else json.dumps(value)
 
-    row = {}
-    for name, (is_list, kind) in kinds.items():
-        value = record.get(name)
-        if value is not None and kind == "json":
-            value = json.dumps(value)
-        elif value is not None and kind == "string":
-            value = [as_text(item) for item in value] if is_list else as_text(value)
-        row[name] = value
-    return row
+    def stored(value: Any, is_list: bool, kind: str) -> Any:
+        if value is None or kind not in ("json", "string"):
+            return value
+        return json.dumps(value) if kind == "json" else list(map(as_text, value)) if is_list else as_text(value)
+
+    columns = {name: [stored(record.get(name), *kind) for record in records] for name, kind in kinds.items()}
+    return pa.table(columns, storage_schema(kinds))

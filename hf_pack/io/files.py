@@ -4,14 +4,14 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_pack import __version__
-from hf_pack.io.arrow import conform, features_of, infer_kinds
-from hf_pack.io.formats import read_conll, read_fasta, read_json, read_text
+from hf_pack.io.formats import read_conll, read_conllu, read_fasta, read_json, read_text
 from hf_pack.io.shards import read_shards
+from hf_pack.io.splits import MissingSplit, files_of_split, split_named_by
 from hf_pack.io.tables import read_table
 from hf_pack.io.textfile import TextFile
 
@@ -25,9 +25,11 @@ READERS: dict[str, Callable[[TextFile], Iterator[dict[str, Any]]]] = {
     **dict.fromkeys(["txt", "text"], read_text),
     **dict.fromkeys(["fasta", "fa", "faa", "fna"], read_fasta),
     **dict.fromkeys(["conll", "iob", "bio"], read_conll),
+    "conllu": read_conllu,
 }
 FORMATS = (*READERS, "parquet", "bin")
 _PICKLES = ("pkl", "pickle", "pt", "pth", "joblib")
+_SPREADSHEETS = ("xlsx", "xls", "xlsm", "xlsb", "ods", "numbers")
 
 
 def load_examples(
@@ -43,7 +45,7 @@ def load_examples(
     """Loads a file, a glob, a folder or a hub dataset as a `datasets.Dataset`, or an `IterableDataset` if `streaming`.
 
     Args:
-        split: Which split of a hub dataset or a saved `DatasetDict`.
+        split: Which split of a hub dataset, a saved `DatasetDict`, or files that are named as splits.
         name: Which configuration of a hub dataset.
         format: A file extension such as "csv", for files whose own says nothing.
         encoding: For text that is none of UTF-8, UTF-16, UTF-32 and Windows-1252.
@@ -51,10 +53,12 @@ def load_examples(
     """
     import datasets
 
+    from hf_pack.data.exact import read_exactly
+
     source = os.path.expanduser(os.fspath(path_or_hub_name))
     if any(Path(source, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
-        dataset = _pick_split(datasets.load_from_disk(source), split, source)
-    elif not (paths := _find_files(source)):
+        dataset = read_exactly(_pick_split(datasets.load_from_disk(source), split, source))
+    elif not (paths := _find_files(source, split)):
         return _load_from_hub(source, name, split, streaming)
     elif (kind := _format_of(paths, format)) == "parquet":
         return _load_parquet(paths, streaming)
@@ -65,26 +69,38 @@ def load_examples(
             read_shards(paths, tokenizer.eos_token_id), fingerprint=_fingerprint(paths, tokenizer.eos_token_id)
         )
     else:
-        return _load_text_files([TextFile.open(path, encoding) for path in paths], kind, streaming)
+        return _load_text_files(paths, kind, encoding, streaming)
     return dataset.to_iterable_dataset() if streaming else dataset
 
 
 def _extension(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix.lstrip(".")
+    return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix.lstrip(".")
 
 
-def _find_files(source: str) -> list[Path]:
+def _find_files(source: str, split: str) -> list[Path]:
     """The files meant, in natural order; none if `source` is a hub name."""
     path = Path(source)
     if path.is_file():
         return [path]
-    found = path.iterdir() if path.is_dir() else map(Path, glob.glob(source, recursive=True))
-    files = [file for file in found if file.is_file() and not file.name.startswith((".", "README"))]
+    files = _in_folder(path) if path.is_dir() else _data_files(map(Path, glob.glob(source, recursive=True)))
     if not files and (
         path.is_dir() or _extension(path) in FORMATS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
     ):
         raise FileNotFoundError(f"No data file matches {source!r}. Check the path.")
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+    files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+    return files and files_of_split(files, split, source)
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    """Its files, and those of subfolders that are named as splits or, as on the Hub, `data`."""
+    inner = [own for own in folder.iterdir() if own.is_dir() and not own.name.startswith(".")]
+    splits = [own for own in inner if own.name.isalpha() and split_named_by(own.name)]
+    files = _data_files(folder.iterdir()) + [file for own in splits for file in _data_files(own.iterdir())]
+    return files or (_in_folder(folder / "data") if folder / "data" in inner else [])
+
+
+def _data_files(found: Iterable[Path]) -> list[Path]:
+    return [file for file in found if file.is_file() and not file.name.startswith((".", "README"))]
 
 
 def _format_of(paths: list[Path], given: str | None) -> str:
@@ -92,6 +108,8 @@ def _format_of(paths: list[Path], given: str | None) -> str:
     for kind in kinds:
         if kind in _PICKLES:
             raise ValueError(f".{kind} files are pickles, which can run code when loaded. Save the data as JSONL.")
+        if kind in _SPREADSHEETS:
+            raise ValueError(f'The format {kind!r} of {paths[0]} is not read. Save the sheet as "CSV UTF-8" instead.')
         if kind not in FORMATS:
             raise ValueError(f"The format {kind!r} of {paths[0]} is unknown. Pass one of: {', '.join(FORMATS)}.")
     if len({READERS.get(kind, kind) for kind in kinds}) > 1:
@@ -106,27 +124,20 @@ def _fingerprint(paths: list[Path], *options: Any) -> str:
     return hashlib.sha256(repr((__version__, state, options)).encode()).hexdigest()[:32]
 
 
-def _records(files: tuple[TextFile, ...], kind: str, kinds: Any = None) -> Iterator[dict[str, Any]]:
+def _records(files: tuple[TextFile, ...], kind: str) -> Iterator[dict[str, Any]]:
     for file in files:
-        for record in READERS[kind](file):
-            yield record if kinds is None else conform(record, kinds)
+        yield from READERS[kind](file)
 
 
-def _load_text_files(files: list[TextFile], kind: str, streaming: bool) -> Any:
-    from datasets import Dataset, IterableDataset
+def _load_text_files(paths: list[Path], kind: str, encoding: str | None, streaming: bool) -> Any:
+    from datasets import IterableDataset
 
-    arguments: dict[str, Any] = {"files": tuple(files), "kind": kind}
-    if streaming:
-        return IterableDataset.from_generator(_records, gen_kwargs=arguments)
-    kinds = infer_kinds(_records(**arguments))  # also meets any bad line before `datasets` can wrap its message
-    if not kinds:
-        raise ValueError(f"{files[0].path} holds no records.")
-    return Dataset.from_generator(
-        _records,
-        features=features_of(kinds),
-        gen_kwargs=arguments | {"kinds": kinds},
-        fingerprint=_fingerprint([file.path for file in files], kind, [file.encoding for file in files]),
-    )
+    from hf_pack.io.cache import load_parsed
+
+    if not streaming:
+        return load_parsed(paths, encoding, READERS[kind], _fingerprint(paths, kind, encoding))
+    files = tuple(TextFile.open(path, encoding) for path in paths)
+    return IterableDataset.from_generator(_records, gen_kwargs={"files": files, "kind": kind})
 
 
 def _load_parquet(paths: list[Path], streaming: bool) -> Any:
@@ -148,8 +159,10 @@ def _load_from_hub(source: str, name: str | None, split: str, streaming: bool) -
 
     try:
         return load_dataset(source, name, split=split, streaming=streaming)
-    except ValueError:
-        raise  # names the configurations or splits that exist
+    except ValueError as error:  # it names the configurations or splits that exist
+        if re.search(r"(unknown|bad) split", str(error), re.IGNORECASE):
+            raise MissingSplit(f"{source}: {error}") from None
+        raise
     except Exception as error:  # the hub's client has many kinds of failure
         raise FileNotFoundError(f"{source!r} is no local file, and loading it from the hub failed: {error}") from error
 
@@ -158,5 +171,5 @@ def _pick_split(dataset: Any, split: str, source: str) -> Any:
     if not isinstance(dataset, dict):
         return dataset
     if split not in dataset:
-        raise ValueError(f"{source} has the splits {list(dataset)}, not {split!r}. Name one of them.")
+        raise MissingSplit(f"{source} has the splits {list(dataset)}, not {split!r}. Name one of them.")
     return dataset[split]

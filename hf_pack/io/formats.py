@@ -2,9 +2,8 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Any
 
 from hf_pack.data.shapes import normal_name
@@ -14,8 +13,13 @@ MAX_NESTING = 64
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|train)"\s*:\s*(?=\[\s*\{)')
 _SPACE = re.compile(r"\s*")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_CONLLU = (None, "tokens", "lemmas", "tags", "xpos", "feats", None, "deprel", None, None)
 
 Record = dict[str, Any]
+
+
+class _CutShort(ValueError):
+    """The text ends inside a JSON value."""
 
 
 def read_text(file: TextFile) -> Iterator[Record]:
@@ -49,6 +53,10 @@ def read_fasta(file: TextFile) -> Iterator[Record]:
 
 def read_conll(file: TextFile) -> Iterator[Record]:
     """A word in the first column and its tag in the last; a blank line between sentences."""
+    first = next((line for line in file.lines() if line.strip() and not line.startswith("#")), "")
+    if re.match(r"(1|1-\d+|0\.1)\t", first) and first.strip().count("\t") == len(_CONLLU) - 1:
+        yield from read_conllu(file)
+        return
     for is_sentence, group in groupby(enumerate(file.lines(), start=1), key=lambda item: bool(item[1].strip())):
         words: list[str] = []
         tags, size = [], 0
@@ -66,9 +74,28 @@ def read_conll(file: TextFile) -> Iterator[Record]:
             yield {"tokens": words, "tags": tags}
 
 
+def read_conllu(file: TextFile) -> Iterator[Record]:
+    """Universal Dependencies' ten columns. Contractions (1-2) and empty nodes (1.1) stand beside the words."""
+    for is_sentence, group in groupby(enumerate(file.lines(), start=1), key=lambda item: bool(item[1].strip())):
+        rows, size = [], 0
+        for number, line in group if is_sentence else ():
+            if line.startswith("#"):
+                continue
+            cells = line.strip().split("\t")
+            if len(cells) != len(_CONLLU) or not re.fullmatch(r"\d+([-.]\d+)?", cells[0]):
+                raise file.error(
+                    number, f"expected a word's ten columns, with tabs between, but found {line.strip()[:40]!r}."
+                )
+            if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
+                raise file.too_long(number)
+            rows += [cells] * cells[0].isdigit()
+        if rows:
+            yield {name: list(column) for name, column in zip(_CONLLU, zip(*rows, strict=True), strict=True) if name}
+
+
 def read_json(file: TextFile) -> Iterator[Record]:
     """JSON Lines, or a document that holds a list of records. The contents decide which, not the file's name."""
-    return _read_json_lines(file) if _is_json_lines(file) else _read_json_document(file)
+    return _read_json_lines(file) if is_json_lines(file) else _read_json_document(file)
 
 
 def _read_json_lines(file: TextFile) -> Iterator[Record]:
@@ -77,33 +104,61 @@ def _read_json_lines(file: TextFile) -> Iterator[Record]:
             value, end = _decode(file, line, _skip_space(line, 0), number)
             if line[end:].strip():
                 raise file.error(number, "more follows the record on its line. Put one record on each line.")
-            yield _record(file, value, number)
+            yield _record(file, value, number, line.count("[") + line.count("{"))
 
 
 def _read_json_document(file: TextFile) -> Iterator[Record]:
-    text = "".join(file.lines(limit=sys.maxsize - 1))
-    position = _skip_space(text, 0)
+    """Through a window that always holds the longest record allowed."""
+    pieces, text, position, first_line = file.lines(in_pieces=True), "", 0, 1
+    line, counted = 1, 0
+
+    def advance(to: int) -> None:
+        nonlocal text, position, first_line, counted
+        while len(text) - (to := _skip_space(text, to)) <= MAX_RECORD_CHARACTERS and (more := _more(pieces)):
+            first_line += text.count("\n", 0, to)
+            text, to, counted = text[to:] + more, 0, -1
+        position = to
+
+    advance(0)
     if wrapper := _WRAPPER.match(text, position):
         position = wrapper.end()
     in_list = text.startswith("[", position)
-    position, line, counted = _skip_space(text, position + in_list), 1, 0
+    advance(position + in_list)
     while position < len(text) and not (in_list and text[position] == "]"):
-        line, counted = line + text.count("\n", counted, position), position
-        value, end = _decode(file, text, position, 1)
+        line, counted = (first_line if counted < 0 else line) + text.count("\n", max(counted, 0), position), position
+        try:
+            value, end = _decode(file, text, position, first_line)
+        except _CutShort:
+            if _more(pieces):
+                raise file.too_long(line) from None
+            raise
         if end - position > MAX_RECORD_CHARACTERS:
             raise file.too_long(line)
         yield _record(file, value, line)
-        position = _skip_space(text, end)
-        position = _skip_space(text, position + text.startswith(",", position))
+        advance(end)
+        advance(position + text.startswith(",", position))
     if "".join(text[position:].split()) != "]" * in_list + "}" * bool(wrapper):
         raise file.error(line, "the list of records is cut short or followed by something else.")
 
 
-def _is_json_lines(file: TextFile) -> bool:
-    lines = (line.strip() for line in file.lines(limit=MAX_RECORD_CHARACTERS if ".jsonl" in file.path.name else 2**40))
-    first = next((line for line in lines if line), "")
-    wraps_list = _WRAPPER.match(first) and not any(lines)
-    return first.startswith("{") and first.endswith("}") and not wraps_list
+def _more(pieces: Iterator[str]) -> str:
+    taken, size = [], 0
+    while size < MAX_RECORD_CHARACTERS and (piece := next(pieces, None)) is not None:
+        taken.append(piece)
+        size += len(piece)
+    return "".join(taken)
+
+
+def is_json_lines(file: TextFile) -> bool:
+    """From the first line, of which only the start is looked at if it opens a list of records."""
+    start = next((piece.strip() for piece in file.lines(in_pieces=True) if piece.strip()), "")
+    if not start.startswith("{"):
+        return False
+    if _WRAPPER.match(start):  # or a record with a column of such a name, if another line follows
+        pieces = dropwhile(str.isspace, file.lines(in_pieces=True))
+        closed = next((piece for piece in pieces if piece.endswith("\n")), "").rstrip().endswith("}")
+        return closed and any(map(str.strip, pieces))
+    return next(line for line in file.lines() if line.strip()).rstrip().endswith("}")
 
 
 def _skip_space(text: str, position: int) -> int:
@@ -119,7 +174,9 @@ def _decode(file: TextFile, text: str, position: int, first_line: int) -> tuple[
         return value, end
     except json.JSONDecodeError as error:
         line = first_line + text.rstrip("\n").count("\n", 0, error.pos)
-        raise file.error(line, f"this is not valid JSON: {error.msg} (column {error.colno}).") from None
+        problem = file.error(line, f"this is not valid JSON: {error.msg} (column {error.colno}).")
+        at_the_end = error.msg.startswith("Unterminated") or error.pos > len(text) - len("-Infinity")
+        raise (_CutShort(*problem.args) if at_the_end else problem) from None
     except RecursionError:
         cause = f"the record is nested more than {MAX_NESTING} levels deep."
     except UnicodeError:
@@ -138,10 +195,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 
-def _record(file: TextFile, value: Any, line: int) -> Record:
+def _record(file: TextFile, value: Any, line: int, brackets: int = MAX_NESTING) -> Record:
     if not isinstance(value, dict):
         raise file.error(line, f'a record must be an object such as {{"text": ...}}, not {str(value)[:40]!r}.')
-    level: list[Any] = [value]
+    level: list[Any] = [value] if brackets >= MAX_NESTING else []
     for _ in range(MAX_NESTING):
         children = (item.values() if isinstance(item, dict) else item for item in level)
         if not (level := [child for items in children for child in items if isinstance(child, dict | list)]):

@@ -165,4 +165,7 @@ def _integer(cell: str) -> int | None:
 
 
 def _decimal(cell: str) -> float | None:
+    """18 beside 2.5 may be an answer, so it does not become 18.0."""
+    if _INTEGER.fullmatch(_plain_number(cell)):
+        return _integer(cell)
     return float(_plain_number(cell).replace(",", ".")) if cell.strip() else None

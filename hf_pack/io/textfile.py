@@ -1,4 +1,4 @@
-"""Lines of a text file, however it was saved: gzipped or not, in any usual encoding, with any line ending."""
+"""Lines of a text file, however it was saved: compressed or not, in any usual encoding, with any line ending."""
 
 import gzip
 import io
@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import pyarrow as pa
 from charset_normalizer import from_bytes
 
 MAX_RECORD_CHARACTERS = 64 * 2**20
@@ -26,38 +27,47 @@ class TextFile:
     path: Path
     encoding: str
 
+    DAMAGE: ClassVar = (OSError, EOFError, zlib.error)
+
     @classmethod
     def open(cls, path: Path, encoding: str | None = None) -> "TextFile":
         try:
             return cls(path, encoding or _detect_encoding(path))
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise ValueError(f"{path} is a damaged gzip file ({error}). Fetch it again.") from None
+        except PermissionError:
+            raise
+        except cls.DAMAGE as error:
+            raise ValueError(f"{path} is a damaged gzip or zstd file ({error}). Fetch it again.") from None
+
+    def bytes(self) -> Any:
+        return _open_bytes(self.path)
 
     def error(self, line: int, cause: str) -> ValueError:
         return ValueError(f"{self.path}, line {line}: {cause}")
 
-    def lines(self, limit: int = MAX_RECORD_CHARACTERS) -> Iterator[str]:
-        """Each line, ending in "\\n" wherever the file had any line break."""
-        number = 0
+    def lines(self, in_pieces: bool = False) -> Iterator[str]:
+        """Each line, ending in "\\n" wherever the file had any line break. `in_pieces`, none is too long."""
+        number, limit = 1, _BLOCK if in_pieces else MAX_RECORD_CHARACTERS
         with io.TextIOWrapper(_open_bytes(self.path), self.encoding, errors="surrogateescape") as file:
             try:
                 while line := file.readline(limit + 1):
-                    number += 1
-                    if len(line) > limit:
+                    if len(line) > limit and not in_pieces:
                         raise self.too_long(number)
                     if "\x00" in line:
                         raise self.error(number, "there is a NUL character, as in a binary file. Remove it.")
-                    if _UNDECODED.search(line):
+                    if not line.isascii() and _UNDECODED.search(line):
                         raise self.error(number, f"this is not {self.encoding} text. Save the file as UTF-8.")
                     yield line.removeprefix("\ufeff")  # joined files carry a mark at each seam
-            except (UnicodeError, gzip.BadGzipFile, EOFError, zlib.error) as error:
-                raise self.error(number + 1, f"the file is damaged or cut short ({error}).") from None
+                    number += line.endswith("\n")
+            except (UnicodeError, *self.DAMAGE) as error:
+                raise self.error(number, f"the file is damaged or cut short ({error}).") from None
 
     def too_long(self, line: int) -> ValueError:
         return self.error(line, f"a record is over {MAX_RECORD_CHARACTERS:,} characters. Split it into several.")
 
 
 def _open_bytes(path: Path) -> Any:
+    if path.suffix.lower() in (".zst", ".zstd"):
+        return io.BufferedReader(pa.input_stream(path, compression="zstd"))
     with open(path, "rb") as file:
         gzipped = file.read(2) == b"\x1f\x8b"
     return gzip.open(path) if gzipped else open(path, "rb")  # noqa: SIM115

@@ -23,7 +23,12 @@ def add_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
         raise ValueError("add_tokens needs a tokenizer as processing_class, and adapters given as peft_config.")
     tokenizer.add_tokens(list(tokens))
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        rows = model.get_input_embeddings().num_embeddings
         model.resize_token_embeddings(len(tokenizer))
+        for module in model.modules():  # ESM's head keeps a bias beside its decoder, which transformers leaves short
+            bias = module._parameters.get("bias")
+            if bias is not None and bias.shape == (rows,) and model.get_output_embeddings() in module.children():
+                module.bias = nn.Parameter(nn.functional.pad(bias.data, (0, len(tokenizer) - rows)), bias.requires_grad)
     return tokenizer.convert_tokens_to_ids(list(tokens))
 
 

@@ -15,7 +15,7 @@ from hf_pack.model.states import States
 
 def run_padded(call: Call, strategy: Strategy) -> States:
     pack, traits = call.pack, call.traits
-    own_loss = strategy.own_loss and len(pack.lengths) == len(pack) and pack_labels(pack) is not None
+    own_loss = strategy.own_loss and (traits.causal or len(pack.lengths) == len(pack)) and pack_labels(pack) is not None
     groups = _groups(call, strategy)
     inputs, outputs = (Blocks(lengths, groups, call.device) for lengths in (pack.lengths, call.output_lengths))
     columns = {
@@ -56,7 +56,7 @@ def run_padded(call: Call, strategy: Strategy) -> States:
     result = call.states(outputs.flatten(states), head)
     result.hidden_states = tuple(map(inputs.flatten, zip(*layers, strict=True))) or None
     result.router_loss = torch.stack(router_losses).sum() if router_losses else None
-    result.model_losses = Blocks([1] * len(pack), groups, call.device).flatten(losses) if losses else None
+    result.model_losses = Blocks([1] * len(pack.lengths), groups, call.device).flatten(losses) if losses else None
     return result
 
 

@@ -42,7 +42,7 @@ class States:
     hidden_states: tuple[torch.Tensor, ...] | None = None  # every layer's, if asked for
     pools: dict[Pooling, torch.Tensor] | None = None  # in place of `rows`
     router_loss: torch.Tensor | None = None
-    model_losses: torch.Tensor | None = None  # where the model computes its own: the mean that stands for each example
+    model_losses: torch.Tensor | None = None  # where the model computes its own: the mean that stands for each sequence
     attended: Attended = field(default_factory=Attended)
     chunks: Iterator[tuple[torch.Tensor, slice]] | None = None  # the targets' logits, if somebody computes them anyway
 
@@ -203,6 +203,12 @@ class States:
             )
             values = map_chunks(lambda hidden, span: apply(self.apply_head(hidden), span), rows, chunk, by_row)
         return values.new_zeros(len(self.labels)).index_add(0, on_device(targets, values.device), values)
+
+    def by_example(self, values: torch.Tensor) -> torch.Tensor:
+        """[sequences] -> [examples], by adding up."""
+        if len(values) == len(self.pack):
+            return values
+        return values.new_zeros(len(self.pack)).index_add(0, on_device(self.pack.owners, values.device), values)
 
     def nothing(self) -> torch.Tensor:
         """A zero whose backward reaches every parameter, for a rank that has to keep in step."""

@@ -44,16 +44,17 @@ class FunctionLoss(Objective):
     def _by_length(self, states: States, logits: torch.Tensor) -> torch.Tensor:
         """In groups that need little padding, unless the function has to see the batch whole."""
         examples, device = states.pack.examples, logits.device
-        groups = length_groups(states.lengths) if states.pack.passes is None else [list(range(len(examples)))]
+        groups = length_groups(states.lengths) if states.pack.passes is None else [list(range(len(states.lengths)))]
         blocks = Blocks(states.lengths, groups, device)
         labels = on_device(np.concatenate([np.asarray(example.labels) for example in examples]), device)
+        targets = [own.targets for example in examples for own in example.sequences.values() if own.labels is not None]
         means = []
         for group, rows, wanted in zip(groups, blocks.pad(logits, 0.0), blocks.pad(labels, IGNORE), strict=True):
-            count = torch.tensor(sum(examples[member].targets for member in group))
+            count = torch.tensor(sum(targets[member] for member in group))
             mean = (
                 self.function(CausalLMOutput(logits=rows), wanted, num_items_in_batch=count)
                 if count
                 else rows[:0].sum()
             )
             means.append(mean.float().expand(len(group), 1))
-        return Blocks([1] * len(examples), groups, device).flatten(means)
+        return Blocks([1] * len(targets), groups, device).flatten(means)

@@ -97,11 +97,13 @@ class Objective:
         )
 
     def _from_means(self, states: States, means: torch.Tensor) -> Terms:
-        """`means` holds, for each example, a mean over its targets and perhaps over those of others."""
+        """`means` holds, for each example or each of its turns, a mean over its targets and perhaps over others'."""
         counts = self._counts(states.pack, means.device)
-        terms = self._weighted(states, means.float().where(counts > 0, 0.0) * counts)
+        if len(means) > len(counts):
+            counts = on_device(np.array([own.targets for own in states.pack.sequences], np.float32), means.device)
+        terms = self._weighted(states, states.by_example(means.float().where(counts > 0, 0.0) * counts))
         if self._has_perplexity and not torch.is_grad_enabled():
-            terms.metrics[NLL] = -states.sequence_log_probs()
+            terms.metrics[NLL] = -states.by_example(states.sequence_log_probs())
         return terms
 
     def _counts(self, pack: Pack, device: torch.device) -> torch.Tensor:

@@ -80,9 +80,12 @@ class TargetLoss(Objective):
             nlls.append(cross_entropy(logits, labels))
             return function(logits, labels, *theirs)
 
-        losses = states.map_targets(noting_the_nll if reports and not plain else function, others, states.pack.weights)
+        losses = states.map_targets(
+            noting_the_nll if reports and not plain else function, others, states.pack.weights[states.pack.owners]
+        )
         nll = losses.masked_scatter(states.target_mask.to(losses.device), torch.cat(nlls)) if nlls else losses
-        return self._weighted(states, states.sum(losses), {NLL: states.sum(nll)} if reports else {})
+        metrics = {NLL: states.by_example(states.sum(nll))} if reports else {}
+        return self._weighted(states, states.by_example(states.sum(losses)), metrics)
 
 
 class ExampleLoss(TargetLoss):

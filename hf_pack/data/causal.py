@@ -1,0 +1,144 @@
+"""Raw records to a causal LM's tokens: running text, a prompt with its answer, or a conversation."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from hf_pack.core.example import IGNORE
+from hf_pack.data import notes
+from hf_pack.data.chat.messages import (
+    Message,
+    decoded,
+    has_whole_floats,
+    is_padded,
+    read_history,
+    read_messages,
+    read_tools,
+    turn,
+)
+from hf_pack.data.chat.render import Chat, Rendered
+from hf_pack.data.encode import Each, Encoder, Tokenised, text_of
+from hf_pack.data.notes import Note
+from hf_pack.data.parse import TURN_LENGTHS, Record
+from hf_pack.data.shapes import normal_name
+from hf_pack.data.spans import tokenise_spans
+
+
+def encode_causal(encoder: Encoder, each: Each) -> Tokenised:
+    tokenizer, frame = encoder.tokenizer, _Frame(encoder.tokenizer)
+    if column := encoder.columns.text:
+        texts = each(lambda record: text_of(record, column))
+        encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return {
+            "input_ids": [frame.round(text, ids)[0] for text, ids in zip(texts, encoded, strict=True)],
+            notes.COLUMN: [int(frame.note(text)) for text in texts],
+        }
+    chat = _chat(encoder)
+    rendered: list[Rendered] = each(lambda record: _render(encoder, chat, record))
+    tokenised = iter(tokenise_spans(tokenizer, [sequence for own in rendered for sequence in own.sequences]))
+    result: Tokenised = {"input_ids": [], "labels": [], TURN_LENGTHS: [], notes.COLUMN: []}
+    for sequences, note, templated in rendered:
+        parts = list(islice(tokenised, len(sequences)))
+        ids, supervised = [token for own, _ in parts for token in own], np.concatenate([own for _, own in parts])
+        if not templated:
+            ids, before, after = frame.round(sequences[0][0], ids)
+            supervised = np.r_[np.zeros(before, dtype=bool), supervised, np.ones(after, dtype=bool)]
+            note |= frame.note(sequences[0][0])
+        result["input_ids"].append(ids)
+        result["labels"].append(np.where(supervised, ids, IGNORE).tolist() if encoder.completion_only else ids)
+        result[TURN_LENGTHS].append([len(own) for own, _ in parts] if templated else [len(ids)])
+        result[notes.COLUMN].append(int(note))
+    return {name: values for name, values in result.items() if name != TURN_LENGTHS or encoder.chat.separate_turns}
+
+
+def stop_tokens(encoder: Encoder) -> tuple[str, ...]:
+    """What the model is taught to end with."""
+    if encoder.templated and encoder.chat.template:
+        return _chat(encoder).template(encoder.chat.kwargs).stops.every
+    return tuple(filter(None, [encoder.tokenizer.eos_token]))
+
+
+def _chat(encoder: Encoder) -> Chat:
+    return Chat(encoder.tokenizer, encoder.chat.template, encoder.chat.separate_turns)
+
+
+def _render(encoder: Encoder, chat: Chat, record: Record) -> Rendered:
+    columns = encoder.columns
+    if str(verdict := record.get(columns.feedback or "")).lower() in ("true", "false"):
+        raise ValueError(
+            f"its {columns.feedback!r} is {verdict}, which is unpaired feedback, as for KTO. Training on it would "
+            "teach the bad replies too. Keep the records where it is true, and remove the column."
+        )
+    asked, answer = record.get(columns.messages or columns.prompt or ""), record.get(columns.completion or "")
+    history = read_history(record.get(columns.history or ""))
+    note = Note.CORRECTED if history or isinstance(asked, int) or isinstance(answer, int | float) else Note(0)
+    if not (columns.messages or isinstance(asked, list) or isinstance(answer, list) or encoder.pair_format == "chat"):
+        return _joined(encoder, record, history)._replace(notes=note)
+
+    padded = {*encoder.padded, *(encoder.columns.names() if is_padded(asked) or is_padded(answer) else ())}
+    if columns.messages:
+        messages = read_messages(asked, columns.messages in padded)
+    else:
+        messages = read_messages(asked, columns.prompt in padded) if isinstance(asked, list) else []
+        messages = [own | {"weight": 0} for own in messages] or [turn("user", encoder.prompt(record))]
+        if isinstance(answer, list):
+            messages += read_messages(answer, columns.completion in padded)
+        else:
+            messages.append(turn("assistant", text_of(record, columns.completion)))
+    opening = int(messages[0]["role"] == "system")
+    messages[opening:opening] = history
+    if (system := record.get(columns.system or "")) and str(system) != (opening and messages[0]["content"]):
+        messages.insert(0, turn("system", str(system)))
+    note |= Note.WHOLE_FLOATS * (bool(padded) and has_whole_floats([asked, answer]))
+    tools = read_tools(record.get(columns.tools or ""), columns.tools in padded)
+    rendered = chat.render(messages, tools, _kwargs(encoder, record))
+    return rendered._replace(notes=rendered.notes | note)
+
+
+def _joined(encoder: Encoder, record: Record, history: list[Message]) -> Rendered:
+    """Without a template. An earlier round of the history ends in EOS, like the last."""
+    formatted = normal_name(encoder.columns.prompt or "") == "prompt"
+    rounds = [
+        *history,
+        turn("user", encoder.prompt(record)),
+        turn("assistant", text_of(record, encoder.columns.completion)),
+    ]
+    text, spans = f"{system}\n\n" if (system := record.get(encoder.columns.system or "")) else "", []
+    for message in rounds:
+        start, text = len(text), text + message["content"]
+        if message["role"] == "assistant":
+            text += "" if message is rounds[-1] else encoder.tokenizer.eos_token or "\n"
+            spans.append((start, len(text)))
+        elif not (formatted or text[-1:].isspace()):
+            text += "\n"
+    return Rendered([(text, spans)], templated=False)
+
+
+def _kwargs(encoder: Encoder, record: Record) -> Mapping[str, Any]:
+    own = decoded(record.get(encoder.columns.template_kwargs or "") or {}, "chat_template_kwargs")
+    if not isinstance(own, Mapping):
+        raise ValueError(f"chat_template_kwargs is {own!r}. Give an object such as {{'enable_thinking': false}}.")
+    return {**encoder.chat.kwargs, **{name: value for name, value in own.items() if value is not None}}
+
+
+class _Frame:
+    """BOS and EOS, once each, round a text that no chat template wrote."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        plain, framed = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+        self._opening = framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
+        self._eos, self._eos_id = tokenizer.eos_token, tokenizer.eos_token_id
+
+    def round(self, text: str, ids: list[int]) -> tuple[list[int], int, int]:
+        """The ids, and how many were added at either end."""
+        before = [] if ids[: len(self._opening)] == self._opening else self._opening
+        after = [] if self._eos_id is None or ids[-1:] == [self._eos_id] or self.note(text) else [self._eos_id]
+        return before + ids + after, len(before), len(after)
+
+    def note(self, text: str) -> Note:
+        """For a text that has white space after its EOS, as many chat templates leave."""
+        spaced = self._eos and text[-1:].isspace() and text.rstrip().endswith(self._eos)
+        return Note.CORRECTED if spaced else Note(0)

@@ -1,0 +1,1 @@
+"""Conversations as text, and where in that text the model has to produce it."""

@@ -1,0 +1,167 @@
+"""Turns as people store them, read into OpenAI-style messages whose content is one string."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+Message = dict[str, Any]
+Tools = list[Any] | None
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read, so all are filled
+_SYNONYMS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_SYNONYMS |= dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool")
+_LOSS_FLAGS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+
+
+def read_messages(value: Any, padded: bool = False) -> list[Message]:
+    """OpenAI-style or ShareGPT turns. A turn that says whether it is trained on gets a `weight` of 0 or 1.
+
+    Arrow gives every object of a column the same keys. If the turns are `padded` so, a null argument is not one.
+    """
+    turns = decoded(value, "the conversation")
+    if not isinstance(turns, list) or not turns or not all(isinstance(turn, Mapping) for turn in turns):
+        raise ValueError("a conversation must be a non-empty list of {role, content} or {from, value} objects.")
+    turns = without_nulls(turns) if padded or is_padded(turns) else turns
+    return [_read_turn({key: item for key, item in turn.items() if item is not None}) for turn in turns]
+
+
+def read_history(value: Any) -> list[Message]:
+    """Alpaca's earlier rounds."""
+    rounds = decoded(value, "history") if value else []
+    if isinstance(rounds, list) and rounds and all(isinstance(turn, Mapping) for turn in rounds):
+        return read_messages(rounds)
+    if not isinstance(rounds, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in rounds):
+        raise ValueError("history must be a list of [instruction, output] pairs. Correct it, or remove the column.")
+    return [turn(role, str(text)) for pair in rounds for role, text in zip(("user", "assistant"), pair, strict=True)]
+
+
+def read_tools(value: Any, padded: bool = False) -> Tools:
+    tools = decoded(without_nulls(value) if padded else value, "tools") if value else None
+    tools = [decoded(tool, "a tool") for tool in ([tools] if isinstance(tools, Mapping) else tools or [])]
+    if not all(isinstance(tool, Mapping) for tool in tools):
+        raise ValueError("tools must be a list of JSON schemas, one for each function.")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def is_target(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def with_reasoning(message: Message, reasoning: str | None) -> Message:
+    others = {key: value for key, value in message.items() if key not in REASONING}
+    return others if reasoning is None else others | dict.fromkeys(REASONING, reasoning)
+
+
+def is_padded(turns: Any) -> bool:
+    """Whether these turns have been through Arrow, even if they are in a list or a file by now."""
+    return isinstance(turns, list) and any(
+        isinstance(own, Mapping) and any(own.get(key, ()) is None for key in ("tool_calls", "function_call"))
+        for own in turns
+    )
+
+
+def has_whole_floats(value: Any, in_arguments: bool = False) -> bool:
+    """Among the arguments of calls, where those are objects and not JSON strings."""
+    if isinstance(value, Mapping):
+        return any(has_whole_floats(item, in_arguments or key == "arguments") for key, item in value.items())
+    if isinstance(value, list):
+        return any(has_whole_floats(item, in_arguments) for item in value)
+    return in_arguments and isinstance(value, float) and value.is_integer()
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def decoded(value: Any, what: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{what} is a string that is not valid JSON ({error}).") from None
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _read_turn(given: Message) -> Message:
+    role, content = str(given.pop("role", None) or given.pop("from", "")).lower(), given.pop("content", None)
+    content = given.pop("value", "") if content is None else content
+    reasoning = next((given[key] for key in REASONING if given.get(key)), given.get(REASONING[0]))
+    calls = [call for key in ("tool_calls", "function_call") for call in _listed(given.pop(key, None), key)]
+    if role in ("function_call", "tool_call"):
+        role, content, calls = "assistant", "", calls + _listed(content, "a function_call")
+    role = _SYNONYMS.get(role, role)
+    if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
+        texts = _read_parts(content)
+        content, reasoning = "".join(texts["text"]), "".join(texts["reasoning"]) or reasoning
+        calls += [call for text in texts["call"] for call in _listed(text, "a tool call")]
+    if reasoning is not None and not isinstance(reasoning, str):
+        raise ValueError(f"a message's reasoning is a {type(reasoning).__name__}. Give it as text.")
+    weight = _read_flags(given)
+    message = with_reasoning(turn(role, content if isinstance(content, str) else as_json(content)) | given, reasoning)
+    return message | weight | ({"tool_calls": list(map(_read_call, calls))} if calls else {})
+
+
+_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "tool_call": "call"}
+_PARTS |= {"reasoning": "reasoning", "thinking": "reasoning"}
+_MEDIA = ("image", "image_url", "video", "audio", "input_audio", "input_image", "file")
+
+
+def _is_part(part: Any) -> bool:
+    """A tool's result may be a list of anything."""
+    return isinstance(part, Mapping) and part.get("type") in (*_PARTS, *_MEDIA)
+
+
+def _read_parts(parts: list[Any]) -> dict[str, list[Any]]:
+    texts: dict[str, list[Any]] = {kind: [] for kind in _PARTS.values()}
+    for part in ({"type": "text", "text": part} if isinstance(part, str) else part for part in parts):
+        if not isinstance(part, Mapping) or (kind := _PARTS.get(part.get("type", ""))) is None:
+            raise ValueError("a message holds an image or another part that is not text. hf_pack packs text only.")
+        text = next(
+            (part[key] for key in ("text", "value", "content", part["type"]) if part.get(key) is not None), None
+        )
+        if not isinstance(text, str) and (kind != "call" or text is None):
+            raise ValueError(f"a part of a message has the keys {list(part)}. Put its text under 'text'.")
+        texts[kind].append(text)
+    return texts
+
+
+def _read_flags(given: Message) -> Message:
+    if given.get("train_detail") or given.get("training_detail"):
+        raise ValueError("a turn has loss flags for parts of its text. Flag whole turns, or give input_ids and labels.")
+    flags = {name: given.pop(name) for name in (*_LOSS_FLAGS, "masked") if name in given}
+    trained = []
+    for name, value in flags.items():
+        meant = {"true": 1, "false": 0, "1": 1, "0": 0}.get(value.lower()) if isinstance(value, str) else value
+        if meant not in (0, 1):
+            raise ValueError(
+                f"a turn has {name}={value!r}, but a turn is a target or it is not. Write 0 or 1, and weight whole "
+                "examples with weight_column."
+            )
+        trained.append(bool(meant) != (name == "masked"))
+    return {"weight": int(all(trained))} if trained else {}
+
+
+def _listed(value: Any, what: str) -> list[Any]:
+    calls = decoded(value, what) if value else []
+    return calls if isinstance(calls, list) else [calls]
+
+
+def _read_call(call: Any) -> Message:
+    """Templates expect a call's arguments as an object; the OpenAI format stores them as a string."""
+    call = decoded(call, "a tool call")
+    function = (call.get("function") or call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f"a tool call must be like {{'name': ..., 'arguments': ...}}, not {str(call)[:60]}.")
+    function = dict(function)
+    arguments = function.get("arguments") or function.pop("parameters", None) or function.pop("args", None)
+    function["arguments"] = decoded(arguments or {}, "a tool call's arguments")
+    return {"type": "function", **(call if "function" in call else {}), "function": function}

@@ -1,0 +1,122 @@
+"""The stretch of a rendered conversation that the model generates for each reply.
+
+It starts where the generation prompt ends, and ends with the first stop token after the reply's own text:
+
+    <|im_start|>user\\nTide?<|im_end|>\\n<|im_start|>assistant\\nAt six.<|im_end|>\\n
+                          ^ the last anchor before the reply  [     target     ]
+
+What the prompt has after that anchor is the same for every turn of a kind. So it is rendered once per kind, and the
+time stays linear in the conversation.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from hf_pack.data.chat.template import REPLY
+from hf_pack.data.chat.tracing import Anchor, Kind, Trace
+
+Span = tuple[int, int]
+
+
+class Reply(NamedTuple):
+    spans: list[Span]  # several where a template puts a tool's result inside the turn
+    stops: bool  # it ends with a stop token
+    unmatched: str  # the end of the generation prompt, where the rendered conversation does not have it
+
+
+class Replies:
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._text, self._template = trace, trace.text, trace.template
+        self._positions = [anchor.position for anchor in trace.anchors]
+        self._by_mark = {anchor.mark: anchor for anchor in trace.anchors}
+        self._runs: dict[int, list[list[int]]] = defaultdict(list)  # by turn: the first and last of adjacent anchors
+        self._last_of: dict[int, int] = {}
+        for number, anchor in enumerate(trace.anchors):
+            turn, kind = trace.stretch(anchor)
+            self._last_of[turn] = number
+            if kind is not Kind.CONTEXT:
+                runs = self._runs[turn]
+                if runs and runs[-1][1] == number - 1:
+                    runs[-1][1] = number
+                else:
+                    runs.append([number, number])
+        self._tails: dict[Hashable, tuple[str, int]] = {}
+
+    def find(self, turn: int) -> Reply:
+        runs = self._runs[turn]
+        before = runs[0][0] - 1 if runs else -1
+        if before < 0 or self._trace.stretch(self._trace.anchors[before]).turn >= turn:
+            before = self._last_of.get(turn - 1, -1)
+        start, unmatched = self._reach(turn, before, prompt=True)
+        texts = [(self._positions[first], self._positions[last]) for first, last in runs]
+        if not texts or bisect_right(self._positions, start) < runs[0][0]:  # a call need not hold any text
+            texts.insert(0, (start, start))
+        ends = [self._end(turn, last) for _, last in texts]
+        starts = [min(start, texts[0][0]), *(first for first, _ in texts[1:])]
+        goes_on = len(ends) > 1 and turn + 1 < len(self._trace.messages)  # text after a result runs into the next reply
+        spans = [(first, end) for first, (end, _) in zip(starts, ends, strict=True)]
+        return Reply(spans, ends[0 if goes_on else -1][1], unmatched)
+
+    def _end(self, turn: int, last: int) -> tuple[int, bool]:
+        """Where generation ends, given where the reply's own text does, and whether that is at a stop token."""
+        messages, following = self._trace.messages, bisect_right(self._positions, last)
+        bound = self._positions[following] if following < len(self._positions) else len(self._text)
+        stop = self._template.stops.call if "tool_calls" in messages[turn] and self._positions else None
+        if stop and (found := self._text.find(stop, last, bound)) >= 0:
+            return found + len(stop), True
+        if match := self._template.stop_pattern.search(self._text, last, bound):
+            return match.end(), True
+        end = bound if turn + 1 == len(messages) else self._reach(turn + 1, self._last_of.get(turn, -1))[0]
+        return last + len(self._text[last : min(end, bound)].rstrip()), False
+
+    def _reach(self, turns: int, before: int, prompt: bool = False) -> tuple[int, str]:
+        """How far the text agrees with that of its first `turns` messages, and what is left of the latter.
+
+        `before` numbers the anchor that is expected to be the last in those messages.
+        """
+        trace = self._trace
+        anchor, kind = None, None
+        if before >= 0:
+            anchor = trace.anchors[before]
+            kind = (prompt, *map(trace.unmarked_end, range(trace.stretch(anchor).turn, turns)))
+            tail, least = self._tails.get(kind, ("", 1))
+            if (matched := self._matched(tail, anchor.position)) >= least:
+                return anchor.position + matched, tail[matched:]
+        last, tail = self._tail(turns, prompt)
+        position = last.position if last else 0
+        matched = self._matched(tail, position)
+        if last is not None and last == anchor:
+            self._tails[kind] = tail, matched
+        between = range(trace.stretch(last).turn + 1 if last else 0, turns)
+        unanchored = any(at not in self._last_of and trace.messages[at]["role"] != "assistant" for at in between)
+        if prompt and unanchored and self._in_history(tail[matched:], turns):
+            raise ValueError(
+                f"the chat template rewrites earlier turns, and message {turns} cannot be found in its text. Set "
+                "separate_turns=True."
+            )
+        return position + matched, tail[matched:]
+
+    def _in_history(self, end: str, turns: int) -> bool:
+        """Whether this `end` of a prompt holds more than `add_generation_prompt` adds."""
+        prompt = self._render(turns, prompt=True)
+        return len(prompt) - len(end) < len(self._template.common_start(self._render(turns), prompt).rstrip())
+
+    def _matched(self, tail: str, position: int) -> int:
+        return len(self._template.common_start(tail, self._text[position : position + 2 * len(tail)]))
+
+    def _render(self, turns: int, prompt: bool = False) -> str:
+        trace = self._trace
+        return self._template.render(trace.marked[:turns], trace.tools, prompt) if turns else ""
+
+    def _tail(self, turns: int, prompt: bool) -> tuple[Anchor | None, str]:
+        """The last anchor of the first `turns` messages, and what their rendering has after it."""
+        trace = self._trace
+        rendered = self._render(turns, prompt)
+        if prompt and not (turns and self._template.prompts):  # then the prompt is what opens a plain reply
+            opened = self._template.render([*trace.marked[:turns], REPLY], trace.tools).rpartition(REPLY["content"])[0]
+            rendered = opened if opened.rstrip() != rendered.rstrip() else rendered
+        text, anchors = trace.unmarked(rendered)
+        last = next((anchor for anchor in reversed(anchors) if anchor.mark in self._by_mark), None)
+        return (self._by_mark[last.mark], text[last.position :]) if last else (None, text)

@@ -1,0 +1,183 @@
+"""A chat template, and what a few probing conversations show of it: what it can render, and how it ends a reply."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_pack.data.chat.messages import Message, Tools, as_json, turn
+
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_SWITCH = r"/\w*think\b"  # a user's way to turn reasoning on or off
+_OURS = ("tools", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template", "messages")
+
+USER, REPLY = turn("user", "probe_question"), turn("assistant", "probe_reply")
+_NEXT = turn("user", "probe_next")
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key."}},
+    "required": ["key"],
+}
+_FUNCTION = {"name": "look_up", "description": "probe_description", "parameters": _PARAMETERS}
+TOOLS = [{"type": "function", "function": _FUNCTION}]
+
+
+def calling(*values: str) -> Message:
+    functions = [{"name": "look_up", "arguments": {"key": value}} for value in values]
+    calls = [{"type": "function", "id": f"call{at:05}", "function": own} for at, own in enumerate(functions)]
+    return turn("assistant", "") | {"tool_calls": calls}
+
+
+_CALL = calling("probe_value")
+_RESULT = turn("tool", "probe_result") | {"tool_call_id": "call00000", "name": "look_up"}
+
+
+class Refusal(ValueError):
+    """The template raised."""
+
+
+class Stops(NamedTuple):
+    reply: str | None  # what ends the last reply of a conversation
+    call: str | None
+    every: tuple[str, ...]
+
+
+class Template:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, source: Any, kwargs: Mapping[str, Any]) -> None:
+        """`source` is the Jinja text, or several by name."""
+        if reserved := [name for name in kwargs if name in _OURS]:
+            raise ValueError(f"chat_template_kwargs holds {reserved[0]!r}, which hf_pack sets itself. Remove it.")
+        self.tokenizer, self._source, self.kwargs = tokenizer, source, kwargs
+        self.text = source if isinstance(source, str) else "\n".join(source.values())
+        named = [token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)]
+        added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in self.text]
+        self._token = re.compile(f"{_any_of([*named, *added])}|{_TAG}")
+        self._piece = re.compile(rf"{self._token.pattern}|\w+|.", re.DOTALL)
+        self.tags = re.compile(f"({_any_of(re.findall(f'{_TAG}|{_SWITCH}', self.text))})")  # which it may look for
+        self._in_parts = self._arguments_as_text = False
+        if not self._shows("probe_reply", [USER, REPLY]):
+            self._in_parts = True
+            self._in_parts = self._shows("probe_reply", [USER, REPLY])
+        if not self.takes_calls:
+            self._arguments_as_text = True
+            del self.takes_calls
+
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        source = self._source
+        if not isinstance(source, str):
+            source = source.get("tool_use" if tools and "tool_use" in source else "default")
+        options = {"tools": tools, "chat_template": source, "add_generation_prompt": prompt, **self.kwargs}
+        try:
+            return self.tokenizer.apply_chat_template(list(map(self._shaped, messages)), tokenize=False, **options)
+        except Exception as error:  # a template is a program, and fails as one
+            raise Refusal(f"the chat template refuses this conversation: {error}") from None
+
+    def common_start(self, one: str, other: str) -> str:
+        """In whole tags and words: `<think>` and `</think>` have nothing in common."""
+        if other.startswith(one):
+            return one
+        end = 0
+        for mine, theirs in zip(self._piece.finditer(one), self._piece.finditer(other), strict=False):
+            if mine[0] != theirs[0]:
+                break
+            end = mine.end()
+        return one[:end]
+
+    def names(self, word: str) -> bool:
+        return re.search(rf"\b{re.escape(word)}\b", self.text) is not None
+
+    def names_role(self, role: str) -> bool:
+        return any(f"{quote}{role}{quote}" in self.text for quote in "'\"")
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        return self._shows("look_up", [USER, REPLY], TOOLS)
+
+    @cached_property
+    def takes_calls(self) -> bool:
+        return self._shows("probe_value", [USER, _CALL], TOOLS)
+
+    @cached_property
+    def takes_parallel_calls(self) -> bool:
+        return self._shows("probe_second", [USER, calling("probe_value", "probe_second")], TOOLS)
+
+    @cached_property
+    def takes_results(self) -> bool:
+        return self._shows("probe_result", [USER, _CALL if self.takes_calls else REPLY, _RESULT], TOOLS)
+
+    @cached_property
+    def prompts(self) -> bool:
+        """Whether it heeds `add_generation_prompt`."""
+        return self._after("probe_question", [USER], prompt=True) != self._after("probe_question", [USER])
+
+    @cached_property
+    def closes_turns(self) -> bool:
+        return self._token.search(self._after("probe_reply", [USER, REPLY])) is not None
+
+    @cached_property
+    def stops(self) -> Stops:
+        """Found by comparing what follows a reply at the end of a conversation, and in its middle.
+
+                      at the end               in the middle                stops
+        ChatML        <|im_end|>               <|im_end|><|im_start|>user   <|im_end|>
+        Phi-3         <|end|><|endoftext|>     <|end|><|user|>              <|end|>
+        gpt-oss       <|return|>               <|end|><|start|>user         <|return|>, <|end|>
+        GLM                                    <|user|>                     <|user|>
+        """
+        last, middle = self._endings("probe_reply", REPLY, _NEXT)
+        prompt = self._token.findall(self._after("probe_question", [USER], prompt=True))
+        if len(prompt) > 1 and last[-len(prompt) :] == prompt:  # it ends with a generation prompt, asked for or not
+            last = last[: 1 - len(prompt)]
+        shared = _shared(last, middle)
+        every = shared[-1:] or [*last[-1:], *middle[:1]]
+        reply = call = every[0] if every else self.tokenizer.eos_token
+        if self.takes_calls:
+            last, middle = self._endings("probe_value", _CALL, _RESULT if self.takes_results else _NEXT)
+            known, shared = [token for token in last + middle if token in every], _shared(last, middle)
+            found = known or (shared[-1:] if self.closes_turns else middle[len(shared) :])
+            call = found[0] if found else call
+        return Stops(reply, call, tuple(dict.fromkeys(filter(None, [*every, reply, call]))))
+
+    @cached_property
+    def stop_pattern(self) -> re.Pattern[str]:
+        return re.compile(_any_of(self.stops.every))
+
+    def _endings(self, word: str, reply: Message, following: Message) -> tuple[list[str], list[str]]:
+        """The special tokens after `reply`: when it is last, and up to the text of a message that follows."""
+        tools = TOOLS if reply is _CALL else None
+        middle = self._after(word, [USER, reply, following], tools).partition(following["content"])[0]
+        return self._token.findall(self._after(word, [USER, reply], tools)), self._token.findall(middle)
+
+    def _after(self, word: str, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        try:
+            return "".join(re.split(word, self.render(messages, tools, prompt), maxsplit=1, flags=re.IGNORECASE)[1:])
+        except Refusal:
+            return ""
+
+    def _shows(self, word: str, messages: list[Message], tools: Tools = None) -> bool:
+        try:
+            return word in self.render(messages, tools).lower()
+        except Refusal:
+            return False
+
+    def _shaped(self, message: Message) -> Message:
+        if self._in_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if self._arguments_as_text and "tool_calls" in message:
+            calls = [
+                call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
+                for call in message["tool_calls"]
+            ]
+            message = message | {"tool_calls": calls}
+        return message
+
+
+def _any_of(texts: Any) -> str:
+    return "|".join(map(re.escape, sorted(set(texts), key=lambda text: (-len(text), text)))) or "(?!)"
+
+
+def _shared(one: list[str], other: list[str]) -> list[str]:
+    same = [mine == theirs for mine, theirs in zip(one, other, strict=False)]
+    return one[: [*same, False].index(False)]

@@ -1,0 +1,171 @@
+"""Several datasets as one source. Each is read in its own way, and a pack may hold examples of all."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from hf_pack.core.example import Example
+from hf_pack.core.pack import starts_of
+from hf_pack.data.shapes import Columns, normal_name
+from hf_pack.data.source import Corpus, Source, Stream
+
+_HELD_OUT = {"test", "validation", "valid", "val", "dev", "eval"}
+
+
+def named_datasets(given: Any) -> dict[str, Any] | None:
+    """None for a single dataset. A list holds several if its items are datasets, and not records."""
+    if isinstance(given, Mapping):
+        if held_out := [name for name in given if str(name).lower() in _HELD_OUT]:
+            raise ValueError(
+                f"train_dataset holds the splits {list(given)}, and {held_out[0]!r} would be trained on. Pass one, "
+                "such as dataset['train']."
+            )
+        named = {str(name): dataset for name, dataset in given.items()}
+    elif isinstance(given, list | tuple) and given and _is_dataset(given[0]):
+        named = {str(number): dataset for number, dataset in enumerate(given)}
+    else:
+        return None
+    if not named or not all(map(_is_dataset, named.values())):
+        raise ValueError("Several datasets are a list or a dict of datasets. For columns, use Dataset.from_dict.")
+    return named
+
+
+def _is_dataset(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not value or isinstance(value[0], Mapping)
+    iterates = callable(value) or isinstance(value, Iterable) or hasattr(value, "__getitem__")
+    return iterates and not isinstance(value, Mapping | str | bytes) and not hasattr(value, "dtype")
+
+
+def mix(parts: Mapping[str, Source], weights: Sequence[float] | None, seed: int, named: Columns) -> Source:
+    if weights is not None and len(weights) != len(parts):
+        raise ValueError(f"There are {len(weights)} dataset_weights for {len(parts)} datasets. Give one for each.")
+    encoders = [part.reading.encoder for part in parts.values()]
+    read = {normal_name(name) for encoder in encoders if encoder for name in encoder.columns.names()}
+    if unread := [name for name in named.names() if normal_name(name) not in read and any(encoders)]:
+        raise ValueError(f"The column {unread[0]!r} is named in the arguments, but no dataset has it. Check its name.")
+    corpora = {name: part for name, part in parts.items() if isinstance(part, Corpus)}
+    return Mixture(corpora, weights, seed) if len(corpora) == len(parts) else MixedStream(parts, weights, seed)
+
+
+class _Mixed(Source):
+    def __init__(self, parts: Mapping[str, Source], weights: Sequence[float] | None) -> None:
+        self._named, self._parts = parts, list(parts.values())
+        self.shares = None if weights is None else np.array(weights) / sum(weights)
+        self.overlong = max((part.overlong for part in self._parts), key=lambda own: own.limit)
+        self.row_length = max(part.row_length for part in self._parts)
+        self.reading = max((part.reading for part in self._parts), key=lambda own: bool(own.schema.weight_column))
+        described = [(part.fingerprint, part.overlong.policy) for part in self._parts]
+        shares = None if self.shares is None else self.shares.round(12).tolist()
+        self.fingerprint = "mixture-" + hashlib.sha256(repr((described, shares)).encode()).hexdigest()[:16]
+
+    @property
+    def parts(self) -> Mapping[str, Source]:
+        return self._named
+
+
+class Mixture(_Mixed, Corpus):
+    """An epoch holds every example at least once. A dataset reaches its share by repeats, the last partial."""
+
+    def __init__(self, parts: Mapping[str, Corpus], weights: Sequence[float] | None, seed: int) -> None:
+        _Mixed.__init__(self, parts, weights)
+        self._corpora = corpora = list(parts.values())
+        sizes = np.array([len(corpus) for corpus in corpora])
+        self.counts = sizes if self.shares is None else np.rint(self.shares * (sizes / self.shares).max()).astype(int)
+        self._starts, rng = starts_of(self.counts), np.random.default_rng(seed)
+        self._positions = [
+            np.r_[np.tile(np.arange(size), count // size), np.sort(rng.choice(size, count % size, replace=False))]
+            for size, count in zip(sizes, self.counts, strict=True)
+        ]
+        drawn = list(zip(corpora, self._positions, strict=True))
+        self.lengths = np.concatenate([corpus.lengths[positions] for corpus, positions in drawn])
+        self.target_counts = np.concatenate([corpus.target_counts[positions] for corpus, positions in drawn])
+        self.without_target = sum(corpus.without_target for corpus in corpora)
+
+    def __getitem__(self, position: int) -> Example:
+        number = int(np.searchsorted(self._starts, position, side="right")) - 1
+        corpus, own = self._corpora[number], position - int(self._starts[number])
+        example = corpus[int(self._positions[number][own])]
+        repeat = own // len(corpus) if self.reading.schema.masks else 0  # its index seeds its mask
+        return replace(example, dataset=number, index=example.index + repeat * len(corpus))
+
+    def describe(self) -> str:
+        tokens = np.add.reduceat(self.lengths, self._starts) / self.lengths.sum()
+        return "; ".join(
+            f"{name}: {count / len(self):.0%} of the examples, {share:.0%} of the tokens, "
+            f"{count / len(corpus):.2f} times an epoch"
+            for name, corpus, count, share in zip(self.parts, self._corpora, self.counts, tokens, strict=True)
+        )
+
+    def check_size(self) -> None:
+        for corpus in self._corpora:
+            corpus.check_size()
+
+
+class MixedStream(_Mixed, Stream):
+    """Each example comes from a dataset drawn by its share, until all have ended once.
+
+    With weights, a dataset that ends early starts again. Without, the others go on alone.
+    """
+
+    def __init__(self, parts: Mapping[str, Source], weights: Sequence[float] | None, seed: int) -> None:
+        _Mixed.__init__(self, parts, weights)
+        self._seed, self._epoch = seed, 0
+        self._streams = [part for part in self._parts if isinstance(part, Stream)]
+        self._first = self._parts[0].first
+        self.first_notes = Counter()
+
+    @property
+    def starts_anew(self) -> bool:
+        return all(stream.starts_anew for stream in self._streams)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        for stream in self._streams:
+            stream.set_epoch(epoch)
+
+    def describe(self) -> str:
+        if self.shares is None:
+            return "drawn from each dataset alike, and each example once an epoch"
+        return "; ".join(
+            f"{name}: {share:.0%} of the examples" for name, share in zip(self.parts, self.shares, strict=True)
+        )
+
+    def head(self, count: int) -> list[Example]:
+        heads = [part.head(count) if isinstance(part, Stream) else islice(part, count) for part in self._parts]
+        return [example for alike in zip(*heads, strict=False) for example in alike][:count]
+
+    def whole_examples(self) -> Iterator[Example]:
+        rng = np.random.default_rng([self._seed, self._epoch])
+        open_parts = {number: self._opened(part, rng) for number, part in enumerate(self._parts)}
+        upcoming = {number: next(examples, None) for number, examples in open_parts.items()}
+        unfinished = {number for number, example in upcoming.items() if example is not None}
+        shares = np.ones(len(self._parts)) if self.shares is None else self.shares
+        while unfinished:
+            bounds = np.cumsum([share * (upcoming[at] is not None) for at, share in enumerate(shares)])
+            number = int(np.searchsorted(bounds, rng.random() * bounds[-1], side="right"))
+            example, upcoming[number] = upcoming[number], next(open_parts[number], None)
+            assert example is not None
+            yield replace(example, dataset=number)
+            if upcoming[number] is None:
+                unfinished.discard(number)
+                if self.shares is not None and unfinished:
+                    open_parts[number] = self._opened(self._parts[number], rng)
+                    upcoming[number] = next(open_parts[number], None)
+
+    def shortened(self, examples: Iterable[Example]) -> Iterator[Example]:
+        for example in examples:
+            part = self._parts[example.dataset]
+            yield from part.shortened([example]) if isinstance(part, Stream) else [example]
+
+    @staticmethod
+    def _opened(part: Source, rng: np.random.Generator) -> Iterator[Example]:
+        if isinstance(part, Stream):
+            return part.whole_examples()
+        assert isinstance(part, Corpus)
+        return map(part.__getitem__, rng.permutation(len(part)).tolist())
