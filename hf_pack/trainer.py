@@ -234,6 +234,7 @@ class PackingTrainer(Trainer):
             state=self.state,
             steps=max_steps,
             checkpoint=resume_from_checkpoint,
+            keeps_steps=getattr(self.training_step, "__func__", None) is not PackingTrainer.training_step,
         )
         self._limits.training = self._session.updates.budget
         return prepared
@@ -245,7 +246,7 @@ class PackingTrainer(Trainer):
         return self._running.next_update(epoch_iterator, num_batches), self._running.updates.counts.weight
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: float | None = None) -> torch.Tensor:
-        """A micro-batch may take several passes, and may have to be repeated."""
+        """The passes of an update need not be its micro-batches, and may have to be repeated."""
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()

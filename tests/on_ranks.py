@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import faults
+import numpy as np
 import pytest
 import reference
 import tiny
@@ -22,10 +23,12 @@ from reference import assert_equal
 from test_objectives import CASES, assert_learns_the_plain_way
 from test_resume import assert_identical, build
 from test_trainer import Recording, tagged
+from test_updates import questions, train
 
 from hf_pack.core.ranks import gather
 from hf_pack.engine.memory import budget
 from hf_pack.model.inventory import inventory_of, is_sharded
+from hf_pack.planning.sharing import distinct_tokens
 
 FOLDER = Path(sys.argv[1]) if __name__ == "__main__" else None
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -58,6 +61,18 @@ def ddp_updates():
             assert_trains_as_one_process(
                 tiny.model(family, head), tiny.model(family, head), tiny.examples(lengths, head), head, **options
             )
+
+
+def every_spelling_of_an_update_runs_the_same_passes():
+    data, stock = questions(4, 8), tiny.model()
+    reference.descend(stock, [data])
+    runs = [train(data, size, 16 // size, max_tokens_per_forward=70) for size in (1, 4, 16)]
+    for trainer, rows in runs:
+        assert rows.updates == runs[0][1].updates
+        assert_equal(reference.weights(trainer.model), reference.weights(stock))
+    computed = sum(gather(sum(map(len, rows.updates[0]))))
+    assert computed == distinct_tokens([np.array(own["input_ids"]) for own in data])
+    assert_trains_as_one_process(tiny.model(), tiny.model(), data[:9], accumulation=4, recover_from_oom=False)
 
 
 def ddp_lora_with_checkpointing():
@@ -354,11 +369,11 @@ def predictions():
 def tokenising_happens_once():
     from datasets import Dataset
 
-    from hf_pack.data import encode
+    from hf_pack.data import causal
 
-    calls, texts = [], encode._text
+    calls, texts = [], causal.text_of
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encode, "_text", lambda *args, **kwargs: calls.append(1) or texts(*args, **kwargs))
+        patch.setattr(causal, "text_of", lambda *args, **kwargs: calls.append(1) or texts(*args, **kwargs))
         reference.trainer(
             tiny.model(), Dataset.from_dict({"text": ["ab", "cde"] * 50}), given={"processing_class": tiny.tokenizer()}
         )

@@ -15,6 +15,7 @@ RUNS = {
         2,
         [
             "ddp_updates",
+            "every_spelling_of_an_update_runs_the_same_passes",
             "ddp_lora_with_checkpointing",
             "ddp_reduces_without_another_pass",
             "ddp_refuses_to_wait_for_frozen_parameters",

@@ -1,10 +1,13 @@
 """The function that transformers calls for attention during a pack. It costs the sum of the squared lengths."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_pack.attention import portable, varlen
@@ -13,6 +16,9 @@ from hf_pack.core.modes import autocast_dtype, cast
 
 NAME = "hf_pack"  # transformers reads "flash", "sdpa" and "flex" out of a name, so it holds none of them
 BINDING = "_hf_pack_binding"
+# Keys that examples gather from shared prefixes, per token of the row: kept for backward, and alive at a time.
+KEPT_KEYS, GATHERED_KEYS = 1.25, 2
+FEW_KEYS = 4096
 
 
 @dataclass(frozen=True)
@@ -81,4 +87,23 @@ def packed_attention(
     elif len(segments.queries) == 1:
         return portable.attend_alone(query, key, value, segments, how).transpose(1, 2), None
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return (varlen if use else portable).attend(query, key, value, segments, how).unsqueeze(0), None
+    attend = (varlen if use else portable).attend
+    if segments.key_source is not None and len(segments.key_source) > KEPT_KEYS * len(key):
+        attend = partial(_in_parts, attend)
+    return attend(query, key, value, segments, how).unsqueeze(0), None
+
+
+def _in_parts(
+    attend: Callable[..., torch.Tensor],
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    segments: Segments,
+    how: portable.Scoring,
+) -> torch.Tensor:
+    """Each example gets a copy of the keys that it shares. These are made a few at a time, and again in backward."""
+    parts = segments.cached("parts", lambda: segments.parts(max(GATHERED_KEYS * len(key), FEW_KEYS)))
+    if torch.is_grad_enabled():
+        attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=how.dropout > 0)
+    queries = query.split([part.row_lengths[0] for part in parts])
+    return torch.cat([attend(own, key, value, part, how) for own, part in zip(queries, parts, strict=True)])

@@ -1,6 +1,7 @@
 """Which queries see which keys: the boundaries inside a row, and the model's own pattern inside an example."""
 
 from collections.abc import Callable, Hashable
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,6 +36,17 @@ class Segments:
         if key not in self._cache:
             self._cache[key] = build()
         return self._cache[key]
+
+    def parts(self, most_keys: int) -> list["Segments"]:
+        """Consecutive segments with shared keys, in parts that each gather at most so many, or one segment's."""
+        assert self.key_source is not None
+        ends, bounds = np.r_[0, np.cumsum(self.keys)], [0]
+        while (start := bounds[-1]) < len(self.keys):
+            bounds.append(max(start + 1, int(np.searchsorted(ends, ends[start] + most_keys, side="right")) - 1))
+        return [
+            Segments(self.queries[start:stop], self.keys[start:stop], self.key_source[ends[start] : ends[stop]])
+            for start, stop in pairwise(bounds)
+        ]
 
 
 class Pattern:

@@ -37,6 +37,8 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("--tokenizer", help="a hub name or a folder; not needed for tokenised data")
     profile.add_argument("--max_length", type=_positive, help="default: the longest example")
     profile.add_argument("--batch_size", type=_positive, default=8, help="rows per batch (default: 8)")
+    profile.add_argument("--gradient_accumulation_steps", type=_positive, default=1, help="for shared prefixes")
+    profile.add_argument("--packing_ratio", default="auto", help="for shared prefixes (default: auto)")
     profile.add_argument("--plot", metavar="FILE.png", help="draw the histogram and the ratios")
     profile.add_argument("--preview", type=_positive, nargs="?", const=3, help="show examples with targets marked")
     profile.add_argument("--split", default="train")
@@ -81,9 +83,23 @@ def _profile(options: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code) if options.tokenizer else None
     reading = {name: getattr(options, name) for name in ("split", "name", "format", "encoding")}
     dataset = load_examples(options.data, tokenizer=tokenizer, **reading)
-    names = ("max_length", "chat_template_kwargs", "separate_turns", *(f"{name}_column" for name in COLUMNS))
+    names = (
+        "max_length",
+        "packing_ratio",
+        "chat_template_kwargs",
+        "separate_turns",
+        *(f"{name}_column" for name in COLUMNS),
+    )
     (packing := PackingOptions(**{name: getattr(options, name) for name in names})).validate()
-    result = survey(dataset, tokenizer, packing, options.task, options.batch_size, options.preview)
+    result = survey(
+        dataset,
+        tokenizer,
+        packing,
+        options.task,
+        options.batch_size,
+        options.gradient_accumulation_steps,
+        options.preview,
+    )
     if options.plot:
         result.plot(options.plot)
     print(json.dumps(result.as_dict(), indent=2) if options.json else result)

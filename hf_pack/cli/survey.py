@@ -1,5 +1,6 @@
 """What `hf-pack profile` shows of a dataset: its lengths, what each `max_length` would cut, and the packing ratios."""
 
+import sys
 import warnings
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
@@ -16,9 +17,13 @@ from hf_pack.data.preparation import Preparation
 from hf_pack.data.preview import preview
 from hf_pack.data.scan import scan
 from hf_pack.data.shapes import WORDS, normal_name
+from hf_pack.data.source import Corpus
+from hf_pack.engine.packer import Packer
+from hf_pack.engine.savings import Savings, savings
 from hf_pack.engine.setup import chat_options, named_columns
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.profile import PackingProfile, profile_packing
+from hf_pack.planning.sampler import Batching, PackSampler
 
 _TASKS = {
     "causal": Task.CAUSAL,
@@ -28,6 +33,7 @@ _TASKS = {
     "token": Task.TOKENS,
 }
 BAR_WIDTH = 40
+SEED = 42  # the Trainer's default
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Survey:
     profile: PackingProfile
     lengths: np.ndarray
     examples: str | None
+    prefixes: Savings | None
 
     def histogram(self) -> list[dict[str, int]]:
         """Bins that double in width, as lengths usually spread."""
@@ -59,7 +66,9 @@ class Survey:
         ]
 
     def as_dict(self) -> dict[str, Any]:
-        shown = {"preview": self.examples} if self.examples else {}
+        shown: dict[str, Any] = {"preview": self.examples} if self.examples else {}
+        if self.prefixes:
+            shown |= {"prefixes": {"saved": self.prefixes.shared, "saved_with_group_by_prefix": self.prefixes.grouped}}
         return asdict(self.profile) | {"histogram": self.histogram(), "truncation": self.truncation()} | shown
 
     def __str__(self) -> str:
@@ -73,6 +82,7 @@ class Survey:
         lines += [
             f"{row['max_length']:>10,}{row['examples']:>14,}{row['tokens'] / total:>12.1%}" for row in self.truncation()
         ]
+        lines += ["", f"{self.prefixes}."] if self.prefixes else []
         return "\n".join(lines + (["", self.examples] if self.examples else []))
 
     def plot(self, path: str) -> None:
@@ -104,6 +114,7 @@ def survey(
     options: PackingOptions,
     task_name: str | None,
     batch_size: int,
+    accumulation: int,
     shown: int | None,
 ) -> Survey:
     names, named, max_length = dataset.column_names, named_columns(options), options.max_length
@@ -118,13 +129,21 @@ def survey(
     dataset, preparation = Preparation(schema, tokenizer, named, chat=chat_options(options, tokenizer, None)).suited_to(
         dataset
     )
-    dataset, _ = preparation.tokenised(dataset)
+    dataset, reading = preparation.tokenised(dataset)
     for text in notes.warnings_of(notes.count_notes(dataset[notes.COLUMN][:] if notes.COLUMN in dataset[0] else ())):
         warnings.warn(f"{text}.", stacklevel=2)
     lengths = scan(dataset, schema).tokens
     examples = [schema.parse(record, index) for index, record in enumerate(islice(dataset, shown or 0))]
     profile = profile_packing(lengths, max_length=max_length or int(lengths.max()), batch_size=batch_size)
-    return Survey(profile, lengths, preview(examples, schema.traits, tokenizer) if examples else None)
+    prefixes = None
+    if schema.traits.causal:
+        corpus = Corpus(dataset, replace(preparation, max_length=max_length), reading)
+        per_batch = (
+            None if isinstance(options.packing_ratio, str) else max(1, round(options.packing_ratio * batch_size))
+        )
+        how = Batching(corpus.row_length * batch_size, per_batch, seed=SEED, accumulation=accumulation)
+        prefixes = savings(corpus, PackSampler(corpus.lengths, how), Packer(schema, share_prefixes=True), sys.maxsize)
+    return Survey(profile, lengths, preview(examples, schema.traits, tokenizer) if examples else None, prefixes)
 
 
 def _guess_task(columns: list[str], tokenizer: PreTrainedTokenizerBase | None) -> Task:

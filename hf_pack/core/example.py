@@ -72,6 +72,21 @@ class Example:
         return {name: sequence for name, sequence in self.sequences.items() if name != DECODER}
 
     @property
+    def opening(self) -> np.ndarray:
+        """What it may share with other examples."""
+        return next(iter(self.sequences.values())).inputs
+
+    def up_to_last_target(self) -> "Example":
+        """In a causal LM, no later token can change the loss."""
+        ends = {
+            name: int(np.flatnonzero(own.target_labels != IGNORE).max(initial=0)) + 1
+            for name, own in self.sequences.items()
+        }
+        if sum(ends.values()) == self.tokens:
+            return self
+        return replace(self, sequences={name: own.take(slice(ends[name])) for name, own in self.sequences.items()})
+
+    @property
     def input_ids(self) -> np.ndarray:
         return np.concatenate([sequence.input_ids for sequence in self.input_sequences.values()])
 

@@ -103,6 +103,7 @@ class PackingOptions:
     dataset_weights: list[float] | None = _option(
         None, "With several datasets: each one's share of the examples. Default: every example once an epoch."
     )
+    group_by_prefix: bool = _option(False, "Put examples that share a long prefix into the same update.")
 
     def validate(self) -> None:
         self.packing_ratio = _auto_or_number(self.packing_ratio, "packing_ratio", float)

@@ -35,6 +35,7 @@ class Traits:
     uncarried: tuple[str, ...] = ()  # inputs that the model takes and a pack has no place for
     arguments: tuple[str, ...] = ()  # the named parameters of a custom module's forward
     scalar: bool = False  # its forward returns [examples], without an axis of outputs
+    rescales_above: int | None = None  # a longer sequence changes the rotary frequencies of its whole pass
 
     @property
     def causal(self) -> bool:

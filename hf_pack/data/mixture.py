@@ -13,6 +13,7 @@ from hf_pack.core.example import Example
 from hf_pack.core.pack import starts_of
 from hf_pack.data.shapes import Columns, normal_name
 from hf_pack.data.source import Corpus, Source, Stream
+from hf_pack.planning.prefixes import Chunk
 
 _HELD_OUT = {"test", "validation", "valid", "val", "dev", "eval"}
 
@@ -101,6 +102,12 @@ class Mixture(_Mixed, Corpus):
             f"{count / len(corpus):.2f} times an epoch"
             for name, corpus, count, share in zip(self.parts, self._corpora, self.counts, tokens, strict=True)
         )
+
+    def openings(self, positions: np.ndarray) -> Iterator[Chunk]:
+        """`positions` ascend."""
+        parts = np.split(positions, np.searchsorted(positions, self._starts[1:]))
+        for corpus, drawn, start, own in zip(self._corpora, self._positions, self._starts, parts, strict=True):
+            yield from corpus.openings(drawn[own - start])
 
     def check_size(self) -> None:
         for corpus in self._corpora:

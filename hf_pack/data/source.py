@@ -5,11 +5,13 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
@@ -18,12 +20,14 @@ from hf_pack.core.pack import positions_of
 from hf_pack.data import notes
 from hf_pack.data.notes import Note, count_notes
 from hf_pack.data.overlong import Overlong, Removed, stretched, take
-from hf_pack.data.parse import LABELS, PER_TOKEN, Record
+from hf_pack.data.parse import LABELS, PER_TOKEN, TURN_LENGTHS, Record
 from hf_pack.data.preparation import SAMPLED_RECORDS, Preparation, Reading, column_values
 from hf_pack.data.scan import reads_plainly, scan
+from hf_pack.planning.prefixes import Chunk, Hashes
 
 CORRECTED = "+corrected"  # ends the fingerprint of data that release 0.1.0 may have read differently
 NOTED_IN_A_STREAM = 64  # examples at its head, whose notes are reported before the first step
+TOKENS_AT_A_TIME = 2**19
 SHORT_IN_A_STREAM = 20  # tokens; a stream's shortest examples are not known beforehand
 
 
@@ -137,6 +141,23 @@ class Corpus(Source):
         count = max(1, int(np.searchsorted(totals, tokens, side="right")))
         return self[int(np.where(self.lengths <= totals[count - 1] // count, self.lengths, 0).argmax())]
 
+    @cached_property
+    def hashes(self) -> Hashes:
+        return Hashes.of(self.openings(np.arange(len(self))))
+
+    def openings(self, positions: np.ndarray) -> Iterator[Chunk]:
+        """The tokens that these examples begin with, a bounded number at a time."""
+        bounds = np.flatnonzero(np.diff(np.cumsum(self.lengths[positions]) // TOKENS_AT_A_TIME)) + 1
+        for part in np.split(positions, bounds) if len(positions) else ():
+            rows, whole = self._row[part], None
+            if reads_plainly(self._dataset) and self._overlong_lengths.keys().isdisjoint(rows.tolist()):
+                whole = _whole_rows(self._dataset, rows, self.lengths[part])
+            if whole is None:
+                openings = [self[position].opening for position in part.tolist()]
+                yield np.concatenate(openings), np.array([len(own) for own in openings])
+            else:
+                yield whole, self.lengths[part]
+
     def check_size(self) -> None:
         if len(self._given) != self._rows:
             raise ValueError(
@@ -163,6 +184,18 @@ class Corpus(Source):
             name: record[name][cut] if isinstance(cut, slice) else [record[name][at] for at in cut] for name in names
         }
         return schema.parse({**record, **kept}, row)
+
+
+def _whole_rows(dataset: Any, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray | None:
+    """Their input_ids end to end, if those are all that the examples hold."""
+    if "input_ids" not in dataset.column_names or TURN_LENGTHS in dataset.column_names:
+        return None
+    ranged = rows[-1] - rows[0] + 1 == len(rows) and (np.diff(rows) == 1).all()
+    table = dataset.with_format("arrow", columns=["input_ids"])[
+        slice(rows[0], rows[-1] + 1) if ranged else rows.tolist()
+    ]
+    tokens = pc.list_flatten(table["input_ids"]).to_numpy()
+    return tokens if tokens.dtype.kind in "iu" and len(tokens) == lengths.sum() else None
 
 
 def _unconverted(dataset: Any, row: int) -> Record:

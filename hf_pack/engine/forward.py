@@ -107,11 +107,11 @@ class PackedForward(Installed):
         if "loss" in output and states.traits.pooled and not states.traits.choices:
             _record_problem_type(runner.model, pack)
         if states.traits.headless and states.rows is not None:
-            output["last_hidden_state"] = Deferred(lambda: _as_row(states.values, pack), states.values, None)
+            output["last_hidden_state"] = Deferred(lambda: _as_row(states.values, pack), states.computed, None)
         elif states.traits.spans:
             output["start_logits"], output["end_logits"] = pack_logits(states).unbind(-1)
         elif not states.traits.headless:
-            logits = Deferred(lambda: pack_logits(states), states.values, states.head)
+            logits = Deferred(lambda: pack_logits(states), states.computed, states.head)
             output["logits"] = (
                 logits if request is not None or ("loss" in output and torch.is_grad_enabled()) else logits.get()
             )

@@ -16,7 +16,7 @@ from hf_pack.data.scan import reads_plainly
 from hf_pack.data.source import Corpus, Records, Source, Stream, is_stream
 from hf_pack.engine.loaders import PackLoader, make_loader
 from hf_pack.engine.packer import Packer
-from hf_pack.planning.sampler import Batching
+from hf_pack.planning.sampler import BY_PREFIX, Batching
 
 NO_TARGET = (
     "No example has a target, so nothing can be learned. Check that labels are present and not all -100, that "
@@ -94,7 +94,7 @@ class Inputs:
         how = Batching(
             capacity=source.row_length * args.per_device_train_batch_size,
             examples=examples,
-            order=args.train_sampling_strategy,
+            order=self._order(),
             seed=self.packer.seed or 0,
             drop_last=args.dataloader_drop_last,
             accumulation=args.gradient_accumulation_steps,
@@ -136,6 +136,20 @@ class Inputs:
             except ValueError as error:
                 raise ValueError(f"In the dataset {name!r}: {error}") from None
         return mix(parts, weights, self.packer.seed or 0, self.preparation.columns)
+
+    def _order(self) -> str:
+        order = self.args.train_sampling_strategy
+        if not self.options.group_by_prefix:
+            return order
+        if not (self.preparation.schema.traits.causal and self.options.share_prefixes):
+            raise ValueError(
+                "group_by_prefix gains nothing unless a causal LM runs with share_prefixes=True. Turn it off."
+            )
+        if order in ("sequential", "group_by_length"):
+            raise ValueError(
+                f"group_by_prefix and train_sampling_strategy={order!r} each choose the order. Set only one."
+            )
+        return BY_PREFIX
 
     def _warn(self, texts: Iterable[str]) -> None:
         for text in texts:

@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -20,8 +21,8 @@ from hf_pack.data.preparation import RECORDS_AT_A_TIME
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.engine.packer import Packer
 from hf_pack.planning.balance import share_of_rank
-from hf_pack.planning.sampler import Batching, Draw, PackSampler
-from hf_pack.planning.stream import pack_stream
+from hf_pack.planning.sampler import BY_PREFIX, Batching, Draw, PackSampler
+from hf_pack.planning.stream import grouped_by_prefix, pack_stream
 
 COMPARED_EXAMPLES = 64  # at the head of a stream, to tell whether all ranks read the same one
 
@@ -52,7 +53,7 @@ def make_loader(source: Source, packer: Packer, how: Batching, args: TrainingArg
     common: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator().manual_seed(how.seed)}
     pinned = args.dataloader_pin_memory and args.device.type == "cuda"
     if isinstance(source, Corpus):
-        sampler = PackSampler(source.lengths, how)
+        sampler = PackSampler(source.lengths, how, source.hashes if how.order == BY_PREFIX else None)
         loader = PackLoader(_Draws(source, packer), batch_sampler=sampler, pin_memory=pinned, **common, **workers)  # type: ignore[arg-type]
     else:
         # One worker at most: a stream that does not divide itself among several would be read once by each.
@@ -145,7 +146,12 @@ class StreamBatches(IterableDataset[Batch]):
                 stacklevel=2,
             )
         rank, ranks = (0, 1) if divided else (how.rank, how.ranks)
-        packs = pack_stream(chain(head, examples), lambda example: example.tokens, how, self.buffer_size, epoch)
+        examples = chain(head, examples)
+        if how.order == BY_PREFIX:
+            examples = grouped_by_prefix(
+                examples, lambda example: example.opening, replace(how, ranks=ranks), self.buffer_size, epoch
+            )
+        packs = pack_stream(examples, lambda example: example.tokens, how, self.buffer_size, epoch)
         while True:
             update = list(islice(packs, ranks * how.accumulation))
             if not any(gather(bool(update))):

@@ -23,6 +23,7 @@ from hf_pack.engine import trials
 from hf_pack.engine.forward import Request
 from hf_pack.engine.memory.device import is_out_of_memory
 from hf_pack.engine.packer import Packer
+from hf_pack.model.inspection import routes
 from hf_pack.model.inventory import is_sharded
 from hf_pack.model.patches import Patch, patched
 from hf_pack.model.runner import runners_in
@@ -50,6 +51,7 @@ class Loss:
     whole: bool = False  # the loss sees each batch whole, and only the backbone runs in passes
     assumed: bool = False  # that is only a precaution: nobody has said that the examples are coupled
     _tried: bool = False
+    _independent: bool = False  # a trial has shown that
     _pools_only: bool = True
     _backbone_divides: bool = True
     _keeps_state: bool = False  # the objective changes with each call, so their number matters
@@ -125,6 +127,22 @@ class Loss:
         batch["pack"].passes = Passes(limit if self._backbone_divides else sys.maxsize, self._pools_only and training)
         return [batch]
 
+    def merges(
+        self, model: nn.Module, examples: list[Example], packer: Packer, limit: int, training: bool = True
+    ) -> bool:
+        """Whether these examples of several batches may be regrouped freely. Under FSDP, every rank must ask."""
+        if self.whole or any(routes(runner.model) for runner in runners_in(model)):
+            return False
+        if self.may_couple or (training and _has_own_loss(model)):
+            enough = sum(1 for example in examples if self.objective.count(example)) > 1
+            if not self._tried and (all(gather(enough)) if is_sharded(model) else enough):
+                self._try_dividing(model, Pack(examples), packer, limit)
+            return self._independent and not self.whole
+        return True
+
+    def reads_targets_only(self, model: nn.Module) -> bool:
+        return not self.may_couple and not _has_own_loss(model)
+
     def stop_assuming(self, cause: str) -> bool:
         """For when whole batches do not work. Whether dividing them is worth a try."""
         if not (self.whole and self.assumed and not self._tried):
@@ -153,6 +171,7 @@ class Loss:
             message = f"whether the loss couples the examples of a batch is unknown, as a trial {raised(problem)}"
             warnings.warn(f"hf_pack: {message}. {outcome}.", stacklevel=2)
             return
+        self._independent = not self.whole and len(examples) > 1
         if self.whole:
             warnings.warn("hf_pack: the loss couples the examples of a batch, so it is given each whole.", stacklevel=2)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from math import inf
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from hf_pack.data.masking import Masker, MaskingRates
 from hf_pack.data.overlong import Overlong
 from hf_pack.data.schemas import Schema
 from hf_pack.planning.passes import split_into_passes
-from hf_pack.planning.sharing import find_sharing
+from hf_pack.planning.sharing import distinct_tokens, find_sharing
 
 DUMMY_TOKENS = 8
 
@@ -56,11 +57,11 @@ class Packer:
             example, self.rates, (self.seed, 1 + epoch, example.index) if self.training else (self.seed, 0, 0)
         )
 
-    def batch(self, examples: Sequence[Example], epoch: int = 0, weightless: bool = False) -> Batch:
+    def batch(self, examples: Sequence[Example], epoch: int = 0, weightless: bool = False, limit: float = inf) -> Batch:
         examples, traits = [self.masked(example, epoch) for example in examples], self.schema.traits
         pack = Pack(examples, chunk_tokens=self.chunk_tokens, weightless=weightless)
         pack.filler = 0 if weightless else -sum(pack.lengths) % (self.pad_to_multiple_of or 1)
-        pack.sharing = find_sharing([sequence.inputs for sequence in pack.sequences]) if self.shares else None
+        pack.sharing = find_sharing([sequence.inputs for sequence in pack.sequences], limit) if self.shares else None
         batch = Batch(row_tensors(pack, traits), pack=pack)
         batch["input_ids"] = PackedIds.wrap(batch["input_ids"], pack, guarded=not traits.takes_pack)
         if traits.takes_pack:
@@ -77,17 +78,50 @@ class Packer:
         """A few tokens that count for nothing, for a rank that has to stay in step."""
         return self.batch([Overlong("truncate", DUMMY_TOKENS, self.frame_ids).truncated(like)], weightless=True)
 
+    def needed(self, example: Example) -> Example:
+        """Without the tokens that cannot change its loss. Verified sharing shows that none looks ahead."""
+        causal = self.schema.traits.causal and self.model_shares and not self.inputs_vary
+        return example.up_to_last_target() if causal and not self._rescales(example) else example
+
     def passes(self, batch: Batch, limit: int, by_weight: bool = False) -> list[Batch]:
-        """With `by_weight`, the examples of a pass all have the same weight."""
+        """With `by_weight`, the examples of a pass all have the same weight. A batch may be a bare pack."""
+        if (pack := batch["pack"]).weightless:
+            return [batch]
+        passes = self.plan(pack.examples, limit, by_weight)
+        if len(passes) == 1 and len(batch) > 1 and (pack.computed_tokens <= limit or len(pack.sequences) == 1):
+            return [batch]
+        return [self.batch(members, limit=limit) for members in passes]
+
+    def plan(self, examples: Sequence[Example], limit: int, by_weight: bool = False) -> list[list[Example]]:
+        def kind(example: Example) -> tuple[int, float]:
+            return self._rescales(example), by_weight * example.weight
+
         passes = []
-        examples = sorted(batch["pack"].examples, key=lambda example: by_weight * example.weight)
-        for _, group in groupby(examples, key=lambda example: by_weight * example.weight):
+        for _, group in groupby(sorted(examples, key=kind), key=kind):
             alike = list(group)
-            shares = self.shares and batch["pack"].sharing is not None
-            openings = [next(iter(example.sequences.values())).inputs for example in alike] if shares else None
-            planned = split_into_passes(np.array([example.tokens for example in alike]), limit, openings)
+            openings = [example.opening for example in alike] if self.shares else None
+            planned = split_into_passes(np.array(list(map(self.tokens, alike))), limit, openings)
             passes += [[alike[position] for position in positions] for positions in planned]
-        return [batch] if len(passes) == 1 else [self.batch(members) for members in passes]
+        return passes
+
+    def tokens(self, example: Example) -> int:
+        """Those that are computed when it runs alone."""
+        if not self.shares or len(example.sequences) == 1:
+            return example.tokens
+        return distinct_tokens([sequence.inputs for sequence in example.sequences.values()])
+
+    def _rescales(self, example: Example) -> int:
+        """Its length, if that decides its rotary frequencies."""
+        return example.longest * (example.longest > (self.schema.traits.rescales_above or inf))
+
+
+def examples_of(batches: Sequence[Batch]) -> list[Example]:
+    return [example for batch in batches if not batch["pack"].weightless for example in batch["pack"].examples]
+
+
+def joined(examples: Sequence[Example]) -> Batch:
+    """A batch without tensors, which only has to be divided into passes."""
+    return Batch(pack=Pack(examples))
 
 
 def _named(example: Example, names: tuple[str, ...]) -> dict[str, object]:

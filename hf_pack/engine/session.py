@@ -41,6 +41,7 @@ class Session:
         state: TrainerState,
         steps: int,
         checkpoint: str | None,
+        keeps_steps: bool,
     ) -> None:
         self._inputs, self._loss, self.loader = inputs, loss, loader
         self._model, self._wrapped, self._optimizer = model, wrapped, optimizer
@@ -64,14 +65,17 @@ class Session:
         self.report = weakest([runner.last for runner in runners_in(model) if runner.last is not None])
         if resumed_tokens and options.max_tokens_per_forward == "auto":  # dropout draws follow the passes
             budget.tokens = min(budget.tokens, resumed_tokens)
-        sharded = is_sharded(model)
+        sharded, how = is_sharded(model), loader.batching
+        balance = how if how.balance and how.ranks > 1 else None
         recovers = options.recover_from_oom and not sharded
-        self.updates = Updates(loader.packer, budget, loss, backward, recovers, options.skip_oom_examples, sharded)
+        self.updates = Updates(
+            loader.packer, budget, loss, backward, recovers, options.skip_oom_examples, sharded, keeps_steps, balance
+        )
         self.meter, self.lookahead = Meter(has_metrics=not loss.objective._built_in), Lookahead()
         layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
         self.matmul_parameters = sum(parameter.numel() for layer in layers for parameter in layer.parameters(False))
         if args.process_index == 0:
-            tqdm.write(summary.summary(loader, loss, args, steps, budget, self.report))
+            tqdm.write(summary.summary(loader, loss, args, steps, budget, self.report, keeps_steps))
             if options.preview:
                 tqdm.write(summary.first_examples(loader, options.preview, inputs.preparation.tokenizer))
 

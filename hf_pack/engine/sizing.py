@@ -45,7 +45,7 @@ def size_passes(
 ) -> Budget:
     given = None if isinstance(options.max_tokens_per_forward, str) else int(options.max_tokens_per_forward)
     if is_sharded(model):
-        return Budget(given or _largest_batch(loader), "given" if given else "a whole batch; not measured under FSDP")
+        return Budget(given or _largest(loader, 1), "given" if given else "a whole batch; not measured under FSDP")
     longest = loader.source.longest()
 
     def run(example: Example, tokens: int) -> None:
@@ -60,7 +60,9 @@ def size_passes(
         step=partial(run, longest),
         crowded_step=lambda tokens: run(loader.source.short(tokens), tokens),
         longest=longest.tokens,
-        batch=longest.tokens if given else _largest_batch(loader),  # a given size is taken on trust
+        batch=longest.tokens
+        if given
+        else _largest(loader, 1 if loss.whole else loader.batching.accumulation),  # a given size is taken on trust
         limit=memory_limit_bytes(options),
         verify=partial(verify_in_place, model, loader, loss, device),
         companions=models_of(loss.objective),
@@ -69,7 +71,10 @@ def size_passes(
     return Budget(given, f"given; the longest example: {budget.basis}") if given else budget
 
 
-def _largest_batch(loader: PackLoader) -> int:
+def _largest(loader: PackLoader, batches: int) -> int:
+    """The most tokens that so many micro-batches hold."""
     how, sampler = loader.batching, loader.batch_sampler
-    tokens = int(how.capacity * (BALANCING_ROOM if how.ranks > 1 and how.balance and how.examples is None else 1))
+    tokens = int(
+        batches * how.capacity * (BALANCING_ROOM if how.ranks > 1 and how.balance and how.examples is None else 1)
+    )
     return min(tokens, int(sampler.lengths.sum())) if isinstance(sampler, PackSampler) else tokens

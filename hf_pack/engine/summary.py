@@ -17,29 +17,40 @@ from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import Budget
+from hf_pack.engine.savings import savings
 from hf_pack.model.verification.verify import Verification
 from hf_pack.objectives.usual import TargetLoss
 from hf_pack.planning.profile import padded_share
-from hf_pack.planning.sampler import PackSampler
+from hf_pack.planning.sampler import BY_PREFIX, PackSampler
 
 FEW_UPDATES = 30
-SAMPLED_BATCHES = 4  # for the share of tokens that prefixes save
 
 
 def summary(
-    loader: PackLoader, loss: Loss, args: TrainingArguments, steps: int, budget: Budget, report: Verification
+    loader: PackLoader,
+    loss: Loss,
+    args: TrainingArguments,
+    steps: int,
+    budget: Budget,
+    report: Verification,
+    keeps_steps: bool,
 ) -> str:
     source, how, reading = loader.source, loader.batching, loader.source.reading
     lines = _reading_lines(source)
     if isinstance(source, Corpus):
         lines |= _corpus_lines(source, loader, args, steps, isinstance(loss.objective, TargetLoss))
-        if loader.packer.shares and (saved := _shared_share(source, loader, budget)):
-            lines["prefixes"] = f"{saved:.0%} of the tokens are shared prefixes and are not computed again"
+        if loader.packer.shares:
+            saved = savings(source, _sampler(loader), loader.packer, budget.tokens, not (keeps_steps or loss.whole))
+            lines |= {"prefixes": str(saved)} if saved.shared or saved.grouped != 0 else {}
     else:
         batch = f"{how.capacity:,} tokens" if how.examples is None else f"{how.examples} examples"
         lines["data"] = f"a stream, packed {loader.buffer_size:,} examples at a time into batches of {batch}"
         lines["overlong"] = _by_dataset(source, _overlong_in_a_stream)
     lines["passes"] = f"up to {budget.tokens:,} tokens ({budget.basis})"
+    if keeps_steps and how.accumulation > 1:
+        lines["passes"] += "; within each micro-batch, because training_step is overridden"
+    if how.order == BY_PREFIX and not loader.packer.shares:
+        warnings.warn("hf_pack: this run cannot share prefixes, so group_by_prefix gains nothing.", stacklevel=2)
     if column := reading.schema.weight_column:
         alike = "; the loss is a mean, so only examples of one weight share a pass" * (
             loss.takes_means and not loss.whole
@@ -136,13 +147,6 @@ def _sampler(loader: PackLoader) -> PackSampler:
 
 def _first_batches(corpus: Corpus, loader: PackLoader, count: int) -> list[list[Example]]:
     return [[corpus[position] for position in pack] for pack in _sampler(loader).plan(0)[:count]]
-
-
-def _shared_share(corpus: Corpus, loader: PackLoader, budget: Budget) -> float:
-    packer = loader.packer
-    batches = map(packer.batch, _first_batches(corpus, loader, SAMPLED_BATCHES))
-    packs = [inputs["pack"] for batch in batches for inputs in packer.passes(batch, budget.tokens)]
-    return 1 - sum(pack.computed_tokens for pack in packs) / sum(pack.tokens for pack in packs)
 
 
 def first_examples(loader: PackLoader, count: int, tokenizer: PreTrainedTokenizerBase | None) -> str:

@@ -1,5 +1,8 @@
 """One update's gradient: the sum over all its passes, micro-batches and ranks, divided once by its weight.
 
+Where the loss allows it, micro-batches only collect the examples. The last one forms the passes from all of them, so
+1 x 32 and 32 x 1 do the same work.
+
 When memory runs out, the gradients may hold part of a pass. They are cleared and the update's earlier micro-batches
 are run again, which costs nothing until it happens. Under DDP that is only safe if no gradient has left the rank yet,
 so every pass runs unsynchronised, and the all-reduce follows once all ranks are through.
@@ -10,6 +13,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -21,10 +25,13 @@ from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import Budget, whole_batch_failure
 from hf_pack.engine.memory.device import is_out_of_memory, release_memory
 from hf_pack.engine.meter import Counts
-from hf_pack.engine.packer import Packer
+from hf_pack.engine.packer import Packer, examples_of, joined
 from hf_pack.engine.reduction import forget_backward, reduce_gradients
 from hf_pack.model.passes import PassChanged
 from hf_pack.objectives.objective import weight_of
+from hf_pack.planning.balance import compute_cost
+from hf_pack.planning.passes import deal_to_ranks
+from hf_pack.planning.sampler import Batching
 
 
 @dataclass
@@ -36,29 +43,65 @@ class Updates:
     recovers: bool
     skips: bool
     sharded: bool
+    keeps_steps: bool  # somebody's `training_step` expects each micro-batch to run when it is handed over
+    balance: Batching | None  # None: examples stay on their rank
     counts: Counts = Counts()  # of the current update, over all ranks
     metrics: list[dict[str, torch.Tensor]] = field(default_factory=list)  # the objective's, of this rank's passes
     skipped_examples: int = 0
     _done: list[Batch] = field(default_factory=list)
     _skipped: list[Example] = field(default_factory=list)
     _failure: str | None = None
+    _window: list[Batch] = field(default_factory=list)
+    _waiting: list[Batch] | None = None  # the micro-batches so far, if they are to be merged
 
     def begin(self, batches: list[Batch]) -> None:
         self.counts = Counts.total(gather(self._count(batch["pack"] for batch in batches)))
         self._done, self._skipped, self._failure, self.metrics = [], [], None, []
+        self._window, self._waiting = batches, None
 
     @property
     def under_way(self) -> bool:
-        return bool(self._done)
+        return bool(self._done or self._waiting)
 
     def run(self, model: nn.Module, batch: Batch, last: bool) -> torch.Tensor:
         """Adds one micro-batch's gradient, and returns its share of the update's loss."""
+        if not self.under_way and self._merges(model):
+            self._waiting = []
+        if self._waiting is not None:
+            self._waiting.append(batch)
+            if not last:
+                return _zero(model)
+            batch = self._merged(model, self._waiting)
         loss = self._with_recovery(model, batch, synchronise=not self.recovers)
         if last and self.recovers:
             self._settle(model)
             if isinstance(model, DistributedDataParallel):
                 reduce_gradients(model)
         return loss
+
+    def _merges(self, model: nn.Module) -> bool:
+        if self.keeps_steps or (len(self._window) == 1 and self.loss.may_couple):
+            return False
+        return self.loss.merges(model, examples_of(self._window), self.packer, self.budget.tokens)
+
+    def _merged(self, model: nn.Module, batches: list[Batch]) -> Batch:
+        examples = given = examples_of(batches)
+        if self.loss.reads_targets_only(model):
+            examples = list(map(self.packer.needed, examples))
+            if self.balance is not None and self.packer.shares:
+                examples = self._dealt_anew(examples, self.balance)
+        if examples == given and len(batches) == 1:
+            return batches[0]
+        return joined(examples) if examples else self.packer.dummy(batches[0]["pack"].examples[0])
+
+    def _dealt_anew(self, mine: list[Example], how: Batching) -> list[Example]:
+        """The sampler knew only lengths. The examples themselves travel, as a rank may be alone in having read them."""
+        examples = [example for own in gather(mine) for example in own]
+        lengths = np.array([self.packer.tokens(example) for example in examples], dtype=np.int64)
+        hands = deal_to_ranks(
+            compute_cost(lengths, how.hidden_size), [own.opening for own in examples], lengths, how.ranks
+        )
+        return mine if hands is None else [examples[position] for position in hands[how.rank]]
 
     def _with_recovery(self, model: nn.Module, batch: Batch, synchronise: bool) -> torch.Tensor:
         self._done.append(batch)
@@ -76,7 +119,7 @@ class Updates:
                 losses.append(loss)
         if self._failure is not None and world_size() == 1:
             raise torch.OutOfMemoryError(self._failure)
-        return torch.stack(losses).sum() if losses else torch.zeros((), device=next(model.parameters()).device)
+        return torch.stack(losses).sum() if losses else _zero(model)
 
     def _passes(self, model: nn.Module, batch: Batch) -> list[Batch]:
         pack = batch["pack"]
@@ -167,3 +210,7 @@ class Updates:
     def _count(self, packs: Iterable[Pack]) -> Counts:
         real = (pack for pack in packs if not pack.weightless)
         return Counts.total(Counts(len(pack), pack.tokens, weight_of(self.loss.objective, pack)) for pack in real)
+
+
+def _zero(model: nn.Module) -> torch.Tensor:
+    return torch.zeros((), device=next(model.parameters()).device)

@@ -31,10 +31,10 @@ from hf_pack.evaluation.parquet import write_predictions
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Keep, Prediction, Result
 from hf_pack.evaluation.store import Room
-from hf_pack.model.inventory import is_sharded
 
 BATCH_LOGIT_BYTES = 2**28  # a batch's logits wait on the host until its pass has ended, so they bound the batch
 SMALLEST_BATCH_LOGIT_BYTES = 2**25
+WINDOW_TOKENS = 2**16  # of consecutive batches, among which shared prefixes are looked for
 
 
 @dataclass
@@ -62,16 +62,11 @@ class Evaluator:
 
     def loader(self, dataset: Any, *, logits: bool, every_row: bool = False, sized: bool = True) -> PackLoader:
         """With `sized`, a stream whose logits are collected is read first, so that their size is known."""
-        source, traits = self.inputs.source(dataset, "evaluation", every_row), self.loss.traits
+        source = self.inputs.source(dataset, "evaluation", every_row)
         if logits and sized and isinstance(source, Stream):
             source = source.settled()
-        if self.loss.whole:
-            return self.inputs.evaluation_loader(source)
-        limits = [self._pass_limit()] if is_sharded(self.model) and not self.loss.may_couple else []
-        if logits and not traits.pooled and not (sized and self.preprocess):
-            room = BATCH_LOGIT_BYTES if self.loss.may_couple else max(SMALLEST_BATCH_LOGIT_BYTES, self._room.host_bytes)
-            limits.append(max(1, min(BATCH_LOGIT_BYTES, room) // self._keep(True).bytes_per_row(traits.outputs or 1)))
-        return self.inputs.evaluation_loader(source, min(filter(None, limits), default=None))
+        bounded = logits and not self.loss.whole and not (sized and self.preprocess)
+        return self.inputs.evaluation_loader(source, self._tokens_with_logits() if bounded else None)
 
     def evaluate(
         self, loader: PackLoader, with_logits: bool, predicting: bool, prefix: str, on_batch: Callable[[], None]
@@ -133,7 +128,9 @@ class Evaluator:
 
     def _results(self, loader: PackLoader, keep: Keep, on_batch: Callable[[], None] = lambda: None) -> Iterator[Result]:
         device, options = self.inputs.args.device, self.inputs.options
-        budget = Budget(min(self._pass_limit() or loader.batching.capacity, loader.batching.capacity), "")
+        capacity = loader.batching.capacity
+        budget = Budget(self._pass_limit() or capacity, "")
+        tokens = min(WINDOW_TOKENS, (keep.logits and self._tokens_with_logits()) or WINDOW_TOKENS)
 
         def after_batch() -> None:
             self.limits.evaluation = budget if budget.recoveries else self.limits.evaluation
@@ -142,8 +139,24 @@ class Evaluator:
         within_memory = partial(capped, devices_of(self.model, device), memory_limit_bytes(options))
         reader, recovers = Reader(keep, self.loss.objective), options.recover_from_oom
         return Evaluation(
-            self.model, loader, self.loss, reader, budget, device, within_memory, after_batch, recovers
+            self.model,
+            loader,
+            self.loss,
+            reader,
+            budget,
+            device,
+            within_memory,
+            after_batch,
+            recovers,
+            max(1, tokens // capacity),
         ).results()
+
+    def _tokens_with_logits(self) -> int | None:
+        """How many may be run before their logits are handed on."""
+        if (traits := self.loss.traits).pooled:
+            return None
+        room = BATCH_LOGIT_BYTES if self.loss.may_couple else max(SMALLEST_BATCH_LOGIT_BYTES, self._room.host_bytes)
+        return max(1, min(BATCH_LOGIT_BYTES, room) // self._keep(True).bytes_per_row(traits.outputs or 1))
 
     def _pass_limit(self) -> int | None:
         """No larger than training's, so that evaluation needs less memory."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import Budget, whole_batch_failure
 from hf_pack.engine.memory.device import is_out_of_memory, release_memory
+from hf_pack.engine.packer import examples_of, joined
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Result, rejoined
 from hf_pack.model.inspection import evaluating
@@ -32,28 +34,52 @@ class Evaluation:
     within_memory: Callable[[], AbstractContextManager[None]]
     on_batch: Callable[[], None]
     recovers: bool
+    window: int  # batches whose examples are divided into passes together
 
     def results(self) -> Iterator[Result]:
         return rejoined(self._pieces())
 
     def _pieces(self) -> Iterator[Result]:
-        for batch in self.loader:
-            for results in gather(self._run(batch)):  # consecutive batches went to consecutive ranks
-                if isinstance(results, str):
-                    raise torch.OutOfMemoryError(results)
-                results.reverse()
-                while results:  # so that what the caller has finished with can be freed
-                    yield results.pop()
-            self.on_batch()
+        batches = iter(self.loader)
+        while window := list(islice(batches, self.window)):
+            outcomes = self._run_window(window)[::-1]
+            while outcomes:
+                for results in gather(outcomes.pop()):  # consecutive batches went to consecutive ranks
+                    if isinstance(results, str):
+                        raise torch.OutOfMemoryError(results)
+                    results.reverse()
+                    while results:  # so that what the caller has finished with can be freed
+                        yield results.pop()
+                self.on_batch()
+
+    def _run_window(self, window: list[Batch]) -> list[list[Result] | str]:
+        """Each batch's results, from passes that take no notice of the batches if the loss allows that."""
+        packer, loss, examples = self.loader.packer, self.loss, examples_of(window)
+        if any(runner.last is None for runner in runners_in(self.model)):  # what is shared depends on the verdict
+            with evaluating(self.model, self.device), self.within_memory():
+                loss.read(
+                    self.model, loss.to_device(packer.dummy(self.loader.source.first)), lambda states: states.pack
+                )
+        packer.model_shares = all(runner.last and runner.last.strategy.sharing for runner in runners_in(self.model))
+        if (self.window == 1 and loss.may_couple) or not loss.merges(
+            self.model, examples, packer, self.budget.tokens, False
+        ):
+            return [self._run(batch) for batch in window]
+        keep = self.reader.keep
+        trims = loss.reads_targets_only(self.model) and not keep.logits
+        needed = [packer.needed(own) if trims and own.labels is not None else own for own in examples]
+        if isinstance(results := self._run(joined(needed) if needed else window[0]), str):
+            return [results] * len(window)
+        for result, example in zip(results, examples, strict=True):
+            result.input_ids, result.labels = example.input_ids, keep.labels(example)
+        ordered = iter(results)
+        return [list(islice(ordered, len(examples_of([batch])))) for batch in window]
 
     def _run(self, batch: Batch) -> list[Result] | str:
         """The batch's results, or why it cannot be run."""
         packer, sharded = self.loader.packer, is_sharded(self.model)
-        packer.model_shares = all(
-            runner.last is None or runner.last.strategy.sharing for runner in runners_in(self.model)
-        )
         waiting = self._passes(batch)
-        if sharded and self.loss.may_couple:  # every FSDP pass communicates
+        if sharded:  # every FSDP pass communicates
             waiting += [packer.dummy(self.loader.source.first) for _ in range(max(gather(len(waiting))) - len(waiting))]
         results: dict[int, Result] = {}
         while waiting:
@@ -74,8 +100,6 @@ class Evaluation:
         return [] if batch["pack"].weightless else [results[id(example)] for example in batch["pack"].examples]
 
     def _passes(self, batch: Batch) -> list[Batch]:
-        if is_sharded(self.model) and not self.loss.may_couple:  # the loader has kept its batches to one pass
-            return [batch]
         return self.loss.passes(self.model, batch, self.loader.packer, self.budget.tokens, training=False)
 
     def _forward(self, batch: Batch) -> list[Result]:

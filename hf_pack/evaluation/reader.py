@@ -70,14 +70,14 @@ class Reader:
 
     def _walk(self, states: States, results: list[Result]) -> Iterator[tuple[torch.Tensor, slice]]:
         """Keeps what is wanted of each chunk of logits, and yields its rows at targets with their place among those."""
-        keep, device, chunk = self.keep, states.device, states.chunk_tokens
+        keep, chunk = self.keep, states.chunk_tokens
         lengths = [sum(states.traits.output_lengths(example)) for example in states.pack.examples]
         targets, labelled = np.roll(states.labels, -states.traits.causal), results[0].labels is not None
         computed = (
             targets != IGNORE if labelled and (keep.supervised_only or not keep.logits) else np.ones(len(targets), bool)
         )
         counts = np.add.reduceat(computed, starts_of(lengths), dtype=np.int64).tolist()
-        positions, targets = on_device(np.flatnonzero(computed), device), targets[computed]
+        positions, targets = states.rows_of(np.flatnonzero(computed)), targets[computed]
         likeliest, start, done = [], 0, 0
         for group in pack_in_order(range(len(results)), counts.__getitem__, chunk):
             sizes = [counts[member] for member in group]
@@ -85,7 +85,7 @@ class Reader:
             for offset in range(0, max(total, 1), chunk):
                 span = slice(start + offset, start + min(offset + chunk, total))
                 # The head cannot run on nothing, but an example without targets still needs logits of some shape.
-                logits = states.apply_head(states.values[positions[span]] if total else states.values[:1])[:total]
+                logits = states.apply_head(states.computed[positions[span]] if total else states.computed[:1])[:total]
                 if keep.predicted:
                     likeliest.append(logits.argmax(-1))
                 if keep.logits:

@@ -15,7 +15,7 @@ from hf_pack.core.pack import Pack, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.head import Head
-from hf_pack.model.inspection import first_output, parameters_of, text_config
+from hf_pack.model.inspection import first_output, parameters_of, routes, text_config
 from hf_pack.model.inventory import Inventory, inventory_of
 from hf_pack.model.padding import Blocks
 from hf_pack.model.states import States
@@ -100,8 +100,7 @@ class Call:
     @property
     def routes(self) -> bool:
         """The model adds a mixture-of-experts router loss."""
-        default = getattr(text_config(self.model), "output_router_logits", False)
-        return bool(self.options.get("output_router_logits", default))
+        return bool(self.options.get("output_router_logits", routes(self.model)))
 
     def router_loss(self, output: Any) -> torch.Tensor | None:
         auxiliary = getattr(output, "aux_loss", None)

@@ -44,7 +44,8 @@ def run_flat(call: Call, strategy: Strategy) -> States:
                 hidden = call.result(output)
             else:
                 hidden, output = split.encode(inputs, whole_head=call.traits.pooled)
-        states.append(restore(hidden.squeeze(0)))
+        source = None if call.traits.pooled else segments.key_source
+        states.append(restore(hidden.squeeze(0)) if source is None else hidden.squeeze(0))
         if call.options.get("output_hidden_states"):
             layers.append([restore(layer.squeeze(0)) for layer in output["hidden_states"]])
         router_losses.append(call.router_loss(output))
@@ -55,6 +56,7 @@ def run_flat(call: Call, strategy: Strategy) -> States:
     elif split is not None:
         head = Head(split, call.head_arguments, wiring.beside(split.stubbed, patches), call.result(output))
     result = call.states(rows, head)
+    result.source = source
     result.attended, result.hidden_states = attended, tuple(map(_joined, zip(*layers, strict=True))) or None
     if split is not None and split.sharded and head is None:  # FSDP waits for the backward of the ordinary call
         result.rows = rows + call.result(output)[:0].sum()
@@ -72,10 +74,10 @@ def _rows(call: Call, strategy: Strategy) -> list[_FlatRow]:
     if strategy.layout is Layout.ISOLATED:
         return _isolated_rows(call)
     if pack.sharing is not None and strategy.sharing and not call.routes:
-        kept, source = (on_device(index, call.device) for index in (pack.sharing.kept, pack.sharing.source))
+        kept, source = on_device(pack.sharing.kept, call.device), pack.sharing.source
         segments = Segments(pack.sharing.queries, lengths, pack.sharing.source)
         tensors = {name: tensor.index_select(0, kept) for name, tensor in call.tensors.items()}
-        return [(tensors, segments, lambda states: states.index_select(0, source.to(states.device)))]
+        return [(tensors, segments, lambda states: states.index_select(0, on_device(source, states.device)))]
     real = sum(call.output_lengths if call.traits.has_decoder else lengths)
     segments = Segments(lengths + _filler_segments(pack.filler, max(lengths)))
     return [(call.tensors, segments, lambda states: states[:real] if pack.filler else states)]

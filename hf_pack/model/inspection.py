@@ -162,6 +162,7 @@ def read_traits(model: nn.Module) -> Traits:
         uncarried=() if task is Task.CUSTOM else tuple(name for name in list(parameters)[1:] if name not in _CARRIED),
         arguments=tuple(parameters)[1:] if task is Task.CUSTOM else (),
         scalar=scalar,
+        rescales_above=_rescales_above(config),
     )
 
 
@@ -233,3 +234,19 @@ def _token_types(backbone: nn.Module, config: PreTrainedConfig) -> int:
     if "token_type_ids" not in parameters_of(type(backbone).forward):
         return 0
     return getattr(config, "type_vocab_size", None) or 1
+
+
+def routes(model: nn.Module) -> bool:
+    """It adds a router loss, which is a statistic of the tokens that are run together."""
+    return bool(getattr(text_config(model), "output_router_logits", False))
+
+
+def _rescales_above(config: Any) -> int | None:
+    """Dynamic RoPE and LongRoPE choose their frequencies by the longest sequence of a call."""
+    given = getattr(config, "rope_parameters", None) or {}
+    limits = [
+        (rope.get("original_max_position_embeddings") if kind == "longrope" else None) or config.max_position_embeddings
+        for rope in (given, *given.values())
+        if isinstance(rope, dict) and (kind := rope.get("rope_type")) in ("dynamic", "longrope")
+    ]
+    return min(limits, default=None)

@@ -38,9 +38,9 @@ def run_in_passes(run: Callable[[Call], States], call: Call, passes: Passes) -> 
         """The caller may have switched adapters or removed a hook by the time that this runs again."""
         with lock_of(call.model), patched(settings if part.pack in samples else ()), _trained(parameters, trained):
             states = run(part)
-        sample = states.values.detach()[-1].float().clone()
+        sample = states.computed.detach()[-1].float().clone()
         if (first := samples.setdefault(part.pack, sample)) is not sample:
-            _refuse_change(sample, first, states.values.dtype)
+            _refuse_change(sample, first, states.computed.dtype)
         return replace(states, rows=None, pools={how: states.pool(how) for how in POOLINGS}) if pools_only else states
 
     results: list[States] = []

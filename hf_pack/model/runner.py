@@ -89,7 +89,8 @@ class Runner:
             else:
                 states = run_in_passes(partial(run, strategy=strategy), call, pack.passes)
         if pack.watched is not None and torch.is_grad_enabled() and states.model_losses is None:
-            states.rows = states.values if states.values.requires_grad else states.values.detach().requires_grad_()
+            rows = states.values
+            states.rows, states.source = rows if rows.requires_grad else rows.detach().requires_grad_(), None
             pack.watched += [tensor for tensor in (states.rows, *(states.hidden_states or ())) if tensor.requires_grad]
         return states
 

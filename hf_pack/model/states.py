@@ -45,6 +45,7 @@ class States:
     model_losses: torch.Tensor | None = None  # where the model computes its own: the mean that stands for each sequence
     attended: Attended = field(default_factory=Attended)
     chunks: Iterator[tuple[torch.Tensor, slice]] | None = None  # the targets' logits, if somebody computes them anyway
+    source: np.ndarray | None = None  # where prefixes are shared: which of `rows` stands for each token
 
     @classmethod
     def of(cls, pack: Pack, traits: Traits, rows: torch.Tensor | None, head: Head | None = None) -> "States":
@@ -63,7 +64,8 @@ class States:
         select = partial(torch.index_select, dim=0, index=self._tensor(positions if self.pools is None else chosen))
         return replace(
             self,
-            rows=None if self.rows is None else select(self.rows),
+            rows=self.rows if self.rows is None or self.source is not None else select(self.rows),
+            source=None if self.source is None else self.source[positions],
             lengths=tuple(lengths.tolist()),
             names=(name,) * len(chosen),
             labels=self.labels[positions],
@@ -83,7 +85,7 @@ class States:
 
     def with_states(self, states: torch.Tensor) -> "States":
         """The same sequences with other per-token vectors, such as a mix of the layers."""
-        return replace(self, rows=states, hidden_states=None, pools=None, chunks=None)
+        return replace(self, rows=states, source=None, hidden_states=None, pools=None, chunks=None)
 
     def split(self) -> tuple[torch.Tensor, ...]:
         """One [length, D] per sequence."""
@@ -153,14 +155,23 @@ class States:
     # For hf_pack's own use.
 
     @property
-    def values(self) -> torch.Tensor:
+    def computed(self) -> torch.Tensor:
         if self.rows is None:
             raise TokenStatesNeeded("The hidden states of the tokens were not kept.")
         return self.rows
 
     @property
+    def values(self) -> torch.Tensor:
+        """A row for every token. With a long shared prefix, that is many times what was computed."""
+        return self.computed if self.source is None else self.computed.index_select(0, self._tensor(self.source))
+
+    def rows_of(self, positions: np.ndarray) -> torch.Tensor:
+        """An index into `computed`."""
+        return self._tensor(positions if self.source is None else self.source[positions])
+
+    @property
     def device(self) -> torch.device:
-        return (self.values if self.pools is None else self.pools["mean"]).device
+        return (self.computed if self.pools is None else self.pools["mean"]).device
 
     @property
     def chunk_tokens(self) -> int:
@@ -179,12 +190,12 @@ class States:
             raise ValueError("map_logits needs the States of the same sequences from each model.")
         targets = np.flatnonzero(self.labels != IGNORE)
         if not len(targets):
-            return self.values[:, :0].sum(-1, dtype=torch.float32)
+            return self.computed[:1, :0].sum(-1, dtype=torch.float32).repeat(len(self.labels))
         predictors = targets - self.traits.causal
-        labels, inputs = self._tensor(self.labels[targets]), [(other, other._tensor(predictors)) for other in others]
+        labels, inputs = self._tensor(self.labels[targets]), [(other, other.rows_of(predictors)) for other in others]
 
         def apply(logits: torch.Tensor, span: slice) -> torch.Tensor:
-            theirs = [other.apply_head(other.values[index[span]]).to(logits.device) for other, index in inputs]
+            theirs = [other.apply_head(other.computed[index[span]]).to(logits.device) for other, index in inputs]
             values = function(logits, labels[span].to(logits.device), *theirs)
             if values.shape != logits.shape[:1]:
                 raise ValueError(f"map_logits needs a value per row, but got {tuple(values.shape)} for {len(logits)}.")
@@ -195,7 +206,7 @@ class States:
             values = torch.cat([apply(logits, span) for logits, span in chunks])
         else:
             rows, chunk = (
-                self.values.index_select(0, self._tensor(predictors)),
+                self.computed.index_select(0, self.rows_of(predictors)),
                 -(-self.chunk_tokens // (1 + len(others))),
             )
             by_row = (

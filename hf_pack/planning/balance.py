@@ -34,5 +34,7 @@ def share_of_rank(
         hand = list(packs)[rank::ranks]
         return hand + [[] for _ in range(batches - len(hand))]
     examples = np.array([index for pack in packs for index in pack], dtype=np.int64)
-    mine = examples[deal(costs[examples], ranks)[rank]]
-    return [mine[part].tolist() for part in deal(costs[mine], batches)]
+    mine = examples[sorted(deal(costs[examples], ranks)[rank])]  # in the update's order, however it is spelled
+    middles = np.cumsum(costs[mine]) - costs[mine] / 2
+    cuts = np.searchsorted(middles, np.arange(1, batches) * costs[mine].sum() / batches)
+    return [part.tolist() for part in np.split(mine, cuts)]

@@ -45,7 +45,9 @@ class Plan(Sequence[list[int]]):
         """The sum of `values[i]` over each pack's examples."""
         if not len(self):
             return np.zeros(0, dtype=np.int64)
-        return np.add.reduceat(values[self._indices], self._bounds[:-1], dtype=np.int64)[self._order]
+        sums, filled = np.zeros(len(self._bounds) - 1, dtype=np.int64), np.diff(self._bounds) > 0
+        sums[filled] = np.add.reduceat(values[self._indices], self._bounds[:-1][filled], dtype=np.int64)
+        return sums[self._order]
 
 
 def plan_packs(lengths: ArrayLike, capacity: int, *, seed: int = 0) -> Plan:

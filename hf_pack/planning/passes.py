@@ -1,37 +1,133 @@
-"""Dividing a batch into forward passes. This follows from the hardware and never changes the result."""
+"""Dividing an update's examples among ranks and passes. This follows from the hardware and never changes the result.
+
+Sorted by their tokens, examples that begin alike are neighbours. A run of neighbours then costs its own tokens, less
+what each shares with the one before it:
+
+    tokens    own   link
+    a b c d    4     0
+    a b c e    4     3      the first two cost 5, all three 8, and the last two 7
+    a x y z    4     1
+"""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
+from hf_pack.planning.balance import deal
 from hf_pack.planning.binpack import plan_packs
 from hf_pack.planning.sharing import MIN_SAVED_SHARE, shared_lengths
 
-SHARED_TOKEN_COST = 0.125  # a shared token still has its keys and values gathered, which takes some memory
+PASS_TOKENS = 128  # about what starting another pass costs
+WEAK_LINK = 8  # tokens beyond what all share. Less than that is no reason to stay together.
+
+Groups = list[list[int]]
 
 
-def split_into_passes(lengths: np.ndarray, limit: int, openings: Sequence[np.ndarray] | None = None) -> list[list[int]]:
-    """Positions in `lengths`, in groups that cost at most `limit` tokens. A longer example stands alone.
+class Line(NamedTuple):
+    """Examples in the order of their tokens, with costs in any one unit."""
+
+    order: np.ndarray
+    own: np.ndarray
+    links: np.ndarray
+
+    @classmethod
+    def of(cls, lengths: np.ndarray, openings: Sequence[np.ndarray] | None) -> "Line | None":
+        """None where too little is shared to matter."""
+        if openings is None:
+            return None
+        order, shared = shared_lengths(openings)
+        return (
+            None
+            if shared.sum() < MIN_SAVED_SHARE * lengths.sum()
+            else cls(np.array(order), lengths[order], shared[order])
+        )
+
+    def cost(self, places: Sequence[int]) -> float:
+        """Of the examples at these places of the line, run together."""
+        at = np.sort(places).astype(np.int64)
+        if len(at) < 2:
+            return float(self.own[at].sum())
+        return float(self.own[at].sum() - np.minimum.reduceat(self.links[: at[-1] + 1], at[:-1] + 1).sum())
+
+    def runs(self, limit: float, start: int = 0, stop: int | None = None) -> Groups:
+        """As few as cost at most `limit` each."""
+        runs: Groups = []
+        used = inf
+        for place, (own, link) in enumerate(
+            zip(self.own[start:stop].tolist(), self.links[start:stop].tolist(), strict=True), start
+        ):
+            if (used := used + own - link) > limit:
+                runs.append([])
+                used = own
+            runs[-1].append(place)
+        return runs
+
+    def even_runs(self, count: int, limit: float) -> Groups:
+        """At most `count`, of which the dearest is as cheap as can be. `limit` is known to allow that many."""
+        low, high = 0.0, float(limit)
+        while high - low > max(0.5, high / 500):
+            middle = (low + high) / 2
+            low, high = (low, middle) if len(self.runs(middle)) <= count else (middle, high)
+        return self.runs(high)
+
+    def families(self, limit: float, weak: float) -> tuple[Groups, np.ndarray, float]:
+        """Runs of close relatives; the cost of each beside any other; and that of the prefix which all share."""
+        common = float(self.links[1:].min())
+        bounds = [0, *(np.flatnonzero(self.links[1:] < common + weak) + 1).tolist(), len(self.own)]
+        families = [run for start, stop in pairwise(bounds) for run in self.runs(limit, start, stop)]
+        costs = [self.own[run[0] : run[-1] + 1].sum() - self.links[run[0] + 1 : run[-1] + 1].sum() for run in families]
+        return families, np.array(costs) - common, common
+
+    def positions(self, groups: Groups) -> Groups:
+        return [self.order[sorted(group)].tolist() for group in groups]
+
+
+def split_into_passes(lengths: np.ndarray, limit: int, openings: Sequence[np.ndarray] | None = None) -> Groups:
+    """Positions in `lengths`, in few and even groups that compute at most `limit` tokens. A longer one stands alone.
 
     With each example's first sequence as `openings`, those that begin alike stay together.
     """
-    if lengths.sum() <= limit:
+    if lengths.sum() <= limit or len(lengths) == 1:
         return [list(range(len(lengths)))]
-    if openings is not None:
-        order, shared = shared_lengths(openings)
-        if shared.sum() >= MIN_SAVED_SHARE * lengths.sum():
-            return _keeping_prefixes_together(order, lengths, lengths - shared * (1 - SHARED_TOKEN_COST), limit)
-    return [sorted(pack) for pack in plan_packs(np.minimum(lengths, limit), limit)]
+    if (line := Line.of(lengths, openings)) is None:
+        return [sorted(group) for group in _few_and_even(lengths, limit)]
+    plans = [line.even_runs(len(line.runs(limit)), limit)]
+    families, costs, common = line.families(limit, WEAK_LINK)
+    if len(plans[0]) > 1 and common < limit:
+        plans.insert(0, _joined(families, _few_and_even(costs.astype(np.int64), limit - int(common))))
+    return line.positions(min(plans, key=lambda plan: sum(map(line.cost, plan)) + PASS_TOKENS * len(plan)))
 
 
-def _keeping_prefixes_together(order: list[int], lengths: np.ndarray, costs: np.ndarray, limit: int) -> list[list[int]]:
-    passes: list[list[int]] = []
-    used = float("inf")
-    for position in order:
-        if used + costs[position] <= limit:
-            passes[-1].append(position)
-            used += costs[position]
-        else:  # the first of a pass has nobody to share with
-            passes.append([position])
-            used = lengths[position]
-    return passes
+def deal_to_ranks(costs: np.ndarray, openings: Sequence[np.ndarray], lengths: np.ndarray, ranks: int) -> Groups | None:
+    """So that the slowest rank has least to do, with `costs` less what is shared. None where next to nothing is."""
+    if len(lengths) < 2 or (line := Line.of(lengths, openings)) is None:
+        return None
+    per_token = costs.sum() / lengths.sum()
+    line = line._replace(own=costs[line.order], links=line.links * np.minimum(per_token, (costs / lengths)[line.order]))
+    total = line.cost(range(len(lengths)))
+    families, family_costs, _ = line.families(total / ranks, WEAK_LINK * per_token)
+    plans = [_joined(families, deal(family_costs, ranks)), line.even_runs(ranks, total + 1), deal(line.own, ranks)]
+    best = min(plans, key=lambda plan: max(map(line.cost, plan)))
+    return line.positions(best) + [[] for _ in range(ranks - len(best))]
+
+
+def _few_and_even(lengths: np.ndarray, limit: int) -> Groups:
+    alone, others = np.flatnonzero(lengths >= limit), np.flatnonzero(lengths < limit)
+    sizes, groups = np.maximum(lengths[others], 1), list[list[int]]()
+    if len(others):
+        groups = deal(sizes, -(-int(sizes.sum()) // limit))
+        if max(sizes[group].sum() for group in groups) > limit:
+            groups = _evened(list(plan_packs(sizes, limit)), sizes, limit)
+    return [[position] for position in alone.tolist()] + [others[group].tolist() for group in groups]
+
+
+def _evened(packs: Groups, sizes: np.ndarray, limit: int) -> Groups:
+    dealt = deal(sizes, len(packs))
+    return dealt if max(sizes[group].sum() for group in dealt) <= limit else packs
+
+
+def _joined(families: Groups, groups: Groups) -> Groups:
+    return [[place for family in group for place in families[family]] for group in groups]

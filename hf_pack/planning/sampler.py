@@ -10,7 +10,9 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from hf_pack.planning.balance import compute_cost, share_of_rank
 from hf_pack.planning.binpack import Plan, Planner, plan_in_order
+from hf_pack.planning.prefixes import Hashes, bounds_by_tokens, in_full_updates, shuffled_groups
 
+BY_PREFIX = "group_by_prefix"
 INCOMPLETE = 0.9  # under `drop_last`, a batch below this share of the usual fill counts as the incomplete one
 
 
@@ -18,7 +20,7 @@ INCOMPLETE = 0.9  # under `drop_last`, a batch below this share of the usual fil
 class Batching:
     capacity: int  # tokens per batch, when `examples` is None
     examples: int | None = None  # examples per batch, under a numeric packing ratio
-    order: str = "random"  # a `train_sampling_strategy`
+    order: str = "random"  # a `train_sampling_strategy`, or BY_PREFIX
     seed: int = 0
     drop_last: bool = False
     accumulation: int = 1
@@ -26,6 +28,11 @@ class Batching:
     ranks: int = 1
     hidden_size: int | None = None
     balance: bool = True
+
+    def examples_per_update(self, lengths: np.ndarray) -> int:
+        """On average, where a batch is a number of tokens."""
+        per_batch = self.examples or self.capacity / float(lengths.mean())
+        return max(1, int(per_batch * self.accumulation * self.ranks))
 
     def costs(self, lengths: np.ndarray) -> np.ndarray | None:
         return compute_cost(lengths, self.hidden_size) if self.balance and self.ranks > 1 else None
@@ -41,8 +48,10 @@ class Draw(NamedTuple):
 class PackSampler:
     """Yields this rank's micro-batches: equally many in every epoch and on every rank."""
 
-    def __init__(self, lengths: np.ndarray, batching: Batching) -> None:
+    def __init__(self, lengths: np.ndarray, batching: Batching, hashes: Hashes | None = None) -> None:
+        """`hashes` are needed to order by prefix."""
         self.lengths, self.batching, self.epoch = lengths, batching, 0
+        self._groups = None if hashes is None else hashes.groups(batching.examples_per_update(lengths))
         self._planner = None
         if batching.examples is None and batching.order not in ("sequential", "group_by_length"):
             self._planner = Planner(lengths, batching.capacity)
@@ -75,12 +84,14 @@ class PackSampler:
     def plan(self, epoch: int) -> Plan:
         """The epoch's batches over all ranks, in training order."""
         plan = self._all_packs(epoch)
-        if self._drops and self.batching.examples is None:
+        if self._drops and self.batching.examples is None and self._groups is None:
             plan = plan[np.delete(np.arange(len(plan)), plan.totals(self.lengths).argmin())]
         return plan[: self.packs]
 
     def _all_packs(self, epoch: int) -> Plan:
         how, count = self.batching, len(self.lengths)
+        if self._groups is not None:
+            return self._by_prefix(self._groups, np.random.default_rng([how.seed, epoch]))
         if how.examples is not None:
             return Plan(self._trainer_order(epoch), np.append(np.arange(0, count, how.examples), count))
         if self._planner is not None:
@@ -90,6 +101,16 @@ class PackSampler:
         rng = np.random.default_rng([how.seed, epoch])
         plan = plan_in_order(self.lengths, how.capacity, np.lexsort((rng.random(count), -self.lengths)))
         return plan[rng.permutation(len(plan))]
+
+    def _by_prefix(self, groups: np.ndarray, rng: np.random.Generator) -> Plan:
+        """As many batches as the random order has."""
+        how, count, per_update = self.batching, len(groups), self.batching.examples_per_update(self.lengths)
+        order, sizes = shuffled_groups(groups, per_update, rng)
+        if self._planner is None:
+            return Plan(in_full_updates(order, sizes, per_update), np.append(np.arange(0, count, how.examples), count))
+        return Plan(
+            order, bounds_by_tokens(self.lengths[order], sizes, len(self._planner), how.ranks * how.accumulation)
+        )
 
     def _trainer_order(self, epoch: int) -> np.ndarray:
         """The order of the stock Trainer's sampler, drawn as accelerate's seedable sampler draws it."""

@@ -29,11 +29,16 @@ def shared_lengths(texts: Sequence[np.ndarray]) -> tuple[list[int], np.ndarray]:
     return order, shared
 
 
-def find_sharing(texts: Sequence[np.ndarray]) -> Sharing | None:
-    """None when too little is shared to pay for gathering keys and values."""
+def distinct_tokens(texts: Sequence[np.ndarray]) -> int:
+    """What it takes to compute them with every prefix shared."""
+    return sum(map(len, texts)) - (int(shared_lengths(texts)[1].sum()) if len(texts) > 1 else 0)
+
+
+def find_sharing(texts: Sequence[np.ndarray], limit: float = np.inf) -> Sharing | None:
+    """None when too little is shared to pay for gathering keys and values, unless the texts exceed `limit` tokens."""
     lengths = np.array([len(text) for text in texts])
     order, shared = shared_lengths(texts)
-    if shared.sum() < MIN_SAVED_SHARE * lengths.sum():
+    if not shared.any() or (shared.sum() < MIN_SAVED_SHARE * lengths.sum() and lengths.sum() <= limit):
         return None
 
     queries = lengths - shared

@@ -24,7 +24,7 @@ from hf_pack.model.inspection import backbones, text_config, unwrap
 from hf_pack.model.patches import Patch, patched
 
 CPU_PASS = 2048  # a CPU gains nothing from longer passes
-EFFICIENT_PASS = 1024  # below this, recomputing activations costs less than running more passes
+EFFICIENT_PASS = 256  # below this, recomputing activations costs less than running more passes
 # Of the room or, where that is unknown, of the tokens. Real packs fragment memory more than a single trial does.
 TRIAL_MARGIN = 0.95
 
@@ -68,7 +68,7 @@ class Workload:
     step: Callable[[int], None]
     crowded_step: Callable[[int], None]
     longest: int  # tokens of the longest example
-    batch: int  # tokens of the largest batch
+    batch: int  # the most tokens that there can be to divide into passes
     limit: int | None
     verify: Callable[[], object]  # after the model has changed
     companions: list[nn.Module]  # other models that the objective runs

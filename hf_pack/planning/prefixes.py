@@ -1,0 +1,141 @@
+"""Groups of examples that share a prefix, found from a few hashes of each, and updates that keep a group together.
+
+An example is hashed at depths that grow by 9%, which is some 40 numbers for 512 tokens. At each depth, equal hashes
+give the tree of all prefixes. A group is a branch that fits in an update, such as the questions on one document. A
+larger branch is a group too if it is long, unless it is so common that any update shares it anyway.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hf_pack.core.pack import positions_of, starts_of
+
+STEP, GROWTH = 4, 2 ** (1 / 8)
+SMALL_GAIN = 8  # tokens that a branch within one update has to add to what is shared above it
+LARGE_GAIN, LARGE_SHARE = 24, 0.2  # the same for a larger one, and as a share of its examples' other tokens
+COMMON = 4  # of its examples in a random update
+
+Chunk = tuple[np.ndarray, np.ndarray]  # some examples' tokens end to end, and their lengths
+
+
+def depths() -> Iterator[int]:
+    depth = SMALL_GAIN
+    while True:
+        yield depth
+        depth = max(depth + STEP, int(depth * GROWTH))
+
+
+@dataclass
+class Hashes:
+    lengths: np.ndarray
+    levels: list[np.ndarray]  # for each depth, a hash for each example that is at least so long
+
+    @classmethod
+    def of(cls, chunks: Iterable[Chunk]) -> "Hashes":
+        lengths, levels = [], list[list[np.ndarray]]()
+        for tokens, sizes in chunks:
+            weights = np.random.default_rng(0).integers(2**63, size=sizes.max(), dtype=np.uint64) * np.uint64(
+                2
+            ) + np.uint64(1)
+            sums = np.r_[
+                np.uint64(0), np.cumsum((tokens.astype(np.uint64) + np.uint64(1)) * weights[positions_of(sizes)])
+            ]
+            starts = starts_of(sizes)
+            for level, depth in enumerate(depths()):
+                if not len(long := starts[sizes >= depth]):
+                    break
+                levels += [[]] if level == len(levels) else []
+                levels[level].append(((sums[long + depth] - sums[long]) >> np.uint64(32)).astype(np.uint32))
+            lengths.append(sizes)
+        return cls(np.concatenate(lengths), [np.concatenate(levels.pop(0)) for _ in range(len(levels))])
+
+    def groups(self, per_update: int) -> np.ndarray:
+        """A number for each example. It is the same within a group, and an example's own if it is in none."""
+        count, lengths = len(self.lengths), self.lengths
+        group, taken = np.arange(count), count
+        rows, node = np.arange(count), np.zeros(count, dtype=np.int64)  # those still in a branch with others
+        common, base = (
+            np.zeros(count, np.int32),
+            np.zeros(count, np.int32),
+        )  # depths of the last common and large branch
+        in_large = np.zeros(count, dtype=bool)
+        for depth, hashes in zip(depths(), self.levels, strict=False):
+            rows, node = (own[lengths[rows] >= depth] for own in (rows, node))
+            if not len(rows):
+                break
+            keys = node << 32 | hashes[np.cumsum(lengths >= depth)[rows] - 1]
+            _, node, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+            size, mean_length = sizes[node], (np.bincount(node, lengths[rows]) / sizes)[node]
+            large, above = size > per_update, common[rows]
+            is_common = large & (size * per_update >= COMMON * count)
+            long = large & ~is_common & (depth - above >= np.maximum(LARGE_GAIN, LARGE_SHARE * (mean_length - above)))
+            # To leave a long branch, a small one has to gain more than it gives up.
+            needed = np.maximum(SMALL_GAIN, in_large[rows] * (base[rows] - above))
+            small = ~large & (size > 1) & (depth - base[rows] >= needed)
+            group[rows[long | small]], taken = taken + node[long | small], taken + len(sizes)
+            common[rows[is_common]], base[rows[large]], in_large[rows[long]] = depth, depth, True
+            rows, node = (own[(size > 1) & ~small] for own in (rows, node))
+        return group
+
+
+def shuffled_groups(groups: np.ndarray, most: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """All examples in a new order, and the sizes of its runs: groups, or parts of at most `most` of one."""
+    order = rng.permutation(len(groups))
+    order = order[np.argsort(groups[order], kind="stable")]
+    counts = np.diff(np.flatnonzero(np.r_[True, np.diff(groups[order]) != 0, True]))
+    starts = np.flatnonzero(positions_of(counts) % most == 0)
+    turn = rng.permutation(len(starts))
+    starts, sizes = starts[turn], np.diff(np.r_[starts, len(order)])[turn]
+    return order[np.repeat(starts, sizes) + positions_of(sizes)], sizes
+
+
+def in_full_updates(order: np.ndarray, sizes: np.ndarray, per_update: int) -> np.ndarray:
+    """`order`, changed so that cutting it every `per_update` examples parts few groups.
+
+    Where the next group does not fit, a smaller one from later on does. Failing that, a group is broken up, and its
+    remains fill the next gaps too.
+    """
+    starts, waiting = starts_of(sizes).tolist(), dict[int, list[int]]()
+    for number, size in enumerate(sizes.tolist()):
+        waiting.setdefault(size, []).append(number)
+    used, taken, room, broken = bytearray(len(sizes)), list[tuple[int, int]](), per_update, (0, 0)
+
+    def largest_that_fits() -> tuple[int, int] | None:
+        for size in sorted((size for size in waiting if size <= room), reverse=True):
+            while waiting[size]:
+                if not used[number := waiting[size].pop()]:
+                    used[number] = True
+                    return starts[number], size
+            del waiting[size]
+        return None
+
+    for number, size in enumerate(sizes.tolist()):
+        while not used[number]:
+            piece = (starts[number], size) if size <= room else largest_that_fits()
+            used[number] = size <= room or not (piece or broken[1])
+            if piece is None:
+                start, left = broken if broken[1] else (starts[number], size)
+                piece, broken = (start, min(room, left)), (start + min(room, left), left - min(room, left))
+            taken.append(piece)
+            room = room - piece[1] or per_update
+    firsts, counts = np.array([*taken, broken]).T
+    return order[np.repeat(firsts, counts) + positions_of(counts)]
+
+
+def bounds_by_tokens(lengths: np.ndarray, sizes: np.ndarray, batches: int, per_update: int) -> np.ndarray:
+    """Cuts examples into `batches` of about equal tokens. An update ends between two groups, if that is near."""
+    ends, between = np.r_[0, np.cumsum(lengths)], np.r_[0, np.cumsum(sizes)]
+
+    def nearest(places: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        after = np.searchsorted(ends[places], tokens).clip(1, len(places) - 1)
+        return places[after - (tokens - ends[places[after - 1]] < ends[places[after]] - tokens)]
+
+    every, firsts = np.arange(len(ends)), np.r_[0:batches:per_update, batches]
+    even = firsts * (ends[-1] / batches)
+    snapped = nearest(between, even)
+    cuts = np.where(abs(ends[snapped] - even) < per_update * ends[-1] / batches / 2, snapped, nearest(every, even))
+    steps = np.arange(len(cuts))  # a batch may be empty, but an update may not
+    cuts = np.minimum(np.maximum.accumulate(cuts - steps), len(lengths) - steps[-1]) + steps
+    return nearest(every, np.interp(np.arange(batches + 1), firsts, ends[cuts]))
