@@ -11,6 +11,7 @@ flag too. On a GPU it trains in bf16, or in fp16 where there is none, unless a f
 import ast
 import random
 import sysconfig
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,8 @@ def load_data(flags: Flags, tokenizer: Any) -> tuple[Any, ...]:
     if name := flags.eval_dataset:
         config = config if name in names else None
         evaluation = {name: load_held_out(name, flags.eval_dataset_split, name=config, tokenizer=tokenizer)}
+        if name in names and next(iter(evaluation[name])) == next(iter(train[name])):
+            warnings.warn(f"{name} is both trained on and evaluated.", stacklevel=2)
     else:
         parts = {name: held_out(data) for name, data in train.items()}
         train, evaluation = ({name: part[side] for name, part in parts.items()} for side in (0, 1))

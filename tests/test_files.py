@@ -355,7 +355,17 @@ def test_a_cached_file_is_not_parsed_again_but_still_warns(tmp_path, monkeypatch
         monkeypatch.setattr(TextFile, "open", None)
 
 
-@pytest.mark.parametrize("layout", ["{}.txt", "wiki_{}-00000.txt", "{}/part.txt", "data/{}-00000-of-00001.txt"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "{}.txt",
+        "wiki_{}-00000.txt",
+        "{}/unit_test.txt",
+        "{}_data/like_train.txt",
+        "{}set.txt",
+        "data/{}-00000-of-00001.txt",
+    ],
+)
 def test_the_splits_of_a_folder_stay_apart(layout, tmp_path):
     for split in ("train", "dev", "test"):
         (path := tmp_path / layout.format(split)).parent.mkdir(exist_ok=True)
@@ -376,3 +386,8 @@ def test_a_hub_dataset_is_evaluated_on_a_held_out_split(monkeypatch):
     assert load_held_out("train-test") == "test"
     with pytest.warns(UserWarning, match="its train split is evaluated"):
         assert load_held_out("train") == "train"
+
+
+def test_a_number_that_is_an_answer_keeps_its_spelling(tmp_path):
+    path = write(tmp_path, "a.jsonl", "".join(f'{{"answer": {own}}}\n' for own in ("0.5", "2.50", "1e3", "18")))
+    assert list(map(str, load_examples(path)["answer"])) == ["0.5", "2.50", "1e3", "18"]

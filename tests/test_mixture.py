@@ -69,7 +69,11 @@ def test_a_mixture_resumes_exactly_or_says_what_changed(texts, tmp_path):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (DatasetDict(train=Dataset.from_list(TEXTS), test=Dataset.from_list(TEXTS)), {}, "'test' would be trained on"),
+        (
+            DatasetDict(train_sft=Dataset.from_list(TEXTS), test_sft=Dataset.from_list(TEXTS)),
+            {},
+            "'test_sft' would be trained on",
+        ),
         ([TEXTS, PAIRS], {"dataset_weights": [1]}, "1 dataset_weights for 2 datasets"),
         ([TEXTS, PAIRS], {"dataset_weights": [1, 0]}, "positive number"),
         (TEXTS, {"dataset_weights": [1, 2]}, "needs several datasets"),
@@ -81,3 +85,14 @@ def test_a_mixture_resumes_exactly_or_says_what_changed(texts, tmp_path):
 def test_what_cannot_be_mixed_is_named(data, options, message):
     with pytest.raises(ValueError, match=message):
         trainer_for(data, **options)
+
+
+def test_shares_count_pieces_in_a_stream_too():
+    long = [{"body_text": "a" * 60}] * 20
+    with pytest.warns(UserWarning, match="cannot start again"):
+        seen(trainer_for([iter(long), PAIRS * 100], dataset_weights=[1, 1], max_steps=1))
+    counts = Counter(
+        own.dataset
+        for own in seen(trainer_for([lambda: iter(long), PAIRS], dataset_weights=[1, 1], max_length=8, max_steps=1))
+    )
+    assert counts[0] == 160 and counts[1] == pytest.approx(160, rel=0.25)

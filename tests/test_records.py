@@ -10,6 +10,7 @@ from datasets import Dataset
 from transformers import EsmTokenizer
 
 from hf_pack.core.traits import Task, Traits
+from hf_pack.data.notes import Note
 from hf_pack.data.preparation import Preparation
 from hf_pack.data.shapes import Columns
 from hf_pack.data.source import Corpus
@@ -249,3 +250,17 @@ def test_words_are_tagged_with_a_tokenizer_that_has_no_offsets(tmp_path):
     )
     assert example.input_ids.tolist() == [0, 5, 6, 7, 3, 6, 2]
     assert example.labels.tolist() == [-100, 0, 1, -100, 1, 0, -100]
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "note"),
+    [
+        ({"question": "a", "answer": "b", "history": "Smokes."}, {}, Note.HISTORY_UNREAD),
+        ({"prompt": "a", "answer": "b", "tools": [{"name": "f"}]}, {}, Note.NEEDS_TEMPLATE),
+        ({"messages": CHAT, "label": 0}, {}, Note.VERDICT),
+        ({"messages": [CHAT[0], CHAT[1] | {"loss": False}]}, {"completion_only": False}, Note.FLAG_OVERRULED),
+    ],
+)
+def test_what_has_no_effect_is_counted(record, options, note):
+    preparation = Preparation(schema_for(Traits(Task.CAUSAL)), tiny.tokenizer(CHATML, SPECIALS), **options)
+    assert set(Corpus([record], preparation).notes) - {Note.CORRECTED} == {note}

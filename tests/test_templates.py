@@ -314,3 +314,41 @@ def test_arguments_stay_as_written(way, tmp_path):
 def test_a_whole_number_that_arrow_may_have_changed_is_counted():
     data = Dataset.from_list([calling({"volume": 3}), calling({"volume": 0.5})])
     assert corpus_of(data, tokenizer_for(TEMPLATES["qwen2_5"])).notes[Note.WHOLE_FLOATS] == 1
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_greeting_is_trained_where_the_template_has_no_prompt_for_it(separate):
+    record = {"messages": [say("system", "SYSTEM1"), REPLY_AGAIN, ASK, REPLY]}
+    assert read("qwen3_6", record, separate)[1] == ["REPLY2<|im_end|>", "\n</think>\n\nREPLY1<|im_end|>"]
+
+
+def test_results_follow_the_call_that_they_name():
+    answers = [say("tool", f"RESULT{own}", name=f"tide_{own}") for own in (2, 1)]
+    (text,), _ = read("gptoss", {"messages": [ASK, call(1, 2), *answers, REPLY]})
+    assert re.findall(r"tide_(\d) to=assistant.*?RESULT(\d)", text) == [("1", "1"), ("2", "2")]
+
+
+def test_text_under_another_key_is_read_or_named():
+    turns = [{"role": "user", "parts": [{"text": "QUESTION1"}]}, say("assistant", None, refusal="REPLY1")]
+    assert read("qwen2_5", {"messages": turns}) == read("qwen2_5", CONVERSATIONS["plain"])
+    with pytest.raises(ValueError, match="no content, but 'utterance'"):
+        read("qwen2_5", {"messages": [ASK, {"role": "assistant", "utterance": "REPLY1"}]})
+
+
+def test_a_null_argument_survives_the_nulls_of_an_sdk():
+    record = calling({"port": None})
+    record["messages"][1]["function_call"] = None
+    assert '{"port": null}' in read("qwen2_5", record)[1][0]
+
+
+def test_a_chat_of_many_separate_turns_does_not_enlarge_the_batches():
+    long, tokenizer = {"messages": CONVERSATIONS["reasoning"]["messages"] * 3}, tokenizer_for(TEMPLATES["qwen3"])
+    model = tiny.model(vocab_size=len(tokenizer), max_position_embeddings=512)
+    options = {"given": {"processing_class": tokenizer}, "max_length": 300, "per_device_train_batch_size": 1}
+    packs = [
+        batch["pack"]
+        for batch in reference.trainer(
+            model, [long, *[CONVERSATIONS["plain"]] * 30], separate_turns=True, **options
+        ).get_train_dataloader()
+    ]
+    assert sum(map(len, packs)) == 31 and [len(pack) for pack in packs if pack.tokens > 300] == [1]

@@ -14,6 +14,7 @@ from hf_pack.data.chat.messages import (
     decoded,
     has_whole_floats,
     is_padded,
+    is_target,
     read_history,
     read_messages,
     read_tools,
@@ -73,10 +74,14 @@ def _render(encoder: Encoder, chat: Chat, record: Record) -> Rendered:
             "teach the bad replies too. Keep the records where it is true, and remove the column."
         )
     asked, answer = record.get(columns.messages or columns.prompt or ""), record.get(columns.completion or "")
-    history = read_history(record.get(columns.history or ""))
+    earlier, system = record.get(columns.history or ""), record.get(columns.system or "")
+    in_prose = isinstance(earlier, str) and earlier.strip()[:1] not in ("", "[")
+    history = [] if in_prose else read_history(earlier)
     note = Note.CORRECTED if history or isinstance(asked, int) or isinstance(answer, int | float) else Note(0)
+    note |= Note.HISTORY_UNREAD * in_prose | Note.VERDICT * (verdict in (0, "0"))
     if not (columns.messages or isinstance(asked, list) or isinstance(answer, list) or encoder.pair_format == "chat"):
-        return _joined(encoder, record, history)._replace(notes=note)
+        wants_template = record.get(columns.tools or "") not in (None, "", "[]", []) or _kwargs(encoder, record)
+        return _joined(encoder, record, history)._replace(notes=note | Note.NEEDS_TEMPLATE * bool(wants_template))
 
     padded = {*encoder.padded, *(encoder.columns.names() if is_padded(asked) or is_padded(answer) else ())}
     if columns.messages:
@@ -90,8 +95,10 @@ def _render(encoder: Encoder, chat: Chat, record: Record) -> Rendered:
             messages.append(turn("assistant", text_of(record, columns.completion)))
     opening = int(messages[0]["role"] == "system")
     messages[opening:opening] = history
-    if (system := record.get(columns.system or "")) and str(system) != (opening and messages[0]["content"]):
+    if system and str(system) != (opening and messages[0]["content"]):
         messages.insert(0, turn("system", str(system)))
+    flagged = columns.messages and any(own["role"] == "assistant" and not is_target(own) for own in messages)
+    note |= Note.FLAG_OVERRULED * bool(flagged and not encoder.completion_only)
     note |= Note.WHOLE_FLOATS * (bool(padded) and has_whole_floats([asked, answer]))
     tools = read_tools(record.get(columns.tools or ""), columns.tools in padded)
     rendered = chat.render(messages, tools, _kwargs(encoder, record))

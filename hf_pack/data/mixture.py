@@ -1,6 +1,7 @@
 """Several datasets as one source. Each is read in its own way, and a pack may hold examples of all."""
 
 import hashlib
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,18 +14,23 @@ from hf_pack.core.example import Example
 from hf_pack.core.pack import starts_of
 from hf_pack.data.shapes import Columns, normal_name
 from hf_pack.data.source import Corpus, Source, Stream
+from hf_pack.data.splits import splits_named_by
 from hf_pack.planning.prefixes import Chunk
 
-_HELD_OUT = {"test", "validation", "valid", "val", "dev", "eval"}
+_CANNOT_RESTART = (
+    "hf_pack: the dataset {!r} has ended and cannot start again, so it gets less than its share from here on. Pass a "
+    "generator function, not a generator."
+)
 
 
 def named_datasets(given: Any) -> dict[str, Any] | None:
     """None for a single dataset. A list holds several if its items are datasets, and not records."""
     if isinstance(given, Mapping):
-        if held_out := [name for name in given if str(name).lower() in _HELD_OUT]:
+        labels = [name for name in map(str, given) if name.isidentifier()]  # and no paths
+        if held_out := [name for name in labels if splits_named_by(name)[:1] not in ([], ["train"])]:
             raise ValueError(
                 f"train_dataset holds the splits {list(given)}, and {held_out[0]!r} would be trained on. Pass one, "
-                "such as dataset['train']."
+                "such as dataset['train']; or, to train on all, rename it."
             )
         named = {str(name): dataset for name, dataset in given.items()}
     elif isinstance(given, list | tuple) and given and _is_dataset(given[0]):
@@ -129,7 +135,8 @@ class MixedStream(_Mixed, Stream):
 
     @property
     def starts_anew(self) -> bool:
-        return all(stream.starts_anew for stream in self._streams)
+        """Never in a worker: shares are of shortened examples, and what shortening removes is counted here."""
+        return False
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -163,16 +170,16 @@ class MixedStream(_Mixed, Stream):
                 unfinished.discard(number)
                 if self.shares is not None and unfinished:
                     open_parts[number] = self._opened(self._parts[number], rng)
-                    upcoming[number] = next(open_parts[number], None)
+                    if (again := next(open_parts[number], None)) is None:
+                        warnings.warn(_CANNOT_RESTART.format(list(self.parts)[number]), stacklevel=2)
+                    upcoming[number] = again
 
     def shortened(self, examples: Iterable[Example]) -> Iterator[Example]:
-        for example in examples:
-            part = self._parts[example.dataset]
-            yield from part.shortened([example]) if isinstance(part, Stream) else [example]
+        return iter(examples)
 
     @staticmethod
     def _opened(part: Source, rng: np.random.Generator) -> Iterator[Example]:
         if isinstance(part, Stream):
-            return part.whole_examples()
+            return iter(part)
         assert isinstance(part, Corpus)
         return map(part.__getitem__, rng.permutation(len(part)).tolist())

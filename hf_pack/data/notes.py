@@ -17,6 +17,10 @@ class Note(IntFlag):
     FLAG_IGNORED = auto()
     KWARGS_UNREAD = auto()
     WHOLE_FLOATS = auto()
+    FLAG_OVERRULED = auto()
+    HISTORY_UNREAD = auto()
+    NEEDS_TEMPLATE = auto()
+    VERDICT = auto()
     REWRITTEN = auto()
     CALLS_IN_TURN = auto()
     CORRECTED = auto()  # release 0.1.0 may have made other tokens or targets of it
@@ -44,6 +48,10 @@ _WARNINGS = {
         "train on all turns"
     ),
     Note.KWARGS_UNREAD: "have chat_template_kwargs that the chat template never reads. Check their names",
+    Note.FLAG_OVERRULED: "have a reply that is flagged as no target, but completion_only_loss=False trains on it",
+    Note.HISTORY_UNREAD: "have a history that is no list of rounds, and it is not used. Put it in the prompt",
+    Note.NEEDS_TEMPLATE: "have tools or chat_template_kwargs, but no chat template is applied. Set pair_format='chat'",
+    Note.VERDICT: "have a label of 0, and are trained on like the rest. If that marks a bad reply, remove them",
     Note.WHOLE_FLOATS: (
         "have an argument such as 3.0, which Arrow also makes of a 3 if another call has a fraction there. To keep "
         "either as written, store the arguments as JSON strings, or read the JSON file with load_examples"

@@ -63,7 +63,9 @@ class Columns:
         absent = (
             part for part, own in vars(self).items() if own and not present >= set(map(normal_name, own.split(",")))
         )
-        return replace(self, **dict.fromkeys(absent))  # type: ignore[arg-type]
+        cleared = {*absent}
+        cleared |= {"prompt", "completion"} if cleared & {"prompt", "completion"} else set()
+        return replace(self, **dict.fromkeys(cleared))  # type: ignore[arg-type]
 
     def only(self, column: str) -> "Columns":
         """For one sequence of the group: an answer to the prompt, if there is one."""

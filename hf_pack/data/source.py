@@ -102,7 +102,8 @@ class Corpus(Source):
         self.without_target = int(np.count_nonzero(sizes.targets[counts > 0] == 0))
         digest = hashlib.sha256(b"".join(column.tobytes() for column in sizes)).hexdigest()[:16]
         self.fingerprint = digest + CORRECTED * (Note.CORRECTED in self.notes)
-        self.row_length = max(overlong.limit, int(self.lengths.max()))
+        several = schema.grouped or schema.traits.has_decoder
+        self.row_length = max(overlong.limit, int(self.lengths.max()) * several)
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_pack import __version__
+from hf_pack.data.splits import splits_named_by
 from hf_pack.io.formats import read_conll, read_conllu, read_fasta, read_json, read_text
 from hf_pack.io.shards import read_shards
-from hf_pack.io.splits import MissingSplit, files_of_split, split_named_by
+from hf_pack.io.splits import MissingSplit, files_of_split
 from hf_pack.io.tables import read_table
 from hf_pack.io.textfile import TextFile
 
@@ -94,7 +95,7 @@ def _find_files(source: str, split: str) -> list[Path]:
 def _in_folder(folder: Path) -> list[Path]:
     """Its files, and those of subfolders that are named as splits or, as on the Hub, `data`."""
     inner = [own for own in folder.iterdir() if own.is_dir() and not own.name.startswith(".")]
-    splits = [own for own in inner if own.name.isalpha() and split_named_by(own.name)]
+    splits = [own for own in inner if splits_named_by(own.name)]
     files = _data_files(folder.iterdir()) + [file for own in splits for file in _data_files(own.iterdir())]
     return files or (_in_folder(folder / "data") if folder / "data" in inner else [])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import dropwhile, groupby
 from typing import Any
 
-from hf_pack.data.shapes import normal_name
+from hf_pack.data.shapes import TEXT_COLUMNS, normal_name
 from hf_pack.io.textfile import MAX_RECORD_CHARACTERS, TextFile
 
 MAX_NESTING = 64
@@ -171,6 +171,8 @@ def _decode(file: TextFile, text: str, position: int, first_line: int) -> tuple[
         value, end = _DECODER.raw_decode(text, position)
         if _SURROGATE_ESCAPE.search(text, position, end):
             json.dumps(value, ensure_ascii=False).encode()  # raises for half of a surrogate pair
+        if isinstance(value, dict) and float in map(type, value.values()):
+            value |= _spelled_out(value, text[position:end])
         return value, end
     except json.JSONDecodeError as error:
         line = first_line + text.rstrip("\n").count("\n", 0, error.pos)
@@ -184,6 +186,13 @@ def _decode(file: TextFile, text: str, position: int, first_line: int) -> tuple[
     except ValueError as error:
         cause = str(error)
     raise file.error(first_line + text.count("\n", 0, position), cause)
+
+
+def _spelled_out(record: Record, text: str) -> Record:
+    """An answer such as 2.50 or 1e3 is trained on as text, so it keeps its spelling."""
+    numbers = [key for key, value in record.items() if type(value) is float and normal_name(key) in TEXT_COLUMNS]
+    written = json.loads(text, parse_float=str, strict=False) if numbers else {}
+    return {key: written[key] for key in numbers if isinstance(written[key], str) and written[key] != repr(record[key])}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:

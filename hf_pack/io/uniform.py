@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
 
+from hf_pack.data.shapes import TEXT_COLUMNS
 from hf_pack.io.arrow import NUMERIC_COLUMNS, Kinds, infer_kinds, storage_schema
 from hf_pack.io.formats import is_json_lines, read_json
 from hf_pack.io.textfile import TextFile
@@ -94,6 +95,8 @@ def _stored(column: pa.Array, name: str, kind: str, block: bytes) -> pa.Array:
             if column.null_count
             else texts
         )
+    if pa.types.is_floating(column.type) and name in TEXT_COLUMNS:
+        raise NotUniform
     if pa.types.is_floating(column.type) and name not in NUMERIC_COLUMNS:
         _check_floats(column, name, block)
     return column

@@ -54,7 +54,7 @@ class PackSampler:
         self._groups = None if hashes is None else hashes.groups(batching.examples_per_update(lengths))
         self._planner = None
         if batching.examples is None and batching.order not in ("sequential", "group_by_length"):
-            self._planner = Planner(lengths, batching.capacity)
+            self._planner = Planner(np.minimum(lengths, batching.capacity), batching.capacity)  # turns may exceed it
         fills = self._planner.fills() if self._planner else self._all_packs(0).totals(lengths)
         self.packs = len(fills)
         if batching.drop_last:

@@ -11,6 +11,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read, so all are filled
 _SYNONYMS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _SYNONYMS |= dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool")
+_CONTENT = ("value", "text", "message", "parts", "refusal")
 _LOSS_FLAGS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
 
 
@@ -31,7 +32,9 @@ def read_history(value: Any) -> list[Message]:
     rounds = decoded(value, "history") if value else []
     if isinstance(rounds, list) and rounds and all(isinstance(turn, Mapping) for turn in rounds):
         return read_messages(rounds)
-    if not isinstance(rounds, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in rounds):
+    if not isinstance(rounds, list) or not all(
+        isinstance(own, list | tuple) and len(own) == 2 and None not in own for own in rounds
+    ):
         raise ValueError("history must be a list of [instruction, output] pairs. Correct it, or remove the column.")
     return [turn(role, str(text)) for pair in rounds for role, text in zip(("user", "assistant"), pair, strict=True)]
 
@@ -48,6 +51,16 @@ def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
+def stray_keys(message: Message) -> list[str]:
+    """Of a message that says nothing in the usual places, those that may hold what it says."""
+    if message["content"].strip() or "tool_calls" in message:
+        return []
+    known = ("role", "content", "name", "id", "tool_call_id", "recipient", "channel", "type", *REASONING)
+    return [
+        key for key, value in message.items() if key not in known and isinstance(value, str | list | dict) and value
+    ]
+
+
 def is_target(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
 
@@ -59,10 +72,11 @@ def with_reasoning(message: Message, reasoning: str | None) -> Message:
 
 def is_padded(turns: Any) -> bool:
     """Whether these turns have been through Arrow, even if they are in a list or a file by now."""
-    return isinstance(turns, list) and any(
-        isinstance(own, Mapping) and any(own.get(key, ()) is None for key in ("tool_calls", "function_call"))
-        for own in turns
-    )
+    if not isinstance(turns, list) or not all(
+        isinstance(own, Mapping) and own.keys() == turns[0].keys() for own in turns
+    ):
+        return False
+    return any(own.get(key, ()) is None for own in turns for key in ("tool_calls", "function_call"))
 
 
 def has_whole_floats(value: Any, in_arguments: bool = False) -> bool:
@@ -93,7 +107,7 @@ def as_json(value: Any) -> str:
 
 def _read_turn(given: Message) -> Message:
     role, content = str(given.pop("role", None) or given.pop("from", "")).lower(), given.pop("content", None)
-    content = given.pop("value", "") if content is None else content
+    content = next((given.pop(key) for key in _CONTENT if key in given), "") if content is None else content
     reasoning = next((given[key] for key in REASONING if given.get(key)), given.get(REASONING[0]))
     calls = [call for key in ("tool_calls", "function_call") for call in _listed(given.pop(key, None), key)]
     if role in ("function_call", "tool_call"):
@@ -123,10 +137,10 @@ def _is_part(part: Any) -> bool:
 def _read_parts(parts: list[Any]) -> dict[str, list[Any]]:
     texts: dict[str, list[Any]] = {kind: [] for kind in _PARTS.values()}
     for part in ({"type": "text", "text": part} if isinstance(part, str) else part for part in parts):
-        if not isinstance(part, Mapping) or (kind := _PARTS.get(part.get("type", ""))) is None:
+        if not isinstance(part, Mapping) or (kind := _PARTS.get(str(part.get("type", "text" * ("text" in part))))) is None:
             raise ValueError("a message holds an image or another part that is not text. hf_pack packs text only.")
         text = next(
-            (part[key] for key in ("text", "value", "content", part["type"]) if part.get(key) is not None), None
+            (part[key] for key in ("text", "value", "content", part.get("type", "")) if part.get(key) is not None), None
         )
         if not isinstance(text, str) and (kind != "call" or text is None):
             raise ValueError(f"a part of a message has the keys {list(part)}. Put its text under 'text'.")
@@ -138,6 +152,7 @@ def _read_flags(given: Message) -> Message:
     if given.get("train_detail") or given.get("training_detail"):
         raise ValueError("a turn has loss flags for parts of its text. Flag whole turns, or give input_ids and labels.")
     flags = {name: given.pop(name) for name in (*_LOSS_FLAGS, "masked") if name in given}
+    flags |= {name: given.pop(name) for name in ("label", "mask") if isinstance(given.get(name), bool)}
     trained = []
     for name, value in flags.items():
         meant = {"true": 1, "false": 0, "1": 1, "0": 0}.get(value.lower()) if isinstance(value, str) else value
@@ -146,7 +161,7 @@ def _read_flags(given: Message) -> Message:
                 f"a turn has {name}={value!r}, but a turn is a target or it is not. Write 0 or 1, and weight whole "
                 "examples with weight_column."
             )
-        trained.append(bool(meant) != (name == "masked"))
+        trained.append(bool(meant) != name.startswith("mask"))
     return {"weight": int(all(trained))} if trained else {}
 
 

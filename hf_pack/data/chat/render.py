@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_pack.data.chat.messages import REASONING, ROLES, Message, Tools, is_target
+from hf_pack.data.chat.messages import REASONING, ROLES, Message, Tools, is_target, stray_keys
 from hf_pack.data.chat.replies import Replies, Span
 from hf_pack.data.chat.rewriting import Conversation, rewritings
 from hf_pack.data.chat.template import Refusal, Template
@@ -44,13 +44,20 @@ class Chat:
             if not (role and self._source and self.template(kwargs).names_role(role)):
                 raise ValueError(f"a message has the role {role!r}. Use one of {', '.join(ROLES)}.")
         template = self.template(kwargs)
+        if stray := [key for message in messages for key in stray_keys(message) if not template.names(key)]:
+            raise ValueError(
+                f"a message has no content, but {stray[0]!r}, which is not read. Rename that to 'content'."
+            )
         notes = Note.FLAG_IGNORED * any(own.get("weight") and own["role"] != "assistant" for own in messages)
         notes |= Note.KWARGS_UNREAD * (not all(map(template.names, kwargs)))
         trace, notes = _fitted(template, Conversation(messages, tools, Note(notes)))
-        sequences, own = separate_turns(template, trace.messages, trace.tools) if self._separate else ([], Note(0))
+        sequences, own = separate_turns(trace) if self._separate else ([], Note(0))
         if not sequences:
             sequences, own = _whole(trace)
-        return Rendered(sequences, notes | own | Note.CORRECTED * (not _is_plain(template, messages, sequences)))
+        return Rendered(
+            sequences,
+            notes | own | Note.CORRECTED * bool(tools or kwargs or not _is_plain(template, messages, sequences)),
+        )
 
 
 def _fitted(template: Template, given: Conversation) -> tuple[Trace, Note]:
@@ -101,6 +108,6 @@ def _is_plain(template: Template, messages: list[Message], sequences: list[tuple
     if not usual or len(spans) != len(replies) or any(own["role"] == "system" for own in messages[1:]):
         return False
     return template.closes_turns and all(
-        template.stop_pattern.sub("", text[start:end]).strip() == reply["content"].strip()
+        template.stop_pattern.sub("", text[start:end]) in (reply["content"], reply["content"].strip())
         for (start, end), reply in zip(spans, replies, strict=True)
     )

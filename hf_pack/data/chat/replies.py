@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from hf_pack.data.chat.template import REPLY
+from hf_pack.data.chat.template import REPLY, Refusal
 from hf_pack.data.chat.tracing import Anchor, Kind, Trace
 
 Span = tuple[int, int]
@@ -49,7 +49,12 @@ class Replies:
         before = runs[0][0] - 1 if runs else -1
         if before < 0 or self._trace.stretch(self._trace.anchors[before]).turn >= turn:
             before = self._last_of.get(turn - 1, -1)
-        start, unmatched = self._reach(turn, before, prompt=True)
+        try:
+            start, unmatched = self._reach(turn, before, prompt=True)
+        except Refusal:  # there is no prompt for a greeting, where the template insists on a question
+            if not runs:
+                raise
+            start, unmatched = self._positions[runs[0][0]], ""
         texts = [(self._positions[first], self._positions[last]) for first, last in runs]
         if not texts or bisect_right(self._positions, start) < runs[0][0]:  # a call need not hold any text
             texts.insert(0, (start, start))

@@ -92,13 +92,20 @@ def _described(tool: Message) -> Message:
 
 
 def _answers(messages: list[Message], at: int) -> list[int | None]:
-    """For each call of message `at`, where its result is: by id where there are ids, and else in order."""
+    """For each call of message `at`, where its result is: by id, else by the function's name, else in order."""
     following = list(takewhile(lambda later: messages[later]["role"] == "tool", range(at + 1, len(messages))))
-    by_id = {messages[later].get("tool_call_id"): later for later in following}
-    ids = [call.get("id") for call in messages[at]["tool_calls"]]
-    if None not in by_id and len(by_id) == len(following) and set(by_id) <= set(ids) and len(set(ids)) == len(ids):
-        return [by_id.get(own) for own in ids]
-    return [*following, *[None] * len(ids)][: len(ids)]
+    calls = messages[at]["tool_calls"]
+    for key, wanted in (
+        ("tool_call_id", [own.get("id") for own in calls]),
+        ("name", [own["function"]["name"] for own in calls]),
+    ):
+        waiting, answers = list(following), list[int | None]()
+        for value in wanted:
+            answers.append(next((own for own in waiting if value and messages[own].get(key) == value), None))
+            waiting = [own for own in waiting if own != answers[-1]]
+        if not waiting:
+            return answers
+    return [*[None] * (len(calls) - len(following)), *following][: len(calls)]  # a joint result follows the last call
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:

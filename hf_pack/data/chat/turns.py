@@ -22,13 +22,16 @@ _OPENING = re.compile(r"\A\s*<think>\s*")
 _EMPTY = re.compile(r"\A\s*(<think>)?\s*</think>\s*")
 
 
-def separate_turns(
-    template: Template, messages: list[Message], tools: Tools
-) -> tuple[list[tuple[str, list[Span]]], Note]:
+def separate_turns(whole: Trace) -> tuple[list[tuple[str, list[Span]]], Note]:
     sequences: list[tuple[str, list[Span]]] = []
-    notes = Note(0)
+    notes, messages = Note(0), whole.messages
     for at in (at for at, message in enumerate(messages) if is_target(message)):
-        prompt, reply, own = _generation(template, messages[: at + 1], tools)
+        try:
+            prompt, reply, own = _generation(whole.template, messages[: at + 1], whole.tools)
+        except Refusal:  # a greeting, where the template renders nothing until the user has spoken
+            start, end = Replies(whole).find(at).spans[0]
+            lost = any(turn == at for turn, _ in whole.lost)
+            prompt, reply, own = whole.text[:start], whole.text[start:end], Note.LEFT_OUT if lost else Note(0)
         spans = sequences.pop()[1] if sequences and prompt.startswith(sequences[-1][0]) else []
         sequences.append((prompt + reply, [*spans, (len(prompt), len(prompt) + len(reply))]))
         notes |= own
