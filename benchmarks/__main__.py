@@ -1,6 +1,7 @@
 """Measures, stores the raw results in benchmarks/results, and rewrites the pages that show them.
 
     python -m benchmarks --data FOLDER            everything; about two hours on two CPU cores
+    python -m benchmarks --data FOLDER headlines  the README's table; under half an hour
     python -m benchmarks --data FOLDER dolly      some parts
     python -m benchmarks pages                    only the pages, from the stored results
 
@@ -30,7 +31,7 @@ from benchmarks import (
     training,
 )
 from benchmarks.harness import save
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import HEADLINES, WORKLOADS
 
 NEED_NO_DATA: dict[str, Callable[[], Any]] = {
     "host": host.measure,
@@ -56,11 +57,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}, pages")
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}, headlines, pages")
     parser.add_argument("--data", type=Path, metavar="FOLDER")
-    parser.add_argument("--repeats", type=int, default=1, help="runs of each training contender; the median is shown")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of hf_pack and of its fastest rival")
     options = parser.parse_args()
-    parts = [part for part in options.parts or PARTS if part != "pages"]
+    parts = [own for part in options.parts or PARTS for own in {"pages": (), "headlines": HEADLINES}.get(part, [part])]
     if unknown := set(parts) - set(PARTS):
         parser.error(f"unknown parts: {sorted(unknown)}")
     if options.data is None and set(parts) - set(NEED_NO_DATA):

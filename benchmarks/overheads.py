@@ -1,40 +1,91 @@
-"""What long packs and the search for prefixes cost."""
+"""What planning costs, and what skipping the last layer's untargeted positions could gain."""
 
-import json
-import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from datasets import Dataset
 
-from benchmarks.pace import paced
-from benchmarks.workloads import WORKLOADS, tokenise
-from hf_pack.planning.sharing import find_sharing
+from benchmarks.contenders import spread_sample
+from benchmarks.markdown import stored
+from benchmarks.workloads import WORKLOADS, load_model, tokenise, twin
+from hf_pack import DataCollatorForPacking
+from hf_pack.core.traits import Task, Traits
+from hf_pack.data.preparation import Preparation
+from hf_pack.data.source import Corpus
+from hf_pack.engine.memory.budget import CPU_PASS
+from hf_pack.engine.packer import Packer, examples_of, joined
+from hf_pack.objectives.usual import schema_for
+from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
+
+ROUNDS = 5
+SCHEMA = schema_for(Traits(Task.CAUSAL))
 
 
 def measure(folder: Path) -> dict[str, Any]:
-    everything = tokenise("dolly", str(folder / WORKLOADS["dolly"].file))
-    count = int(np.searchsorted(np.cumsum([len(own["input_ids"]) for own in everything]), 8192, side="right"))
-    with tempfile.TemporaryDirectory() as scratch:
-        (file := Path(scratch, "examples.json")).write_text(json.dumps(everything))
-        common = {"workload": "dolly", "examples_file": str(file), "contender": "hf_pack", "count": count}
-        runs = {
-            name: paced("benchmarks.contenders:train", batch_size=rows, options=options, **common)
-            for name, rows, options in (
-                ("1,024 tokens per pack", 1, {}),
-                ("8,192 tokens per pack, passes sized automatically", 8, {}),
-                ("8,192 tokens per pack, in one pass", 8, {"max_tokens_per_forward": 8192}),
-            )
-        }
-    strangers = [
-        np.random.default_rng(seed).integers(49_152, size=len(own["input_ids"]))
-        for seed, own in enumerate(everything[:count])
-    ]
+    data = {name: tokenise(name, str(folder / WORKLOADS[name].file)) for name in ("shared", "passages", "dolly")}
+    planning = {name: _planning(name, examples) for name, examples in data.items()}
+    return {"planning": planning, "grouping": _grouping(), "last_layer": _last_layer(data["shared"][0])}
+
+
+def _planning(name: str, everything: list[dict[str, Any]]) -> dict[str, float]:
+    """At a batch size of 1, against the update's time in the stored training table."""
+    workload, packer, times = WORKLOADS[name], Packer(SCHEMA, share_prefixes=True), []
+    records = spread_sample(everything, workload.examples)[: workload.per_update]
+    for _ in range(ROUNDS):
+        started = time.perf_counter()
+        examples = examples_of([packer.batch([SCHEMA.parse(record, 0)]) for record in records])
+        packer.passes(joined(list(map(packer.needed, examples))), CPU_PASS)
+        times.append(time.perf_counter() - started)
+    ours = stored(name)["results"][0]
+    seconds = ours["tokens"] / ours["speed"] * workload.per_update / ours["examples"]
+    return {"planning_seconds": median(times), "update_seconds": seconds}
+
+
+def _grouping(count: int = 1_000_000, passage: int = 112, question: int = 16) -> dict[str, float]:
+    rng = np.random.default_rng(0)
+    passages = rng.integers(49_152, size=(count // 5, passage), dtype=np.uint16)[rng.permutation(count) // 5]
+    tokens = np.hstack([passages, rng.integers(49_152, size=(count, question), dtype=np.uint16)])
+    column = pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * tokens.shape[1], tokens.ravel())
+    corpus = Corpus(
+        Dataset(pa.table({"input_ids": column}), fingerprint="grouping"), Preparation(SCHEMA, progress=False)
+    )
     started = time.perf_counter()
-    for _ in range(100):
-        assert find_sharing(strangers) is None
+    sampler = PackSampler(corpus.lengths, Batching(128, 1, BY_PREFIX, accumulation=16), corpus.hashes)
+    ready = time.perf_counter()
+    sampler.plan(1)
     return {
-        "pack_sizes": runs,
-        "search_seconds_per_token": (time.perf_counter() - started) / 100 / sum(map(len, strangers)),
+        "examples": count,
+        "tokens": tokens.size,
+        "start_seconds": ready - started,
+        "epoch_seconds": time.perf_counter() - ready,
+        "hash_bytes": sum(level.nbytes for level in corpus.hashes.levels),
+    }
+
+
+def _last_layer(example: dict[str, Any]) -> dict[str, float]:
+    """Keys and values would still be needed everywhere, so leaving the whole layer out bounds the gain."""
+    whole = load_model(WORKLOADS["shared"]).train()
+    shorter, layers = twin(whole), whole.base_model.model.model.layers
+    del shorter.base_model.model.model.layers[-1]
+    batches = {model: DataCollatorForPacking(model=model)([example]) for model in (whole, shorter)}
+    times: dict[Any, list[float]] = {model: [] for model in batches}
+    for _ in range(ROUNDS + 1):
+        for model, batch in batches.items():
+            started = time.perf_counter()
+            model(**batch).loss.backward()
+            times[model].append(time.perf_counter() - started)
+    weights = {name: weight.numel() for name, weight in layers[-1].named_parameters() if "base_layer" in name}
+    skipped = sum(size for name, size in weights.items() if not name.startswith(("self_attn.k", "self_attn.v")))
+    tokens, targets = len(example["input_ids"]), sum(label != -100 for label in example["labels"])
+    total = len(layers) * sum(weights.values()) * tokens + whole.get_output_embeddings().weight.numel() * targets
+    saved = 1 - median(times[shorter][1:]) / median(times[whole][1:])
+    return {
+        "tokens": tokens,
+        "flops_saved": skipped * (tokens - targets) / total,
+        "time_saved": saved,
+        "rounds": ROUNDS,
     }

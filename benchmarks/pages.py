@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.harness import ROOT
 from benchmarks.markdown import stored, table
 from benchmarks.reading import reading
-from benchmarks.speed_tables import chart, evaluation, overheads, techniques, training
+from benchmarks.speed_tables import chart, evaluation, headlines, overheads, techniques, training
 from benchmarks.templates import templates
 from benchmarks.workloads import WORKLOADS
 from hf_pack.core.sizes import GIB
@@ -165,6 +165,7 @@ def filled(text: str) -> str:
         build.__name__: build
         for build in (
             machine,
+            headlines,
             techniques,
             overheads,
             host,
@@ -186,6 +187,6 @@ def filled(text: str) -> str:
 
 
 def write() -> None:
-    for page in DOCS.glob("*.md"):
+    for page in (ROOT / "README.md", *DOCS.glob("*.md")):
         page.write_text(filled(page.read_text()))
     chart(DOCS / "speed.png")

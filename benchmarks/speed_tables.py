@@ -1,11 +1,11 @@
-"""The tables and the chart of speeds. Runs are compared at one speed of the machine: the mean of their table."""
+"""The tables and the chart of speeds. Paced runs are compared at one speed of the machine: the mean of their table."""
 
 import statistics
 from pathlib import Path
 from typing import Any
 
 from benchmarks.markdown import stored, table
-from benchmarks.workloads import OURS, WORKLOADS
+from benchmarks.workloads import HEADLINES, WORKLOADS
 
 Run = dict[str, Any]
 
@@ -20,43 +20,59 @@ def _speed(run: Run, rate: float) -> float:
     return 0.0 if "failed" in run else run["tokens_per_second"] * rate / run["matmul_rate"]
 
 
-def _best(runs: list[Run]) -> dict[str, Run]:
-    """Each contender's fastest batch size."""
-    return {
-        run["contender"]: max((own for own in runs if own["contender"] == run["contender"]), key=lambda r: r["speed"])
-        for run in runs
-    }
-
-
 def _as_timed(run: Run) -> str:
     return f"{run['tokens_per_second']:,.0f} at {run['matmul_rate'] / 1e9:.0f}"
 
 
-def training(name: str) -> str:
-    result = stored(name)["results"]
-    runs, rate = levelled(result["rows"])
-    best, limit = _best(runs), rate / result["flops_per_token"] if "flops_per_token" in result else None
-    rival = max(run["speed"] for contender, run in best.items() if contender not in OURS)
+def lead(name: str) -> tuple[Run, Run]:
+    """hf_pack's run, and the fastest other."""
+    ours, *others = stored(name)["results"]
+    return ours, max(others, key=lambda run: run["speed"])
 
-    def cells(run: Run) -> list[Any]:
-        if "failed" in run:
-            return [run["failed"]]
-        others = [
-            f"{other['batch_size']}: " + (other.get("failed") or f"{other['speed']:,.0f} ({other['peak_gib']:.1f} GiB)")
-            for other in runs
-            if other["contender"] == run["contender"] and other is not run
+
+def headlines() -> str:
+    rows = [
+        [
+            WORKLOADS[name].title,
+            f"**{ours['speed'] / rival['speed']:.2f}x**",
+            f"{rival['name']}, batch {rival['batch_size']}",
+            " / ".join(f"{run['flops_over_least']:.2f}" for run in (ours, rival)),
+            " / ".join(f"{run['peak_gib']:.1f}" for run in (ours, rival)),
         ]
-        share = [f"{run['speed'] / limit:.0%}"] if limit else []
-        figures = [f"{run['speed']:,.0f}", f"{run['speed'] / rival:.2f}x", *share, f"{run['peak_gib']:.1f}"]
-        return [*figures, _as_timed(run), ", ".join(others)]
+        for name in HEADLINES
+        for ours, rival in [lead(name)]
+    ]
+    return table(["", "speed", "against", "FLOPs over the least, ours / theirs", "peak GiB"], rows)
 
-    header = ["", "batch", "tokens/s", "vs best other", *["of matmul limit"] * bool(limit), "peak GiB", "as timed"]
-    rows = [[contender, run["batch_size"], *cells(run)] for contender, run in best.items()]
-    return (
-        f"{WORKLOADS[name].model}; {result['examples']} examples, {result['tokens']:,} tokens; {rate / 1e9:.0f} GFLOP/s"
-        + (f", for a matmul limit of {limit:.0f} tokens/s" if limit else "")
-        + f".\n\n{table([*header, 'other batch sizes'], rows)}"
-    )
+
+def training(name: str) -> str:
+    workload, rival = WORKLOADS[name], lead(name)[1]
+    rows = [
+        [
+            run["name"],
+            run["batch_size"],
+            f"{run['speed']:,.0f}",
+            f"{run['speed'] / rival['speed']:.2f}x",
+            ", ".join(f"{own:,.0f}" for own in run["speeds"]),
+            *(f"{run[count]:,}" for count in ("tokens", "computed", "passes")),
+            f"{run['flops_over_least']:.2f}",
+            f"{run['peak_gib']:.1f}",
+        ]
+        for run in stored(name)["results"]
+    ]
+    header = [
+        "",
+        "batch",
+        "tokens/s",
+        "vs best other",
+        "runs",
+        "tokens",
+        "computed",
+        "passes",
+        "FLOPs over least",
+        "peak GiB",
+    ]
+    return f"{workload.model}; {workload.per_update} examples per update.\n\n{table(header, rows)}"
 
 
 def techniques() -> str:
@@ -74,17 +90,23 @@ def techniques() -> str:
 
 def overheads() -> str:
     result = stored("overheads")["results"]
-    runs, _ = levelled(list(result["pack_sizes"].values()))
-    base = runs[0]["speed"]
     rows = [
-        [name, run["failed"]]
-        if "failed" in run
-        else [name, f"{run['speed']:.0f}", f"{run['speed'] / base:.2f}x", f"{run['peak_gib']:.1f}", _as_timed(run)]
-        for name, run in zip(result["pack_sizes"], runs, strict=True)
+        [
+            WORKLOADS[name].title,
+            f"{own['planning_seconds'] * 1000:.1f}",
+            f"{own['planning_seconds'] / own['update_seconds']:.3%}",
+        ]
+        for name, own in result["planning"].items()
     ]
+    grouping, layer = result["grouping"], result["last_layer"]
     return (
-        f"{table(['', 'tokens/s', 'ratio', 'peak GiB', 'as timed'], rows)}\n\n"
-        f"Where no prefix is shared, looking for one takes {result['search_seconds_per_token'] * base:.4%} of a step."
+        f"{table(['', 'ms to collate an update and plan its passes', 'share of the update'], rows)}\n\n"
+        f"`group_by_prefix` on {grouping['examples']:,} examples of {grouping['tokens']:,} tokens in all, in Arrow: "
+        f"{grouping['start_seconds']:.0f} s more at start-up, {grouping['epoch_seconds']:.1f} s for each epoch, and "
+        f"{grouping['hash_bytes'] / 2**20:.0f} MiB of hashes.\n\n"
+        f"Skipping the last layer at positions without a target would save {layer['flops_saved']:.1%} of the FLOPs on "
+        f"a prompt of {layer['tokens']:,} tokens with a short answer. Leaving out that whole layer saves "
+        f"{layer['time_saved']:.1%} of the time (medians of {layer['rounds']} alternating passes)."
     )
 
 
@@ -100,15 +122,15 @@ def evaluation() -> str:
 def chart(path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.2), layout="constrained")
-    for axes, name in zip(figure.subplots(1, 2), ("dolly", "shared"), strict=True):
-        best = _best(levelled(stored(name)["results"]["rows"])[0])
-        speeds = {who: run["speed"] for who, run in best.items() if "failed" not in run}
-        colours = ["#d95f02" if who in OURS else "#999999" for who in speeds]
-        axes.bar_label(axes.barh(list(speeds), list(speeds.values()), color=colours), fmt="{:,.0f}", padding=3)
-        axes.set_title(WORKLOADS[name].title, fontsize=10)
-        axes.set_xlabel("real tokens per second, on two CPU cores")
-        axes.margins(x=0.15)
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
+    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    axes = figure.subplots()
+    ratios = {
+        WORKLOADS[name].title: ours["speed"] / rival["speed"] for name in HEADLINES for ours, rival in [lead(name)]
+    }
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#d95f02"), fmt="{:.2f}x", padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xlabel("speed against the fastest stock set-up, on two CPU cores")
+    axes.margins(x=0.1)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -1,72 +1,94 @@
-"""Training speed and peak memory of hf_pack and its alternatives, each in its own process and in turn.
+"""Training speed and peak memory of hf_pack and its alternatives, at the same examples per update.
 
 python -m benchmarks.training --data FILE [--workload dolly]
 """
 
 import argparse
 import json
-import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from benchmarks.harness import save
-from benchmarks.pace import paced
-from benchmarks.workloads import WORKLOADS, count_tokens, load_model, tokenise
-from hf_pack.core.traits import Task
+from benchmarks.harness import ENVIRONMENT, save
+from benchmarks.workloads import OURS, WORKLOADS, SetUp, tokenise
+
+ROUNDS = 3
+Run = dict[str, Any]
 
 
-def measure(name: str, data: str, repeats: int = 1, all_sizes: bool = False) -> dict[str, Any]:
-    workload, everything = WORKLOADS[name], tokenise(name, data)
-    examples = everything[: workload.examples]
-    wider = (1, 2, 4, 8) if all_sizes else ()
-    runs: dict[tuple[str, int], list[dict[str, Any]]] = {
-        (contender, size): [] for contender, sizes in workload.contenders.items() for size in sorted({*sizes, *wider})
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "examples.json")).write_text(json.dumps(everything))
-        for _ in range(repeats):
-            for (contender, size), results in runs.items():
-                arguments = {"workload": name, "contender": contender, "batch_size": size, "count": len(examples)}
-                results.append(paced("benchmarks.contenders:train", examples_file=str(file), **arguments))
-                print(name, contender, size, results[-1], flush=True)
-    rows = [
-        {"contender": contender, "batch_size": size} | _summarise(results)
-        for (contender, size), results in runs.items()
+def contest(
+    set_ups: Sequence[SetUp], run: Callable[[SetUp], Run], rounds: int = ROUNDS, retire: Callable[[SetUp], Any] = id
+) -> list[Run]:
+    """Every set-up runs once. Then hf_pack and the fastest other take turns, until each has run `rounds` times."""
+    runs: dict[SetUp, list[Run]] = {}
+    best = None
+    for set_up in set_ups:
+        runs[set_up] = [run(set_up)]
+        if not set_up.name.startswith(OURS):
+            best, *slower = sorted(filter(None, (best, set_up)), key=lambda own: -speed(runs[own][0]))
+            for own in slower:
+                retire(own)
+    for _ in range(rounds - 1):
+        for set_up in (own for own in set_ups if own.name.startswith(OURS) or own == best):
+            runs[set_up].append(run(set_up))
+    return [
+        own._asdict() | results[-1] | {"speeds": list(map(speed, results)), "speed": median(map(speed, results))}
+        for own, results in runs.items()
     ]
-    result = {"examples": len(examples), "tokens": count_tokens(examples), "repeats": repeats, "rows": rows}
-    if workload.task is Task.CAUSAL:
-        result["flops_per_token"] = _needed_flops(load_model(workload), examples) / count_tokens(examples)
-    return result
 
 
-def _summarise(results: list[dict[str, Any]]) -> dict[str, Any]:
-    """The median run, for the speed that the machine had."""
-    if any("failed" in result for result in results):
-        return {"failed": "out of memory"}
-    by_pace = sorted(results, key=lambda result: result["tokens_per_second"] / result["matmul_rate"])
-    return by_pace[(len(results) - 1) // 2]
+def speed(run: Run) -> float:
+    return run["tokens"] / run["seconds"] if "seconds" in run else 0.0
 
 
-def _needed_flops(model: Any, examples: list[dict[str, Any]]) -> float:
-    """Frozen weights cost two matmuls and adapters three; the head runs on targets; causal attention is a triangle."""
-    config = model.config
-    matrices = [parameter for name, parameter in model.named_parameters() if "layers" in name and parameter.ndim == 2]
-    per_token = sum((6 if matrix.requires_grad else 4) * matrix.numel() for matrix in matrices)
-    targets = sum(label != -100 for example in examples for label in example.get("labels", example["input_ids"])[1:])
-    pairs = sum(len(example["input_ids"]) ** 2 for example in examples) / 2
-    head, attention = 4 * config.vocab_size * config.hidden_size, 12 * config.hidden_size * config.num_hidden_layers
-    return per_token * count_tokens(examples) + head * targets + attention * pairs
+def measure(name: str, data: str, rounds: int = ROUNDS) -> list[Run]:
+    """Each set-up has a process of its own, which waits while the others run."""
+    everything, pools = tokenise(name, data), dict[SetUp, ProcessPoolExecutor]()
+
+    def run(set_up: SetUp) -> Run:
+        if set_up not in pools:
+            pools[set_up] = ProcessPoolExecutor(
+                1, get_context("spawn"), _start, (ENVIRONMENT, name, set_up, everything)
+            )
+        result = pools[set_up].submit(_run).result()
+        print(name, *set_up, result, flush=True)
+        return result
+
+    try:
+        return contest(WORKLOADS[name].set_ups, run, rounds, lambda set_up: pools.pop(set_up).shutdown())
+    finally:
+        for pool in pools.values():
+            pool.shutdown()
+
+
+_contender: list[Any] = []  # of this process
+
+
+def _start(environment: dict[str, str], name: str, set_up: SetUp, everything: list[dict[str, Any]]) -> None:
+    import os
+
+    from benchmarks.contenders import Contender
+
+    os.environ.clear()
+    os.environ.update(environment)
+    _contender.append(Contender.of(WORKLOADS[name], set_up, everything))
+
+
+def _run() -> Run:
+    return _contender[0].run()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, help="a file of the workload's kind")
+    parser.add_argument("--data", required=True, type=Path, help="a file of the workload's kind")
     parser.add_argument("--workload", default="dolly", choices=WORKLOADS)
-    parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--all_sizes", action="store_true", help="try batch sizes 1, 2, 4 and 8 for everyone")
+    parser.add_argument("--repeats", type=int, default=ROUNDS)
     parser.add_argument("--save", action="store_true", help="replace the published result")
     options = parser.parse_args()
-    result = measure(options.workload, options.data, options.repeats, options.all_sizes)
+    result = measure(options.workload, str(options.data), options.repeats)
     if options.save:
         save(options.workload, result)
     print(json.dumps(result, indent=1))

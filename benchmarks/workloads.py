@@ -17,84 +17,72 @@ from hf_pack.objectives.usual import schema_for
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 MAX_LENGTH = 1024
-SHARING = "hf_pack + shared prefixes"
-OURS = ("hf_pack", SHARING)
+OURS = "hf_pack"
+GROUPED = "hf_pack + group_by_prefix"
+PASSAGE_WORDS, QUESTIONS = 220, 5
+
+
+class SetUp(NamedTuple):
+    name: str
+    batch_size: int  # examples; for TRL, rows. Accumulation makes up the rest of an update.
 
 
 class Workload(NamedTuple):
     title: str
     file: str
     examples: int
-    contenders: dict[str, tuple[int, ...]]  # with the batch sizes that are tried; TRL and hf_pack count rows
+    per_update: int
+    set_ups: tuple[SetUp, ...]
     model: str = SMOLLM
     task: Task = Task.CAUSAL
+    rivals_examples: int | None = None  # fewer, where the examples all cost a rival the same
 
 
-# At a batch size of 1 the stock contenders are all the same run, so only "padded" has it.
+def _set_ups(ours: str = OURS, size: int = 1, **rivals: tuple[int, ...]) -> tuple[SetUp, ...]:
+    """At a batch size of 1 the stock set-ups are all the same run, so only "padded" has it."""
+    return SetUp(ours, size), *(SetUp(name, own) for name, sizes in rivals.items() for own in sizes)
+
+
 WORKLOADS = {
+    "shared": Workload("A shared prompt (Banking77)", "banking77_train.csv", 16, 16, _set_ups(padded=(1, 2))),
+    "passages": Workload(
+        "Five questions per passage (Wikipedia)",
+        "wiki_demo.txt",
+        80,
+        16,
+        _set_ups(GROUPED, padded=(1,), group_by_length=(2, 4)),
+        rivals_examples=16,
+    ),
     "dolly": Workload(
         "Short instructions (Dolly)",
         "dolly_hhrlhf_small.jsonl",
-        32,
-        {
-            "padded": (1, 2, 4),
-            "group_by_length": (2, 4),
-            "batch_rebalance": (2, 4),
-            "flattening": (2, 4),
-            "TRL": (1, 2),
-            "hf_pack": (1, 2),
-            SHARING: (1,),
-        },
-    ),
-    "gsm8k": Workload(
-        "Loss on every token (GSM8K)",
-        "gsm8k_test.jsonl",
-        22,
-        {
-            "padded": (1,),
-            "group_by_length": (2, 4),
-            "batch_rebalance": (2,),
-            "flattening": (2, 4),
-            "TRL": (1,),
-            "hf_pack": (1,),
-        },
-    ),
-    "glaive": Workload(
-        "Long tool chats (Glaive)",
-        "glaive_toolcall_sharegpt.json",
-        8,
-        {
-            "padded": (1,),
-            "group_by_length": (2,),
-            "batch_rebalance": (2,),
-            "flattening": (2,),
-            "TRL": (1,),
-            SHARING: (1, 2),
-        },
-    ),
-    "shared": Workload(
-        "A shared prompt (Banking77)",
-        "banking77_train.csv",
-        12,
-        {"padded": (1, 2), "TRL": (1,), "hf_pack": (1,), SHARING: (2, 8)},
+        16,
+        16,
+        _set_ups(padded=(1,), group_by_length=(2, 4, 8), batch_rebalance=(2,), flattening=(2,), TRL=(1,)),
     ),
     "proteins": Workload(
         "Proteins (E. coli)",
         "ecoli_k12_uniprot.fasta",
-        64,
-        {"padded": (1, 8), "group_by_length": (4, 8), "batch_rebalance": (4,), "hf_pack": (1, 2)},
+        48,
+        16,
+        _set_ups(size=16, padded=(1,), group_by_length=(2, 4, 8)),
         "facebook/esm2_t6_8M_UR50D",
         Task.MASKED,
     ),
     "intents": Workload(
         "Short sentences (Banking77)",
         "banking77_train.csv",
-        320,
-        {"padded": (16,), "group_by_length": (32, 64), "batch_rebalance": (32,), "hf_pack": (1, 2)},
+        256,
+        64,
+        _set_ups(size=64, group_by_length=(32, 64), batch_rebalance=(32,)),
         "distilbert/distilbert-base-uncased",
         Task.SEQUENCE,
     ),
+    "gsm8k": Workload(
+        "Loss on every token (GSM8K)", "gsm8k_test.jsonl", 16, 16, _set_ups(padded=(1,), group_by_length=(2, 4))
+    ),
 }
+HEADLINES = ("shared", "passages", "dolly", "proteins", "intents")
 
 
 def load_model(workload: Workload, lora: bool = True) -> Any:
@@ -132,7 +120,7 @@ def tokenise(name: str, path: str, max_length: int = MAX_LENGTH) -> list[dict[st
             {"prompt": f"{listing}{record['text']}\nIntent:", "completion": f" {record['category']}"}
             for record in records
         ]
-    random.Random(0).shuffle(records)
+    random.Random(0).shuffle(records := _questions(records, workload.examples) if name == "passages" else records)
     traits = Traits(
         workload.task,
         outputs=len(labels) if name == "intents" else None,
@@ -152,6 +140,19 @@ def tokenise(name: str, path: str, max_length: int = MAX_LENGTH) -> list[dict[st
     return [
         {"input_ids": own.input_ids.tolist()} | ({} if own.labels is None else {"labels": own.labels.tolist()})
         for own in corpus
+    ]
+
+
+def _questions(articles: list[dict[str, str]], count: int) -> list[dict[str, str]]:
+    """For a passage of each article, questions that are made by rule: which words follow these?"""
+    passages = [words[:PASSAGE_WORDS] for own in articles if len(words := own["text"].split()) >= PASSAGE_WORDS]
+    return [
+        {
+            "prompt": f'{" ".join(words)}\n\nQuestion: What follows "{" ".join(words[at : at + 4])}"?\nAnswer:',
+            "completion": " " + " ".join(words[at + 4 : at + 9]),
+        }
+        for words in passages[: count // QUESTIONS]
+        for at in range(10, PASSAGE_WORDS, PASSAGE_WORDS // QUESTIONS)
     ]
 
 

@@ -265,7 +265,7 @@ def ddp_reduces_without_another_pass():
     trainer.train()
     reference.descend(stock, reference.chunks(examples, 4))
     assert_equal(reference.weights(model), reference.weights(stock), 1e-4)
-    assert len(passes) == 4 and buckets == [0, 0]
+    assert len(passes) == 2 and buckets == [0, 0]
 
 
 def ddp_refuses_to_wait_for_frozen_parameters():

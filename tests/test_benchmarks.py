@@ -13,6 +13,8 @@ from benchmarks.gpu import speed
 from benchmarks.gpu.bench import Bench
 from benchmarks.pace import Pace, Pause
 from benchmarks.speed_tables import levelled
+from benchmarks.training import contest
+from benchmarks.workloads import SetUp
 
 
 def test_pauses_are_not_counted_and_only_nearby_ones_give_the_rate():
@@ -24,6 +26,19 @@ def test_pauses_are_not_counted_and_only_nearby_ones_give_the_rate():
 def test_runs_are_compared_at_one_speed_of_the_machine():
     runs = [{"tokens_per_second": 50, "matmul_rate": 1}, {"tokens_per_second": 150, "matmul_rate": 3}, {"failed": "x"}]
     assert [run["speed"] for run in levelled(runs)[0]] == [100, 100, 0]
+
+
+def test_hf_pack_takes_turns_with_the_fastest_other_and_medians_count():
+    seconds, order = {"hf_pack": [1, 5, 2], "slow": [9], "fast": [4, 4, 8]}, []
+    runs = contest(
+        [SetUp(name, 1) for name in seconds],
+        lambda own: order.append(own.name) or {"tokens": 8, "seconds": seconds[own.name].pop(0)},
+    )
+    assert order == ["hf_pack", "slow", "fast", *["hf_pack", "fast"] * 2] and [run["speed"] for run in runs] == [
+        4,
+        8 / 9,
+        2,
+    ]
 
 
 def test_a_rival_climbs_to_its_best_batch_size_and_checkpoints_when_it_must(monkeypatch):
@@ -53,14 +68,20 @@ def test_the_gpu_command_saves_what_it_has_when_a_stage_fails(tmp_path, monkeypa
 
     monkeypatch.setitem(gpu.STAGES, "tests", stage)
     monkeypatch.setenv("PATH", "")  # no git
-    monkeypatch.setattr(sys, "argv", ["gpu", "--miniature", "--output", str(tmp_path), "tests", "qlora-1b"])
+    monkeypatch.setattr(
+        sys, "argv", ["gpu", "--miniature", "--output", str(tmp_path), "tests", "qlora-1b", "updates-1b"]
+    )
     monkeypatch.setattr(speed, "CONTENDERS", {"hf_pack": (1,), "group_by_length": (4,)})
     with pytest.raises(SystemExit, match="^Failed: tests$"):
         gpu.main()
     failed, passed = (json.loads((tmp_path / f"{name}.json").read_text())["results"] for name in ("tests", "qlora-1b"))
     assert "RuntimeError: the card" in failed[1]["failed"] and passed[-1]["hf_pack_against_the_fastest"] > 0
+    shared = json.loads((tmp_path / "updates-1b.json").read_text())["results"][0]
+    assert shared["passes"] == 1 and shared["computed"] < shared["tokens"] / 3
 
 
-@pytest.mark.parametrize("page", sorted(pages.DOCS.glob("*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pages.ROOT / "README.md", *sorted(pages.DOCS.glob("*.md"))], ids=lambda page: page.name
+)
 def test_a_page_shows_the_stored_results(page):
     assert pages.filled(page.read_text()) == page.read_text()

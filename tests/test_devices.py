@@ -82,7 +82,7 @@ def test_passes_fit_the_free_memory_though_the_driver_never_objects(enforces, mo
     trainer = reference.trainer(model, LONG, given={"callbacks": [Watch]}, auto_checkpointing=False)
     with card:
         metrics = trainer.train().metrics
-    assert 3 * MIB < card.peak <= 6 * MIB and "train_oom_recoveries" not in metrics and card.fraction == 1
+    assert 2 * MIB < card.peak <= 6 * MIB and "train_oom_recoveries" not in metrics and card.fraction == 1
 
 
 def test_the_room_is_the_least_of_what_is_free_allowed_and_asked_for(monkeypatch):

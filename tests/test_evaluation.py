@@ -263,7 +263,13 @@ def test_predictions_stream_in_order_and_save_to_parquet(tmp_path):
 )
 def test_the_peak_does_not_grow_with_the_dataset(run):
     model, peaks = tiny.model(vocab_size=8000), []
-    trainer = reference.trainer(model, eval_metrics=["accuracy"], per_device_eval_batch_size=4, logits_chunk_tokens=32)
+    trainer = reference.trainer(
+        model,
+        eval_metrics=["accuracy"],
+        per_device_eval_batch_size=4,
+        logits_chunk_tokens=32,
+        max_tokens_per_forward=320,
+    )
     for count in (4, 20, 200):
         with LiveBytes(model.parameters()) as counter:
             run(trainer, tiny.examples([32] * count))

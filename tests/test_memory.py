@@ -29,10 +29,12 @@ def undisturbed(examples=EXAMPLES, per_update=4):
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
-@pytest.mark.parametrize("on_call", [13, 14], ids=["first micro-batch", "later micro-batch"])
+@pytest.mark.parametrize("on_call", [13, 14], ids=["first pass", "later pass"])
 def test_an_update_that_runs_out_of_memory_is_redone(where, on_call):
     faults.fail_once(model := tiny.model(), where, on_call)
-    trainer = reference.trainer(model, EXAMPLES, **reference.in_order(2, gradient_accumulation_steps=2))
+    trainer = reference.trainer(
+        model, EXAMPLES, **reference.in_order(2, gradient_accumulation_steps=2, max_tokens_per_forward=32)
+    )
     with pytest.warns(UserWarning, match="out of memory on a pass"):
         metrics = trainer.train().metrics
     weights, losses = undisturbed()

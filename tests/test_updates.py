@@ -187,11 +187,11 @@ def test_evaluation_shares_across_its_batches_and_keeps_their_order():
     trainer = reference.trainer(model, per_device_eval_batch_size=1)
     trainer.evaluate(data)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel()))
-    predictions = list(trainer.iter_predictions(data))
+    predictions = torch.from_numpy(trainer.predict(data).predictions)
     assert computed == [distinct_tokens([np.array(own["input_ids"]) for own in data])]
     with torch.no_grad():
         for own, example in zip(predictions, data, strict=True):
-            reference.assert_equal(own.logits, reference.alone(model, example)[0])
+            reference.assert_equal(own[: len(example["input_ids"])], reference.alone(model, example)[0])
 
 
 def updates_of(data, epoch=0, **options):

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.gpu import commands, memory, speed
+from benchmarks.gpu import commands, memory, speed, updates
 from benchmarks.gpu.bench import LARGE, SMALL, Bench, Result
 from benchmarks.harness import save
 from hf_pack.engine.memory.device import release_memory
@@ -31,6 +31,8 @@ STAGES: dict[str, Callable[[Bench], Iterator[Result]]] = {
     "lora-8b": partial(speed.compare, shape=LARGE, quantised=False),
     "qlora-1b": partial(speed.compare, shape=SMALL, quantised=True),
     "qlora-8b": partial(speed.compare, shape=LARGE, quantised=True),
+    "updates-1b": partial(updates.compare, shape=SMALL),
+    "updates-8b": partial(updates.compare, shape=LARGE),
     "memory": memory.compare,
 }
 

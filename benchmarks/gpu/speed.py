@@ -20,10 +20,9 @@ from peft import LoraConfig, get_peft_model
 
 from benchmarks.contenders import build, grouped_sample, timed
 from benchmarks.gpu.bench import CAP, LARGE, NO_BITSANDBYTES, OUT_OF_TIME, SMALL, Bench, Result, has, tokenizer
-from benchmarks.workloads import count_tokens, twin
+from benchmarks.workloads import OURS, count_tokens, twin
 from hf_pack.engine.memory.device import capped, is_out_of_memory, release_memory
 
-OURS = "hf_pack"
 EXAMPLES = {SMALL: 256, LARGE: 64}
 POOL = 2048  # examples that `group_by_length` sorts among
 SLOWER = 0.97  # of the best speed so far; less of a fall may be noise

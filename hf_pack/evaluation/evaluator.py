@@ -73,7 +73,8 @@ class Evaluator:
     ) -> EvalLoopOutput:
         metrics = Metrics(self.metrics, self.loss.traits)
         keep = self._keep(with_logits, self.preprocess, metrics.needs_predictions)
-        results = _tapped(self._results(loader, keep, on_batch), metrics)
+        streams = with_logits and self.inputs.args.batch_eval_metrics and not predicting
+        results = _tapped(self._results(loader, keep, on_batch, streams), metrics)
         prediction, values = self._collect(results, loader, keep, predicting) if with_logits else (None, None)
         for _ in results:
             pass
@@ -90,7 +91,7 @@ class Evaluator:
         loader = self.loader(dataset, logits=True, every_row=True, sized=False)
         return (
             Prediction(result.index, tree_map(itemgetter(0), result.logits), result.mean_loss, result.labels)
-            for result in self._results(loader, self._keep(True))
+            for result in self._results(loader, self._keep(True), streams=True)
         )
 
     def save_predictions(self, dataset: Any, path: Path) -> None:
@@ -126,7 +127,10 @@ class Evaluator:
             values = collect.call_metrics(compute, prediction)
         return prediction, values
 
-    def _results(self, loader: PackLoader, keep: Keep, on_batch: Callable[[], None] = lambda: None) -> Iterator[Result]:
+    def _results(
+        self, loader: PackLoader, keep: Keep, on_batch: Callable[[], None] = lambda: None, streams: bool = False
+    ) -> Iterator[Result]:
+        """If the caller `streams` logits, no more than a batch's are made at a time."""
         device, options = self.inputs.args.device, self.inputs.options
         capacity = loader.batching.capacity
         budget = Budget(self._pass_limit() or capacity, "")
@@ -148,7 +152,7 @@ class Evaluator:
             within_memory,
             after_batch,
             recovers,
-            max(1, tokens // capacity),
+            1 if streams else max(1, tokens // capacity),
         ).results()
 
     def _tokens_with_logits(self) -> int | None:

@@ -70,8 +70,9 @@ class Evaluation:
         needed = [packer.needed(own) if trims and own.labels is not None else own for own in examples]
         if isinstance(results := self._run(joined(needed) if needed else window[0]), str):
             return [results] * len(window)
-        for result, example in zip(results, examples, strict=True):
-            result.input_ids, result.labels = example.input_ids, keep.labels(example)
+        for result, example, run in zip(results, examples, needed, strict=True):
+            if run is not example:
+                result.input_ids, result.labels = example.input_ids, keep.labels(example)
         ordered = iter(results)
         return [list(islice(ordered, len(examples_of([batch])))) for batch in window]
 

@@ -137,7 +137,10 @@ def _is_part(part: Any) -> bool:
 def _read_parts(parts: list[Any]) -> dict[str, list[Any]]:
     texts: dict[str, list[Any]] = {kind: [] for kind in _PARTS.values()}
     for part in ({"type": "text", "text": part} if isinstance(part, str) else part for part in parts):
-        if not isinstance(part, Mapping) or (kind := _PARTS.get(str(part.get("type", "text" * ("text" in part))))) is None:
+        if (
+            not isinstance(part, Mapping)
+            or (kind := _PARTS.get(str(part.get("type", "text" * ("text" in part))))) is None
+        ):
             raise ValueError("a message holds an image or another part that is not text. hf_pack packs text only.")
         text = next(
             (part[key] for key in ("text", "value", "content", part.get("type", "")) if part.get(key) is not None), None
