@@ -1,4 +1,4 @@
-"""What planning costs, and what skipping the last layer's untargeted positions could gain."""
+"""What planning costs, and what skipping the last layer's untargeted positions gains."""
 
 import time
 from pathlib import Path
@@ -11,7 +11,7 @@ from datasets import Dataset
 
 from benchmarks.contenders import spread_sample
 from benchmarks.markdown import stored
-from benchmarks.workloads import WORKLOADS, load_model, tokenise, twin
+from benchmarks.workloads import WORKLOADS, load_model, tokenise
 from hf_pack import DataCollatorForPacking
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.preparation import Preparation
@@ -21,7 +21,7 @@ from hf_pack.engine.packer import Packer, examples_of, joined
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
 
-ROUNDS = 5
+ROUNDS, PASSES = 5, 9
 SCHEMA = schema_for(Traits(Task.CAUSAL))
 
 
@@ -67,25 +67,22 @@ def _grouping(count: int = 1_000_000, passage: int = 112, question: int = 16) ->
 
 
 def _last_layer(example: dict[str, Any]) -> dict[str, float]:
-    """Keys and values would still be needed everywhere, so leaving the whole layer out bounds the gain."""
-    whole = load_model(WORKLOADS["shared"]).train()
-    shorter, layers = twin(whole), whole.base_model.model.model.layers
-    del shorter.base_model.model.model.layers[-1]
-    batches = {model: DataCollatorForPacking(model=model)([example]) for model in (whole, shorter)}
-    times: dict[Any, list[float]] = {model: [] for model in batches}
-    for _ in range(ROUNDS + 1):
-        for model, batch in batches.items():
-            started = time.perf_counter()
-            model(**batch).loss.backward()
-            times[model].append(time.perf_counter() - started)
+    """A long prompt with a short answer, with and without the last layer's MLP at the other positions."""
+    model = load_model(WORKLOADS["shared"]).train()
+    batch, times = DataCollatorForPacking(model=model)([example]), dict[bool, list[float]]()
+    for thins in [False, True] * (PASSES + 1):
+        batch["pack"].targets_only, started = thins, time.perf_counter()
+        model(**batch).loss.backward()
+        times.setdefault(thins, []).append(time.perf_counter() - started)
+    layers = model.base_model.model.model.layers
     weights = {name: weight.numel() for name, weight in layers[-1].named_parameters() if "base_layer" in name}
-    skipped = sum(size for name, size in weights.items() if not name.startswith(("self_attn.k", "self_attn.v")))
     tokens, targets = len(example["input_ids"]), sum(label != -100 for label in example["labels"])
-    total = len(layers) * sum(weights.values()) * tokens + whole.get_output_embeddings().weight.numel() * targets
-    saved = 1 - median(times[shorter][1:]) / median(times[whole][1:])
-    return {
-        "tokens": tokens,
-        "flops_saved": skipped * (tokens - targets) / total,
-        "time_saved": saved,
-        "rounds": ROUNDS,
+    total = len(layers) * sum(weights.values()) * tokens + model.get_output_embeddings().weight.numel() * targets
+    shares = {
+        f"{part}_share": sum(size for name, size in weights.items() if name.startswith(names))
+        * (tokens - targets)
+        / total
+        for part, names in {"mlp": ("mlp",), "attention": ("self_attn.q", "self_attn.o")}.items()
     }
+    saved = 1 - median(thin / whole for whole, thin in zip(times[False][1:], times[True][1:], strict=True))
+    return shares | {"tokens": tokens, "time_saved": saved, "rounds": PASSES}

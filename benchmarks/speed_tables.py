@@ -104,9 +104,10 @@ def overheads() -> str:
         f"`group_by_prefix` on {grouping['examples']:,} examples of {grouping['tokens']:,} tokens in all, in Arrow: "
         f"{grouping['start_seconds']:.0f} s more at start-up, {grouping['epoch_seconds']:.1f} s for each epoch, and "
         f"{grouping['hash_bytes'] / 2**20:.0f} MiB of hashes.\n\n"
-        f"Skipping the last layer at positions without a target would save {layer['flops_saved']:.1%} of the FLOPs on "
-        f"a prompt of {layer['tokens']:,} tokens with a short answer. Leaving out that whole layer saves "
-        f"{layer['time_saved']:.1%} of the time (medians of {layer['rounds']} alternating passes)."
+        f"On a prompt of {layer['tokens']:,} tokens with a short answer, leaving out the last layer's MLP at positions "
+        f"without a target saves {layer['mlp_share']:.1%} of the FLOPs, and {layer['time_saved']:.1%} of the time "
+        f"(the median of {layer['rounds']} pairs of passes). Its queries and output projection are another "
+        f"{layer['attention_share']:.1%}, which is not worth taking attention apart for."
     )
 
 

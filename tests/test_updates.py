@@ -10,10 +10,10 @@ import torch
 from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import TrainerCallback
+from transformers import BertForSequenceClassification, TrainerCallback
 
-from benchmarks.harness import allocator_peak
-from hf_pack import Objective, PackingTrainer
+from hf_pack import Objective, PackingTrainer, verify_packing
+from hf_pack.model import wiring
 from hf_pack.planning.passes import deal_to_ranks, split_into_passes
 from hf_pack.planning.prefixes import Hashes
 from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
@@ -104,6 +104,8 @@ def test_ranks_are_dealt_by_what_is_left_after_sharing():
 
 
 def test_a_shared_prefix_takes_no_memory_for_each_example():
+    from benchmarks.harness import allocator_peak
+
     model = tiny.model(max_position_embeddings=1024)
     packer = reference.trainer(model, questions(1, 2)).get_train_dataloader().packer
 
@@ -180,6 +182,56 @@ def test_tokens_after_the_last_target_are_not_computed_unless_they_are_read():
         )
         logits = torch.cat([own.logits for own in trainer.iter_predictions(TAILED)])
         reference.assert_equal(logits, reference.all_logits(expected, TAILED)[0], 2e-4)
+
+
+class MeanPooled(BertForSequenceClassification):
+    def __init__(self, config):
+        super().__init__(config)
+        self.bert.pooler.forward = lambda states: states.mean(1)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("family", "head", "thins"),
+    [
+        ("llama", "causal", True),
+        ("bert", "sequence", True),
+        ("distilbert", "sequence", True),
+        ("esm", "masked", True),
+        ("llama", "sequence", False),
+    ],
+)
+def test_the_last_layer_runs_only_where_the_loss_reads(family, head, thins, checkpointing, monkeypatch):
+    data, expected, thinned = (
+        questions(2, 3) if head == "causal" else tiny.examples(head=head),
+        tiny.model(family, head),
+        [],
+    )
+    if head == "masked":
+        data = [own | {"labels": [own["input_ids"][0]] + [-100] * (len(own["input_ids"]) - 1)} for own in data]
+    reference.descend(expected, [data], head)
+    thinning = wiring.thinning
+    monkeypatch.setattr(wiring, "thinning", lambda layer, rows: thinned.append(layer.training) or thinning(layer, rows))
+    trainer, _ = train(data, 3, 2, tiny.model(family, head), gradient_checkpointing=checkpointing)
+    reference.assert_equal(reference.weights(trainer.model), reference.weights(expected))
+    assert any(thinned) == thins
+
+
+def test_the_last_layer_is_whole_for_a_head_that_averages_and_for_a_hook():
+    averaging = MeanPooled(tiny.config("bert", initializer_range=0.2))
+    assert verify_packing(tiny.model("bert", "sequence")).strategy.thins > verify_packing(averaging).strategy.thins
+    data, model, seen = questions(1, 1), tiny.model(), []
+    wanted = reference.alone(model, data[0])[0]
+    model.register_forward_hook(lambda _, __, output: seen.append(output.logits[0]))
+    train(data, 1, 1, model)
+    reference.assert_equal(seen[-1], wanted)
+
+
+def test_long_answers_to_a_shared_prompt_give_the_reference():
+    data = [{"input_ids": [5] * 40 + np.random.default_rng(size).integers(4, 90, size).tolist()} for size in (200, 300)]
+    model, expected = (tiny.model(max_position_embeddings=512) for _ in range(2))
+    reference.descend(expected, [data])
+    reference.assert_equal(reference.weights(train(data, 1, 2, model)[0].model), reference.weights(expected))
 
 
 def test_evaluation_shares_across_its_batches_and_keeps_their_order():

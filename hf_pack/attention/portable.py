@@ -16,6 +16,7 @@ from hf_pack.core.pack import on_device, starts_of
 
 # Query-key pairs of padding that cost about as much as one more call.
 CALL_COST = {"cpu": 2048, "other": 32768}
+CPU_TILE = 128
 NATIVE_GQA = ("cpu",)  # CUDA's kernels for fp32, for masks and for a T4 want as many key heads as query heads
 
 
@@ -171,6 +172,8 @@ def _attend_group(
         bias = how.bias[:, :, : q.shape[2], : k.shape[2]].to(q.dtype)
         mask = bias if mask is None else bias + mask
     if how.softcap is None and how.sinks is None:
+        if q.is_cpu and len(q) == 1 and q.shape[2] > 1.5 * CPU_TILE and how.band == CAUSAL and mask is not None:
+            return _in_tiles(q, k, v, mask, how)
         grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(q, k, v, mask, how.dropout, causal, scale=how.scale, enable_gqa=grouped)
 
@@ -187,3 +190,13 @@ def _attend_group(
         scores = torch.cat([scores, how.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1).to(scores.dtype)], dim=-1)
     weights = scores.softmax(dim=-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype)
     return product(F.dropout(weights, how.dropout), v)
+
+
+def _in_tiles(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, how: Scoring) -> torch.Tensor:
+    """Given a mask, the CPU's kernel computes the whole square. A tile of queries gets the keys up to its end."""
+    end, outputs, options = k.shape[2] - q.shape[2], [], {"scale": how.scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    for queries, rows in zip(q.split(CPU_TILE, 2), mask.split(CPU_TILE, 2), strict=True):
+        end += queries.shape[2]
+        seen = k[:, :, :end], v[:, :, :end], rows[..., :end]
+        outputs.append(F.scaled_dot_product_attention(queries, *seen, how.dropout, **options).transpose(1, 2))  # type: ignore[arg-type]
+    return torch.cat(outputs, 1).transpose(1, 2)

@@ -63,6 +63,7 @@ class Pack:
         self.sharing = sharing
         self.chunk_tokens = chunk_tokens
         self.weightless = weightless  # run only to keep this rank in step; counts for nothing
+        self.targets_only = False  # nobody reads the outputs at other positions
         self.passes: Passes | None = None
         self.watched: list[torch.Tensor] | None = None  # a trial's list, which each run adds its outputs to
         named = [pair for example in examples for pair in example.input_sequences.items()]

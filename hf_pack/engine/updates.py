@@ -28,6 +28,7 @@ from hf_pack.engine.meter import Counts
 from hf_pack.engine.packer import Packer, examples_of, joined
 from hf_pack.engine.reduction import forget_backward, reduce_gradients
 from hf_pack.model.passes import PassChanged
+from hf_pack.model.thinning import is_observed
 from hf_pack.objectives.objective import weight_of
 from hf_pack.planning.balance import compute_cost
 from hf_pack.planning.passes import deal_to_ranks
@@ -126,6 +127,9 @@ class Updates:
         if len(kept := [example for example in pack.examples if example not in self._skipped]) < len(pack):
             batch = self.packer.batch(kept) if kept else self.packer.dummy(pack.examples[0])
         passes = self.loss.passes(model, batch, self.packer, self.budget.tokens)
+        if self._waiting is not None and self.loss.reads_targets_only(model) and not is_observed(model):
+            for inputs in passes:
+                inputs["pack"].targets_only = True
         if self.sharded:  # every FSDP pass communicates
             passes += [self.packer.dummy(pack.examples[0]) for _ in range(max(gather(len(passes))) - len(passes))]
         return passes

@@ -40,6 +40,7 @@ class Strategy:
     sharing: bool = False  # computing a common prefix once is exact
     fused: bool = False  # layers that qualify run through hf_pack.fused
     own_loss: bool = False  # the model's loss is not the task's usual one, so the model has to compute it
+    thins: bool = False  # the last layer may leave out the positions that the loss does not read
 
 
 @dataclass

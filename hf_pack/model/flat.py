@@ -17,6 +17,7 @@ from hf_pack.model.isolate import unambiguous_length
 from hf_pack.model.padding import Blocks, length_groups
 from hf_pack.model.patches import patched
 from hf_pack.model.states import States
+from hf_pack.model.thinning import thinned
 from hf_pack.model.wiring import Options, Row, sides_of, wiring_of
 from hf_pack.planning.stream import pack_in_order
 
@@ -36,7 +37,9 @@ def run_flat(call: Call, strategy: Strategy) -> States:
     wiring = wiring_of(call.inventory, _options(call, strategy))
     decoder_segments = Segments(call.output_lengths) if call.traits.has_decoder else None
     for tensors, segments, restore in _rows(call, strategy):
-        patches = wiring.for_row(Row(sides_of(segments, decoder_segments), strategy.varlen, attended))
+        thins = strategy.thins and call.pack.targets_only and call.compiler is None
+        thin = thinned(call, segments.key_source, segments.row_lengths[0]) if thins else None
+        patches = wiring.for_row(Row(sides_of(segments, decoder_segments), strategy.varlen, attended, thin))
         with patched(wiring.whole(patches)):
             inputs = _inputs(call, tensors)
             if split is None:

@@ -41,11 +41,15 @@ def fused_forms(module: nn.Module) -> list[Patch]:
         return [override(module, lora_forward, module)]
     if kind is nn.Linear:
         return through_onednn(module)
-    if _same_code(kind.forward, llama.LlamaMLP.forward):
+    if is_gated_mlp(module):
         return [override(module, _mlp_forward, module)]
     if _same_code(kind.forward, llama.LlamaRMSNorm.forward):
         return [override(module, _norm_forward, module)]
     return []
+
+
+def is_gated_mlp(module: nn.Module) -> bool:
+    return _same_code(type(module).forward, llama.LlamaMLP.forward)
 
 
 @cache

@@ -20,6 +20,7 @@ from hf_pack.model.inventory import Inventory, is_layer
 from hf_pack.model.isolate import per_example
 from hf_pack.model.linear import role_of
 from hf_pack.model.patches import Patch, lock_of, override, patched
+from hf_pack.model.thinning import Thinned, thinning
 
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers' and torch's
 
@@ -35,6 +36,7 @@ class Row(NamedTuple):
     sides: dict[str, Segments]  # see `sides_of`
     use_varlen: bool
     attended: attention.Attended
+    thinned: Thinned | None = None
 
 
 class _Place(NamedTuple):
@@ -116,7 +118,8 @@ class Wiring:
         self, forward: Callable[..., Any], layer: nn.Module, name: str, row: Row, /, *args: Any, **kwargs: Any
     ) -> Any:
         wiring = wiring_of(self._inventory.of_layer(layer, name), self._options)
-        with patched(wiring.whole(wiring.for_row(row))):
+        thin = thinning(*row.thinned) if row.thinned and row.thinned[0] is layer else []
+        with patched(wiring.whole(wiring.for_row(row) + thin)):
             return forward(*args, **kwargs)
 
     def _checkpoint(

@@ -6,13 +6,15 @@ from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from hf_pack.attention import interface as attention
 from hf_pack.attention import varlen
 from hf_pack.attention.check import check_kernel
-from hf_pack.core.pack import Pack
+from hf_pack.core.example import IGNORE, Example, TokenSequence
+from hf_pack.core.pack import Pack, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.bounds import checked_indices
@@ -22,6 +24,7 @@ from hf_pack.model.flat import run_flat
 from hf_pack.model.inspection import evaluating
 from hf_pack.model.patches import Patch, patched, running
 from hf_pack.model.states import States
+from hf_pack.model.thinning import positions_read, thinned
 from hf_pack.model.verification.learning import Lesson, raised
 from hf_pack.model.verification.probe import off_zero, probe_call, probe_examples, run_alone, shortened_settings
 from hf_pack.model.verification.reference import Attention, Reference, attending
@@ -176,7 +179,24 @@ class _Judge:
                 break
             unfused = failure if strategy.fused else unfused
         note = f"fusing its layers {unfused}" if unfused and not strategy.fused else None
+        strategy = replace(strategy, thins=failure is None and self._can_thin(strategy, outcome.reference.tolerance))
         return strategy, outcome._replace(failure=failure, untested=untested), note
+
+    def _can_thin(self, strategy: Strategy, tolerance: float) -> bool:
+        """Whether the logits that a loss reads stay the same without the last layer's other positions."""
+        call = replace(self.call, options={}, pack=Pack([_sparsely_labelled(own) for own in self.call.pack.examples]))
+        call.pack.sharing, call.pack.targets_only = self.call.pack.sharing, True
+        flat = strategy.layout is Layout.FLAT and strategy.split_head and not (call.inventory.shards or self.recomputes)
+        if not flat or thinned(call, None, sum(call.pack.lengths)) is None:
+            return False
+        try:
+            whole, thin = (run(replace(call), replace(strategy, thins=own)).logits().float() for own in (False, True))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # its layer calls that part in some other way
+            return False
+        read = slice(None) if call.traits.pooled else on_device(positions_read(call), whole.device)
+        return bool((thin[read] - whole[read]).norm() <= tolerance / 10 * whole[read].norm())
 
     def _reference(self, how: Attention) -> Reference:
         if how not in self._references:
@@ -195,6 +215,17 @@ class _Judge:
             torch.cat([states.head(half) for half in states.values.tensor_split(2)]) if states.head else states.values
         )
         return [logits, *(states.hidden_states or ())[-1:]], learning.attended
+
+
+def _sparsely_labelled(example: Example) -> Example:
+    def sparse(own: TokenSequence) -> TokenSequence:
+        return (
+            own
+            if own.labels is None
+            else replace(own, labels=np.where(np.arange(len(own)) % 3 == 2, own.labels, IGNORE))
+        )
+
+    return replace(example, sequences={name: sparse(own) for name, own in example.sequences.items()})
 
 
 def _first_exact(judge: _Judge) -> Verification:
