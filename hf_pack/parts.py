@@ -48,7 +48,10 @@ def make_inputs(
     others = [other for other in models_of(objective) if isinstance(unwrap(other), PreTrainedModel)]
     readers = [loss.traits, *map(read_traits, others)]
     context = min(filter(None, (reader.context for reader in readers)), default=None)
-    traits = replace(loss.traits, context=context, token_types=max(reader.token_types for reader in readers))
+    rescales = min(filter(None, (reader.rescales_above for reader in readers)), default=None)
+    traits = replace(
+        loss.traits, context=context, rescales_above=rescales, token_types=max(reader.token_types for reader in readers)
+    )
     rates, multiple, chunk = _rates_of(options), options.pad_to_multiple_of, options.logits_chunk_tokens
     transforms: list[Callable[[Record], Record]] = [partial(_formatted, formatter)] * (formatter is not None)
     transforms += [objective.encode] * (type(objective).encode is not Objective.encode)

@@ -7,6 +7,7 @@ import pytest
 import reference
 import tiny
 import torch
+import torch.nn.functional as F
 from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -328,3 +329,54 @@ def test_a_grouped_run_resumes_exactly_and_the_summary_says_what_grouping_saves(
 def test_grouping_that_cannot_work_is_refused(options):
     with pytest.raises(ValueError, match="group_by_prefix"):
         reference.trainer(tiny.model(), questions(2, 2), group_by_prefix=True, **options)
+
+
+class Weighted(PackingTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return F.cross_entropy(model(**inputs).logits[0], inputs["labels"][0], weight=torch.tensor([1.0, 10.0]))
+
+
+class WeightedSteps(Weighted, Steps):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:.*couples")
+@pytest.mark.parametrize(("size", "limit"), [(2, "auto"), (8, 30)])
+def test_a_mean_of_the_scripts_own_keeps_its_micro_batches(size, limit):
+    data = [{"input_ids": list(range(5, 10 + 2 * row)), "labels": [int(row > 5)] * (5 + 2 * row)} for row in range(8)]
+    trained, kept = (
+        train(data, size, 8 // size, tiny.model("bert", "token"), kind=kind, max_tokens_per_forward=tokens)[0].model
+        for kind, tokens in ((Weighted, limit), (WeightedSteps, "auto"))
+    )
+    reference.assert_equal(reference.weights(trained), reference.weights(kept))
+
+
+def test_a_hook_that_adds_to_the_loss_gets_whole_examples_in_their_micro_batches():
+    def hooked():
+        model, seen = tiny.model(), []
+        model.model.layers[0].register_forward_hook(lambda _, __, output: seen.append(output))
+
+        def penalise(module, inputs, output):
+            if "loss" in output:
+                output["loss"] += seen[-1].pow(2).mean()
+
+        model.register_forward_hook(penalise)
+        return model
+
+    trained, kept = (train(TAILED * 2, 2, 2, hooked(), kind=kind)[0].model for kind in (PackingTrainer, Steps))
+    reference.assert_equal(reference.weights(trained), reference.weights(kept))
+
+
+def test_a_long_example_does_not_change_a_teachers_rotary_frequencies_either():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    trained, kept = (
+        train(
+            tiny.examples((5, 9, 7, 30)),
+            1,
+            4,
+            given={"teacher": tiny.model(max_position_embeddings=12, rope_parameters=rope)},
+            kind=kind,
+        )[0].model
+        for kind in (PackingTrainer, Steps)
+    )
+    reference.assert_equal(reference.weights(trained), reference.weights(kept))

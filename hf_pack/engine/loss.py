@@ -23,7 +23,7 @@ from hf_pack.engine import trials
 from hf_pack.engine.forward import Request
 from hf_pack.engine.memory.device import is_out_of_memory
 from hf_pack.engine.packer import Packer
-from hf_pack.model.inspection import routes
+from hf_pack.model.inspection import routes, unwrap
 from hf_pack.model.inventory import is_sharded
 from hf_pack.model.patches import Patch, patched
 from hf_pack.model.runner import runners_in
@@ -50,6 +50,7 @@ class Loss:
     weighted: bool = False
     whole: bool = False  # the loss sees each batch whole, and only the backbone runs in passes
     assumed: bool = False  # that is only a precaution: nobody has said that the examples are coupled
+    edited: bool = False  # a hook on the model has been seen to change the loss
     _tried: bool = False
     _independent: bool = False  # a trial has shown that
     _pools_only: bool = True
@@ -78,6 +79,10 @@ class Loss:
         """The objective's mean, as any hook on the model has left it; its terms; and the model's output."""
         self._applied = True
         terms, outputs = self.read(model, batch, partial(terms_of, self.objective))
+        if not self.traits.takes_pack and output_is_hooked(model):
+            self.edited |= outputs["loss"] is not terms.mean or (
+                not terms.mean.is_inference() and terms.mean._version > 0
+            )
         return terms.mean if self.traits.takes_pack else outputs["loss"], terms, outputs
 
     def mean(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -127,21 +132,31 @@ class Loss:
         batch["pack"].passes = Passes(limit if self._backbone_divides else sys.maxsize, self._pools_only and training)
         return [batch]
 
-    def merges(
-        self, model: nn.Module, examples: list[Example], packer: Packer, limit: int, training: bool = True
-    ) -> bool:
+    def needs_batches(self, model: nn.Module) -> str | None:
+        """Why the examples of different batches cannot share a pass, if that is known without a trial."""
+        if self.whole:
+            return "the loss sees each batch whole"
+        if any(routes(runner.model) for runner in runners_in(model)):
+            return "a router loss depends on the batch"
+        # No trial can rule out what such a loss does with a rare class, or from a later step on.
+        declared = self.traits.takes_pack and not self.assumed and self.override is None and self.function is None
+        if self.edited or _has_own_loss(model) or (self.takes_means and not declared):
+            return "the loss is a mean over a batch that the script or the model takes"
+        return None
+
+    def merges(self, model: nn.Module, examples: list[Example], packer: Packer, limit: int) -> bool:
         """Whether these examples of several batches may be regrouped freely. Under FSDP, every rank must ask."""
-        if self.whole or any(routes(runner.model) for runner in runners_in(model)):
+        if self.needs_batches(model):
             return False
-        if self.may_couple or (training and _has_own_loss(model)):
-            enough = sum(1 for example in examples if self.objective.count(example)) > 1
-            if not self._tried and (all(gather(enough)) if is_sharded(model) else enough):
-                self._try_dividing(model, Pack(examples), packer, limit)
-            return self._independent and not self.whole
-        return True
+        if not self.may_couple:
+            return True
+        enough = sum(1 for example in examples if self.objective.count(example)) > 1
+        if not self._tried and (all(gather(enough)) if is_sharded(model) else enough):
+            self._try_dividing(model, Pack(examples), packer, limit)
+        return self._independent and not self.whole
 
     def reads_targets_only(self, model: nn.Module) -> bool:
-        return not self.may_couple and not _has_own_loss(model)
+        return not (self.may_couple or output_is_hooked(model))
 
     def stop_assuming(self, cause: str) -> bool:
         """For when whole batches do not work. Whether dividing them is worth a try."""
@@ -217,6 +232,17 @@ def _same(after: list[Any], before: list[Any]) -> bool:
         return not isinstance(one, int | float) or one == other
 
     return len(after) == len(before) and all(map(same, after, before))
+
+
+def output_is_hooked(model: nn.Module) -> bool:
+    """By a forward hook on the model or on a wrapper round it, which can read its logits and change its loss."""
+    inner = unwrap(model)
+    for module in model.modules():
+        if any(not getattr(hook, "__module__", "").startswith("torch.") for hook in module._forward_hooks.values()):
+            return True
+        if module is inner:
+            break
+    return False
 
 
 def _has_own_loss(model: nn.Module) -> bool:

@@ -28,7 +28,8 @@ class Savings(NamedTuple):
         if self.grouped is None:
             return f"{text}, with group_by_prefix"
         sample = f" (judging by the first {self.surveyed:,} examples)" if self.surveyed else ""
-        return f"{text}; group_by_prefix=True would make that {self.grouped:.0%}{sample}"
+        gain = f"make that {self.grouped:.0%}" if self.grouped >= self.shared + 0.01 else "save no more"
+        return f"{text}; group_by_prefix=True would {gain}{sample}"
 
 
 def savings(corpus: Corpus, sampler: PackSampler, packer: Packer, limit: int, merged: bool = True) -> Savings:

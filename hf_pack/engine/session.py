@@ -75,7 +75,8 @@ class Session:
         layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
         self.matmul_parameters = sum(parameter.numel() for layer in layers for parameter in layer.parameters(False))
         if args.process_index == 0:
-            tqdm.write(summary.summary(loader, loss, args, steps, budget, self.report, keeps_steps))
+            unmerged = "training_step is overridden" if keeps_steps else loss.needs_batches(model)
+            tqdm.write(summary.summary(loader, loss, args, steps, budget, self.report, unmerged))
             if options.preview:
                 tqdm.write(summary.first_examples(loader, options.preview, inputs.preparation.tokenizer))
 

@@ -33,22 +33,23 @@ def summary(
     steps: int,
     budget: Budget,
     report: Verification,
-    keeps_steps: bool,
+    unmerged: str | None,
 ) -> str:
+    """`unmerged` is why passes keep to their micro-batches, if they do."""
     source, how, reading = loader.source, loader.batching, loader.source.reading
     lines = _reading_lines(source)
     if isinstance(source, Corpus):
         lines |= _corpus_lines(source, loader, args, steps, isinstance(loss.objective, TargetLoss))
         if loader.packer.shares:
-            saved = savings(source, _sampler(loader), loader.packer, budget.tokens, not (keeps_steps or loss.whole))
+            saved = savings(source, _sampler(loader), loader.packer, budget.tokens, not unmerged)
             lines |= {"prefixes": str(saved)} if saved.shared or saved.grouped != 0 else {}
     else:
         batch = f"{how.capacity:,} tokens" if how.examples is None else f"{how.examples} examples"
         lines["data"] = f"a stream, packed {loader.buffer_size:,} examples at a time into batches of {batch}"
         lines["overlong"] = _by_dataset(source, _overlong_in_a_stream)
     lines["passes"] = f"up to {budget.tokens:,} tokens ({budget.basis})"
-    if keeps_steps and how.accumulation > 1:
-        lines["passes"] += "; within each micro-batch, because training_step is overridden"
+    if unmerged and how.accumulation > 1:
+        lines["passes"] += f"; within each micro-batch, as {unmerged}"
     if how.order == BY_PREFIX and not loader.packer.shares:
         warnings.warn("hf_pack: this run cannot share prefixes, so group_by_prefix gains nothing.", stacklevel=2)
     if column := reading.schema.weight_column:

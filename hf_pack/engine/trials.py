@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -30,7 +31,7 @@ def couples(model: nn.Module, total: Total, examples: Sequence[Example], packer:
 
     The value alone says little: a new head gives every class the same loss, however the classes are weighted.
     """
-    examples, sharded = _varied(examples), is_sharded(model)
+    examples, sharded = _varied(examples, packer.schema.traits.classifies), is_sharded(model)
     if sharded:  # every rank must make the same calls, and a backward pass would reduce gradients
         examples = (examples * TRIED_EXAMPLES)[:TRIED_EXAMPLES]
     try:
@@ -66,10 +67,18 @@ def notices_passes(model: nn.Module, total: Total, examples: Sequence[Example], 
             return True
 
 
-def _varied(examples: Sequence[Example]) -> list[Example]:
-    """Short ones, and first one for each label."""
+def _varied(examples: Sequence[Example], classes: bool) -> list[Example]:
+    """Short ones, and first one for each label, or for each of the `classes` that tokens are tagged with."""
     by_length = sorted(examples, key=lambda example: example.tokens)
-    firsts = {str(example.label): example for example in reversed(by_length)}
+    firsts = {
+        label: example
+        for example in reversed(by_length)
+        for label in (
+            np.unique(example.labels).tolist()
+            if classes and example.label is None and example.labels is not None
+            else [str(example.label)]
+        )
+    }
     chosen = list(dict.fromkeys([*firsts.values(), *by_length]))[:TRIED_EXAMPLES]
     return [replace(example, weight=1.0) for example in chosen]
 

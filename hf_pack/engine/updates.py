@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hf_pack.core.example import Example
 from hf_pack.core.pack import Batch, Pack
 from hf_pack.core.ranks import gather, world_size
-from hf_pack.engine.loss import Loss
+from hf_pack.engine.loss import Loss, output_is_hooked
 from hf_pack.engine.memory.budget import Budget, whole_batch_failure
 from hf_pack.engine.memory.device import is_out_of_memory, release_memory
 from hf_pack.engine.meter import Counts
@@ -33,6 +33,10 @@ from hf_pack.objectives.objective import weight_of
 from hf_pack.planning.balance import compute_cost
 from hf_pack.planning.passes import deal_to_ranks
 from hf_pack.planning.sampler import Batching
+
+
+class _LossEdited(Exception):
+    """A hook has changed the loss of a merged pass. What it added may depend on the micro-batches."""
 
 
 @dataclass
@@ -68,12 +72,11 @@ class Updates:
         """Adds one micro-batch's gradient, and returns its share of the update's loss."""
         if not self.under_way and self._merges(model):
             self._waiting = []
-        if self._waiting is not None:
+        if self._waiting is None:
+            loss = self._with_recovery(model, batch, synchronise=not self.recovers)
+        else:
             self._waiting.append(batch)
-            if not last:
-                return _zero(model)
-            batch = self._merged(model, self._waiting)
-        loss = self._with_recovery(model, batch, synchronise=not self.recovers)
+            loss = self._run_merged(model, self._waiting) if last else _zero(model)
         if last and self.recovers:
             self._settle(model)
             if isinstance(model, DistributedDataParallel):
@@ -83,7 +86,17 @@ class Updates:
     def _merges(self, model: nn.Module) -> bool:
         if self.keeps_steps or (len(self._window) == 1 and self.loss.may_couple):
             return False
+        if world_size() > 1 and output_is_hooked(model):  # it may change the loss, and ranks cannot start again alone
+            return False
         return self.loss.merges(model, examples_of(self._window), self.packer, self.budget.tokens)
+
+    def _run_merged(self, model: nn.Module, batches: list[Batch]) -> torch.Tensor:
+        try:
+            return self._with_recovery(model, self._merged(model, batches), synchronise=not self.recovers)
+        except _LossEdited:
+            model.zero_grad()
+            self._waiting, self._done, self.metrics = None, [], []
+        return torch.stack([self._with_recovery(model, batch, synchronise=False) for batch in batches]).sum()
 
     def _merged(self, model: nn.Module, batches: list[Batch]) -> Batch:
         examples = given = examples_of(batches)
@@ -160,6 +173,8 @@ class Updates:
 
     def _pass(self, model: nn.Module, inputs: Batch) -> torch.Tensor:
         mean, metrics = self.loss.mean(model, inputs)
+        if self.loss.edited and len(self._waiting or ()) > 1:
+            raise _LossEdited
         self.metrics.append(metrics)
         # DDP and FSDP average over ranks, so the share is scaled up by their number.
         loss = mean * ((weight_of(self.loss.objective, inputs["pack"]) or 1) * world_size() / (self.counts.weight or 1))

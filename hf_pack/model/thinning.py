@@ -54,6 +54,8 @@ def thinning(layer: nn.Module, rows: torch.Tensor) -> list[Patch]:
 
 def is_observed(model: nn.Module) -> bool:
     """A hook might look at the positions that are left out. Those of transformers only serve `output_hidden_states`."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return True
     for module in model.modules():
         hooks = [
             *module._forward_hooks.values(),

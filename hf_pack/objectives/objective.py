@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class Terms:
     losses: torch.Tensor  # [examples], unweighted and without gradient
     metrics: dict[str, torch.Tensor] = field(default_factory=dict)  # likewise
 
-    @property
+    @cached_property
     def mean(self) -> torch.Tensor:
         return self.total / (self.weight or 1)
 
