@@ -18,6 +18,7 @@ from benchmarks import (
     adapters,
     evaluation,
     host,
+    long_tail,
     memory,
     objectives,
     one_line,
@@ -42,6 +43,7 @@ NEED_NO_DATA: dict[str, Callable[[], Any]] = {
     "templates": templates.measure,
 }
 NEED_DATA: dict[str, Callable[[Path], Any]] = {
+    "long_tail": long_tail.measure,
     "techniques": techniques.measure,
     "objectives": objectives.measure,
     "one_line": one_line.measure,

@@ -7,9 +7,9 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from benchmarks.harness import allocator_peak
 from benchmarks.workloads import SMOLLM
 from hf_pack import DataCollatorForPacking
+from hf_pack.engine.memory.counting import allocator_peak
 
 TOKENS = 512
 

@@ -15,7 +15,7 @@ import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.harness import peak_rss_gib
-from benchmarks.workloads import GROUPED, MAX_LENGTH, OURS, SetUp, Workload, count_tokens, load_model, load_tokenizer
+from benchmarks.workloads import GROUPED, MAX_LENGTH, OURS, WORKLOADS, SetUp, count_tokens, load_model, load_tokenizer
 from hf_pack import PackingArguments, PackingTrainer
 from hf_pack.core.example import IGNORE
 from hf_pack.core.sizes import GIB
@@ -50,12 +50,6 @@ class Contender:
     common: dict[str, Any]
     rivals_count: int | None = None
     warm: bool = False
-
-    @classmethod
-    def of(cls, workload: Workload, set_up: SetUp, everything: list[dict[str, Any]]) -> "Contender":
-        sizes = workload.examples, workload.per_update
-        parts = load_model(workload), load_tokenizer(workload), workload.task, everything
-        return cls(set_up, *parts, *sizes, {"use_cpu": True}, workload.rivals_examples)
 
     def run(self) -> dict[str, Any]:
         (name, size), sample = self.set_up, spread_sample(self.everything, self.count)
@@ -92,6 +86,14 @@ class Contender:
         sizes = {"output_dir": folder, "per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
         options = {"packing_ratio": 1, "group_by_prefix": name == GROUPED}
         return build(name, self.model, tokenizer, collator, examples, self.common | sizes, options)
+
+
+def contender(set_up: SetUp, name: str, everything: list[dict[str, Any]]) -> Contender:
+    workload = WORKLOADS[name]
+    parts = load_model(workload), load_tokenizer(workload), workload.task, everything
+    return Contender(
+        set_up, *parts, workload.examples, workload.per_update, {"use_cpu": True}, workload.rivals_examples
+    )
 
 
 class Work(transformers.TrainerCallback):
@@ -165,11 +167,11 @@ def build(
         "bf16": False,
         "gradient_checkpointing": False,
     } | common
-    if contender == "TRL":
+    if contender.endswith("TRL"):
         from datasets import Dataset
         from trl import SFTConfig, SFTTrainer
 
-        config = SFTConfig(**common, packing=True, max_length=options.get("max_length", MAX_LENGTH))
+        config = SFTConfig(**common, packing=contender == "TRL", max_length=options.get("max_length", MAX_LENGTH))
         return SFTTrainer(model, config, train_dataset=Dataset.from_list(examples), processing_class=tokenizer)
     if contender in STOCK:
         order = {"group_by_length": "sequential", "batch_rebalance": "batch_rebalance"}.get(contender, "random")

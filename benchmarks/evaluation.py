@@ -8,16 +8,18 @@ from typing import Any
 
 import transformers
 
-from benchmarks.harness import anonymous_peak
+from benchmarks.harness import anonymous_gib, anonymous_peak
 from benchmarks.pace import paced
 from benchmarks.workloads import WORKLOADS, count_tokens, load_model, load_tokenizer, tokenise
 from hf_pack import PackingArguments, PackingTrainer
+from hf_pack.core.sizes import GIB
 
 RUNS = [
     ("stock", "compute_metrics", 48),
     ("hf_pack", "compute_metrics", 48),
     ("stock", "loss", 48),
     ("hf_pack", "loss", 48),
+    ("hf_pack", "predict", 96),
     ("hf_pack", "streaming", 100),
     ("hf_pack", "streaming", 1000),
 ]
@@ -55,15 +57,19 @@ def evaluate(examples_file: str, contender: str, wanted: str, count: int) -> dic
         else:
             names = ["accuracy", "f1", "mcc"] if wanted == "streaming" else None
             trainer = PackingTrainer(
-                model, PackingArguments(**common, eval_host_memory="64MiB", eval_metrics=names), compute_metrics=compute
+                model,
+                PackingArguments(**common, eval_host_memory="256MiB", eval_metrics=names),
+                compute_metrics=compute,
             )
         with anonymous_peak() as peak:
-            started = time.monotonic()
-            metrics = trainer.evaluate(examples)
+            started, before = time.monotonic(), anonymous_gib()
+            metrics = trainer.predict(examples).metrics if wanted == "predict" else trainer.evaluate(examples)
             ended = time.monotonic()
     return {
         "tokens": count_tokens(examples),
         "span": (started, ended),
         "peak_gib": peak[0],
+        "added_gib": peak[0] - before,
+        "logits_gib": count_tokens(examples) * model.config.vocab_size * 4 / GIB,
         "accuracy": metrics.get("eval_accuracy"),
     }

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
-from itertools import accumulate
 from pathlib import Path
 from shutil import which
 from typing import Any
@@ -51,32 +50,26 @@ def isolated(
     raise RuntimeError(f"{function}({arguments}) failed:\n{errors[-3000:]}")
 
 
-def allocator_peak(function: Callable[..., Any], *arguments: Any) -> int:
-    """The most bytes that a call holds in tensors. The allocator's events also see what kernels allocate inside."""
-    import torch
-
-    with torch.profiler.profile(profile_memory=True) as profile:
-        function(*arguments)
-    results: Any = profile.profiler
-    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-
-
 def peak_rss_gib() -> float:
     if (status := Path("/proc/self/status")).exists():  # on Linux, ru_maxrss starts at the parent's
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / GIB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / GIB
 
 
+def anonymous_gib() -> float:
+    """Resident memory that no file backs."""
+    memory = psutil.Process().memory_info()
+    return (memory.rss - getattr(memory, "shared", 0)) / GIB
+
+
 @contextmanager
 def anonymous_peak() -> Iterator[list[float]]:
-    """Samples resident memory that no file backs, in GiB. The kernel keeps no high-water mark of it."""
-    peak, stop, process = [0.0], threading.Event(), psutil.Process()
+    """Samples `anonymous_gib`. The kernel keeps no high-water mark of it."""
+    peak, stop = [0.0], threading.Event()
 
     def sample() -> None:
         while not stop.wait(0.005):
-            memory = process.memory_info()
-            peak[0] = max(peak[0], (memory.rss - getattr(memory, "shared", 0)) / GIB)
+            peak[0] = max(peak[0], anonymous_gib())
 
     thread = threading.Thread(target=sample)
     thread.start()

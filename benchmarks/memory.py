@@ -4,47 +4,39 @@ from dataclasses import asdict
 from itertools import product
 from typing import Any
 
+import torch
 import transformers
 from peft import LoraConfig
 
-from benchmarks.harness import allocator_peak
 from benchmarks.shapes import SHAPES
 from hf_pack import DataCollatorForPacking, estimate_fit
-from hf_pack.engine.memory.budget import enable_checkpointing
-from hf_pack.engine.memory.counting import tensor_bytes
+from hf_pack.core.ladder import Ladder, Rung
+from hf_pack.engine.memory.counting import allocator_peak, tensor_bytes
+from hf_pack.engine.memory.gauges import on_ladder
+from hf_pack.engine.memory.weightless import Weightless
 from hf_pack.model.adapters import add_adapters
 from hf_pack.model.auto import auto_class
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "FacebookAI/xlm-roberta-base")
-EXAMPLE_TOKENS = 64
-PACK_SIZES = (128, 256, 512)
+TOKENS = 512  # in one example
 
 
 def accuracy() -> list[dict[str, Any]]:
     rows = []
     for name, method in product(MODELS, ("full", "lora")):
         config = transformers.AutoConfig.from_pretrained(name)
+        lora = LoraConfig(r=16, target_modules="all-linear") if method == "lora" else None
         model = auto_class(config).from_pretrained(name, dtype="float32").train()
-        model = add_adapters(model, LoraConfig(r=16, target_modules="all-linear"), False) if method == "lora" else model
-        collator = DataCollatorForPacking(model=model)
-        example = {"input_ids": [5] * EXAMPLE_TOKENS, "labels": [5] * EXAMPLE_TOKENS}
-        _pass(model, collator([example]))  # gradients exist from here on
-        for checkpointing, tokens in product((False, True), PACK_SIZES):
-            if checkpointing:
-                enable_checkpointing(model)
-            case: dict[str, Any] = {"method": method, "checkpointing": checkpointing, "tokens": tokens}
-            (row,) = estimate_fit(
-                config, 1, dtype="float32", device="cpu", max_length=EXAMPLE_TOKENS, compare=False, **case
-            ).rows
-            passing = allocator_peak(_pass, model, collator([example] * (tokens // EXAMPLE_TOKENS)))
-            held = tensor_bytes([*model.parameters(), *(p.grad for p in model.parameters() if p.grad is not None)])
-            sizes = {"measured": held + passing, "estimated": row.total - row.optimizer}
-            rows.append(
-                {"model": name}
-                | case
-                | sizes
-                | {"measured_pass": passing, "estimated_pass": row.activations + row.logits}
-            )
+        model = add_adapters(model, lora, False) if lora else model
+        counted = Weightless.of(config, lora, torch.float32, (TOKENS, None), "cpu")
+        batch = DataCollatorForPacking(model=model)([{"input_ids": [5] * TOKENS, "labels": [5] * TOKENS}])
+        _pass(model, batch)  # gradients exist from here on
+        held = tensor_bytes([*model.parameters(), *(p.grad for p in model.parameters() if p.grad is not None)])
+        layers = counted.ladder.layers
+        for rung in (Rung(), Rung(layers // 2), Rung(layers), Rung(layers, tiled=True)):
+            with on_ladder(model, Ladder.only(rung)):
+                sizes = {"measured": allocator_peak(_pass, model, batch), "estimated": counted.peak(rung, TOKENS, ())}
+            rows.append({"model": name, "method": method, "rung": rung.describe(layers), "held": held} | sizes)
     return rows
 
 

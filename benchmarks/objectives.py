@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from benchmarks.harness import allocator_peak
 from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, load_tokenizer, tokenise
 from hf_pack import Objective, PackingArguments, PackingTrainer, States
+from hf_pack.engine.memory.counting import allocator_peak
 
 PAIRS, PAIR_PASS = 128, 512
 

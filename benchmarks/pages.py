@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from benchmarks.harness import ROOT
+from benchmarks.long_tail import long_tail
 from benchmarks.markdown import stored, table
 from benchmarks.reading import reading
 from benchmarks.speed_tables import chart, evaluation, headlines, overheads, techniques, training
@@ -102,44 +102,39 @@ def one_line() -> str:
 
 
 def estimate() -> str:
-    groups: dict[tuple[str, str, bool], list[dict[str, Any]]] = {}
-    for run in stored("estimate")["results"]:
-        groups.setdefault((run["model"], run["method"], run["checkpointing"]), []).append(run)
     rows = [
         [
-            model.partition("/")[2],
-            method,
-            "yes" if checkpointing else "no",
-            " / ".join(f"{run['measured'] / GIB:.2f}" for run in runs),
-            *(
-                f"{max((run[f'estimated{part}'] / run[f'measured{part}'] - 1 for run in runs), key=abs):+.1%}"
-                for part in ("", "_pass")
-            ),
+            run["model"].partition("/")[2],
+            run["method"],
+            run["rung"],
+            f"{(run['held'] + run['measured']) / GIB:.2f}",
+            *(f"{(run['estimated'] - run['measured']) / (held + run['measured']):+.1%}" for held in (run["held"], 0)),
         ]
-        for (model, method, checkpointing), runs in groups.items()
+        for run in stored("estimate")["results"]
     ]
-    return table(
-        [
-            "model",
-            "method",
-            "checkpointing",
-            "measured GiB",
-            "largest error",
-            "the same, without weights and gradients",
-        ],
-        rows,
-    )
+    return table(["model", "method", "the pass", "measured GiB", "error", "without weights and gradients"], rows)
 
 
 def fits() -> str:
-    rows = []
-    for name, fit in stored("fits")["results"].items():
-        tokens = [
-            f"{row['max_tokens_per_forward']:,}" if row["max_tokens_per_forward"] else "no" for row in fit["rows"]
+    def count(tokens: int) -> str:
+        return f"{tokens:,}" if tokens else "no"
+
+    rows = [
+        [
+            name,
+            {"lora": "LoRA", "qlora": "QLoRA"}.get(own["method"], own["method"]),
+            *(count(row["max_tokens_per_forward"]) for row in fit["rows"] if row["method"] == own["method"]),
+            count(own["tokens"]) + " (context)" * (own["tokens"] == fit["context"]),
+            f"{own['host_memory'] / GIB:.1f}",
+            f"{own['added_work']:.0%}",
+            "estimated",
         ]
-        rows.append([name, f"{fit['rows'][2]['weights'] / GIB:.1f}", *tokens, "estimated"])
-    methods = [f"{method}{suffix}" for method in ("full", "LoRA", "QLoRA") for suffix in ("", " + ckpt")]
-    return table(["model", "bf16 weights, GiB", *methods, "source"], rows)
+        for name, fit in stored("fits")["results"].items()
+        for own in fit["longest"]
+        if own["tokens"]
+    ]
+    passes = ["pass, nothing recomputed", "pass, all layers recomputed"]
+    return table(["model", "method", *passes, "longest example", "its host GiB", "its added work", "source"], rows)
 
 
 def support() -> str:
@@ -179,6 +174,7 @@ def filled(text: str) -> str:
             support,
             templates,
             reading,
+            long_tail,
         )
     }
     return re.sub(

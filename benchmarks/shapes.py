@@ -25,7 +25,7 @@ SHAPES = {
     "Llama-3.2-1B": _shape(
         "llama", 128_256, 2048, 8192, 16, 32, 131_072, num_key_value_heads=8, tie_word_embeddings=True
     ),
-    "Llama-3-8B": _shape("llama", 128_256, 4096, 14_336, 32, 32, 8192, num_key_value_heads=8),
+    "Llama-3.1-8B": _shape("llama", 128_256, 4096, 14_336, 32, 32, 131_072, num_key_value_heads=8),
     "Mistral-7B": _shape("mistral", 32_768, 4096, 14_336, 32, 32, 32_768, num_key_value_heads=8, sliding_window=None),
     "Qwen3-8B": _shape("qwen3", 151_936, 4096, 12_288, 36, 32, 40_960, **_QWEN),
     "Qwen3-14B": _shape("qwen3", 151_936, 5120, 17_408, 40, 40, 40_960, **_QWEN),

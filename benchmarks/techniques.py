@@ -10,12 +10,12 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.harness import allocator_peak
 from benchmarks.pace import Pace
 from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, tokenise, twin
 from hf_pack import DataCollatorForPacking
 from hf_pack.attention import portable
 from hf_pack.core.sizes import GIB
+from hf_pack.engine.memory.counting import allocator_peak
 from hf_pack.fused import matmul
 from hf_pack.model import fusing, linear
 

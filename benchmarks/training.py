@@ -5,10 +5,12 @@ python -m benchmarks.training --data FILE [--workload dolly]
 
 import argparse
 import json
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from pkgutil import resolve_name
 from statistics import median
 from typing import Any
 
@@ -45,20 +47,28 @@ def speed(run: Run) -> float:
 
 
 def measure(name: str, data: str, rounds: int = ROUNDS) -> list[Run]:
-    """Each set-up has a process of its own, which waits while the others run."""
-    everything, pools = tokenise(name, data), dict[SetUp, ProcessPoolExecutor]()
+    build = "benchmarks.contenders:contender"
+    return in_processes(WORKLOADS[name].set_ups, build, (name, tokenise(name, data)), rounds)
+
+
+def in_processes(set_ups: Sequence[SetUp], build: str, arguments: tuple[Any, ...], rounds: int) -> list[Run]:
+    """Each set-up has a process of its own, which waits while the others run.
+
+    `build` is a `module:function` that takes the set-up and `arguments`, and returns something that can `run`.
+    """
+    pools = dict[SetUp, ProcessPoolExecutor]()
 
     def run(set_up: SetUp) -> Run:
         if set_up not in pools:
             pools[set_up] = ProcessPoolExecutor(
-                1, get_context("spawn"), _start, (ENVIRONMENT, name, set_up, everything)
+                1, get_context("spawn"), _start, (ENVIRONMENT, build, (set_up, *arguments))
             )
         result = pools[set_up].submit(_run).result()
-        print(name, *set_up, result, flush=True)
+        print(*set_up, result, flush=True)
         return result
 
     try:
-        return contest(WORKLOADS[name].set_ups, run, rounds, lambda set_up: pools.pop(set_up).shutdown())
+        return contest(set_ups, run, rounds, lambda set_up: pools.pop(set_up).shutdown())
     finally:
         for pool in pools.values():
             pool.shutdown()
@@ -67,14 +77,10 @@ def measure(name: str, data: str, rounds: int = ROUNDS) -> list[Run]:
 _contender: list[Any] = []  # of this process
 
 
-def _start(environment: dict[str, str], name: str, set_up: SetUp, everything: list[dict[str, Any]]) -> None:
-    import os
-
-    from benchmarks.contenders import Contender
-
+def _start(environment: dict[str, str], build: str, arguments: tuple[Any, ...]) -> None:
     os.environ.clear()
     os.environ.update(environment)
-    _contender.append(Contender.of(WORKLOADS[name], set_up, everything))
+    _contender.append(resolve_name(build)(*arguments))
 
 
 def _run() -> Run:

@@ -110,7 +110,7 @@ def load_tokenizer(workload: Workload) -> Any:
     return transformers.AutoTokenizer.from_pretrained(workload.model + "-Instruct" * chats)
 
 
-def tokenise(name: str, path: str, max_length: int = MAX_LENGTH) -> list[dict[str, Any]]:
+def tokenise(name: str, path: str, max_length: int | None = MAX_LENGTH) -> list[dict[str, Any]]:
     """The whole file, shuffled and cut to `max_length`."""
     workload, records = WORKLOADS[name], list(load_examples(path))
     labels = sorted({record["category"] for record in records if "category" in record})

@@ -20,13 +20,14 @@ import torch
 import torch.distributed as dist
 import transformers
 from reference import assert_equal
+from test_ladder import LONG_TAIL, every_rung, on_rungs
 from test_objectives import CASES, assert_learns_the_plain_way
 from test_resume import assert_identical, build
 from test_trainer import Recording, tagged
 from test_updates import questions, train
 
 from hf_pack.core.ranks import gather
-from hf_pack.engine.memory import budget
+from hf_pack.engine.memory import gauges
 from hf_pack.model.inventory import inventory_of, is_sharded
 from hf_pack.planning.sharing import distinct_tokens
 
@@ -133,12 +134,12 @@ def stock_trainer_with_enable_packing():
     assert_equal(*weights)
 
 
-def _sharded(tied, lora):
+def _sharded(tied, lora, **settings):
     """Units as accelerate makes them: each layer, the embeddings, the final norm with the head, and the root."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    base, mesh = tiny.model(tie_word_embeddings=tied), init_device_mesh("cpu", (RANKS,))
+    base, mesh = tiny.model(tie_word_embeddings=tied, **settings), init_device_mesh("cpu", (RANKS,))
     model = tiny.with_lora(base) if lora else base
     stock = copy.deepcopy(model)
     for layer in base.model.layers:
@@ -159,6 +160,29 @@ def fsdp_updates_and_evaluation():
         assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(
             reference.mean_loss(stock, examples).item(), rel=1e-4
         )
+
+
+def every_rung_in_one_update():
+    model = tiny.with_lora(tiny.model())
+    with on_rungs(*every_rung()):
+        assert_trains_as_one_process(model, copy.deepcopy(model), tiny.examples(range(4, 80, 5)), per_batch=4)
+
+
+def fsdp_on_every_rung():
+    for lora in (False, True):
+        with on_rungs(*every_rung(embedding=False)):
+            assert_trains_as_one_process(
+                *_sharded(False, lora), tiny.examples(range(4, 80, 5)), per_batch=8, accumulation=1
+            )
+
+
+def fsdp_sizes_its_passes_alike():
+    model, stock = _sharded(tied=False, lora=False, num_hidden_layers=6)
+    options = {"per_batch": 11, "accumulation": 1, "memory_limit": f"{1300 + 200 * RANK}KiB"}
+    trainer = assert_trains_as_one_process(model, stock, LONG_TAIL[-22:], **options)
+    budget = trainer._session.updates.budget
+    assert 20 < budget.tokens < 128 and budget.ladder.rung(128).recomputed, budget
+    assert gather((budget.tokens, budget.ladder)) == [(budget.tokens, budget.ladder)] * RANKS
 
 
 def fsdp_with_a_users_loss():
@@ -285,7 +309,7 @@ def ddp_refuses_to_wait_for_frozen_parameters():
     with pytest.raises(ValueError, match="ddp_find_unused_parameters=True"):
         train(False)
     with mock.patch.object(
-        budget, "_count", budget._try
+        gauges, "Counted", gauges.Tried
     ):  # a GPU tries real passes, in which the head is not yet frozen
         for recovers in (True, False):
             assert torch.equal(train(True, recover_from_oom=recovers), tiny.model().lm_head.weight)

@@ -61,7 +61,8 @@ def descend(model, updates, head="causal", smoothing=0.0):
         grads = gradients(model, loss)
         with torch.no_grad():
             for name, parameter in model.named_parameters():
-                parameter -= LEARNING_RATE * grads.get(name, 0)
+                if name in grads:
+                    parameter -= LEARNING_RATE * grads[name]
         losses.append(loss.item())
     return losses
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from test_exactness import assert_packs_exactly, with_prefixes
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.attention import portable, varlen
+from hf_pack.attention import scores, varlen
 from hf_pack.attention.check import check_kernel
 from hf_pack.engine.forward import Request
 from hf_pack.evaluation import offload
@@ -131,7 +131,7 @@ def test_heads_that_have_no_backward_on_a_card_take_the_portable_path(
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_a_t4_keeps_no_repeated_keys(family, monkeypatch):
-    monkeypatch.setattr(portable, "NATIVE_GQA", ())
+    monkeypatch.setattr(scores, "NATIVE_GQA", ())
     monkeypatch.setattr(torch.Tensor, "repeat_interleave", None)
     for examples in (with_prefixes(), tiny.examples([100, 3, 4]), tiny.examples([30])):
         assert_packs_exactly(tiny.model(family), examples, share_prefixes=True)

@@ -21,7 +21,7 @@ from hf_pack import PackingArguments, PackingTrainer, estimate_fit, verify_packi
 from hf_pack.core.pack import on_device
 from hf_pack.core.sizes import GIB
 from hf_pack.engine.finite import finite_or
-from hf_pack.engine.memory import budget, device
+from hf_pack.engine.memory import device, gauges
 from hf_pack.engine.memory.counting import LiveBytes
 from hf_pack.model import bounds
 from hf_pack.model.bounds import CheckedIndices
@@ -71,7 +71,7 @@ class SpillingCard(LiveBytes):
 @pytest.mark.parametrize("enforces", [False, True])
 def test_passes_fit_the_free_memory_though_the_driver_never_objects(enforces, monkeypatch):
     card = SpillingCard(model := tiny.model(num_hidden_layers=3), 6 * MIB, enforces)
-    monkeypatch.setattr(budget, "_count", budget._try)
+    monkeypatch.setattr(gauges, "Counted", gauges.Tried)
     monkeypatch.setattr(device, "_backend", lambda _: card)
 
     class Watch(transformers.TrainerCallback):
@@ -109,7 +109,7 @@ def test_a_librarys_word_for_a_lack_of_memory_is_understood(status):
 
 def test_sizing_also_tries_a_pass_full_of_the_shortest_examples(monkeypatch):
     """The card here holds any number of tokens, but only 40 examples."""
-    monkeypatch.setattr(budget, "_count", budget._try)
+    monkeypatch.setattr(gauges, "Counted", gauges.Tried)
 
     class Crowded(PackingTrainer):
         def compute_loss(self, model, inputs, **kwargs):

@@ -17,6 +17,7 @@ RUNS = {
             "ddp_updates",
             "every_spelling_of_an_update_runs_the_same_passes",
             "ddp_lora_with_checkpointing",
+            "every_rung_in_one_update",
             "ddp_reduces_without_another_pass",
             "ddp_refuses_to_wait_for_frozen_parameters",
             "automatic_packs_make_the_one_process_updates",
@@ -34,7 +35,14 @@ RUNS = {
     ),
     "fsdp": (
         2,
-        ["fsdp_as_transformers_loads_it", "fsdp_updates_and_evaluation", "fsdp_with_a_users_loss", "fsdp_objectives"],
+        [
+            "fsdp_as_transformers_loads_it",
+            "fsdp_updates_and_evaluation",
+            "fsdp_with_a_users_loss",
+            "fsdp_objectives",
+            "fsdp_on_every_rung",
+            "fsdp_sizes_its_passes_alike",
+        ],
     ),
     "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it"]),
     "three": (3, ["evaluation", "predictions", "ddp_lora_with_checkpointing"]),

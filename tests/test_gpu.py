@@ -16,6 +16,7 @@ from test_exactness import with_prefixes
 from hf_pack import DataCollatorForPacking, verify_packing
 from hf_pack.attention import portable, varlen
 from hf_pack.attention.check import check_kernel
+from hf_pack.attention.scores import Scoring
 from hf_pack.attention.segments import Segments
 from hf_pack.core.launch import has_bf16
 from hf_pack.engine.forward import Request
@@ -43,7 +44,7 @@ def test_the_kernel_equals_the_portable_path(band, shared):
     results = []
     for attend, dtype in ((varlen.attend, torch.float16), (portable.attend, torch.float32)):
         tensors = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
-        output = attend(*tensors, segments, portable.Scoring(0.1, band))
+        output = attend(*tensors, segments, Scoring(0.1, band))
         results.append([own.float() for own in (output, *torch.autograd.grad(output.square().sum(), tensors))])
     torch.testing.assert_close(*results, atol=3e-2, rtol=2e-2)
 
@@ -68,7 +69,7 @@ def test_grouped_keys_need_no_copies_on_the_portable_path(band, dtype, monkeypat
     for device, own, repeats in ((DEVICE, dtype, 1), ("cpu", torch.float32, 4)):
         query, key, value = (tensor.to(device, own).detach().requires_grad_() for tensor in inputs)
         grouped = (tensor.repeat_interleave(repeats, dim=1) for tensor in (key, value))
-        output = portable.attend(query, *grouped, Segments([9, 500, 13, 11]), portable.Scoring(None, band))
+        output = portable.attend(query, *grouped, Segments([9, 500, 13, 11]), Scoring(None, band))
         results.append([output, *torch.autograd.grad(output.square().sum(), (query, key, value))])
     for got, wanted in zip(*results, strict=True):
         assert (got.cpu() - wanted).norm() < 0.01 * wanted.norm()
@@ -77,9 +78,7 @@ def test_grouped_keys_need_no_copies_on_the_portable_path(band, dtype, monkeypat
 @needs_varlen
 def test_attention_dropout_stays_in_the_kernel_and_keeps_the_mean():
     ones = torch.ones(600, 4, 64, dtype=torch.bfloat16, device=DEVICE)
-    output = varlen.attend(
-        ones, ones, ones, Segments([200, 400]), portable.Scoring(None, (-1, -1), dropout=0.3)
-    ).float()
+    output = varlen.attend(ones, ones, ones, Segments([200, 400]), Scoring(None, (-1, -1), dropout=0.3)).float()
     assert output.mean().item() == pytest.approx(1, abs=0.02) and output.std() > 0.01
 
 

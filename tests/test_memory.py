@@ -13,12 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_equal
 
+from benchmarks.shapes import SHAPES
 from hf_pack import DataCollatorForPacking, estimate_fit
+from hf_pack.core.ladder import Ladder, Rung
 from hf_pack.core.sizes import GIB, parse_size
-from hf_pack.engine.memory import budget
+from hf_pack.engine.memory import gauges
 from hf_pack.engine.memory.counting import LiveBytes
 from hf_pack.engine.memory.search import most_tokens
 from hf_pack.model.adapters import add_adapters
+from hf_pack.model.runner import runners_in
 
 EXAMPLES = tiny.examples([4 + 5 * number % 17 for number in range(40)])
 
@@ -109,12 +112,6 @@ def test_a_memory_limit_is_honoured_on_a_cpu(capsys):
     assert 4 * 2**20 < max(peaks) < 8 * 2**20 and "estimated at" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("limit", "checkpoints"), [("1GiB", False), ("3MiB", True)])
-def test_checkpointing_is_turned_on_only_where_memory_needs_it(limit, checkpoints):
-    reference.trainer(model := deep_model(), LONG, memory_limit=limit).train()
-    assert model.is_gradient_checkpointing is checkpoints
-
-
 def test_an_example_that_cannot_fit_is_refused_at_start_up():
     trainer = reference.trainer(deep_model(), LONG, memory_limit="600KiB")
     with pytest.raises(
@@ -125,7 +122,7 @@ def test_an_example_that_cannot_fit_is_refused_at_start_up():
 
 
 def test_trying_on_the_device_finds_a_size_that_fits_and_leaves_no_trace(monkeypatch):
-    monkeypatch.setattr(budget, "_count", budget._try)  # what a GPU does
+    monkeypatch.setattr(gauges, "Counted", gauges.Tried)  # what a GPU does
     options = {"optim": "adamw_torch", "learning_rate": 1e-2, "num_train_epochs": 2, "auto_checkpointing": False}
     model = tiny.model(num_hidden_layers=3, attention_dropout=0.1)
     twin, trainer = copy.deepcopy(model), reference.trainer(model, LONG, **options)
@@ -161,9 +158,8 @@ def test_the_estimate_equals_a_real_run(family, head, method, checkpointing):
     options = {"method": method, "checkpointing": checkpointing, "dtype": "float32", "device": "cpu", "compare": False}
     (row,) = estimate_fit(model.config, "2MiB", task=head, max_length=100, tokens=300, **options).rows
     model = add_adapters(model, tiny.lora_config(r=16), False) if method == "lora" else model
-    if checkpointing:
-        model.gradient_checkpointing_enable()
     batch = DataCollatorForPacking(model=model)([{"input_ids": [5] * 100, "labels": [5] * 100}] * 3)
+    runners_in(model)[0].ladder = Ladder.only(Rung(2 * checkpointing))
     model(**batch).loss.backward()
     with LiveBytes([*model.parameters(), *(p.grad for p in model.parameters() if p.grad is not None)]) as real:
         model(**batch).loss.backward()
@@ -189,3 +185,40 @@ def test_recovery_works_under_a_compiler_too():
     options = reference.in_order(4, torch_compile=True, torch_compile_backend="eager")
     assert reference.trainer(model, EXAMPLES[:8], **options).train().metrics["train_oom_recoveries"] >= 1
     assert_equal(reference.weights(model), undisturbed(EXAMPLES[:8])[0])
+
+
+@pytest.mark.parametrize(
+    ("shape", "method", "tokens"),
+    [("Llama-3.1-8B", "qlora", 100_000), ("Llama-3.1-8B", "lora", 40_000), ("Qwen3-32B", "qlora", 8000)],
+)
+def test_the_longest_example_in_24_gib(shape, method, tokens):
+    fit = estimate_fit(SHAPES[shape], "24GiB", method=method, compare=False)
+    (longest,) = fit.longest
+    assert fit.longest_example == longest.tokens >= tokens and longest.total + fit.allowance <= 24 * GIB
+    checkpoints = longest.tokens * SHAPES[shape].num_hidden_layers * SHAPES[shape].hidden_size * 2
+    assert longest.host_memory <= checkpoints + 1.5 * GIB and 0.4 < longest.added_work < 0.5
+
+
+def test_the_estimate_takes_dropout_and_the_optimizer():
+    def row(**options):
+        fit = estimate_fit(tiny.config(), "2GiB", tokens=128, checkpointing=False, compare=False, **options)
+        return fit.rows[0], fit.flags
+
+    (plain, _), (other, flags) = row(), row(lora_dropout=0.1, optim="paged_adamw_8bit")
+    assert other.activations > plain.activations and other.optimizer * 4 == plain.optimizer
+    assert "--lora_dropout 0.1" in flags and "--optim paged_adamw_8bit" in flags and "checkpointing" not in flags
+    with pytest.raises(ValueError, match="adam_w is not a valid"):
+        row(optim="adam_w")
+
+
+def test_the_longest_example_by_the_estimate_trains_and_a_longer_one_does_not():
+    config = tiny.config(num_hidden_layers=4, max_position_embeddings=8192)
+    longest = estimate_fit(config, "6MiB", dtype="float32", device="cpu", lora_r=4, compare=False).longest_example
+
+    def train(length):
+        model = tiny.with_lora(tiny.model(num_hidden_layers=4, max_position_embeddings=8192))
+        return reference.trainer(model, tiny.examples([length]), memory_limit="6MiB", optim="adamw_torch").train()
+
+    assert train(longest).global_step == 1
+    with pytest.raises(torch.OutOfMemoryError, match="runs MLPs in tiles"):
+        train(int(longest * 1.1))

@@ -105,7 +105,7 @@ def test_ranks_are_dealt_by_what_is_left_after_sharing():
 
 
 def test_a_shared_prefix_takes_no_memory_for_each_example():
-    from benchmarks.harness import allocator_peak
+    from hf_pack.engine.memory.counting import allocator_peak
 
     model = tiny.model(max_position_embeddings=1024)
     packer = reference.trainer(model, questions(1, 2)).get_train_dataloader().packer

@@ -34,6 +34,7 @@ STAGES: dict[str, Callable[[Bench], Iterator[Result]]] = {
     "updates-1b": partial(updates.compare, shape=SMALL),
     "updates-8b": partial(updates.compare, shape=LARGE),
     "memory": memory.compare,
+    "longest": memory.longest,
 }
 
 

@@ -18,7 +18,7 @@ from hf_pack.core.sizes import GIB
 
 Result = dict[str, Any]
 CAP = 24 * GIB
-SMALL, LARGE = "Llama-3.2-1B", "Llama-3-8B"
+SMALL, LARGE = "Llama-3.2-1B", "Llama-3.1-8B"
 NO_BITSANDBYTES = "bitsandbytes is not installed"
 OUT_OF_TIME = "out of time; raise --minutes"
 TINY = {
@@ -57,14 +57,17 @@ class Bench:
         config = copy.deepcopy(SHAPES[shape])
         config.update({"use_cache": False, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2})
         config.update(TINY if self.miniature else {})
+        if hasattr(config, "layer_types"):
+            config.layer_types = config.layer_types[: config.num_hidden_layers]
         return config
 
     def model(self, shape: str, quantised: bool = False) -> Any:
         torch.manual_seed(0)
-        with self.device:
+        with torch.device("cpu") if quantised else self.device:  # unpacked, it may not fit the card
             model = transformers.AutoModelForCausalLM.from_config(self.config(shape), dtype=self.dtype)
         if quantised:
             self._quantise(model)
+            model.to(self.device)
         return model.requires_grad_(False)
 
     def _quantise(self, model: Any) -> None:

@@ -1,5 +1,6 @@
 """What `hf-pack fit` predicts for a pass, against the allocator's peak."""
 
+import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,13 +8,12 @@ import torch
 from peft import LoraConfig
 
 from benchmarks.gpu.bench import CAP, LARGE, NO_BITSANDBYTES, OUT_OF_TIME, SMALL, Bench, Result, has
-from benchmarks.harness import allocator_peak
-from hf_pack import DataCollatorForPacking, estimate_fit
+from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, estimate_fit
 from hf_pack.core.sizes import GIB
-from hf_pack.engine.memory.budget import enable_checkpointing
-from hf_pack.engine.memory.counting import tensor_bytes
+from hf_pack.engine.memory.counting import allocator_peak, tensor_bytes
 from hf_pack.engine.memory.device import capped, is_out_of_memory, release_memory
 from hf_pack.model.adapters import add_adapters
+from hf_pack.model.recompute import enable_checkpointing
 
 SECONDS_PER_CASE = 45  # on a slow card
 
@@ -34,12 +34,41 @@ CASES = [
     Case(SMALL, "lora", False, 2, 2048),
     Case(SMALL, "qlora", False, 2, 2048),
 ]
+LONGEST = [(LARGE, "lora"), (LARGE, "qlora"), ("Qwen3-32B", "qlora")]
 
 
 def compare(bench: Bench) -> Iterator[Result]:
     for case in CASES:
         case = case._replace(examples=min(case.examples, 8), length=min(case.length, 64)) if bench.miniature else case
         yield case._asdict() | _attempt(bench, case)
+
+
+def longest(bench: Bench) -> Iterator[Result]:
+    """One update on the longest example that `hf-pack fit` promises, through the trainer and under the cap."""
+    for shape, method in LONGEST:
+        if method == "qlora" and not has("bitsandbytes"):
+            yield {"shape": shape, "method": method, "skipped": NO_BITSANDBYTES}
+        else:
+            yield {"shape": shape, "method": method} | _longest(bench, shape, method)
+
+
+def _longest(bench: Bench, shape: str, method: str) -> Result:
+    if bench.seconds_left < SECONDS_PER_CASE:
+        return {"skipped": OUT_OF_TIME}
+    release_memory()
+    limit, dtype = 2**22 if bench.miniature else CAP, str(bench.dtype).removeprefix("torch.")
+    fit = estimate_fit(bench.config(shape), limit, method=method, dtype=dtype, device=bench.device.type, compare=False)
+    options: dict[str, Any] = {"bf16" if bench.dtype == torch.bfloat16 else "fp16": True, "use_cpu": bench.miniature}
+    with tempfile.TemporaryDirectory() as folder:
+        args = PackingArguments(folder, max_steps=1, save_strategy="no", memory_limit=str(limit), **options)
+        data, lora = (
+            [{"input_ids": [5] * int(0.95 * fit.longest_example)}],
+            LoraConfig(r=16, target_modules="all-linear"),
+        )
+        trainer = PackingTrainer(bench.model(shape, method == "qlora"), args, train_dataset=data, peft_config=lora)
+        metrics = trainer.train().metrics
+    figures = {"estimated_tokens": fit.longest_example, "tokens": metrics["train_tokens"]}
+    return figures | {name: metrics.get(f"train_{name}", 0) for name in ("tokens_per_second", "oom_recoveries")}
 
 
 def _attempt(bench: Bench, case: Case) -> Result:

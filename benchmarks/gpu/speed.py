@@ -134,8 +134,6 @@ class _Race:
                 torch.cuda.reset_peak_memory_stats()
             result = timed(build(*arguments, common, {}), examples)
         start, end = result.pop("span")
-        # hf_pack turns checkpointing on by itself where it has to.
         return {
-            "checkpointing": base.is_gradient_checkpointing,
             "tokens_per_second": result["tokens"] / (end - start),
         } | result

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from hf_pack.attention import portable, varlen
+from hf_pack.attention.scores import Scoring
 from hf_pack.attention.segments import Segments
 from hf_pack.core.modes import random_state_kept
 from hf_pack.core.pack import positions_of
@@ -43,9 +44,9 @@ def _both_ways(use: varlen.Use) -> list[list[torch.Tensor]]:
 
     def kernel(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         with random_state_kept(use.device):
-            return varlen.attend(query, key, value, segments, portable.Scoring(None, use.band, dropout=use.dropout))
+            return varlen.attend(query, key, value, segments, Scoring(None, use.band, dropout=use.dropout))
 
-    weights = portable.attend(singles[0], singles[1], identity.float(), segments, portable.Scoring(None, use.band))
+    weights = portable.attend(singles[0], singles[1], identity.float(), segments, Scoring(None, use.band))
     if use.dropout:
         parts = identity.to(use.dtype).split(use.size, -1)
         kept = torch.cat([kernel(halves[0], halves[1], part) for part in parts], -1) != 0

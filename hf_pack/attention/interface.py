@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_pack.attention import portable, varlen
+from hf_pack.attention.scores import Scoring
 from hf_pack.attention.segments import CAUSAL, FULL, Band, Pattern, Segments
 from hf_pack.core.modes import autocast_dtype, cast
 
@@ -68,7 +69,7 @@ def packed_attention(
         raise NotImplementedError(f"{type(module).__name__} builds a mask of its own")
     attended.bands.add(band)
     bias = kwargs.get("position_bias")
-    how = portable.Scoring(
+    how = Scoring(
         scale=scaling,
         band=band,
         pattern=attention_mask,
@@ -99,7 +100,7 @@ def _in_parts(
     key: torch.Tensor,
     value: torch.Tensor,
     segments: Segments,
-    how: portable.Scoring,
+    how: Scoring,
 ) -> torch.Tensor:
     """Each example gets a copy of the keys that it shares. These are made a few at a time, and again in backward."""
     parts = segments.cached("parts", lambda: segments.parts(max(GATHERED_KEYS * len(key), FEW_KEYS)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hf_pack.attention.portable import Scoring
+from hf_pack.attention.scores import Scoring
 from hf_pack.attention.segments import CAUSAL, Band, Segments
 from hf_pack.core.pack import on_device
 

@@ -1,9 +1,11 @@
 """`hf-pack profile | check | fit`. Heavy imports wait until a command runs, so that `--help` answers at once."""
 
 import argparse
+import gc
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from hf_pack import __version__
@@ -62,6 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
     fit.add_argument("--compare", action=argparse.BooleanOptionalAction, default=True, help="show all methods")
     fit.add_argument("--lora_r", type=_positive, default=16)
+    fit.add_argument("--lora_dropout", type=float, default=0.0)
+    fit.add_argument("--optim", default="adamw_torch", help="as in TrainingArguments, such as paged_adamw_8bit")
+    fit.add_argument("--device", default="cuda", choices=("cuda", "cpu"), help="to estimate for (default: cuda)")
     fit.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     fit.add_argument("--max_length", type=_positive, help="the longest example (default: 2048)")
     fit.add_argument("--min_length", type=_positive, help="the shortest examples, if there are many of them")
@@ -133,14 +138,29 @@ def _check(options: argparse.Namespace) -> None:
         sys.exit(1)
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Looking for garbage among the modules of torch and transformers would take a fifth of the command's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _fit(options: argparse.Namespace) -> None:
-    from hf_pack.engine.memory.fit import estimate_fit
+    with _without_collecting():
+        from hf_pack.engine.memory.fit import estimate_fit
 
     names = (
         "method",
         "checkpointing",
         "compare",
         "lora_r",
+        "lora_dropout",
+        "optim",
+        "device",
         "dtype",
         "max_length",
         "min_length",
@@ -148,5 +168,7 @@ def _fit(options: argparse.Namespace) -> None:
         "task",
         "trust_remote_code",
     )
-    fit = estimate_fit(options.model, options.memory_limit, **{name: getattr(options, name) for name in names})
+    fit = estimate_fit(
+        options.model, options.memory_limit, progress=True, **{name: getattr(options, name) for name in names}
+    )
     print(json.dumps(asdict(fit), indent=2) if options.json else fit)

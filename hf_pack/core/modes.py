@@ -1,10 +1,17 @@
 """PyTorch's modes and hooks, asked about or set aside for a moment."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from typing import Any, TypeVar
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
+
+T = TypeVar("T")
+_THREAD = threading.local()
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -49,3 +56,59 @@ def without_gradient_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     finally:
         for hooks, before in tables:
             hooks.update(before)
+
+
+def as_needed(pieces: Sequence[T], tensor: torch.Tensor) -> Sequence[T]:
+    """The pieces of some work. While memory is counted on fake tensors, the last two take as much as any."""
+    return pieces[-2:] if is_fake(tensor) else pieces
+
+
+class Replay:
+    """The random state and the precision of this moment, for a backward pass that computes something again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._dtype = device, autocast_dtype(device)
+        self._backend: Any = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
+        with _disable_current_modes():
+            self._states = torch.get_rng_state(), self._backend and self._backend.get_rng_state(device)
+
+    @contextmanager
+    def draws(self) -> Iterator[None]:
+        present = Replay(self._device)
+        self._restore()
+        try:
+            yield
+        finally:
+            present._restore()
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """Without autocast's cache: a weight that was cast with gradients off must not be found there later."""
+        return torch.autocast(self._device.type, self._dtype, cache_enabled=False) if self._dtype else nullcontext()
+
+    def gradients(
+        self, function: Callable[..., torch.Tensor], arguments: Sequence[Any], of: Sequence[Any], upstream: torch.Tensor
+    ) -> tuple[Any, ...]:
+        with learning_apart():
+            with self.precision():
+                output = function(*arguments)
+            return torch.autograd.grad(output, of, upstream.to(output.dtype), allow_unused=True)
+
+    def _restore(self) -> None:
+        with _disable_current_modes():
+            torch.set_rng_state(self._states[0])
+            if self._backend:
+                self._backend.set_rng_state(self._states[1], self._device)
+
+
+@contextmanager
+def on_host() -> Iterator[None]:
+    """What is allocated inside is no part of the device's memory, even where a CPU stands in for the device."""
+    _THREAD.on_host = True
+    try:
+        yield
+    finally:
+        _THREAD.on_host = False
+
+
+def is_on_host() -> bool:
+    return getattr(_THREAD, "on_host", False)

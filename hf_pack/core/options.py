@@ -66,10 +66,12 @@ class PackingOptions:
     random_replace_prob: float = _option(0.1, "Share of those targets that is replaced by a random token.")
 
     max_tokens_per_forward: NumberOrText = _option(
-        "auto", "A larger batch runs as several passes and gives the same update. 'auto' measures what fits."
+        "auto", "An update runs in passes of at most this size, and of less if less fits. The result is the same."
     )
     memory_limit: str | None = _option(None, "Device memory to stay within, such as 24GiB. Default: all of it.")
-    auto_checkpointing: bool = _option(True, "Turn on activation checkpointing if, and only if, memory needs it.")
+    auto_checkpointing: bool = _option(
+        True, "Recompute, offload and tile in those passes that memory forces to, and in no others."
+    )
     recover_from_oom: bool = _option(
         True, "Redo an update in smaller passes when memory runs out. Off, DDP overlaps its all-reduce with backward."
     )

@@ -16,6 +16,7 @@ from hf_pack.engine.inputs import NO_TARGET, Inputs
 from hf_pack.engine.loaders import Lookahead, PackLoader, StreamBatches
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import Budget
+from hf_pack.engine.memory.gauges import on_ladder
 from hf_pack.engine.meter import Meter
 from hf_pack.engine.reduction import forget_backward
 from hf_pack.engine.updates import Updates
@@ -76,7 +77,7 @@ class Session:
         self.matmul_parameters = sum(parameter.numel() for layer in layers for parameter in layer.parameters(False))
         if args.process_index == 0:
             unmerged = "training_step is overridden" if keeps_steps else loss.needs_batches(model)
-            tqdm.write(summary.summary(loader, loss, args, steps, budget, self.report, unmerged))
+            tqdm.write(summary.summary(model, loader, loss, args, steps, budget, self.report, unmerged))
             if options.preview:
                 tqdm.write(summary.first_examples(loader, options.preview, inputs.preparation.tokenizer))
 
@@ -94,7 +95,8 @@ class Session:
     def step(self, model: nn.Module, batch: Batch, last: bool) -> torch.Tensor:
         if not self.updates.under_way and self._trainable() != self._planned_for:
             self._replan()
-        loss = self.updates.run(model, batch, last)
+        with on_ladder(self._model, self.updates.budget.ladder):
+            loss = self.updates.run(model, batch, last)
         if last and loss.device.type != "cpu":  # the device is still working through the backward pass
             self.lookahead.fill(self._inputs.args.gradient_accumulation_steps)
         return loss
@@ -125,11 +127,14 @@ class Session:
         if not sharded and any(p.requires_grad and p not in optimised for p in self._model.parameters()):
             message = "parameters were unfrozen that the optimizer does not hold, so they will not be trained."
             warnings.warn(f"hf_pack: {message} {ADVICE}", stacklevel=2)
+        if sharded:  # a trial's gradients could not be kept apart from this update's
+            self._planned_for = self._trainable()
+            return
         before, after = self.updates.budget, self._size_passes()
         if after.tokens != before.tokens and args.process_index == 0:
             passes = f"passes are now up to {after.tokens:,} tokens ({after.basis})"
             tqdm.write(f"hf_pack: the trainable parameters changed; {passes}")
-        before.tokens, before.basis = after.tokens, after.basis
+        before.tokens, before.basis, before.ladder = after.tokens, after.basis, after.ladder
 
     def _trainable(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._model.parameters()]

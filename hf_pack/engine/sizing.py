@@ -1,24 +1,36 @@
 """Verifying the model and sizing its passes, on the device and in the precision that it will train in."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
+from hf_pack.attention.blocks import KEPT_SCORES
 from hf_pack.core.example import Example
+from hf_pack.core.ladder import Ladder, Rung
 from hf_pack.core.options import PackingOptions, memory_limit_bytes
+from hf_pack.core.ranks import gather
+from hf_pack.core.sizes import format_size
+from hf_pack.data.overlong import stretched
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
-from hf_pack.engine.memory.budget import Budget, Workload, plan_budget
-from hf_pack.engine.memory.search import worst_pack
-from hf_pack.model.inspection import evaluating
+from hf_pack.engine.memory import gauges, plan
+from hf_pack.engine.memory.budget import CPU_PASS, Budget
+from hf_pack.engine.memory.device import free_host_bytes
+from hf_pack.engine.memory.gauges import Step, Workload
+from hf_pack.engine.memory.search import worst_pack, worst_shared_pack
+from hf_pack.model.inspection import backbones, evaluating, unwrap
 from hf_pack.model.inventory import is_sharded
 from hf_pack.model.patches import Patch, patched
+from hf_pack.model.recompute import FLAG, enable_checkpointing, layers_of, without_checkpointing
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.objective import models_of
 from hf_pack.planning.sampler import PackSampler
 
+HOST_SHARE = 0.8  # of the free RAM, that checkpoints may pin
 BALANCING_ROOM = 1.25  # evening out compute gives a rank with short examples more tokens than a batch's worth
 
 
@@ -43,32 +55,119 @@ def size_passes(
     loss: Loss,
     device: torch.device,
 ) -> Budget:
+    """Leaves weights, gradients, random state and optimizer as they were."""
     given = None if isinstance(options.max_tokens_per_forward, str) else int(options.max_tokens_per_forward)
-    if is_sharded(model):
-        return Budget(given or _largest(loader, 1), "given" if given else "a whole batch; not measured under FSDP")
-    longest = loader.source.longest()
-
-    def run(example: Example, tokens: int) -> None:
-        uncompiled = [Patch(runner, "dry_run", True) for runner in runners_in(model)]
-        with patched([Patch(loader.packer, "share_prefixes", False), *uncompiled]):
-            loss.dry_run(model, loader.packer.batch(worst_pack(example, tokens))).backward()
-
-    work = Workload(
-        model,
-        optimizer,
-        device,
-        step=partial(run, longest),
-        crowded_step=lambda tokens: run(loader.source.short(tokens), tokens),
-        longest=longest.tokens,
-        batch=longest.tokens
-        if given
-        else _largest(loader, 1 if loss.whole else loader.batching.accumulation),  # a given size is taken on trust
-        limit=memory_limit_bytes(options),
-        verify=partial(verify_in_place, model, loader, loss, device),
-        companions=models_of(loss.objective),
+    agreed: Callable[..., Any] = (
+        (lambda how, value: how(gather(value))) if is_sharded(model) else lambda _, value: value
     )
-    budget = plan_budget(work, options.auto_checkpointing, options.skip_oom_examples)
-    return Budget(given, f"given; the longest example: {budget.basis}") if given else budget
+    longest = agreed(max, loader.packer.tokens(loader.source.longest()))
+    batch = _largest(loader, 1 if loss.whole else loader.batching.accumulation)
+    wanted = agreed(
+        max, min(given, batch) if given else max(longest, min(batch, CPU_PASS if device.type == "cpu" else batch))
+    )
+    work = Workload(model, optimizer, device, memory_limit_bytes(options), longest, models_of(loss.objective))
+    host = agreed(min, int(HOST_SHARE * free_host_bytes())) if plan.has_host(device) else 0
+    offloads = host // max(1, longest * plan.checkpoint_bytes(model))
+    ladder = (
+        plan.ladder_for(model, offloads, host > 0 and not loss.may_couple)
+        if options.auto_checkpointing
+        else Ladder.of()
+    )
+    lone, crowded = _shapes(model, loader, loss)
+    remark = _of_own_checkpointing(work, lone[0], wanted)
+    gauge = gauges.gauge_for(work)
+    if gauge.has_plenty(max(wanted, longest)):
+        return Budget(given or wanted, "given" if given else "well within memory", ladder, remark)
+
+    shares = [[partial(gauge.share, step) for step in steps] for steps in (lone, crowded)]
+    tokens, fits = plan.size_ladder(ladder, shares[0], shares[1], longest, wanted, _efficient(device))
+    fits = fits or gauge.share(lone[0], ladder.rungs[-1], longest) * gauge.margin <= 1
+    if not fits and options.auto_checkpointing and len(ladder.rungs) == 1 and _checkpoint_throughout(model):
+        verify_in_place(model, loader, loss, device)
+        return replace(
+            size_passes(model, optimizer, loader, options, loss, device), remark="is turned on for all passes"
+        )
+    if not fits and not (options.skip_oom_examples and device.type != "cpu"):
+        lacks_host = plan.has_host(device) and ladder.rungs[-1].offloaded < ladder.layers
+        raise torch.OutOfMemoryError(_too_long(work, ladder, host if lacks_host else None))
+    basis = gauge.basis(lone[0], ladder.rung(tokens), tokens)
+    if tokens < wanted and not gauge.share(lone[0], ladder.rung(tokens), tokens):  # the device only says yes or no
+        tokens = max(1, int(tokens * gauge.margin))
+    basis += "" if fits else "; the longest example does not fit and will be skipped"
+    if given:
+        tokens, basis = (given, "given") if tokens == wanted else (tokens, f"fewer than given, to fit; {basis}")
+    return Budget(tokens, basis, ladder, remark)
+
+
+def _shapes(model: nn.Module, loader: PackLoader, loss: Loss) -> tuple[list[Step], list[Step]]:
+    """The worst passes of one example, and of several. Short examples cost the varlen kernel 128 tokens of workspace
+    each, and keep their scores where no kernel is fused. Shared prefixes are gathered for each sequence.
+    """
+    source, packer, longest = loader.source, loader.packer, loader.source.longest()
+    uncompiled = [Patch(runner, "dry_run", True) for runner in runners_in(model)]
+
+    def step(make: Callable[[int], list[Example]], shares: bool = False) -> Step:
+        def run(tokens: int) -> None:
+            with patched([Patch(packer, "share_prefixes", shares), *uncompiled]):
+                loss.dry_run(model, packer.batch(make(tokens), limit=0)).backward()
+
+        return run
+
+    lone = [step(partial(worst_pack, longest))]
+    crowded = [step(lambda tokens: worst_pack(source.short(tokens), tokens))]
+    reports = [runner.last for runner in runners_in(model) if runner.last is not None]
+    if longest.longest > KEPT_SCORES and any("varlen" not in report.kernel for report in reports):
+        crowded.append(step(partial(worst_pack, stretched(longest, KEPT_SCORES))))
+    if packer.shares:
+        shared = step(partial(worst_shared_pack, longest, vocabulary=loss.traits.vocab_size or 1), shares=True)
+        (lone if len(longest.sequences) > 1 else crowded).append(shared)
+    return lone, crowded
+
+
+def _efficient(device: torch.device) -> int:
+    return plan.EFFICIENT_PASS.get(device.type, plan.EFFICIENT_PASS["other"])
+
+
+def _of_own_checkpointing(work: Workload, step: Step, wanted: int) -> str | None:
+    layers = [layer for runner in runners_in(work.model) for layer in layers_of(runner.model)]
+    if not (switches := without_checkpointing(layers)):
+        return None
+    with patched(switches):
+        gauge, short = gauges.gauge_for(work), min(wanted, _efficient(work.device))
+        tokens = max(work.longest, short)
+        if gauge.has_plenty(tokens) or gauge.share(step, Rung(), tokens) <= 1:
+            return "is on as you asked, but not needed: every example fits without it, and would train faster"
+        if gauge.share(step, Rung(), short) <= 1:
+            return "is on as you asked, but not needed for short passes; turned off, only long examples are recomputed"
+    return "is on as you asked"
+
+
+def _checkpoint_throughout(model: nn.Module) -> bool:
+    """For a model whose layers are not transformers' own kind, and so cannot be told pass by pass."""
+    parts = [part for part in backbones(unwrap(model)) if part.supports_gradient_checkpointing]
+    if not parts or any(vars(module).get(FLAG) for module in model.modules()):
+        return False
+    for part in parts:
+        enable_checkpointing(part)
+    return True
+
+
+def _too_long(work: Workload, ladder: Ladder, host: int | None) -> str:
+    room, top = format_size(work.limit) if work.limit else f"the memory of {work.device}", ladder.rungs[-1]
+    needed = plan.host_bytes(work.model, Rung(offloaded=ladder.layers), work.longest)
+    return (
+        f"The longest example, {work.longest:,} tokens, does not fit in {room} even alone, in a pass that "
+        f"{top.describe(ladder.layers)}. "
+        + (
+            f"Offloading all checkpoints would take {format_size(needed)} of host memory, and this process can have "
+            f"{format_size(host)}. "
+            if host is not None
+            else ""
+        )
+        + "Lower max_length, train LoRA adapters on a bf16 or 4-bit model, "
+        + "allow auto_checkpointing, " * (top == Rung())
+        + "or raise memory_limit. `hf-pack fit MODEL` shows what each would give."
+    )
 
 
 def _largest(loader: PackLoader, batches: int) -> int:

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from math import ceil
 
 import numpy as np
+from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pack.core.example import Example
+from hf_pack.core.ladder import Rung
 from hf_pack.core.options import PackingOptions
+from hf_pack.core.sizes import format_size
 from hf_pack.data.causal import stop_tokens
 from hf_pack.data.mixture import MixedStream, Mixture
 from hf_pack.data.notes import remarks_of
@@ -17,6 +20,7 @@ from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import Budget
+from hf_pack.engine.memory.plan import host_bytes
 from hf_pack.engine.savings import savings
 from hf_pack.model.verification.verify import Verification
 from hf_pack.objectives.usual import TargetLoss
@@ -27,6 +31,7 @@ FEW_UPDATES = 30
 
 
 def summary(
+    model: nn.Module,
     loader: PackLoader,
     loss: Loss,
     args: TrainingArguments,
@@ -50,6 +55,8 @@ def summary(
     lines["passes"] = f"up to {budget.tokens:,} tokens ({budget.basis})"
     if unmerged and how.accumulation > 1:
         lines["passes"] += f"; within each micro-batch, as {unmerged}"
+    if memory := _memory_line(model, source, budget):
+        lines["memory"] = memory
     if how.order == BY_PREFIX and not loader.packer.shares:
         warnings.warn("hf_pack: this run cannot share prefixes, so group_by_prefix gains nothing.", stacklevel=2)
     if column := reading.schema.weight_column:
@@ -63,6 +70,21 @@ def summary(
     return "\n".join(
         [f"hf_pack: {loss.objective._name(loss.traits)}", *(f"  {name:9}{text}" for name, text in lines.items())]
     )
+
+
+def _memory_line(model: nn.Module, source: Source, budget: Budget) -> str:
+    ladder, parts = budget.ladder, [f"activation checkpointing {budget.remark}"] if budget.remark else []
+    lengths = source.lengths if isinstance(source, Corpus) else np.array([source.longest().tokens])
+    usual, top = ladder.rung(budget.tokens), ladder.rung(longest := int(lengths.max()))
+    if usual != Rung():
+        parts.append(f"a full pass {usual.describe(ladder.layers)}")
+    if top > usual:
+        reach = int(ladder.reach[ladder.rungs.index(usual)])
+        count = f"{np.count_nonzero(lengths > reach):,} " * isinstance(source, Corpus)
+        parts.append(f"{count}examples over {reach:,} tokens run alone, and the longest {top.describe(ladder.layers)}")
+    if host := host_bytes(model, max(top, usual), max(longest, budget.tokens)):
+        parts.append(f"{format_size(host)} of host memory")
+    return "; ".join(parts)
 
 
 def _reading_lines(source: Source) -> dict[str, str]:

@@ -24,6 +24,7 @@ from hf_pack.core.ranks import gather, world_size
 from hf_pack.engine.loss import Loss, output_is_hooked
 from hf_pack.engine.memory.budget import Budget, whole_batch_failure
 from hf_pack.engine.memory.device import is_out_of_memory, release_memory
+from hf_pack.engine.memory.gauges import placed_for
 from hf_pack.engine.meter import Counts
 from hf_pack.engine.packer import Packer, examples_of, joined
 from hf_pack.engine.reduction import forget_backward, reduce_gradients
@@ -125,7 +126,8 @@ class Updates:
             passes = self._passes(model, todo.pop(0))
             losses = []
             for inputs in passes:
-                loss = self._attempt(model, inputs, synchronise and inputs is passes[-1])
+                with placed_for(model, self.budget.ladder.rung(inputs["pack"].computed_tokens)):
+                    loss = self._attempt(model, inputs, synchronise and inputs is passes[-1])
                 if loss is None:
                     self._after_failure(model, inputs)
                     todo, losses = list(self._done), []
@@ -195,6 +197,8 @@ class Updates:
             self.budget.shrink(pack.computed_tokens if self.packer.shares else pack.tokens)
         elif self.loss.stop_assuming("a whole batch does not fit in memory"):
             self.budget.recoveries += 1
+        elif self.budget.climb(max(map(self.packer.tokens, pack.examples))):
+            pass
         elif len(pack) > 1 and not self.skips:
             self._failure = whole_batch_failure(pack)
         elif self.skips:
@@ -206,7 +210,7 @@ class Updates:
         else:
             self._failure = (
                 f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone. Lower "
-                "max_length, turn on activation checkpointing, or set skip_oom_examples=True."
+                "max_length, or set skip_oom_examples=True."
             )
 
     def _settle(self, model: nn.Module) -> None:

@@ -59,6 +59,7 @@ def collect(results: Iterable[Result], lengths: Sequence[int], room: Room, inclu
     with closing(Collector(lengths, room, include)) as collector:
         for result in results:
             collector.add(result)
+            del result
         return collector.finish()
 
 

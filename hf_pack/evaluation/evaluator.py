@@ -1,6 +1,5 @@
 """`evaluate`, `predict` and `iter_predictions`, as a trainer's options ask for them."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +8,12 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from hf_pack.core.ladder import Ladder
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.ranks import gather
 from hf_pack.core.sizes import parse_size
@@ -23,7 +22,7 @@ from hf_pack.engine.inputs import Inputs
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import CPU_PASS, Budget
-from hf_pack.engine.memory.device import capped, devices_of
+from hf_pack.engine.memory.device import capped, devices_of, free_host_bytes, local_processes
 from hf_pack.evaluation import collect
 from hf_pack.evaluation.loop import Evaluation
 from hf_pack.evaluation.metrics import Metrics
@@ -47,7 +46,7 @@ class Limits:
 
     @classmethod
     def agreed(cls) -> "Limits":
-        return cls(min(gather(psutil.virtual_memory().available // _sharers())))
+        return cls(min(gather(free_host_bytes())))
 
 
 @dataclass
@@ -133,7 +132,7 @@ class Evaluator:
         """If the caller `streams` logits, no more than a batch's are made at a time."""
         device, options = self.inputs.args.device, self.inputs.options
         capacity = loader.batching.capacity
-        budget = Budget(self._pass_limit() or capacity, "")
+        budget = Budget(self._pass_limit() or capacity, "", self._ladder())
         tokens = min(WINDOW_TOKENS, (keep.logits and self._tokens_with_logits()) or WINDOW_TOKENS)
 
         def after_batch() -> None:
@@ -159,7 +158,9 @@ class Evaluator:
         """How many may be run before their logits are handed on."""
         if (traits := self.loss.traits).pooled:
             return None
-        room = BATCH_LOGIT_BYTES if self.loss.may_couple else max(SMALLEST_BATCH_LOGIT_BYTES, self._room.host_bytes)
+        room = (
+            BATCH_LOGIT_BYTES if self.loss.may_couple else max(SMALLEST_BATCH_LOGIT_BYTES, self._room.host_bytes // 4)
+        )
         return max(1, min(BATCH_LOGIT_BYTES, room) // self._keep(True).bytes_per_row(traits.outputs or 1))
 
     def _pass_limit(self) -> int | None:
@@ -172,6 +173,16 @@ class Evaluator:
         ]
         return min(filter(None, limits), default=None)
 
+    def _ladder(self) -> Ladder:
+        """Without gradients only tiles save memory. They start where training needs them, or where it ran out."""
+        if self.limits.evaluation is not None:
+            return self.limits.evaluation.ladder
+        ladder, training = Ladder.of(tiles=self.inputs.options.auto_checkpointing), self.limits.training
+        if training is not None and len(ladder.rungs) > 1:
+            pairs = zip(training.ladder.rungs, training.ladder.reach, strict=True)
+            ladder.reach[0] = max(reach for rung, reach in pairs if not rung.tiled)
+        return ladder
+
     def _keep(self, logits: bool, preprocess: Callable[..., Any] | None = None, predicted: bool = False) -> Keep:
         options = self.inputs.options
         dtype = getattr(torch, options.eval_logits_dtype)
@@ -181,15 +192,12 @@ class Evaluator:
     def _room(self) -> Room:
         options = self.inputs.options
         given = None if options.eval_host_memory is None else parse_size(options.eval_host_memory, "eval_host_memory")
-        host_bytes = self.limits.free_host_bytes // 4 if given is None else given // _sharers()
-        return Room(host_bytes, options.eval_offload_dir or self.inputs.args.output_dir, _sharers())
-
-
-def _sharers() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        host_bytes = self.limits.free_host_bytes // 4 if given is None else given // local_processes()
+        return Room(host_bytes, options.eval_offload_dir or self.inputs.args.output_dir, local_processes())
 
 
 def _tapped(results: Iterator[Result], metrics: Metrics) -> Iterator[Result]:
     for result in results:
         metrics.add(result)
         yield result
+        del result  # with its logits, before the next batch runs

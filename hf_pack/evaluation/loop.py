@@ -11,10 +11,12 @@ from torch.utils._pytree import tree_map_only
 
 from hf_pack.core.pack import Batch
 from hf_pack.core.ranks import gather, world_size
+from hf_pack.data.source import Corpus
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import Budget, whole_batch_failure
 from hf_pack.engine.memory.device import is_out_of_memory, release_memory
+from hf_pack.engine.memory.gauges import on_ladder
 from hf_pack.engine.packer import examples_of, joined
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Result, rejoined
@@ -37,7 +39,10 @@ class Evaluation:
     window: int  # batches whose examples are divided into passes together
 
     def results(self) -> Iterator[Result]:
-        return rejoined(self._pieces())
+        """Joining pieces looks one example ahead, and so would hold its logits through the next batch."""
+        source = self.loader.source
+        whole = source.overlong.policy != "split" or (isinstance(source, Corpus) and not source.removed.examples)
+        return self._pieces() if whole else rejoined(self._pieces())
 
     def _pieces(self) -> Iterator[Result]:
         batches = iter(self.loader)
@@ -91,10 +96,11 @@ class Evaluation:
                 if not is_out_of_memory(error) or sharded or not self.recovers:
                     raise
             release_memory()  # outside the handler, whose traceback holds the failed pass's tensors
-            if not (self.budget.can_shrink(pack) or self.loss.stop_assuming("a whole batch does not fit in memory")):
+            if self.budget.can_shrink(pack) or self.loss.stop_assuming("a whole batch does not fit in memory"):
+                self.budget.shrink(pack.computed_tokens if packer.shares else pack.tokens)
+            elif not self.budget.climb(max(map(packer.tokens, pack.examples))):
                 alone = f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone."
                 return f"{alone} Lower max_length." if len(pack) == 1 else whole_batch_failure(pack)
-            self.budget.shrink(pack.computed_tokens if packer.shares else pack.tokens)
             waiting += self._passes(inputs)
         return [] if batch["pack"].weightless else [results[id(example)] for example in batch["pack"].examples]
 
@@ -102,7 +108,7 @@ class Evaluation:
         return self.loss.passes(self.model, batch, self.loader.packer, self.budget.tokens, training=False)
 
     def _forward(self, batch: Batch) -> list[Result]:
-        with evaluating(self.model, self.device), self.within_memory():
+        with evaluating(self.model, self.device), self.within_memory(), on_ladder(self.model, self.budget.ladder):
             results, _ = self.loss.read(self.model, self.loss.to_device(batch), self.reader)
             if self.loss.override is not None and (any(result.count for result in results) or is_sharded(self.model)):
                 if self.loss.weighted:  # an example of weight 0 has a loss too
@@ -112,6 +118,7 @@ class Evaluation:
                 mean = float(self.loss.mean(self.model, batch)[0])
                 for result in results:
                     result.loss = mean * result.count if result.count else 0.0
+        self.reader.heap.tidy()
         if world_size() > 1:  # pickling a view would send all that it is a view of
             for result in results:
                 result.logits = tree_map_only(torch.Tensor, torch.clone, result.logits)

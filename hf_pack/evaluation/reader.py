@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from hf_pack.core.example import IGNORE
 from hf_pack.core.pack import on_device, starts_of
 from hf_pack.core.row import span_ends
+from hf_pack.evaluation.heap import Heap
 from hf_pack.evaluation.offload import Offloader
 from hf_pack.evaluation.results import Keep, Result
 from hf_pack.model.states import States
@@ -25,6 +26,7 @@ class Reader:
 
     def __init__(self, keep: Keep, objective: Objective) -> None:
         self.keep, self.objective, self._offloader = keep, objective, Offloader()
+        self.heap = Heap()
 
     def __call__(self, states: States) -> list[Result]:
         examples, wanted = states.pack.examples, self.keep.logits or self.keep.predicted
@@ -98,6 +100,7 @@ class Reader:
                         slice(done - len(scored), done),
                     )
                 del logits
+                self.heap.tidy()
             if keep.logits:
                 self._hand_out(kept, [results[member] for member in group], sizes)
             start += total

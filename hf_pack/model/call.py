@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_pack.core.example import DECODER, IGNORE
+from hf_pack.core.ladder import Ladder
 from hf_pack.core.pack import Pack, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
@@ -18,6 +19,7 @@ from hf_pack.model.head import Head
 from hf_pack.model.inspection import first_output, parameters_of, routes, text_config
 from hf_pack.model.inventory import Inventory, inventory_of
 from hf_pack.model.padding import Blocks
+from hf_pack.model.recompute import Saving, savings_of
 from hf_pack.model.states import States
 
 Compiler = tuple[str, str | None]  # torch.compile's backend and mode
@@ -41,6 +43,7 @@ class Strategy:
     fused: bool = False  # layers that qualify run through hf_pack.fused
     own_loss: bool = False  # the model's loss is not the task's usual one, so the model has to compute it
     thins: bool = False  # the last layer may leave out the positions that the loss does not read
+    tiles: bool = False  # MLPs and norms may take a part of the tokens at a time
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Call:
     tensors: dict[str, torch.Tensor]  # input_ids, position_ids and any token_type_ids, each [T]
     options: dict[str, Any] = field(default_factory=dict)  # passed on to the model
     compiler: Compiler | None = None
+    ladder: Ladder | None = None
 
     @property
     def device(self) -> torch.device:
@@ -68,6 +72,12 @@ class Call:
     @cached_property
     def output_lengths(self) -> list[int]:
         return [length for example in self.pack.examples for length in self.traits.output_lengths(example)]
+
+    def savings(self, strategy: Strategy) -> dict[torch.nn.Module, Saving]:
+        if self.ladder is None:
+            return {}
+        rung = self.ladder.rung(self.pack.computed_tokens if strategy.sharing else self.pack.tokens)
+        return savings_of(self.model, rung._replace(tiled=rung.tiled and strategy.tiles and not self.routes))
 
     def states(self, rows: torch.Tensor | None, head: Head | None = None) -> States:
         return States.of(self.pack, self.traits, rows, head)

@@ -11,7 +11,7 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from hf_pack.core.modes import autocast_dtype, cast, learning_apart, without_gradient_hooks
+from hf_pack.core.modes import as_needed, autocast_dtype, cast, learning_apart, without_gradient_hooks
 
 CHUNK_LOGITS = {"cpu": 2**23, "other": 2**26}  # entries of one chunk: 32 MiB and 256 MiB in fp32
 
@@ -45,22 +45,24 @@ def map_chunks(function: RowFunction, rows: torch.Tensor, chunk: int, weights: t
 def _with_gradients(
     function: RowFunction, rows: torch.Tensor, spans: list[slice], weights: torch.Tensor | None
 ) -> tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor]]:
-    all_values, row_grads = [], []
+    all_values, row_grads = rows.new_empty(len(rows), dtype=torch.float32), torch.zeros_like(rows)
     sums: dict[torch.Tensor, torch.Tensor] = {}
-    for span in spans:
+    for span in as_needed(spans, rows):
         values = function(chunk := rows[span].requires_grad_(), span)
         parameters = [leaf for leaf in _leaves(values) if leaf is not chunk]
         upstream = torch.ones_like(values) if weights is None else weights[span].to(values)
         with without_gradient_hooks(parameters):  # they get the whole gradient, once, in backward
             inputs = [chunk, *parameters]
             grads = torch.autograd.grad(values, inputs, upstream, allow_unused=True) if values.requires_grad else [None]
-        all_values.append(values.detach())
-        row_grads.append(torch.zeros_like(chunk) if grads[0] is None else grads[0])
+        all_values = all_values.to(values.device)
+        all_values[span] = values.detach()
+        if grads[0] is not None:
+            row_grads[span] = grads[0]
         for leaf, grad in zip(parameters, grads[1:], strict=True):
             if grad is not None:
                 sums[leaf] = sums[leaf].add_(grad) if leaf in sums else grad
         grads = grad = None  # type: ignore[assignment]  # or the next chunk's would join them
-    return torch.cat(all_values), [torch.cat(row_grads), *sums.values()], list(sums)
+    return all_values, [row_grads, *sums.values()], list(sums)
 
 
 def _leaves(output: torch.Tensor) -> list[torch.Tensor]:

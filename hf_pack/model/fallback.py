@@ -10,10 +10,19 @@ from hf_pack.model.call import Call, Layout, Strategy
 from hf_pack.model.head import Head, Split
 from hf_pack.model.inspection import loss_and_logits
 from hf_pack.model.padding import Blocks, length_groups
+from hf_pack.model.patches import override, patched
+from hf_pack.model.recompute import run_saving, without_checkpointing
 from hf_pack.model.states import States
 
 
 def run_padded(call: Call, strategy: Strategy) -> States:
+    savings = call.savings(strategy)
+    saving = [override(layer, run_saving, layer, own, call.model, []) for layer, own in savings.items()]
+    with patched(saving + without_checkpointing(savings)):
+        return _run(call, strategy)
+
+
+def _run(call: Call, strategy: Strategy) -> States:
     pack, traits = call.pack, call.traits
     own_loss = strategy.own_loss and (traits.causal or len(pack.lengths) == len(pack)) and pack_labels(pack) is not None
     groups = _groups(call, strategy)

@@ -35,6 +35,9 @@ _MIXER = re.compile(
 )
 _ATTENTION = re.compile(r"Attention|Attn|MLA$")
 _POSITION_TABLE = re.compile(r"Position(al)?Embedding$|Embeddings$")
+_TOKEN_WISE = re.compile(r"(MLP|Mlp|FeedForward|Mo[eE](Block)?|ActDense|RMSNorm|LayerNorm)$")
+_MEDIA = re.compile(r"vision|visual|audio|image|multi_modal|multimodal|projector")
+BY_TOKEN = ("feed_forward_chunk", "ff_chunk")  # transformers itself calls these on slices of a sequence
 _CROSS_ATTENTION = re.compile(r"encoder_attn|EncDecAttention|cross_?att")
 
 
@@ -71,6 +74,15 @@ def is_attention(kind: type) -> bool:
 
 def is_position_table(kind: type) -> bool:
     return _matches(_POSITION_TABLE, kind.__name__)
+
+
+def is_token_wise(kind: type) -> bool:
+    return _matches(_TOKEN_WISE, kind.__name__)
+
+
+def is_for_media(name: str) -> bool:
+    """A module of this name never runs on text."""
+    return _matches(_MEDIA, name)
 
 
 def is_cross_attention(name: str) -> bool:

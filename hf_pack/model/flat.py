@@ -16,6 +16,7 @@ from hf_pack.model.inspection import text_config
 from hf_pack.model.isolate import unambiguous_length
 from hf_pack.model.padding import Blocks, length_groups
 from hf_pack.model.patches import patched
+from hf_pack.model.recompute import without_checkpointing
 from hf_pack.model.states import States
 from hf_pack.model.thinning import thinned
 from hf_pack.model.wiring import Options, Row, sides_of, wiring_of
@@ -32,15 +33,15 @@ _FlatRow = tuple[dict[str, torch.Tensor], Segments, Callable[..., torch.Tensor]]
 def run_flat(call: Call, strategy: Strategy) -> States:
     attention.register()
     split = Split(call.inventory, call.forward) if strategy.split_head else None
-    attended = attention.Attended()
+    attended, savings = attention.Attended(), call.savings(strategy)
     states, layers, router_losses = [], [], []
     wiring = wiring_of(call.inventory, _options(call, strategy))
     decoder_segments = Segments(call.output_lengths) if call.traits.has_decoder else None
     for tensors, segments, restore in _rows(call, strategy):
         thins = strategy.thins and call.pack.targets_only and call.compiler is None
         thin = thinned(call, segments.key_source, segments.row_lengths[0]) if thins else None
-        patches = wiring.for_row(Row(sides_of(segments, decoder_segments), strategy.varlen, attended, thin))
-        with patched(wiring.whole(patches)):
+        patches = wiring.for_row(Row(sides_of(segments, decoder_segments), strategy.varlen, attended, thin, savings))
+        with patched(wiring.whole(patches) + without_checkpointing(savings)):
             inputs = _inputs(call, tensors)
             if split is None:
                 output = call.forward(**inputs)

@@ -3,8 +3,8 @@
 Each pass but the last is checkpointed as a whole: it keeps only its outputs, and runs again when backward reaches it.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -12,13 +12,12 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from hf_pack.core.pack import Pack, Passes
 from hf_pack.model.call import Call
-from hf_pack.model.patches import SWITCHES, as_they_are, lock_of, patched
+from hf_pack.model.patches import as_now, lock_of
 from hf_pack.model.states import POOLINGS, States
 from hf_pack.planning.sharing import find_sharing
 from hf_pack.planning.stream import pack_in_order
 
 CHANGED = 2e-3  # more than a repeated sum differs by
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 class PassChanged(RuntimeError):
@@ -31,12 +30,11 @@ def run_in_passes(run: Callable[[Call], States], call: Call, passes: Passes) -> 
     parameters = list(call.model.parameters())
     # Checkpointing restores the random state of the devices that its arguments are on.
     devices = {tensor.device: tensor.new_empty(0) for tensor in (call.tensors["input_ids"], *parameters)}
-    settings, trained = as_they_are(call.model.modules(), SWITCHES + _HOOKS), [p.requires_grad for p in parameters]
+    settings = as_now(call.model)
     samples: dict[Pack, torch.Tensor] = {}
 
     def one_pass(part: Call, *_: torch.Tensor) -> States:
-        """The caller may have switched adapters or removed a hook by the time that this runs again."""
-        with lock_of(call.model), patched(settings if part.pack in samples else ()), _trained(parameters, trained):
+        with lock_of(call.model), settings() if part.pack in samples else nullcontext():
             states = run(part)
         sample = states.computed.detach()[-1].float().clone()
         if (first := samples.setdefault(part.pack, sample)) is not sample:
@@ -60,16 +58,6 @@ def run_in_passes(run: Callable[[Call], States], call: Call, passes: Passes) -> 
         torch.clear_autocast_cache()  # or the passes' gradients would be added up in half precision
         start = stop
     return _joined(call, results)
-
-
-@contextmanager
-def _trained(parameters: list[torch.nn.Parameter], flags: list[bool]) -> Iterator[None]:
-    changed = [parameter for parameter, flag in zip(parameters, flags, strict=True) if parameter.requires_grad != flag]
-    with ExitStack() as stack:
-        for parameter in changed:
-            stack.callback(parameter.requires_grad_, parameter.requires_grad)
-            parameter.requires_grad_(not parameter.requires_grad)
-        yield
 
 
 def _refuse_change(again: torch.Tensor, first: torch.Tensor, dtype: torch.dtype) -> None:

@@ -7,7 +7,7 @@ and saving cannot be affected.
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 SWITCHES = ("training", "_disable_adapters", "_active_adapter", "scaling")  # PyTorch's and PEFT's
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _ABSENT = object()
 _LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _MAKING_A_LOCK, _THREAD = threading.Lock(), threading.local()
@@ -36,6 +37,32 @@ def as_they_are(modules: Iterable[nn.Module], names: tuple[str, ...]) -> list[Pa
     return [
         Patch(module, name, copy(vars(module)[name])) for module in modules for name in names if name in vars(module)
     ]
+
+
+def as_now(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """For a forward that backward repeats. By then, the caller may have switched adapters or removed a hook."""
+    hooks = [name + suffix for name in _HOOKS for suffix in ("", "_with_kwargs")]
+    settings = as_they_are(model.modules(), (*SWITCHES, *hooks, "gradient_checkpointing"))
+    trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with patched(settings), ExitStack() as stack:
+            for parameter, flag in trained:
+                if parameter.requires_grad != flag:
+                    stack.callback(parameter.requires_grad_, not flag)
+                    parameter.requires_grad_(flag)
+            yield
+
+    return again
+
+
+def has_foreign_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Those of transformers only serve `output_hidden_states` and the like."""
+    tables = (vars(module)[name] for module in modules for name in (*_HOOKS, "_backward_hooks", "_backward_pre_hooks"))
+    return any(
+        not getattr(hook, "__module__", "").startswith("transformers.") for own in tables for hook in own.values()
+    )
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_pack.core.ladder import Ladder
 from hf_pack.core.modes import autocast_dtype
 from hf_pack.core.pack import Pack, PackedIds, on_device
 from hf_pack.core.row import row_tensors
@@ -32,6 +33,8 @@ class Runner:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.stock = model, model.forward
         self.compiler: Compiler | None = None
+        self.ladder: Ladder | None = None
+        self.device: torch.device | None = None  # of its inputs, while its embedding is elsewhere
         self.dry_run = False  # passes are only being sized, which is not worth a compilation
         self.announces = True  # warn about a fallback; off when a trainer's summary says it
         self.last: Verification | None = None
@@ -46,6 +49,7 @@ class Runner:
     def assume(self, strategy: Strategy) -> None:
         """For a model without weights, which cannot be verified but whose memory can be counted."""
         self._assumed = read_traits(self.model), Verification(True, True, "assumed", 0.0, 0.0, None, strategy)
+        self.last = self._assumed[1]
 
     def verified(self, device: torch.device) -> tuple[Traits, Verification]:
         """Verifies once for each device, precision and set of adapters that the model is used with."""
@@ -65,7 +69,7 @@ class Runner:
     def run(self, pack: Pack, row: dict[str, torch.Tensor], options: dict[str, Any], compiled: bool = False) -> States:
         """`row` holds those of the pack's tensors that the caller has, and `options` go to the model."""
         with lock_of(self.model):
-            device = row["input_ids"].device if row else next(self.model.parameters()).device
+            device = row["input_ids"].device if row else self.device or next(self.model.parameters()).device
             traits, report = self.verified(device)
             if "position_ids" not in row:  # the caller picked keys out of the batch, or has none
                 made = row_tensors(pack, traits)
@@ -81,7 +85,7 @@ class Runner:
             # A compiler fuses by itself, and may keep more for backward than our layers would.
             strategy = report.strategy if compiler is None else replace(report.strategy, fused=False)
             compiler = None if pack.weightless or self.dry_run else compiler
-            call = Call(self.model, self.stock, traits, pack, tensors, options, compiler)
+            call = Call(self.model, self.stock, traits, pack, tensors, options, compiler, self.ladder)
             self._refuse_unverified(call, report)
             # FSDP needs the same calls on every rank, and a model's own loss needs its examples in one call.
             if pack.passes is None or pack.tokens <= pack.passes.tokens or call.inventory.shards or strategy.own_loss:

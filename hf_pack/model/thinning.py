@@ -13,12 +13,12 @@ from transformers import PreTrainedModel
 from hf_pack.core.example import IGNORE
 from hf_pack.core.pack import on_device, starts_of
 from hf_pack.model.call import Call
+from hf_pack.model.families import BY_TOKEN
 from hf_pack.model.fusing import is_gated_mlp
 from hf_pack.model.inventory import is_layer
 from hf_pack.model.patches import Patch
 
 MOST_READ = 0.75  # of the positions; above that, nothing is gained
-_BY_TOKEN = ("feed_forward_chunk", "ff_chunk")  # transformers itself calls these on slices of a sequence
 
 Thinned = tuple[nn.Module, torch.Tensor]  # a layer, and the rows that are read after it
 
@@ -70,5 +70,5 @@ def is_observed(model: nn.Module) -> bool:
 def _token_wise(layer: nn.Module) -> list[tuple[nn.Module, str]]:
     if any(getattr(module, "chunk_size_feed_forward", 0) for module in (layer, *layer.children())):
         return []
-    found = [(module, name) for module in (layer, *layer.children()) for name in _BY_TOKEN if hasattr(module, name)]
+    found = [(module, name) for module in (layer, *layer.children()) for name in BY_TOKEN if hasattr(module, name)]
     return found[:1] or [(module, "forward") for module in layer.children() if is_gated_mlp(module)][-1:]

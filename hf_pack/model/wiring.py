@@ -20,6 +20,7 @@ from hf_pack.model.inventory import Inventory, is_layer
 from hf_pack.model.isolate import per_example
 from hf_pack.model.linear import role_of
 from hf_pack.model.patches import Patch, lock_of, override, patched
+from hf_pack.model.recompute import Saving, run_saving
 from hf_pack.model.thinning import Thinned, thinning
 
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers' and torch's
@@ -36,7 +37,8 @@ class Row(NamedTuple):
     sides: dict[str, Segments]  # see `sides_of`
     use_varlen: bool
     attended: attention.Attended
-    thinned: Thinned | None = None
+    thinned: Thinned | None
+    savings: dict[nn.Module, Saving]
 
 
 class _Place(NamedTuple):
@@ -118,9 +120,14 @@ class Wiring:
         self, forward: Callable[..., Any], layer: nn.Module, name: str, row: Row, /, *args: Any, **kwargs: Any
     ) -> Any:
         wiring = wiring_of(self._inventory.of_layer(layer, name), self._options)
-        thin = thinning(*row.thinned) if row.thinned and row.thinned[0] is layer else []
-        with patched(wiring.whole(wiring.for_row(row) + thin)):
-            return forward(*args, **kwargs)
+        saving = row.savings.get(layer)
+        thin = (
+            thinning(*row.thinned) if row.thinned and row.thinned[0] is layer and not (saving and saving.tiled) else []
+        )
+        with patched(patches := wiring.whole(wiring.for_row(row) + thin)):
+            if saving is None:
+                return forward(*args, **kwargs)
+            return run_saving(forward, layer, saving, self._inventory.root, patches, *args, **kwargs)
 
     def _checkpoint(
         self,

@@ -18,7 +18,7 @@ _SFT_ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
     "chat_template_path": ((), "Set tokenizer.chat_template"),
     "eos_token": ((), "Set tokenizer.eos_token"),
     "router_aux_loss_coef": ((), "Set it, and output_router_logits, in the model's config"),
-    "activation_offloading": ((False,), "Use activation checkpointing"),
+    "activation_offloading": ((False,), "Turn it off: passes are offloaded where memory needs it"),
 }
 
 

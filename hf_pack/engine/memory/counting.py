@@ -1,7 +1,12 @@
 """Peak memory of a real forward and backward pass, counted on tensors that have shapes but no data."""
 
+import os
+import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,7 +15,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_pack.model.patches import Patch, patched
+from hf_pack.core.modes import is_on_host
+from hf_pack.model.inventory import is_layer
+from hf_pack.model.patches import Patch, has_foreign_hooks, patched
+
+_NUMBERING = re.compile(r"idx|index|layer_(id|num)")
 
 
 class LiveBytes(TorchDispatchMode):
@@ -29,8 +38,8 @@ class LiveBytes(TorchDispatchMode):
         for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._known:
                 self._known.add(id(storage))
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+                self.live += (size := 0 if is_on_host() else storage.nbytes())
+                weakref.finalize(storage, self._free, id(storage), size)
         if not self._sums_gradients(func, result):
             self.peak = max(self.peak, self.live + _workspace(func, args))
         return result
@@ -59,32 +68,114 @@ def _workspace(func: Any, args: Any) -> int:
 
 
 def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    """Of a sharded tensor, this rank's part."""
+    return sum(getattr(tensor, "_local_tensor", tensor).numel() * tensor.element_size() for tensor in tensors)
 
 
-def count_pass(model: nn.Module, step: Callable[[], None]) -> int:
-    """The peak of `step` beyond weights and gradients, which are taken to exist already, as in a later micro-batch.
+def allocator_peak(function: Callable[..., Any], *arguments: Any) -> int:
+    """The most bytes that a real call holds on a CPU. The allocator's events also see what kernels allocate inside."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function(*arguments)
+    results: Any = profile.profiler
+    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), default=0)
 
-    The model's tensors are swapped for fake ones while it runs, so it may be real or on the meta device.
-    """
-    fakes: dict[int, Any] = {}
 
-    def fake(tensor: torch.Tensor | None) -> Any:
-        if tensor is not None and id(tensor) not in fakes:
-            twin = fakes[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            if isinstance(tensor, nn.Parameter):
-                twin = fakes[id(tensor)] = nn.Parameter(twin, tensor.requires_grad)
-                twin.grad = torch.empty_like(twin) if tensor.requires_grad else None
-        return None if tensor is None else fakes[id(tensor)]
+class Counter:
+    """For a model that is real or on the meta device. Its tensors are swapped for fake ones while it is counted."""
 
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        patches = [
-            Patch(module, table, {name: fake(tensor) for name, tensor in vars(module)[table].items()})
-            for module in model.modules()
-            for table in ("_parameters", "_buffers")
+    def __init__(self, model: nn.Module) -> None:
+        self._mode, fakes = FakeTensorMode(allow_non_fake_inputs=True), dict[int, Any]()
+
+        def fake(tensor: torch.Tensor | None) -> Any:
+            if tensor is None or getattr(tensor, "quant_state", None) is not None:  # it carries its own shape
+                return tensor
+            if id(tensor) not in fakes:
+                twin = fakes[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                if isinstance(tensor, nn.Parameter):
+                    twin = fakes[id(tensor)] = nn.Parameter(twin, tensor.requires_grad)
+                    twin.grad = torch.empty_like(twin) if tensor.requires_grad else None
+            return fakes[id(tensor)]
+
+        with self._mode:
+            self._patches = [
+                Patch(module, table, {name: fake(tensor) for name, tensor in vars(module)[table].items()})
+                for module in model.modules()
+                for table in ("_parameters", "_buffers")
+                if vars(module)[table]
+            ]
+        self._patches += [Patch(module, "training", True) for module in model.modules()]
+        self._existing = [*fakes.values(), *(twin.grad for twin in fakes.values() if twin.grad is not None)]
+        lists = [own for own in model.modules() if isinstance(own, nn.ModuleList) and all(map(is_layer, own))]
+        self._stacks = [{layer: _kind(layer) for layer in own} for own in lists if not has_foreign_hooks(own.modules())]
+
+    def peak(self, step: Callable[[], None], ways: Mapping[nn.Module, Hashable]) -> int:
+        """Beyond weights and gradients, which are taken to exist already, as in a later micro-batch.
+
+        `ways` tells apart the layers that are run differently.
+        """
+        live = LiveBytes(self._existing)
+        kinds = [
+            {layer: (kind, ways.get(layer), vars(layer).get("gradient_checkpointing")) for layer, kind in stack.items()}
+            for stack in self._stacks
         ]
-        patches += [Patch(module, "training", True) for module in model.modules()]
-        existing = [*fakes.values(), *(twin.grad for twin in fakes.values() if twin.grad is not None)]
-        with patched(patches), LiveBytes(existing) as counter:
+        shortcuts = [patch for stack in kinds for patch in _Shortcuts(stack, live).patches()]
+        with self._mode, patched(self._patches + shortcuts), live:
             step()
-    return counter.peak
+        return live.peak
+
+
+def _kind(layer: nn.Module) -> tuple[Any, ...]:
+    """Layers of one kind take the same memory."""
+    return tuple(
+        (
+            type(module),
+            *((weight.shape, weight.dtype, weight.requires_grad) for weight in module.parameters(recurse=False)),
+            *(
+                value
+                for name, value in vars(module).items()
+                if isinstance(value, str | int | None) and not _NUMBERING.search(name)
+            ),
+        )
+        for module in layer.modules()
+    )
+
+
+class _Shortcuts:
+    """Of each kind of layer, the first builds what all share, the second shows what one keeps, and the last one's
+    backward is where they peak. The others only take what the second has kept, which makes counting ten times faster.
+    """
+
+    def __init__(self, kinds: Mapping[nn.Module, Hashable], live: LiveBytes) -> None:
+        self._kinds, self._live, self._alike = kinds, live, defaultdict(list)
+        for layer, kind in kinds.items():
+            self._alike[kind].append(layer)
+        self._kept: dict[nn.Module, int] = {}
+        self._previous: tuple[nn.Module, int] | None = None
+        self._others: tuple[Any, ...] | None = None  # what a layer returns beside the hidden states
+
+    def patches(self) -> list[Patch]:
+        return [Patch(layer, "_call_impl", partial(self._call, layer, layer._call_impl)) for layer in self._kinds]
+
+    def _call(self, layer: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._previous is not None and torch._C._current_graph_task_id() < 0:
+            self._kept[self._previous[0]] = self._live.live - self._previous[1]
+        self._previous, alike = (layer, self._live.live), self._alike[self._kinds[layer]]
+        if layer in alike[2:-1] and alike[1] in self._kept and args and self._others is not None:
+            hidden = _Keeping.apply(args[0], max(0, self._kept[alike[1]]), *layer.parameters())
+            return (hidden, *self._others[1:]) if self._others else hidden
+        output = call(*args, **kwargs)
+        self._others = (None, *output[1:]) if isinstance(output, tuple) else () if torch.is_tensor(output) else None
+        return output
+
+
+class _Keeping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, size: int, *weights: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(hidden.new_empty(size, dtype=torch.uint8))
+        return torch.empty_like(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return torch.empty_like(grad), *[None] * (len(ctx.needs_input_grad) - 1)

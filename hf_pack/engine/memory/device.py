@@ -5,10 +5,13 @@ error. So PyTorch's allocator is held to the memory that is really free, and wha
 """
 
 import gc
+import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
@@ -25,11 +28,26 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def release_memory() -> None:
-    gc.collect()
+def release_memory(collect: bool = True) -> None:
+    if collect:
+        gc.collect()
     torch.cuda.empty_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()
+
+
+def local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def free_host_bytes() -> int:
+    """This process's share of the free RAM, within its container's limit."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):  # no container, or "max"
+        limit, usage = (Path("/sys/fs/cgroup", name).read_text().split() for name in ("memory.max", "memory.stat"))
+        taken = dict(zip(usage[::2], map(int, usage[1::2]), strict=True))
+        free = min(free, int(limit[0]) - taken["anon"] - taken["shmem"])
+    return max(0, free) // local_processes()
 
 
 def devices_of(model: nn.Module, main: torch.device) -> list[torch.device]:

@@ -14,6 +14,7 @@ from hf_pack.attention import interface as attention
 from hf_pack.attention import varlen
 from hf_pack.attention.check import check_kernel
 from hf_pack.core.example import IGNORE, Example, TokenSequence
+from hf_pack.core.ladder import Ladder, Rung
 from hf_pack.core.pack import Pack, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
@@ -23,6 +24,7 @@ from hf_pack.model.fallback import run_padded
 from hf_pack.model.flat import run_flat
 from hf_pack.model.inspection import evaluating
 from hf_pack.model.patches import Patch, patched, running
+from hf_pack.model.recompute import layers_of
 from hf_pack.model.states import States
 from hf_pack.model.thinning import positions_read, thinned
 from hf_pack.model.verification.learning import Lesson, raised
@@ -179,7 +181,9 @@ class _Judge:
                 break
             unfused = failure if strategy.fused else unfused
         note = f"fusing its layers {unfused}" if unfused and not strategy.fused else None
-        strategy = replace(strategy, thins=failure is None and self._can_thin(strategy, outcome.reference.tolerance))
+        if failure is None:
+            strategy = replace(strategy, thins=self._can_thin(strategy, outcome.reference.tolerance))
+            strategy = replace(strategy, tiles=self._can_tile(strategy, outcome.reference))
         return strategy, outcome._replace(failure=failure, untested=untested), note
 
     def _can_thin(self, strategy: Strategy, tolerance: float) -> bool:
@@ -198,6 +202,17 @@ class _Judge:
         read = slice(None) if call.traits.pooled else on_device(positions_read(call), whole.device)
         return bool((thin[read] - whole[read]).norm() <= tolerance / 10 * whole[read].norm())
 
+    def _can_tile(self, strategy: Strategy, reference: Reference) -> bool:
+        if strategy.layout not in _PACKED or self.recomputes or not layers_of(self.call.model):
+            return False
+        try:
+            call = replace(self.call, ladder=Ladder.only(Rung(tiled=True)))
+            return reference.error(_outputs(run(call, replace(strategy, tiles=True)))) <= reference.tolerance
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # its layer calls those parts in some other way
+            return False
+
     def _reference(self, how: Attention) -> Reference:
         if how not in self._references:
             self._references[how] = Reference(self.call, how)
@@ -210,11 +225,13 @@ class _Judge:
                 learning = run(replace(self.call), strategy)
             for use in states.attended.uses | learning.attended.uses:
                 check_kernel(use)
-        # In two chunks, which shows up a head that mixes positions.
-        logits = (
-            torch.cat([states.head(half) for half in states.values.tensor_split(2)]) if states.head else states.values
-        )
-        return [logits, *(states.hidden_states or ())[-1:]], learning.attended
+        return _outputs(states), learning.attended
+
+
+def _outputs(states: States) -> list[torch.Tensor]:
+    """The logits in two chunks, which shows up a head that mixes positions."""
+    logits = torch.cat([states.head(half) for half in states.values.tensor_split(2)]) if states.head else states.values
+    return [logits, *(states.hidden_states or ())[-1:]]
 
 
 def _sparsely_labelled(example: Example) -> Example:
