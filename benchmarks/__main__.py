@@ -24,6 +24,7 @@ from benchmarks import (
     one_line,
     overheads,
     pages,
+    pairs,
     planning,
     reading,
     support,
@@ -44,6 +45,7 @@ NEED_NO_DATA: dict[str, Callable[[], Any]] = {
 }
 NEED_DATA: dict[str, Callable[[Path], Any]] = {
     "long_tail": long_tail.measure,
+    "pairs": pairs.measure,
     "techniques": techniques.measure,
     "objectives": objectives.measure,
     "one_line": one_line.measure,

@@ -1,6 +1,5 @@
 """The same script, at a batch size of 4, with and without `enable_packing(model)`."""
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,11 @@ import transformers
 
 from benchmarks.contenders import build, timed
 from benchmarks.pace import paced
+from benchmarks.pairs import read_pairs
 from benchmarks.workloads import SMOLLM, WORKLOADS, load_model, load_tokenizer, tokenise
 from hf_pack import enable_packing
 
-PAIRS_FILE, BATCH = "dpo_en_demo.json", 4
+BATCH = 4
 EXAMPLES, PAIRS, BLOCK, LONGEST_PAIR = 24, 8, 128, 512
 
 
@@ -22,7 +22,7 @@ def measure(folder: Path) -> dict[str, list[dict[str, Any]]]:
     blocks = [dict.fromkeys(["input_ids", "labels"], ids[at * BLOCK : (at + 1) * BLOCK]) for at in range(4 * BATCH)]
     scripts = {
         "Trainer on Dolly": ("trainer", examples[:EXAMPLES]),
-        "TRL's DPOTrainer": ("dpo", json.loads((folder / PAIRS_FILE).read_text())[:PAIRS]),
+        "TRL's DPOTrainer": ("dpo", read_pairs(folder)[:PAIRS]),
         "Trainer on blocks without padding": ("trainer", blocks),
     }
     return {
@@ -47,15 +47,6 @@ def dpo(data: list[dict[str, Any]], packed: bool) -> dict[str, Any]:
     from peft import LoraConfig
     from trl import DPOConfig, DPOTrainer
 
-    roles = {"human": "user", "gpt": "assistant", "system": "system"}
-
-    def turns(messages: list[dict[str, str]]) -> list[dict[str, str]]:
-        return [{"role": roles[message["from"]], "content": message["value"]} for message in messages]
-
-    pairs = [
-        {"prompt": turns(row["conversations"]), "chosen": turns([row["chosen"]]), "rejected": turns([row["rejected"]])}
-        for row in data
-    ]
     model = load_model(WORKLOADS["dolly"], lora=False)
     with tempfile.TemporaryDirectory() as folder:
         plain = {"bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "disable_tqdm": True}
@@ -70,7 +61,7 @@ def dpo(data: list[dict[str, Any]], packed: bool) -> dict[str, Any]:
         script = DPOTrainer(
             enable_packing(model) if packed else model,
             args=args,
-            train_dataset=Dataset.from_list(pairs),
+            train_dataset=Dataset.from_list(data),
             processing_class=transformers.AutoTokenizer.from_pretrained(f"{SMOLLM}-Instruct"),
             peft_config=LoraConfig(r=16, target_modules="all-linear"),
         )

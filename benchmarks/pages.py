@@ -8,6 +8,7 @@ from functools import partial
 from benchmarks.harness import ROOT
 from benchmarks.long_tail import long_tail
 from benchmarks.markdown import stored, table
+from benchmarks.pairs import pairs
 from benchmarks.reading import reading
 from benchmarks.speed_tables import chart, evaluation, headlines, overheads, techniques, training
 from benchmarks.templates import templates
@@ -175,6 +176,7 @@ def filled(text: str) -> str:
             templates,
             reading,
             long_tail,
+            pairs,
         )
     }
     return re.sub(

@@ -1,6 +1,6 @@
 """What a trainer's attributes amount to at this moment. It is worked out anew for each run, so nothing goes stale."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from hf_pack.core.pack import Batch
 from hf_pack.core.traits import Traits
 from hf_pack.data.masking import Masker, MaskingRates
 from hf_pack.data.overlong import frame_ids
+from hf_pack.data.pairs import Pairs, holds_pairs
 from hf_pack.data.parse import LABELS, Record
 from hf_pack.data.preparation import Preparation
 from hf_pack.engine.inputs import Inputs, Kept
@@ -23,6 +24,7 @@ from hf_pack.engine.packer import Packer
 from hf_pack.engine.setup import chat_options, named_columns
 from hf_pack.model.inspection import read_traits, unwrap
 from hf_pack.objectives.objective import Objective, held_by, models_of
+from hf_pack.objectives.preference import PairLoss
 from hf_pack.objectives.usual import TargetLoss, schema_for
 from hf_pack.stock.arguments import is_sft_config
 from hf_pack.stock.collators import CollatedAlone, Collator, models_language, only_pads
@@ -76,7 +78,7 @@ def make_inputs(
     with_columns = overridden and not (traits.takes_pack and args.remove_unused_columns)
     carries_all = with_columns or objective._user_written
     schema = replace(
-        schema_for(traits, objective.sequences),
+        Pairs(traits) if isinstance(objective, PairLoss) else schema_for(traits, objective.sequences),
         weight_column=options.weight_column,
         carries_all=carries_all,
         unlabelled_id=unlabelled_id,
@@ -107,8 +109,14 @@ def make_inputs(
         chat=chat_options(options, tokenizer, processor),
         one_of_several=mixes,
     )
-    needs_targets = isinstance(objective, TargetLoss) or objective._mean_only
+    needs_targets = isinstance(objective, TargetLoss | PairLoss) or objective._mean_only
     return Inputs(args, options, preparation, packer, loss.may_couple, needs_targets, kept)
+
+
+def are_pairs(datasets: Iterable[Any], kept: Kept, options: PackingOptions) -> bool:
+    """By the first record of the first dataset."""
+    record = next((kept.first_record(dataset) for dataset in datasets if dataset is not None), None)
+    return isinstance(record, Mapping) and holds_pairs(record, named_columns(options))
 
 
 def collator_like(inputs: Inputs, model: nn.Module) -> DataCollatorForPacking:

@@ -25,12 +25,14 @@ from hf_pack.arguments import PackingArguments
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
 from hf_pack.data.mixture import named_datasets
+from hf_pack.data.source import is_stream
 from hf_pack.engine import resume
 from hf_pack.engine.finite import finite_or
 from hf_pack.engine.forward import prepare
 from hf_pack.engine.inputs import Inputs, Kept
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.memory.device import capped, devices_of, release_memory
+from hf_pack.engine.packer import examples_of
 from hf_pack.engine.refusals import (
     FOREIGN_LOADER,
     refuse_arguments,
@@ -42,6 +44,7 @@ from hf_pack.engine.session import Session
 from hf_pack.engine.setup import set_up_model
 from hf_pack.evaluation.evaluator import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics
+from hf_pack.evaluation.reference import Reference
 from hf_pack.evaluation.results import Prediction
 from hf_pack.model.adapters import merged_copy
 from hf_pack.model.auto import load_tokenizer
@@ -49,13 +52,15 @@ from hf_pack.model.inventory import inventory_of, is_sharded
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.choice import choose_objective
 from hf_pack.objectives.objective import Objective
-from hf_pack.parts import collator_like, make_inputs, make_loss, place_companions
+from hf_pack.objectives.preference import DPO
+from hf_pack.parts import are_pairs, collator_like, make_inputs, make_loss, place_companions
 from hf_pack.stock.arguments import FIELDS, load_model, options_of
 from hf_pack.stock.collators import Collator
 
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
 _OVERRIDDEN = (
     "_build_accelerator_args",
+    "_load_from_checkpoint",
     "_maybe_log_save_evaluate",
     "_prepare_for_training",
     "_prepare_input",
@@ -74,9 +79,10 @@ class PackingTrainer(Trainer):
         peft_config: Adapters to put on the model, such as a `LoraConfig`.
         eval_metrics: Streaming metrics, beside those in `args.eval_metrics`: built-in names, names of `evaluate`
             modules, such modules themselves, or pairs of a module and the options for its `compute`.
-        objective: What to learn, in place of the loss that the model's head was made for.
+        objective: What to learn, in place of the loss that the model's head was made for. For pairs, a name.
         teacher: A model to distil. It needs the student's tokenizer, and is put in evaluation mode.
         formatting_func: Makes the text of a record, as in TRL.
+        ref_model: The reference of DPO and IPO, in place of the model as training starts.
         **trainer_kwargs: Also any field of `PackingArguments`, such as `packing_ratio=1`.
 
     `model` may be a name. Datasets may hold raw records or tokenised ones, and may be streams.
@@ -100,9 +106,10 @@ class PackingTrainer(Trainer):
         *trainer_args: Any,
         peft_config: PeftConfig | None = None,
         eval_metrics: Sequence[Any] = (),
-        objective: Objective | None = None,
+        objective: Objective | str | None = None,
         teacher: nn.Module | None = None,
         formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
+        ref_model: nn.Module | None = None,
         **trainer_kwargs: Any,
     ) -> None:
         args = PackingArguments("tmp_trainer") if args is None else args
@@ -110,11 +117,13 @@ class PackingTrainer(Trainer):
         refuse_arguments(args)
         refuse_overrides(type(self), PackingTrainer, training=True, evaluating=eval_dataset is not None)
         self._keywords = {name: trainer_kwargs.pop(name) for name in FIELDS if name in trainer_kwargs}
+        if isinstance(objective, str):
+            self._keywords["objective"], objective = objective, None
         self._formatting_func = formatting_func
         if isinstance(model, str):
             remote = getattr(args, "trust_remote_code", False)
             processing_class = processing_class or load_tokenizer(model, remote)
-            model = load_model(model, args)
+            model = load_model(model, args, options_of(args, self._keywords).objective)
         self._objective, self._teacher, self._given_metrics = objective, teacher, eval_metrics
         self._session: Session | None = None
         self._unlogged: dict[str, float] = {}
@@ -135,6 +144,7 @@ class PackingTrainer(Trainer):
         refuse_setup(args, self.accelerator, self.model)
         if args.use_liger_kernel:  # its fused loss would replace the forward in which ours runs
             args.liger_kernel_config = (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
+        self._reference = Reference(ref_model, self.accelerator.autocast)
         self._given_collator, self._shown_collator, self._metrics = data_collator, self.data_collator, ([], [])
         # Bad data is reported now, not after the first epoch.
         self._connect()
@@ -149,12 +159,12 @@ class PackingTrainer(Trainer):
         With several processes, every one must iterate, and every one sees all examples.
         """
         self._place_model()
-        return self._evaluator().iter_predictions(dataset)
+        return self._evaluator(dataset).iter_predictions(dataset)
 
     def save_predictions(self, dataset: Data, path: str | os.PathLike[str]) -> None:
         """Writes each example's loss and predictions to a Parquet file."""
         self._place_model()
-        self._evaluator().save_predictions(dataset, Path(path))
+        self._evaluator(dataset).save_predictions(dataset, Path(path))
 
     def save_merged_model(self, output_dir: str | os.PathLike[str]) -> None:
         """Saves the model with its adapters merged in, for plain transformers to load. Training can go on."""
@@ -178,12 +188,14 @@ class PackingTrainer(Trainer):
         dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
         if dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
-        return self._evaluator().loader(
+        return self._evaluator(dataset).loader(
             dataset, logits=bool(self.compute_metrics) and not self.args.prediction_loss_only
         )
 
     def get_test_dataloader(self, test_dataset: Data) -> PackLoader:
-        return self._evaluator().loader(test_dataset, logits=not self.args.prediction_loss_only, every_row=True)
+        return self._evaluator(test_dataset).loader(
+            test_dataset, logits=not self.args.prediction_loss_only, every_row=True
+        )
 
     # Training.
 
@@ -237,13 +249,27 @@ class PackingTrainer(Trainer):
             keeps_steps=getattr(self.training_step, "__func__", None) is not PackingTrainer.training_step,
         )
         self._limits.training = self._session.updates.budget
+        if isinstance(self._loss.objective, DPO):
+            if not resume_from_checkpoint:
+                self._remember_the_start(resuming=False)
+            others = [self._inputs.source(dataset, "evaluation") for dataset in self._eval_datasets()]
+            self._reference.begin(self._evaluator(), train_dataloader, others, resume_from_checkpoint)
         return prepared
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """These are the last moments of the weights that the run started from."""
+        if isinstance(self._loss.objective, DPO):
+            self._remember_the_start(resuming=True)
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], float]:
         """Counts the update's true weight, over all ranks."""
-        return self._running.next_update(epoch_iterator, num_batches), self._running.updates.counts.weight
+        batches = self._running.next_update(epoch_iterator, num_batches)
+        if batches and isinstance(self._loss.objective, DPO):
+            self._reference.cover(self._evaluator(), self._running.loader, examples_of(batches))
+        return batches, self._running.updates.counts.weight
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: float | None = None) -> torch.Tensor:
         """The passes of an update need not be its micro-batches, and may have to be repeated."""
@@ -277,6 +303,8 @@ class PackingTrainer(Trainer):
         if self.args.should_save:
             checkpoint = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
             resume.save_state(checkpoint, self._running.loader, self._running.updates.budget.tokens)
+            if isinstance(self._loss.objective, DPO):
+                self._reference.save(checkpoint)
         super()._save_checkpoint(model, trial)
 
     # Counting. Samples are examples and tokens are real ones, never packs or filler.
@@ -325,7 +353,7 @@ class PackingTrainer(Trainer):
         def on_batch() -> None:
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
 
-        evaluator = self._evaluator(connect=False)
+        evaluator = self._evaluator()
         return evaluator.evaluate(dataloader, not loss_only, description == "Prediction", metric_key_prefix, on_batch)
 
     def _place_model(self) -> None:
@@ -336,11 +364,23 @@ class PackingTrainer(Trainer):
 
     # The parts.
 
-    def _connect(self) -> None:
+    def _connect(self, dataset: Data | None = None) -> None:
         """From the attributes as they are now: scripts and searches change them between runs."""
         args, options, traits = self.args, options_of(self.args, self._keywords), prepare(self.model)
         ways = {"objective": self._objective, "teacher": self._teacher, "compute_loss_func": self.compute_loss_func}
-        objective = choose_objective(traits, options, args.label_smoothing_factor, **ways)
+        several = named_datasets(self.train_dataset) or {}
+        trained = list(several.values()) or [self.train_dataset]
+        self._kept.only(trained, self._eval_datasets())
+        pairs = self._formatting_func is None and are_pairs([*self._kept.datasets, dataset], self._kept, options)
+        objective = choose_objective(
+            traits, options, args.label_smoothing_factor, **ways, pairs=pairs, reference=self._reference.scores
+        )
+        if (
+            self._reference.given is not None
+            and not isinstance(objective, DPO)
+            and (self.train_dataset is not None or dataset is not None)
+        ):
+            raise ValueError("ref_model is for dpo and ipo on pairs, and this run has another objective. Remove it.")
         place_companions(objective, self.model, args.device)
         overridden = getattr(self.compute_loss, "__func__", None) is not PackingTrainer.compute_loss
         override, weighted = self._overridden_loss if overridden else None, options.weight_column is not None
@@ -349,8 +389,6 @@ class PackingTrainer(Trainer):
         )
         if self.data_collator is not self._shown_collator:
             self._given_collator = self.data_collator
-        several = named_datasets(self.train_dataset) or {}
-        self._kept.only([self.train_dataset, *several.values(), *self._eval_datasets()])
         graphs = args.device.type == "cuda" and not _CUDA_GRAPHS.isdisjoint(self._compiler or ())
         self._inputs = make_inputs(
             self._loss,
@@ -367,11 +405,17 @@ class PackingTrainer(Trainer):
         if (wanted := [*(options.eval_metrics or ()), *self._given_metrics]) != self._metrics[0]:
             self._metrics = wanted, load_metrics(wanted, traits, objective)
 
-    def _evaluator(self, connect: bool = True) -> Evaluator:
-        if connect and not self._is_training:
-            self._connect()
+    def _evaluator(self, dataset: Data | None = None) -> Evaluator:
+        """With a `dataset`, a new evaluation begins."""
+        if dataset is not None and not self._is_training:
+            self._connect(dataset)
+        cover = self._reference.cover if isinstance(self._loss.objective, DPO) else None
         hooks = self.compute_metrics, self.preprocess_logits_for_metrics
-        return Evaluator(self.model, self._inputs, self._loss, self._limits, self._metrics[1], *hooks)
+        return Evaluator(self.model, self._inputs, self._loss, self._limits, self._metrics[1], *hooks, cover)
+
+    def _remember_the_start(self, resuming: bool) -> None:
+        streams = any(map(is_stream, (named_datasets(self.train_dataset) or {"": self.train_dataset}).values()))
+        self._reference.remember(self.model, self.args.output_dir, streams, resuming)
 
     def _overridden_loss(self, model: nn.Module, inputs: Batch, count: float) -> torch.Tensor:
         with self.compute_loss_context_manager():

@@ -15,6 +15,7 @@ import faults
 import numpy as np
 import pytest
 import reference
+import test_preference
 import tiny
 import torch
 import torch.distributed as dist
@@ -103,6 +104,22 @@ def objectives():
     for name, limit in itertools.product(CASES, (1000, 24, 12)):
         assert_learns_the_plain_way(CASES[name](), limit, RANKS)
     assert_learns_the_plain_way(CASES["negatives in a module"](), 12, RANKS, recover_from_oom=False)
+
+
+def preferences():
+    for loss in test_preference.LOSSES:
+        models = (test_preference.build(loss, lora=loss == "dpo") for _ in range(2))
+        test_preference.assert_follows_the_formula(loss, *models, RANKS, max_tokens_per_forward=30)
+
+
+def fsdp_preferences():
+    for lora, data in ((False, list), (True, iter)):
+        model, stock = _sharded(tied=False, lora=lora)
+        options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_steps": 2, "max_length": 32}
+        start, new = copy.deepcopy(stock), test_preference.pairs(1, seed=3)
+        trainer = test_preference.assert_follows_the_formula("dpo", model, stock, RANKS, data, **options)
+        wanted = test_preference.formula("dpo", stock, start, new[0]).item()
+        assert trainer.evaluate(new)["eval_loss"] == pytest.approx(wanted, rel=1e-3)
 
 
 def fsdp_objectives():

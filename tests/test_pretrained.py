@@ -6,6 +6,7 @@ import tiny
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from test_preference import assert_follows_trl
 from test_records import CHAT, read
 
 from hf_pack import DataCollatorForPacking, verify_packing
@@ -89,3 +90,16 @@ def test_smollms_template_gives_the_replies_as_targets():
         "hi<|im_end|>",
         "say hi<|im_end|>",
     ]
+
+
+def test_dpo_follows_trls_curve_on_smollm():
+    def build():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+        return get_peft_model(model, LoraConfig(r=8, target_modules="all-linear"))
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    records = [
+        {"prompt": f"{at} + {at} is", "chosen": f" {2 * at}.", "rejected": " not known to me."} for at in range(12)
+    ]
+    assert_follows_trl(build, transformers.AutoTokenizer.from_pretrained(name), records, 0.1, 2e-3)

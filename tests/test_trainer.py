@@ -407,7 +407,7 @@ def test_compiled_training_computes_no_filler():
         ([{"input_ids": [5, 6]}, {"input_ids": [5, 500]}], "Example 1: token id 500 is outside"),
         ([{"input_ids": [5, 6], "labels": [5, -100]}], "No example has a target"),
         ([{"input_ids": [5, 6], "pixel_values": [0.1]}], "'pixel_values' cannot be packed"),
-        ([{"prompt": "a", "chosen": "b", "rejected": "c"}], "preference pairs"),
+        ([{"prompt": "a", "chosen": "b"}], "no 'rejected'"),
         ([{"text": "a"}], "Pass a tokenizer"),
     ],
 )

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.gpu import commands, memory, speed, updates
+from benchmarks.gpu import commands, memory, pairs, speed, updates
 from benchmarks.gpu.bench import LARGE, SMALL, Bench, Result
 from benchmarks.harness import save
 from hf_pack.engine.memory.device import release_memory
@@ -33,6 +33,7 @@ STAGES: dict[str, Callable[[Bench], Iterator[Result]]] = {
     "qlora-8b": partial(speed.compare, shape=LARGE, quantised=True),
     "updates-1b": partial(updates.compare, shape=SMALL),
     "updates-8b": partial(updates.compare, shape=LARGE),
+    "pairs-8b": partial(pairs.compare, shape=LARGE),
     "memory": memory.compare,
     "longest": memory.longest,
 }

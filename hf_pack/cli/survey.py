@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data import notes
+from hf_pack.data.pairs import Pairs, holds_pairs
 from hf_pack.data.parse import is_tokenised
 from hf_pack.data.preparation import Preparation
 from hf_pack.data.preview import preview
@@ -119,12 +120,18 @@ def survey(
 ) -> Survey:
     names, named, max_length = dataset.column_names, named_columns(options), options.max_length
     task = _TASKS[task_name] if task_name else _guess_task(names, tokenizer)
-    schema = schema_for(Traits(task))
+    schema, pairs = schema_for(Traits(task)), holds_pairs(names, named)
+    if pairs:
+        schema = Pairs(
+            Traits(
+                task if task is Task.CAUSAL else Task.SEQUENCE, looks_back=_guess_task(names, tokenizer) is Task.CAUSAL
+            )
+        )
     if not is_tokenised(names):
         if tokenizer is None:
             raise ValueError(f"The columns {names} hold no input_ids. Pass --tokenizer.")
         dataset = dataset.select_columns(replace(schema.recognise(names, named), label=None).names())
-    elif not shown:  # labels do not change lengths, and only the model knows their meaning
+    elif not (shown or pairs):  # labels do not change lengths, and only the model knows their meaning
         dataset = dataset.select_columns([name for name in ("input_ids", "attention_mask") if name in names])
     dataset, preparation = Preparation(schema, tokenizer, named, chat=chat_options(options, tokenizer, None)).suited_to(
         dataset
@@ -132,12 +139,17 @@ def survey(
     dataset, reading = preparation.tokenised(dataset)
     for text in notes.warnings_of(notes.count_notes(dataset[notes.COLUMN][:] if notes.COLUMN in dataset[0] else ())):
         warnings.warn(f"{text}.", stacklevel=2)
-    lengths = scan(dataset, schema).tokens
+    lengths = scan(dataset, schema).longest if pairs else scan(dataset, schema).tokens
     examples = [schema.parse(record, index) for index, record in enumerate(islice(dataset, shown or 0))]
     profile = profile_packing(lengths, max_length=max_length or int(lengths.max()), batch_size=batch_size)
     prefixes = None
-    if schema.traits.causal:
+    if pairs or schema.traits.causal:
         corpus = Corpus(dataset, replace(preparation, max_length=max_length), reading)
+    if pairs:  # `max_length` limits each side, and a row holds the longest pair
+        profile = profile_packing(corpus.lengths, max_length=corpus.row_length, batch_size=batch_size)
+        for text in notes.warnings_of(corpus.notes):
+            warnings.warn(f"{text}.", stacklevel=2)
+    if schema.shares_prompts:
         per_batch = (
             None if isinstance(options.packing_ratio, str) else max(1, round(options.packing_ratio * batch_size))
         )

@@ -15,6 +15,13 @@ if TYPE_CHECKING:
 else:
     NumberOrText = ObjectOrText = str
 
+PAIR_OBJECTIVES = ("dpo", "ipo", "orpo", "simpo", "reward")
+_USE_TRL = "which hf_pack does not train. Use TRL's trainer for it, with enable_packing(model)"
+NOT_OFFERED = dict.fromkeys(["kto", "bco"], f"learns from unpaired feedback (KTO), {_USE_TRL}") | dict.fromkeys(
+    ["ppo", "grpo", "gspo", "rloo", "reinforce", "online_dpo", "onlinedpo", "xpo", "nash_md", "nashmd"],
+    f"is an online method, {_USE_TRL}",
+)
+
 
 def _option(default: Any, help: str, choices: tuple[str, ...] | None = None) -> Any:
     return field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
@@ -107,7 +114,21 @@ class PackingOptions:
     )
     group_by_prefix: bool = _option(False, "Put examples that share a long prefix into the same update.")
 
+    objective: str = _option(
+        "auto",
+        "For pairs: dpo, ipo, orpo, simpo or reward. 'auto' takes dpo for a causal LM and reward for a scoring head, "
+        "and for other data the loss that the head was made for.",
+    )
+    preference_beta: float = _option(0.1, "The beta of dpo, ipo, orpo and simpo.")
+    preference_margin: float | None = _option(None, "SimPO's gamma (default: 0.5), or a reward model's margin (0).")
+    preference_sft_weight: float = _option(0.0, "Adds so many times the chosen answer's mean cross-entropy.")
+    preference_centering: float = _option(
+        0.0, "For a reward model: adds so many times the squared sum of both rewards."
+    )
+    preference_dropout: bool = _option(False, "Keep dropout on when training on pairs.")
+
     def validate(self) -> None:
+        self._validate_preference()
         self.packing_ratio = _auto_or_number(self.packing_ratio, "packing_ratio", float)
         self.max_tokens_per_forward = _auto_or_number(self.max_tokens_per_forward, "max_tokens_per_forward", int)
         for option in fields(PackingOptions):
@@ -135,6 +156,19 @@ class PackingOptions:
         for name in ("eval_metrics", "add_tokens"):
             if isinstance(value := getattr(self, name), str):
                 setattr(self, name, [value])
+
+    def _validate_preference(self) -> None:
+        name, choices = str(self.objective).lower(), ", ".join(("auto", *PAIR_OBJECTIVES))
+        if name in NOT_OFFERED:
+            raise ValueError(f"objective={self.objective!r} {NOT_OFFERED[name]}. Choose from {choices}.")
+        if name not in ("auto", *PAIR_OBJECTIVES):
+            raise ValueError(f"objective must be one of {choices}, not {self.objective!r}.")
+        self.objective = name
+        if not 0 < self.preference_beta < float("inf"):
+            raise ValueError(f"preference_beta must be positive, not {self.preference_beta!r}.")
+        for name in ("preference_margin", "preference_sft_weight", "preference_centering"):
+            if not 0 <= (getattr(self, name) or 0) < float("inf"):
+                raise ValueError(f"{name} must be a number that is not negative, not {getattr(self, name)!r}.")
 
 
 def memory_limit_bytes(options: PackingOptions) -> int | None:

@@ -36,6 +36,7 @@ class Traits:
     arguments: tuple[str, ...] = ()  # the named parameters of a custom module's forward
     scalar: bool = False  # its forward returns [examples], without an axis of outputs
     rescales_above: int | None = None  # a longer sequence changes the rotary frequencies of its whole pass
+    looks_back: bool = False  # no position attends to a later one
 
     @property
     def causal(self) -> bool:

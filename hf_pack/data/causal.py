@@ -1,6 +1,7 @@
 """Raw records to a causal LM's tokens: running text, a prompt with its answer, or a conversation."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -37,9 +38,13 @@ def encode_causal(encoder: Encoder, each: Each) -> Tokenised:
             "input_ids": [frame.round(text, ids)[0] for text, ids in zip(texts, encoded, strict=True)],
             notes.COLUMN: [int(frame.note(text)) for text in texts],
         }
-    chat = _chat(encoder)
-    rendered: list[Rendered] = each(lambda record: _render(encoder, chat, record))
-    tokenised = iter(tokenise_spans(tokenizer, [sequence for own in rendered for sequence in own.sequences]))
+    chat = chat_of(encoder)
+    return tokenise_rendered(encoder, each(lambda record: render(encoder, chat, record)))
+
+
+def tokenise_rendered(encoder: Encoder, rendered: list[Rendered]) -> Tokenised:
+    frame = _Frame(encoder.tokenizer)
+    tokenised = iter(tokenise_spans(encoder.tokenizer, [sequence for own in rendered for sequence in own.sequences]))
     result: Tokenised = {"input_ids": [], "labels": [], TURN_LENGTHS: [], notes.COLUMN: []}
     for sequences, note, templated in rendered:
         parts = list(islice(tokenised, len(sequences)))
@@ -58,15 +63,15 @@ def encode_causal(encoder: Encoder, each: Each) -> Tokenised:
 def stop_tokens(encoder: Encoder) -> tuple[str, ...]:
     """What the model is taught to end with."""
     if encoder.templated and encoder.chat.template:
-        return _chat(encoder).template(encoder.chat.kwargs).stops.every
+        return chat_of(encoder).template(encoder.chat.kwargs).stops.every
     return tuple(filter(None, [encoder.tokenizer.eos_token]))
 
 
-def _chat(encoder: Encoder) -> Chat:
+def chat_of(encoder: Encoder) -> Chat:
     return Chat(encoder.tokenizer, encoder.chat.template, encoder.chat.separate_turns)
 
 
-def _render(encoder: Encoder, chat: Chat, record: Record) -> Rendered:
+def render(encoder: Encoder, chat: Chat, record: Record, trains_history: bool = True) -> Rendered:
     columns = encoder.columns
     if str(verdict := record.get(columns.feedback or "")).lower() in ("true", "false"):
         raise ValueError(
@@ -77,6 +82,7 @@ def _render(encoder: Encoder, chat: Chat, record: Record) -> Rendered:
     earlier, system = record.get(columns.history or ""), record.get(columns.system or "")
     in_prose = isinstance(earlier, str) and earlier.strip()[:1] not in ("", "[")
     history = [] if in_prose else read_history(earlier)
+    history = history if trains_history else [own | {"weight": 0} for own in history]
     note = Note.CORRECTED if history or isinstance(asked, int) or isinstance(answer, int | float) else Note(0)
     note |= Note.HISTORY_UNREAD * in_prose | Note.VERDICT * (verdict in (0, "0"))
     if not (columns.messages or isinstance(asked, list) or isinstance(answer, list) or encoder.pair_format == "chat"):
@@ -118,7 +124,7 @@ def _joined(encoder: Encoder, record: Record, history: list[Message]) -> Rendere
         start, text = len(text), text + message["content"]
         if message["role"] == "assistant":
             text += "" if message is rounds[-1] else encoder.tokenizer.eos_token or "\n"
-            spans.append((start, len(text)))
+            spans += [(start, len(text))] * is_target(message)
         elif not (formatted or text[-1:].isspace()):
             text += "\n"
     return Rendered([(text, spans)], templated=False)
@@ -149,3 +155,27 @@ class _Frame:
         """For a text that has white space after its EOS, as many chat templates leave."""
         spaced = self._eos and text[-1:].isspace() and text.rstrip().endswith(self._eos)
         return Note.CORRECTED if spaced else Note(0)
+
+
+def encode_scored(encoder: Encoder, each: Each) -> Tokenised:
+    """For a head that pools: texts, conversations, or prompts with their answers."""
+    columns = encoder.columns
+    if columns.text:
+        return encoder.texts(each)
+    if reads_two_texts(encoder):
+        return replace(encoder, columns=replace(columns, text=columns.prompt, text_pair=columns.completion)).texts(each)
+    return without_targets(encode_causal(encoder, each)) | encoder.labels(each)
+
+
+def reads_two_texts(encoder: Encoder) -> bool:
+    """An encoder takes a prompt and its answer as it takes any pair of sentences."""
+    plain = encoder.columns.prompt and not (encoder.templated or encoder.columns.context or encoder.columns.system)
+    return bool(plain) and encoder.tokenizer.cls_token_id is not None
+
+
+def without_targets(encoded: Tokenised) -> Tokenised:
+    if any(len(lengths) > 1 for lengths in encoded.get(TURN_LENGTHS, ())):
+        raise ValueError(
+            "separate_turns would make several sequences of a conversation that gets one score. Turn it off."
+        )
+    return {name: encoded[name] for name in ("input_ids", notes.COLUMN)}

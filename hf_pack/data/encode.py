@@ -77,7 +77,7 @@ class Encoder:
 
         if not self.columns.group:
             return self.how(self, each)
-        result = self._labels(each)
+        result = self.labels(each)
         for name, column in self.columns.group:
             alone = replace(self, columns=self.columns.only(column))
             encoded = self.how(alone, each)
@@ -108,7 +108,7 @@ class Encoder:
             result["input_ids" if len(names) == 1 else name + PART_SUFFIX] = encoded["input_ids"]
             if columns.text_pair and "token_type_ids" in encoded and len(names) == 1:
                 result["token_type_ids"] = encoded["token_type_ids"]
-        return result | self._labels(each)
+        return result | self.labels(each)
 
     def spans(self, each: Each) -> Tokenised:
         """SQuAD's shape. The first answer is the target; a question without one points at the first token."""
@@ -143,9 +143,9 @@ class Encoder:
 
         encoded = each(pairs)
         names = [name for name in ("input_ids", "token_type_ids") if name in encoded[0]]
-        return {name: [example[name] for example in encoded] for name in names} | self._labels(each)
+        return {name: [example[name] for example in encoded] for name in names} | self.labels(each)
 
-    def _labels(self, each: Each) -> Tokenised:
+    def labels(self, each: Each) -> Tokenised:
         column = self.columns.label
         return {"labels": each(lambda record: encode_label(record.get(column), self.traits))} if column else {}
 

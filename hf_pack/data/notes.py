@@ -24,6 +24,7 @@ class Note(IntFlag):
     REWRITTEN = auto()
     CALLS_IN_TURN = auto()
     CORRECTED = auto()  # release 0.1.0 may have made other tokens or targets of it
+    IDENTICAL = auto()
 
 
 _SEPARATE = "Set separate_turns=True to train on it"
@@ -52,6 +53,7 @@ _WARNINGS = {
     Note.HISTORY_UNREAD: "have a history that is no list of rounds, and it is not used. Put it in the prompt",
     Note.NEEDS_TEMPLATE: "have tools or chat_template_kwargs, but no chat template is applied. Set pair_format='chat'",
     Note.VERDICT: "have a label of 0, and are trained on like the rest. If that marks a bad reply, remove them",
+    Note.IDENTICAL: "are pairs whose two sides are identical, so they teach no preference. Remove them",
     Note.WHOLE_FLOATS: (
         "have an argument such as 3.0, which Arrow also makes of a 3 if another call has a fraction there. To keep "
         "either as written, store the arguments as JSON strings, or read the JSON file with load_examples"

@@ -7,6 +7,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import IGNORE, MAIN, Example, TokenSequence
+from hf_pack.planning.sharing import common_length
 
 Cut = slice | np.ndarray  # the positions that one piece keeps of a sequence
 
@@ -17,6 +18,7 @@ class Removed:
     tokens: int = 0
     targets: int = 0  # no longer trained on; a split loses the target that opens each later piece
     prompts_cut: int = 0  # shortened at the front, because cutting the end would have left no target
+    made_alike: int = 0  # pairs whose sides differed only in what was cut
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Overlong:
     limit: int
     frame_ids: tuple[int, ...] = ()  # BOS, EOS, CLS and SEP, where a tokenizer is known
     cuts_alike: bool = True  # an example's sequences answer one prompt, so they all lose the same part of it
+    pairs: bool = False
 
     def pieces(self, example: Example, removed: Removed) -> list[Example]:
         """What is left of `example`. Adds what is not to `removed`."""
@@ -40,6 +43,7 @@ class Overlong:
             for cut in cuts
             for name, kept in cut.items()
         )
+        removed.made_alike += self.pairs and not _alike(example) and any(map(_alike, pieces))
         return pieces
 
     def truncated(self, example: Example) -> Example:
@@ -58,6 +62,8 @@ class Overlong:
             sequence = example.sequences[MAIN]
             return [{MAIN: self.piece(sequence.input_ids, sequence.causal, at)} for at in range(self._count(sequence))]
         sequences = example.sequences
+        if self.pairs and len(sequences) == 2:
+            return [self._of_a_pair(sequences)]
         skipped = max((self._to_skip(sequence) for sequence in sequences.values() if sequence.causal), default=0)
         return [
             {
@@ -74,7 +80,23 @@ class Overlong:
             f"{removed.examples:,} examples over {self.limit:,} tokens {verb}: "
             f"{removed.tokens:,} tokens and {removed.targets:,} targets lost"
         )
-        return text + (f"; {removed.prompts_cut:,} cut at the front to keep a target" if removed.prompts_cut else "")
+        text += f"; {removed.prompts_cut:,} cut at the front to keep a target" * bool(removed.prompts_cut)
+        return text + f"; {removed.made_alike:,} now have identical sides" * bool(removed.made_alike)
+
+    def _of_a_pair(self, sides: dict[str, TokenSequence]) -> dict[str, Cut]:
+        """Both lose the same front of the prompt, until the answers fit or have half of the limit."""
+        one, other = sides.values()
+        prompt = int(np.argmax(one.target_labels != IGNORE)) if one.causal else common_length(one.inputs, other.inputs)
+        skipped = max(0, min(max(len(one), len(other)) - self.limit, prompt - max(1, self.limit // 2)))
+        bos = int(self.limit > 3 and one.input_ids[0] in self.frame_ids)
+
+        def cut(side: TokenSequence) -> Cut:
+            kept = np.r_[:bos, bos + skipped : len(side)][: self.limit]
+            if not side.causal:  # a score is read at the closing token
+                return np.r_[kept[:-1], len(side) - 1]
+            return kept if skipped else slice(self.limit)
+
+        return {name: cut(side) for name, side in sides.items()}
 
     def _to_skip(self, sequence: TokenSequence) -> int:
         """Tokens of its prompt that a causal sequence has to lose, if its start would hold no target."""
@@ -115,6 +137,11 @@ class Overlong:
     def _frame(self, ids: Any, causal: bool) -> tuple[int, int]:
         framed = not causal and self.limit > 2
         return int(framed and int(ids[0]) in self.frame_ids), int(framed and int(ids[-1]) in self.frame_ids)
+
+
+def _alike(example: Example) -> bool:
+    first, *others = example.sequences.values()
+    return bool(others) and np.array_equal(first.input_ids, others[0].input_ids)
 
 
 def take(example: Example, cut: dict[str, Cut]) -> Example:

@@ -18,7 +18,10 @@ PART_SUFFIX = "_input_ids"
 TURN_LENGTHS = "hf_pack_turn_lengths"  # of the sequences that stand end to end in a record's input_ids
 
 _MEDIA = "hf_pack packs text only. Use the stock Trainer for images, video and audio"
-_PREFERENCE = "preference pairs need a pairwise loss. Write an Objective for it, or keep only the chosen replies"
+_PREFERENCE = (
+    "preference pairs need a pairwise loss. PackingTrainer has one for a causal LM or a scoring head: set objective, "
+    "and give it pairs only. Or keep only the chosen replies"
+)
 _DERIVED = "hf_pack derives it for each example. Remove the column"
 UNPACKABLE = {
     **dict.fromkeys(["pixel_values", "pixel_values_videos", "input_features", "input_values"], _MEDIA),
@@ -39,7 +42,7 @@ def refuse_unpackable(columns: Iterable[str], uncarried: tuple[str, ...] = ()) -
 
 
 def is_tokenised(columns: Iterable[str]) -> bool:
-    return any(name == "input_ids" or name.endswith(PART_SUFFIX) for name in columns)
+    return any(name in ("input_ids", "chosen_ids") or name.endswith(PART_SUFFIX) for name in columns)
 
 
 def parse_sequence(

@@ -14,6 +14,7 @@ from hf_pack import __version__
 from hf_pack.core.ranks import world_size
 from hf_pack.data.encode import ChatOptions, Encoder
 from hf_pack.data.overlong import Overlong, frame_ids
+from hf_pack.data.pairs import Pairs
 from hf_pack.data.parse import LABELS, TARGET_MASKS, Record, is_tokenised
 from hf_pack.data.scan import is_arrow, reads_plainly
 from hf_pack.data.schemas import Schema
@@ -94,7 +95,7 @@ class Preparation:
             )
         padded, listed = (
             tuple(name for name in self.padded if name in columns.names()),
-            isinstance(record.get(columns.prompt), list),
+            any(isinstance(record.get(name), list | Mapping) for name in (columns.prompt, columns.chosen)),
         )
         encoder = Encoder(
             how, self.tokenizer, schema.traits, columns, only, self.pair_format, self.chat, padded, listed
@@ -121,7 +122,9 @@ class Preparation:
             )
         if policy == "split" and (self.schema.grouped or not self.schema.labels_tokens):
             raise ValueError("overlong='split' needs a label per token, and one sequence per example. Use 'truncate'.")
-        return Overlong(policy, limit, frame_ids(self.tokenizer), cuts_alike=bool(self.schema.sequences))
+        return Overlong(
+            policy, limit, frame_ids(self.tokenizer), bool(self.schema.sequences), isinstance(self.schema, Pairs)
+        )
 
     def tokenised(self, dataset: Any) -> tuple[Any, Reading]:
         if not len(dataset):

@@ -3,6 +3,7 @@
 An Arrow dataset is read through its list offsets, with no Python loop over rows.
 """
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from tqdm.auto import tqdm
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
+from hf_pack.data.notes import Note
 from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, TURN_LENGTHS
 from hf_pack.data.schemas import Schema
 
@@ -37,8 +39,8 @@ def reads_plainly(dataset: Any) -> bool:
     return is_arrow(dataset) and dataset.format["type"] != "custom"
 
 
-def scan(dataset: Any, schema: Schema, *, progress: bool = True) -> Sizes:
-    """Raises, as `Schema.parse` does, for the first example that cannot be used."""
+def scan(dataset: Any, schema: Schema, *, progress: bool = True, notes: Counter[Note] | None = None) -> Sizes:
+    """Raises, as `Schema.parse` does, for the first example that cannot be used. Identical pairs go into `notes`."""
     with tqdm(total=len(dataset), desc="Checking examples", delay=2, disable=not progress) as bar:
         table = np.zeros((len(dataset), len(Sizes._fields)), dtype=np.int64)
         one_by_one = np.arange(len(dataset))
@@ -54,7 +56,14 @@ def scan(dataset: Any, schema: Schema, *, progress: bool = True) -> Sizes:
         for index in one_by_one.tolist():
             example = schema.parse(dataset[index], index)
             checksum = int(example.input_ids.sum()) + int(_weight_bits(np.array(example.weight)))
-            table[index] = example.tokens, example.longest, schema.targets(example) * bool(example.weight), checksum
+            table[index] = (
+                schema.size(example),
+                example.longest,
+                schema.targets(example) * bool(example.weight),
+                checksum,
+            )
+            if notes is not None and example.notes & Note.IDENTICAL:
+                notes[Note.IDENTICAL] += 1
             bar.update(bar.n < bar.total)
     return Sizes(*np.ascontiguousarray(table.T))
 

@@ -10,7 +10,7 @@ import numpy as np
 from hf_pack.core.example import DECODER, END, IGNORE, MAIN, START, Example, TokenSequence
 from hf_pack.core.traits import Traits
 from hf_pack.data import notes, parse, shapes
-from hf_pack.data.causal import encode_causal
+from hf_pack.data.causal import encode_causal, encode_scored
 from hf_pack.data.encode import Each, Encoder, Tokenised
 from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURN_LENGTHS, Record
 from hf_pack.data.shapes import Columns, Found
@@ -28,6 +28,7 @@ class Schema:
     carries_all: bool = False  # other columns go along with the example
     per_token: tuple[str, ...] = ()  # those of them that hold a value per token
     unlabelled_id: int | None = None  # a collator labels every token but this one, whatever labels there are
+    predicts: bool = False  # nothing is learned from these records
 
     encode: ClassVar[Callable[[Encoder, Each], Tokenised]] = Encoder.texts
     labels_tokens: ClassVar[bool] = False
@@ -72,6 +73,14 @@ class Schema:
             )
         except ValueError as error:
             raise ValueError(f"Example {index}: {error}") from None
+
+    @property
+    def shares_prompts(self) -> bool:
+        return self.traits.causal
+
+    def size(self, example: Example) -> int:
+        """The tokens that it counts as when it is packed."""
+        return example.tokens
 
     def targets(self, example: Example) -> int:
         """The most that it can have."""
@@ -181,10 +190,20 @@ class Translations(Schema):
 
 
 class LabelledTexts(Schema):
-    """A text or a pair of texts in one sequence, with a class, a score or several of either."""
+    """A text, a pair of texts or a conversation in one sequence, with a class, a score or several of either."""
+
+    encode = encode_scored
 
     def _columns(self, found: Found) -> Columns:
-        return shapes.text_or_pair(found, found.one("label", shapes.LABEL))
+        named, label = found.named, found.one("label", shapes.LABEL)
+        texts = named.text or found.has(shapes.TEXT) or any(set(pair) <= set(found.by_name) for pair in shapes.PAIRS)
+        answers = found.has(shapes.PROMPT) and found.has(set(shapes.COMPLETION) - {shapes.normal_name(label or "")})
+        if not texts and (named.messages or named.completion or answers or found.has(shapes.MESSAGES)):
+            others = Found([name for name in found.columns if name != label], named)
+            return replace(
+                shapes.prompt_and_answer(others, self.traits.task, decoder=False), label=label, feedback=None
+            )
+        return shapes.text_or_pair(found, label)
 
     def _label(self, fields: Record) -> np.ndarray | None:
         given = parse.given_labels(fields)

@@ -23,6 +23,10 @@ PAIRS = (
     ("src", "mt"),
 )
 LABEL = ("label", "labels", "category", "class", "intent", "score", "target")
+SIDES = {
+    "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_completion"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_completion"),
+}
 WORDS = ("tokens", "words")
 TAGS = ("tags", "ner_tags", "labels", "label")
 _BESIDE_TURNS = {
@@ -32,7 +36,9 @@ _BESIDE_TURNS = {
     "template_kwargs": ("chat_template_kwargs",),
     "feedback": ("label", "kto_tag"),
 }
-TEXT_COLUMNS = frozenset({*TEXT, *PROMPT, *COMPLETION, *CONTEXT, *sum(PAIRS, ()), "ref", "system"} - {"target"})
+TEXT_COLUMNS = frozenset(
+    {*TEXT, *PROMPT, *COMPLETION, *CONTEXT, *sum(PAIRS, ()), "ref", "system", *sum(SIDES.values(), ())} - {"target"}
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class Columns:
     history: str | None = None
     template_kwargs: str | None = None
     feedback: str | None = None  # read only to refuse a verdict on the replies
+    chosen: str | None = None
+    rejected: str | None = None
     group: tuple[tuple[str, str], ...] = ()  # the name and the column of each sequence that an objective asks for
 
     def names(self) -> list[str]:

@@ -79,7 +79,7 @@ class Corpus(Source):
                 self.notes = count_notes(column_values(dataset, notes.COLUMN))
         self.reading = reading
         schema, self.removed = self.reading.schema, Removed()
-        sizes = scan(dataset, schema, progress=preparation.progress)
+        sizes = scan(dataset, schema, progress=preparation.progress, notes=self.notes)
         self.overlong = overlong = preparation.policy(self.reading, int(sizes.longest.max()))
         self._dataset = dataset
         if reads_plainly(dataset):
@@ -92,7 +92,7 @@ class Corpus(Source):
             pieces = overlong.pieces(self._read(row), self.removed)
             counts[row] = len(pieces)
             piece_targets += [sizes.targets[row] and schema.targets(piece) for piece in pieces]
-            piece_lengths += [piece.tokens for piece in pieces]
+            piece_lengths += [schema.size(piece) for piece in pieces]
         if not counts.any():
             raise ValueError(f"Every example is longer than {overlong.limit} and was dropped. Raise max_length.")
         self._row, self._piece = np.repeat(np.arange(self._rows), counts), positions_of(counts)
@@ -116,7 +116,7 @@ class Corpus(Source):
         example = self._read(row)
         if example.longest <= self.overlong.limit:
             return example
-        if self._overlong_lengths.get(example.index) != example.tokens:
+        if self._overlong_lengths.get(example.index) != self.reading.schema.size(example):
             raise ValueError(
                 f"Example {example.index} has another length each time it is read, and is now over the limit of "
                 f"{self.overlong.limit}. Set a max_length that the dataset's transform never exceeds."

@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 from hf_pack.core.options import PackingOptions
 from hf_pack.data.mixture import mix, named_datasets
 from hf_pack.data.notes import warnings_of
+from hf_pack.data.pairs import Pairs
 from hf_pack.data.preparation import Preparation
 from hf_pack.data.scan import reads_plainly
 from hf_pack.data.source import Corpus, Records, Source, Stream, is_stream
@@ -32,11 +33,28 @@ class Kept:
     records: dict[int, Records] = field(default_factory=dict)  # of streams, which may not start again
     corpora: dict[int, tuple[object, Corpus]] = field(default_factory=dict)  # of Arrow tables, which cannot change
     warned: set[str] = field(default_factory=set)
+    evaluated: list[Any] = field(default_factory=list)
 
-    def only(self, datasets: list[Any]) -> None:
-        self.datasets, wanted = datasets, set(map(id, datasets))
+    def only(self, trained: list[Any], evaluated: list[Any]) -> None:
+        self.datasets, self.evaluated = trained + evaluated, evaluated
+        wanted = set(map(id, self.datasets))
         self.records = {key: records for key, records in self.records.items() if key in wanted}
         self.corpora = {key: corpus for key, corpus in self.corpora.items() if key in wanted}
+
+    def first_record(self, dataset: Any) -> Any:
+        """None if it has none, or if looking would use it up."""
+        if not is_stream(dataset):
+            return dataset[0] if len(dataset) else None
+        if any(dataset is kept for kept in self.datasets):
+            return next(iter(self.records_of(dataset).head(1)), None)
+        return next(iter(dataset), None) if type(dataset).__module__.startswith("datasets.") else None
+
+    def records_of(self, stream: Any) -> Records:
+        """A generator that is evaluated again and again has to be kept whole."""
+        if id(stream) not in self.records:
+            repeated = isinstance(stream, Iterator) and any(stream is own for own in self.evaluated)
+            self.records[id(stream)] = Records(list(stream) if repeated else stream)
+        return self.records[id(stream)]
 
 
 @dataclass
@@ -54,13 +72,11 @@ class Inputs:
         preparation = self.preparation
         if every_row and preparation.overlong == "drop":
             preparation = replace(preparation, overlong="truncate")
+        if every_row and isinstance(preparation.schema, Pairs):
+            preparation = replace(preparation, schema=replace(preparation.schema, predicts=True))
         is_kept = any(dataset is kept for kept in self.kept.datasets)
         if is_stream(dataset):
-            known = self.kept.records if is_kept else {}
-            if id(dataset) not in known:
-                repeated = is_kept and name == "evaluation" and isinstance(dataset, Iterator)
-                known[id(dataset)] = Records(list(dataset) if repeated else dataset)
-            stream = Stream(known[id(dataset)], preparation)
+            stream = Stream(self.kept.records_of(dataset) if is_kept else Records(dataset), preparation)
             self._warn(f"at the start of the {name} data, {text}" for text in warnings_of(stream.first_notes))
             return stream
         unchanging = reads_plainly(dataset) and not preparation.transforms
@@ -141,7 +157,7 @@ class Inputs:
         order = self.args.train_sampling_strategy
         if not self.options.group_by_prefix:
             return order
-        if not (self.preparation.schema.traits.causal and self.options.share_prefixes):
+        if not (self.preparation.schema.shares_prompts and self.options.share_prefixes):
             raise ValueError(
                 "group_by_prefix gains nothing unless a causal LM runs with share_prefixes=True. Turn it off."
             )

@@ -151,7 +151,7 @@ class StreamBatches(IterableDataset[Batch]):
             examples = grouped_by_prefix(
                 examples, lambda example: example.opening, replace(how, ranks=ranks), self.buffer_size, epoch
             )
-        packs = pack_stream(examples, lambda example: example.tokens, how, self.buffer_size, epoch)
+        packs = pack_stream(examples, self.packer.schema.size, how, self.buffer_size, epoch)
         while True:
             update = list(islice(packs, ranks * how.accumulation))
             if not any(gather(bool(update))):
@@ -159,7 +159,7 @@ class StreamBatches(IterableDataset[Batch]):
             flat = [example for pack in update for example in pack]
             positions = iter(range(len(flat)))
             numbered = [list(islice(positions, len(pack))) for pack in update]
-            costs = how.costs(np.array([example.tokens for example in flat], dtype=np.int64))
+            costs = how.costs(np.array([self.packer.schema.size(example) for example in flat], dtype=np.int64))
             for hand in share_of_rank(numbered, costs, rank, ranks, how.accumulation):
                 yield self.packer.batch([flat[at] for at in hand], epoch) if hand else self.packer.dummy(any_example[0])
 

@@ -31,6 +31,7 @@ from hf_pack.model.states import States, TokenStatesNeeded
 from hf_pack.model.verification.learning import raised
 from hf_pack.objectives.distillation import Distillation
 from hf_pack.objectives.objective import Objective, Terms, held_by, models_of, terms_of, weight_of
+from hf_pack.objectives.preference import PairLoss
 
 T = TypeVar("T")
 COUPLED_WEIGHTS = (
@@ -97,7 +98,7 @@ class Loss:
 
     def dry_run(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         """The batch's summed loss, from a copy of the objective, so that any state of its own stays as it is."""
-        objective = self.objective
+        objective = self.objective._for_dry_runs()
         if objective._user_written:
             with suppress(TypeError, RuntimeError):  # it holds something that cannot be copied
                 objective = deepcopy(
@@ -205,7 +206,7 @@ class Loss:
     @property
     def chosen(self) -> bool:
         """The user has asked for this objective."""
-        return isinstance(self.objective, Distillation) or self.objective._user_written
+        return isinstance(self.objective, Distillation | PairLoss) or self.objective._user_written
 
     def _module_states(self, batch: Batch, outputs: Any, model_trains: bool) -> States:
         pack: Pack = batch["pack"]

@@ -43,7 +43,7 @@ class Packer:
     @property
     def shares(self) -> bool:
         """The one decision on shared prefixes. A model that has not been verified to share ignores them."""
-        exact = self.schema.traits.causal and self.model_shares and not self.inputs_vary
+        exact = self.schema.shares_prompts and self.model_shares and not self.inputs_vary
         return self.share_prefixes and exact and not self.pad_to_multiple_of
 
     def masked(self, example: Example, epoch: int = 0) -> Example:

@@ -21,7 +21,10 @@ from hf_pack.engine.meter import Meter
 from hf_pack.engine.reduction import forget_backward
 from hf_pack.engine.updates import Updates
 from hf_pack.model.inventory import is_sharded
+from hf_pack.model.patches import patched
 from hf_pack.model.runner import runners_in, weakest
+from hf_pack.model.verification.probe import without_dropout
+from hf_pack.objectives.preference import PairLoss
 
 ADVICE = "Start with them trainable, and freeze them in a callback's on_train_begin."
 
@@ -58,6 +61,8 @@ class Session:
             state.global_step or loader.packer.schema.masks
         )
 
+        quiet = isinstance(loss.objective, PairLoss) and not options.preference_dropout
+        self._no_dropout = without_dropout(model) if quiet else []
         self._reduced = self._trainable()  # DDP all-reduces what was trainable when it wrapped the model
         for runner in runners_in(model):
             runner.forget()
@@ -72,12 +77,17 @@ class Session:
         self.updates = Updates(
             loader.packer, budget, loss, backward, recovers, options.skip_oom_examples, sharded, keeps_steps, balance
         )
-        self.meter, self.lookahead = Meter(has_metrics=not loss.objective._built_in), Lookahead()
+        self.meter, self.lookahead = (
+            Meter(has_metrics=loss.objective._has_metrics or not loss.objective._built_in),
+            Lookahead(),
+        )
         layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
         self.matmul_parameters = sum(parameter.numel() for layer in layers for parameter in layer.parameters(False))
         if args.process_index == 0:
             unmerged = "training_step is overridden" if keeps_steps else loss.needs_batches(model)
             tqdm.write(summary.summary(model, loader, loss, args, steps, budget, self.report, unmerged))
+            if self._no_dropout:
+                tqdm.write(f"  {'dropout':9}off for pairs; preference_dropout=True keeps it on")
             if options.preview:
                 tqdm.write(summary.first_examples(loader, options.preview, inputs.preparation.tokenizer))
 
@@ -95,7 +105,7 @@ class Session:
     def step(self, model: nn.Module, batch: Batch, last: bool) -> torch.Tensor:
         if not self.updates.under_way and self._trainable() != self._planned_for:
             self._replan()
-        with on_ladder(self._model, self.updates.budget.ladder):
+        with on_ladder(self._model, self.updates.budget.ladder), patched(self._no_dropout):
             loss = self.updates.run(model, batch, last)
         if last and loss.device.type != "cpu":  # the device is still working through the backward pass
             self.lookahead.fill(self._inputs.args.gradient_accumulation_steps)
@@ -141,8 +151,9 @@ class Session:
 
     def _size_passes(self) -> Budget:
         self._planned_for, inputs = self._trainable(), self._inputs
-        budget = sizing.size_passes(
-            self._model, self._optimizer, self.loader, inputs.options, self._loss, inputs.args.device
-        )
+        with patched(self._no_dropout):
+            budget = sizing.size_passes(
+                self._model, self._optimizer, self.loader, inputs.options, self._loss, inputs.args.device
+            )
         forget_backward(self._wrapped)
         return budget

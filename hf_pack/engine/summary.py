@@ -15,6 +15,7 @@ from hf_pack.core.sizes import format_size
 from hf_pack.data.causal import stop_tokens
 from hf_pack.data.mixture import MixedStream, Mixture
 from hf_pack.data.notes import remarks_of
+from hf_pack.data.pairs import Pairs
 from hf_pack.data.preview import preview
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.engine.loaders import PackLoader
@@ -123,13 +124,16 @@ def _corpus_lines(
 ) -> dict[str, str]:
     sampler, how, rows = _sampler(loader), loader.batching, args.per_device_train_batch_size
     examples, tokens = len(corpus), int(corpus.lengths.sum())
-    targets = "" if corpus.reading.schema.masks else f", {corpus.targets:,} targets"
+    schema = corpus.reading.schema
+    pairs = isinstance(schema, Pairs)
+    targets = " with each prompt counted once" * (pairs and schema.shares_prompts)
+    targets += "" if schema.masks or (pairs and not schema.traits.causal) else f", {corpus.targets:,} targets"
     idle = f"; {corpus.without_target:,} examples have no target" if corpus.without_target and needs_targets else ""
     padding = padded_share(np.random.default_rng(0).permutation(corpus.lengths), rows)
     per_update = how.ranks * how.accumulation
     updates, unpacked = ceil(sampler.packs / per_update), ceil(examples / (rows * per_update))
     lines = {
-        "data": f"{examples:,} examples, {tokens:,} tokens{targets}{idle}",
+        "data": f"{examples:,} {'pairs' if pairs else 'examples'}, {tokens:,} tokens{targets}{idle}",
         "packing": (
             f"ratio {examples / (sampler.packs * rows):.2f} ({'auto' if how.examples is None else 'given'}): "
             f"{sampler.packs * rows:,} packs of {how.capacity // rows:,} tokens, {rows} to a batch; "

@@ -1,7 +1,7 @@
 """`evaluate`, `predict` and `iter_predictions`, as a trainer's options ask for them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from hf_pack.core.example import Example
 from hf_pack.core.ladder import Ladder
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.ranks import gather
@@ -23,6 +24,7 @@ from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import CPU_PASS, Budget
 from hf_pack.engine.memory.device import capped, devices_of, free_host_bytes, local_processes
+from hf_pack.engine.packer import joined
 from hf_pack.evaluation import collect
 from hf_pack.evaluation.loop import Evaluation
 from hf_pack.evaluation.metrics import Metrics
@@ -30,6 +32,9 @@ from hf_pack.evaluation.parquet import write_predictions
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Keep, Prediction, Result
 from hf_pack.evaluation.store import Room
+from hf_pack.model.inspection import read_traits
+from hf_pack.model.patches import Patch, patched
+from hf_pack.objectives.preference import LogProbabilities
 
 BATCH_LOGIT_BYTES = 2**28  # a batch's logits wait on the host until its pass has ended, so they bound the batch
 SMALLEST_BATCH_LOGIT_BYTES = 2**25
@@ -58,6 +63,7 @@ class Evaluator:
     metrics: Sequence[Any]
     compute_metrics: Callable[..., Any] | None
     preprocess: Callable[..., Any] | None
+    cover: Callable[["Evaluator", PackLoader, list[Example]], None] | None = None  # with the reference's scores
 
     def loader(self, dataset: Any, *, logits: bool, every_row: bool = False, sized: bool = True) -> PackLoader:
         """With `sized`, a stream whose logits are collected is read first, so that their size is known."""
@@ -89,16 +95,35 @@ class Evaluator:
     def iter_predictions(self, dataset: Any) -> Iterator[Prediction]:
         loader = self.loader(dataset, logits=True, every_row=True, sized=False)
         return (
-            Prediction(result.index, tree_map(itemgetter(0), result.logits), result.mean_loss, result.labels)
+            Prediction(
+                result.index,
+                tree_map(itemgetter(0), result.logits),
+                result.mean_loss,
+                result.labels,
+                result.mean_metrics,
+            )
             for result in self._results(loader, self._keep(True), streams=True)
         )
 
     def save_predictions(self, dataset: Any, path: Path) -> None:
         results = self._results(self.loader(dataset, logits=False, every_row=True), Keep(predicted=True))
         if self.inputs.args.should_save:
-            write_predictions(results, path, self.loss.traits.pooled)
+            write_predictions(results, path, self.loss.traits.pooled, self.loss.objective._has_metrics)
         for _ in results:  # the other ranks still have to run their share
             pass
+
+    def log_probabilities(
+        self, model: nn.Module, loader: PackLoader, pairs: list[Example]
+    ) -> list[tuple[float, float]]:
+        """Of both answers, by any model. Under FSDP every rank must ask, if only for no pairs."""
+        loss = Loss(LogProbabilities(self.inputs.options), read_traits(model), self.loss.to_device)
+        packer = replace(loader.packer, training=False, inputs_vary=False)
+        with patched([Patch(loader, "packer", packer)]):
+            evaluation = replace(self, model=model, loss=loss, cover=None)._evaluation(loader, Keep(), lambda: None, 1)
+            (results,) = evaluation.run_window([joined(pairs) if pairs else packer.dummy(loader.source.first)])
+        if failures := [own for own in gather(results if isinstance(results, str) else None) if own]:
+            raise torch.OutOfMemoryError(failures[0])
+        return [(own.metrics["chosen"], own.metrics["rejected"]) for own in results if isinstance(own, Result)]
 
     def _collect(self, results: Iterator[Result], loader: PackLoader, keep: Keep, predicting: bool) -> tuple[Any, Any]:
         args, compute, room = self.inputs.args, self.compute_metrics, self._room
@@ -130,10 +155,13 @@ class Evaluator:
         self, loader: PackLoader, keep: Keep, on_batch: Callable[[], None] = lambda: None, streams: bool = False
     ) -> Iterator[Result]:
         """If the caller `streams` logits, no more than a batch's are made at a time."""
-        device, options = self.inputs.args.device, self.inputs.options
-        capacity = loader.batching.capacity
-        budget = Budget(self._pass_limit() or capacity, "", self._ladder())
         tokens = min(WINDOW_TOKENS, (keep.logits and self._tokens_with_logits()) or WINDOW_TOKENS)
+        window = 1 if streams else max(1, tokens // loader.batching.capacity)
+        return self._evaluation(loader, keep, on_batch, window).results()
+
+    def _evaluation(self, loader: PackLoader, keep: Keep, on_batch: Callable[[], None], window: int) -> Evaluation:
+        device, options = self.inputs.args.device, self.inputs.options
+        budget = Budget(self._pass_limit() or loader.batching.capacity, "", self._ladder())
 
         def after_batch() -> None:
             self.limits.evaluation = budget if budget.recoveries else self.limits.evaluation
@@ -151,8 +179,9 @@ class Evaluator:
             within_memory,
             after_batch,
             recovers,
-            1 if streams else max(1, tokens // capacity),
-        ).results()
+            window,
+            partial(self.cover, self, loader) if self.cover else lambda examples: None,
+        )
 
     def _tokens_with_logits(self) -> int | None:
         """How many may be run before their logits are handed on."""

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from hf_pack.core.example import Example
 from hf_pack.core.pack import Batch
 from hf_pack.core.ranks import gather, world_size
 from hf_pack.data.source import Corpus
@@ -37,6 +38,7 @@ class Evaluation:
     on_batch: Callable[[], None]
     recovers: bool
     window: int  # batches whose examples are divided into passes together
+    before: Callable[[list[Example]], None] = lambda examples: None  # is told each window's examples
 
     def results(self) -> Iterator[Result]:
         """Joining pieces looks one example ahead, and so would hold its logits through the next batch."""
@@ -47,7 +49,7 @@ class Evaluation:
     def _pieces(self) -> Iterator[Result]:
         batches = iter(self.loader)
         while window := list(islice(batches, self.window)):
-            outcomes = self._run_window(window)[::-1]
+            outcomes = self.run_window(window)[::-1]
             while outcomes:
                 for results in gather(outcomes.pop()):  # consecutive batches went to consecutive ranks
                     if isinstance(results, str):
@@ -57,7 +59,7 @@ class Evaluation:
                         yield results.pop()
                 self.on_batch()
 
-    def _run_window(self, window: list[Batch]) -> list[list[Result] | str]:
+    def run_window(self, window: list[Batch]) -> list[list[Result] | str]:
         """Each batch's results, from passes that take no notice of the batches if the loss allows that."""
         packer, loss, examples = self.loader.packer, self.loss, examples_of(window)
         if any(runner.last is None for runner in runners_in(self.model)):  # what is shared depends on the verdict
@@ -66,6 +68,7 @@ class Evaluation:
                     self.model, loss.to_device(packer.dummy(self.loader.source.first)), lambda states: states.pack
                 )
         packer.model_shares = all(runner.last and runner.last.strategy.sharing for runner in runners_in(self.model))
+        self.before(examples)
         if (self.window == 1 and loss.may_couple) or not loss.merges(self.model, examples, packer, self.budget.tokens):
             return [self._run(batch) for batch in window]
         keep = self.reader.keep

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +11,18 @@ import pyarrow.parquet as pq
 
 from hf_pack.evaluation.results import Result
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # columns after the first five may be added without a new one
 ROWS_AT_A_TIME = 1024
 
 
-def write_predictions(results: Iterator[Result], path: Path, whole_example: bool) -> None:
+def write_predictions(results: Iterator[Result], path: Path, whole_example: bool, with_metrics: bool) -> None:
     """The file appears under its name only when it is complete."""
     values = pa.list_(pa.float32() if whole_example else pa.int64())
+    head = list(islice(results, 1))
+    names, results = list(head[0].mean_metrics) if head and with_metrics else [], chain(head, results)
     schema = pa.schema(
-        {"index": pa.int64(), "loss": pa.float64(), "targets": pa.int64(), "predictions": values, "labels": values},
+        {"index": pa.int64(), "loss": pa.float64(), "targets": pa.int64(), "predictions": values, "labels": values}
+        | dict.fromkeys(names, pa.float64()),
         metadata={"hf_pack.predictions.version": str(FORMAT_VERSION)},
     )
 
@@ -32,7 +35,14 @@ def write_predictions(results: Iterator[Result], path: Path, whole_example: bool
         with pq.ParquetWriter(partial, schema) as writer:
             while chunk := list(islice(results, ROWS_AT_A_TIME)):
                 rows = [
-                    (row.index, row.mean_loss, round(row.count), flat(row.predicted), flat(row.expected))
+                    (
+                        row.index,
+                        row.mean_loss,
+                        round(row.count),
+                        flat(row.predicted),
+                        flat(row.expected),
+                        *map(row.mean_metrics.get, names),
+                    )
                     for row in chunk
                 ]
                 writer.write_table(pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema))

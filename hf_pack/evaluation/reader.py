@@ -16,6 +16,7 @@ from hf_pack.evaluation.offload import Offloader
 from hf_pack.evaluation.results import Keep, Result
 from hf_pack.model.states import States
 from hf_pack.objectives.objective import Objective, terms_of
+from hf_pack.objectives.preference import PairLoss
 from hf_pack.planning.stream import pack_in_order
 
 ON_DEVICE_CHUNKS = 2  # `preprocess` needs whole examples; a longer one than this is put together on the host
@@ -56,6 +57,8 @@ class Reader:
         scores = logits.float().cpu()
         for row, result in enumerate(results):
             result.predicted = scores[row : row + 1].numpy().copy()
+            if isinstance(self.objective, PairLoss) and logits.shape[-1] == 2:
+                result.labels = np.array(0)  # which of the two is preferred, for `compute_metrics`
             result.expected = None if result.labels is None else result.labels[None]
             if self.keep.logits:
                 reduced = self._reduced((logits if self.keep.preprocess else scores)[row : row + 1])

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 
 from hf_pack.core.example import IGNORE, Example
 from hf_pack.core.traits import Traits
+from hf_pack.objectives.objective import NLL
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Result:
     def mean_loss(self) -> float | None:
         return self.loss / self.count if self.count else None
 
+    @property
+    def mean_metrics(self) -> dict[str, float]:
+        return {name: value / self.count for name, value in self.metrics.items() if self.count and name != NLL}
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -67,6 +72,7 @@ class Prediction:
     logits: Any
     loss: float | None  # the mean over its targets; None if it has none
     labels: np.ndarray | None
+    metrics: dict[str, float] = field(default_factory=dict)  # the objective's, such as a pair's rewards
 
 
 def rejoined(results: Iterable[Result]) -> Iterator[Result]:

@@ -16,7 +16,7 @@ from transformers.models.auto import modeling_auto
 from hf_pack.core.modes import random_state_kept
 from hf_pack.core.traits import Task, Traits
 from hf_pack.model.bounds import checked_indices
-from hf_pack.model.families import position_pad_id, staying_trainable
+from hf_pack.model.families import is_for_media, position_pad_id, staying_trainable
 from hf_pack.model.patches import Patch, lock_of, patched
 
 DATA_PARALLEL = (
@@ -163,7 +163,16 @@ def read_traits(model: nn.Module) -> Traits:
         arguments=tuple(parameters)[1:] if task is Task.CUSTOM else (),
         scalar=scalar,
         rescales_above=_rescales_above(config),
+        looks_back=task is Task.CAUSAL or _looks_back(backbone),
     )
+
+
+def _looks_back(backbone: nn.Module) -> bool:
+    named = backbone.named_modules()
+    said = [
+        vars(module)["is_causal"] for name, module in named if "is_causal" in vars(module) and not is_for_media(name)
+    ]
+    return bool(said) and all(said)
 
 
 def _task_by_name(model: nn.Module) -> Task | None:

@@ -64,6 +64,11 @@ class Objective:
     _built_in = False  # it is known not to couple examples, and to read no other column
     _mean_only = False  # its terms are a mean that somebody else has taken
     _has_perplexity = False
+    _has_metrics = False  # a built-in one has some to log
+
+    def _for_dry_runs(self) -> "Objective":
+        """One that can be given made-up examples."""
+        return self
 
     @property
     def _user_written(self) -> bool:

@@ -15,6 +15,11 @@ MIN_PREFIX = 4  # shorter ones are chance, and cost more in masks than they save
 MIN_SAVED_SHARE = 0.04
 
 
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
+    differs = one[: len(other)] != other[: len(one)]
+    return int(differs.argmax()) if differs.any() else len(differs)
+
+
 def shared_lengths(texts: Sequence[np.ndarray]) -> tuple[list[int], np.ndarray]:
     """The texts' sorted order, and how many tokens each takes over from the one before it in that order."""
     keys = [text.tobytes() for text in texts]
@@ -24,8 +29,7 @@ def shared_lengths(texts: Sequence[np.ndarray]) -> tuple[list[int], np.ndarray]:
         limit = min(len(texts[before]), len(texts[this]) - 1)  # every example keeps a query of its own
         head = MIN_PREFIX * texts[this].itemsize
         if limit >= MIN_PREFIX and keys[before][:head] == keys[this][:head]:
-            differs = texts[before][:limit] != texts[this][:limit]
-            shared[this] = differs.argmax() if differs.any() else limit
+            shared[this] = common_length(texts[before][:limit], texts[this][:limit])
     return order, shared
 
 

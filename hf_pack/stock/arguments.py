@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedModel, TrainingArguments
 
-from hf_pack.core.options import PackingOptions
+from hf_pack.core.options import NOT_OFFERED, PackingOptions
 from hf_pack.model.auto import auto_class
 
 FIELDS = tuple(field.name for field in fields(PackingOptions))
@@ -20,6 +20,16 @@ _SFT_ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
     "router_aux_loss_coef": ((), "Set it, and output_router_logits, in the model's config"),
     "activation_offloading": ((False,), "Turn it off: passes are offloaded where memory needs it"),
 }
+# The same for its configs of preference tuning.
+_PAIRS_ONLY: dict[str, tuple[Any, ...]] = {
+    "f_divergence_type": ("reverse_kl",),
+    "label_smoothing": (0,),
+    "use_weighting": (False,),
+    "sync_ref_model": (False,),
+    "activation_offloading": (False,),
+    "truncation_mode": ("keep_start",),
+    **dict.fromkeys(["ld_alpha", "loss_weights", "chat_template_path", "eos_token", "router_aux_loss_coef"], ()),
+}
 
 
 def options_of(args: TrainingArguments, keywords: Mapping[str, Any]) -> PackingOptions:
@@ -27,6 +37,8 @@ def options_of(args: TrainingArguments, keywords: Mapping[str, Any]) -> PackingO
     values = {name: value for name in FIELDS if (value := getattr(args, name, None)) is not None}
     if is_sft_config(args):
         values = _from_sft_config(args, values)
+    elif kinds := [kind.__name__ for kind in type(args).__mro__ if kind.__module__.startswith("trl.")]:
+        values = _from_pair_config(args, kinds[0].removesuffix("Config").lower(), values)
     options = PackingOptions(**values | dict(keywords))
     options.validate()
     return options
@@ -36,12 +48,14 @@ def is_sft_config(args: TrainingArguments) -> bool:
     return any(kind.__name__ == "SFTConfig" for kind in type(args).__mro__)
 
 
-def load_model(name: str, args: TrainingArguments) -> PreTrainedModel:
+def load_model(name: str, args: TrainingArguments, objective: str) -> PreTrainedModel:
     """With the head that its config names, in fp32 unless `model_init_kwargs` says otherwise."""
     remote = {"trust_remote_code": getattr(args, "trust_remote_code", False)}
     options = {"dtype": "float32"} | remote | (getattr(args, "model_init_kwargs", None) or {})
     where = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
     task = "causal" if is_sft_config(args) else None
+    if objective == "reward":
+        task, options = "sequence", {"num_labels": 1} | options
     return auto_class(AutoConfig.from_pretrained(name, **where), task).from_pretrained(name, **options)
 
 
@@ -57,4 +71,25 @@ def _from_sft_config(args: Any, values: dict[str, Any]) -> dict[str, Any]:
         "overlong": "auto" if args.packing and args.packing_strategy == "bfd_split" else "truncate",
         "text_column": None if args.dataset_text_field == "text" else args.dataset_text_field,
     }
+    return meant | {name: value for name, value in values.items() if (name, value) != ("pad_to_multiple_of", "auto")}
+
+
+def _from_pair_config(args: Any, kind: str, values: dict[str, Any]) -> dict[str, Any]:
+    if kind in NOT_OFFERED:
+        raise ValueError(f"{type(args).__name__} {NOT_OFFERED[kind]}.")
+    losses = getattr(args, "loss_type", "sigmoid")
+    losses = [losses] if isinstance(losses, str) else list(losses)
+    changed = [name for name, own in _PAIRS_ONLY.items() if getattr(args, name, None) not in (None, *own)]
+    changed += ["loss_type"] * (losses not in (["sigmoid"], ["ipo"]))
+    if kind not in ("dpo", "reward") or changed:
+        what = f"{type(args).__name__}'s {changed[0]}={getattr(args, changed[0])!r}" if changed else type(args).__name__
+        raise ValueError(
+            f"PackingTrainer has no counterpart of {what}. Use PackingArguments with `objective`, or keep TRL's "
+            "trainer and call enable_packing(model)."
+        )
+    meant: dict[str, Any] = {"packing_ratio": 1, "preference_dropout": not args.disable_dropout}
+    if kind == "dpo":
+        meant |= {"objective": "ipo" if losses == ["ipo"] else "dpo", "preference_beta": args.beta}
+    else:
+        meant |= {"objective": kind, "overlong": "drop", "preference_centering": args.center_rewards_coefficient or 0}
     return meant | {name: value for name, value in values.items() if (name, value) != ("pad_to_multiple_of", "auto")}

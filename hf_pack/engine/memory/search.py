@@ -6,7 +6,7 @@ from math import inf
 
 import numpy as np
 
-from hf_pack.core.example import Example
+from hf_pack.core.example import DECODER, Example
 from hf_pack.core.sizes import GIB
 from hf_pack.data.overlong import Overlong, stretched
 
@@ -51,7 +51,8 @@ def worst_pack(example: Example, tokens: int) -> list[Example]:
     example = replace(example, sequences=sequences, weight=1.0)
     whole, rest = divmod(tokens, example.tokens)
     length = rest // len(sequences)
-    return [example] * whole + ([Overlong("truncate", length).truncated(example)] if length else [])
+    even = example if len(sequences) == 1 or DECODER in sequences else stretched(example, example.longest)
+    return [example] * whole + ([Overlong("truncate", length).truncated(even)] if length else [])
 
 
 def worst_shared_pack(example: Example, tokens: int, vocabulary: int) -> list[Example]:
@@ -65,7 +66,7 @@ def worst_shared_pack(example: Example, tokens: int, vocabulary: int) -> list[Ex
         sequence = template.sequences[first].take(slice(prefix + min(length - prefix, tokens - start)))
         ids = sequence.input_ids.copy()
         ids[prefix : prefix + MARKS] = (number // 16 ** np.arange(MARKS) % 16 % vocabulary)[: len(ids) - prefix]
-        sequences.append(replace(sequence, input_ids=ids, labels=ids))
+        sequences.append(replace(sequence, input_ids=ids, labels=ids if sequence.causal else None))
     names = list(example.sequences)
     sequences += [sequences[-1].take(slice(prefix + 1))] * (-len(sequences) % len(names))
     groups = (sequences[start : start + len(names)] for start in range(0, len(sequences), len(names)))

@@ -82,9 +82,8 @@ def probe_call(
     model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, examples: list[Example], device: torch.device
 ) -> Call:
     pack = Pack(examples)
-    pack.sharing = (
-        find_sharing([sequence.inputs for sequence in pack.sequences]) if traits.causal or traits.headless else None
-    )
+    if traits.causal or traits.headless or (traits.looks_back and traits.pooled and not traits.choices):
+        pack.sharing = find_sharing([sequence.inputs for sequence in pack.sequences])
     row = row_tensors(pack, traits)
     return Call(
         model, forward, traits, pack, {name: row[name][0].to(device) for name in row.keys() - {"labels", "sequence_id"}}
@@ -203,3 +202,14 @@ def rounding_noise(model: nn.Module, step: float) -> list[Patch]:
         return (vectors * (1 + step * signs.to(vectors.device))).to(vectors.dtype)
 
     return [override(module, nudged) for module in model.modules() if isinstance(module, nn.Embedding)]
+
+
+def without_dropout(model: nn.Module) -> list[Patch]:
+    """NEFTune's noise stays: it is only there if somebody has asked for it."""
+    return [
+        patch
+        for patch in without_chance(model)
+        if type(patch.value) is float
+        and patch.attribute != "neftune_noise_alpha"
+        and vars(patch.target).get(patch.attribute)
+    ]

@@ -1,0 +1,145 @@
+"""Raw preference pairs, in the shapes that people store them in, to the tokens of each side."""
+
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+from operator import or_
+from os.path import commonprefix
+from typing import Any
+
+from hf_pack.core.example import IGNORE
+from hf_pack.data import causal, notes
+from hf_pack.data.chat.messages import Message, read_messages
+from hf_pack.data.chat.render import Chat, Rendered
+from hf_pack.data.encode import Each, Encoder, Tokenised, text_of
+from hf_pack.data.notes import Note
+from hf_pack.data.parse import TURN_LENGTHS, Record
+from hf_pack.data.shapes import SIDES
+
+DIFFERS = "its prompt differs between the sides{}. Give both the same prompt, or remove the pair."
+
+
+def encode_pairs(encoder: Encoder, each: Each) -> Tokenised:
+    columns = encoder.columns
+    if columns.chosen is None:  # single texts to score, which end as the sides did
+        framed = columns.text and encoder.tokenizer.cls_token_id is None
+        return causal.encode_causal(encoder, each) if framed else causal.encode_scored(encoder, each)
+    if not encoder.completion_only and encoder.traits.causal:
+        raise ValueError("Pairs are compared on their answers only. Leave completion_only_loss on.")
+    pairs: list[_Pair] = each(lambda record: _Pair.of(encoder, record))
+    if not encoder.traits.causal and encoder.tokenizer.cls_token_id is not None and all(own.plain for own in pairs):
+        sides = [_as_sentences(encoder, pairs, side) for side in (0, 1)]
+    else:
+        chat, waiting = causal.chat_of(encoder), iter(pairs)
+        rendered = each(lambda record: next(waiting).rendered(encoder, chat, record))
+        sides = [causal.tokenise_rendered(encoder, list(own)) for own in zip(*rendered, strict=True)]
+        if any(len(lengths) > 1 for own in sides for lengths in own.pop(TURN_LENGTHS, ())):
+            raise ValueError(
+                "separate_turns would make several sequences of a side. Give each one reply, or turn it off."
+            )
+        if encoder.traits.causal:
+            _start_together(*sides)
+        else:
+            sides = list(map(causal.without_targets, sides))
+    noted = [own.pop(notes.COLUMN, [0] * len(pairs)) for own in sides]
+    result = {f"{side}_{key}": values for side, own in zip(SIDES, sides, strict=True) for key, values in own.items()}
+    return result | {notes.COLUMN: [note & ~int(Note.CORRECTED) for note in map(or_, *noted)]}
+
+
+def _as_sentences(encoder: Encoder, pairs: list["_Pair"], side: int) -> Tokenised:
+    texts = [filter(None, (own.prompt and own.context(encoder), own.sides[side])) for own in pairs]
+    encoded = [encoder.tokenizer(*own, verbose=False) for own in texts]
+    return {name: [own[name] for own in encoded] for name in ("input_ids", "token_type_ids") if name in encoded[0]}
+
+
+def _start_together(*sides: Tokenised) -> None:
+    """A token may span the end of the prompt on one side only. The answers start where either leaves the prompt."""
+    for row in range(len(sides[0]["labels"])):
+        starts = [next((at for at, label in enumerate(own["labels"][row]) if label != IGNORE), 0) for own in sides]
+        for own, start in zip(sides, starts, strict=True):
+            own["labels"][row][min(starts) : start] = own["input_ids"][row][min(starts) : start]
+
+
+@dataclass
+class _Pair:
+    prompt: str | list[Message] | None  # None: the sides are whole texts
+    sides: list[Any]  # each a text, or messages
+    record: Record
+
+    @classmethod
+    def of(cls, encoder: Encoder, record: Record) -> "_Pair":
+        columns = encoder.columns
+        sides = [_side(encoder, record, column) for column in (columns.chosen, columns.rejected)]
+        prompt: Any = record.get(columns.prompt or "")
+        prompt = read_messages(prompt, columns.prompt in encoder.padded) if isinstance(prompt, list) else prompt
+        turns = record.get(columns.messages or "")
+        turns = turns and read_messages(turns, columns.messages in encoder.padded)
+        if any(isinstance(side, list) and side[0]["role"] != "assistant" for side in sides):
+            return cls(
+                *_apart(sides, prompt or (turns if turns and turns[-1]["role"] != "assistant" else None)), record
+            )
+        if turns and (turns[-1]["role"] != "assistant" or not prompt):
+            prompt = turns
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            raise ValueError("its prompt ends with the assistant's turn. End it before the answers that are compared.")
+        if not isinstance(prompt, list) and (columns.prompt or columns.messages):
+            prompt = text_of(record, columns.prompt or columns.messages)
+        if prompt is None and any(isinstance(side, list) for side in sides):
+            raise ValueError("it has answers but no prompt. Add a column 'prompt', or name yours with prompt_column.")
+        return cls(prompt, sides, record)
+
+    @property
+    def plain(self) -> bool:
+        return not any(isinstance(part, list) for part in (self.prompt, *self.sides))
+
+    def context(self, encoder: Encoder) -> str:
+        return "\n\n".join(filter(None, (self.record.get(encoder.columns.system or ""), encoder.prompt(self.record))))
+
+    def rendered(self, encoder: Encoder, chat: Chat, record: Record) -> list[Rendered]:
+        if self.prompt is None:
+            start = len(commonprefix(self.sides).removesuffix(" "))
+            if not start and encoder.traits.causal:
+                raise ValueError(DIFFERS.format(": the texts have no common start, and no column holds a prompt"))
+            return [
+                Rendered([(text, [(start, len(text))] * (start < len(text)))], templated=False) for text in self.sides
+            ]
+        name = encoder.columns.prompt or "prompt"
+        alone = copy(encoder)
+        alone.columns = replace(encoder.columns, prompt=name, completion="chosen", messages=None)
+        records = ({**record, name: self.prompt, "chosen": side} for side in self.sides)
+        return [causal.render(alone, chat, own, trains_history=False) for own in records]
+
+
+def _side(encoder: Encoder, record: Record, column: str | None) -> str | list[Message]:
+    value = record.get(column or "")
+    if not value or not isinstance(value, list | Mapping):
+        return text_of(record if value or value == 0 else {}, column)
+    messages = read_messages(value if isinstance(value, list) else [value], column in encoder.padded)
+    last = messages[-1]
+    if last["role"] != "assistant" or not (last["content"].strip() or "tool_calls" in last):
+        raise ValueError(
+            f"{column!r} ends without an answer: it is empty, or not the assistant's. Add one, or remove the pair."
+        )
+    return messages
+
+
+def _apart(sides: list[Any], given: str | list[Message] | None) -> tuple[list[Message], list[Any]]:
+    """Two whole conversations as their prompt and their answers. `given` is what another column calls the prompt."""
+
+    def said(message: Message) -> tuple[Any, ...]:
+        return message["role"], message["content"], message.get("tool_calls")
+
+    if not all(isinstance(side, list) for side in sides):
+        raise ValueError(DIFFERS.format(": only one of them is a whole conversation"))
+    count = len(commonprefix([list(map(said, side[:-1])) for side in sides]))
+    if not count or any(side[count]["role"] != "assistant" for side in sides):
+        raise ValueError(DIFFERS.format(f", at message {count}"))
+    prompt = sides[0][:count]
+    if isinstance(given, list):
+        agrees = all(said(own) in map(said, prompt) for own in given)
+    else:
+        text = str(given or "").strip()
+        agrees = any(text in own["content"] or (own["content"].strip() or "\0") in text for own in prompt)
+    if not agrees:
+        raise ValueError("its prompt differs from the one that its sides begin with. Correct it, or remove the column.")
+    return prompt, [side[count:] for side in sides]

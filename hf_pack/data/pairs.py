@@ -1,0 +1,130 @@
+"""A preference pair is one example: two sequences that open with the same prompt.
+
+chosen     [ 7,  8,  9,  4,  2]      labels   [-100, -100, -100,  4,  2]
+rejected   [ 7,  8,  9,  5,  6,  2]           [-100, -100, -100,  5,  6,  2]
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hf_pack.core.example import IGNORE, MAIN, Example, TokenSequence
+from hf_pack.data import parse, shapes
+from hf_pack.data.notes import Note
+from hf_pack.data.pair_texts import DIFFERS, encode_pairs
+from hf_pack.data.parse import PART_SUFFIX, Record
+from hf_pack.data.schemas import Schema
+from hf_pack.data.shapes import SIDES, Columns, Found, normal_name
+from hf_pack.planning.sharing import common_length, distinct_tokens
+
+MARGIN = "margin"
+_PROMPT_IDS = ("prompt_ids", "prompt_input_ids")
+_NAMES = {name for side, names in SIDES.items() for name in (*names, f"{side}_ids", side + PART_SUFFIX)}
+
+
+def holds_pairs(names: Iterable[str], named: Columns) -> bool:
+    """Unless the user has named the columns of ordinary examples among them."""
+    present = set(map(normal_name, names))
+    answered = named.completion or (named.prompt and not present.isdisjoint(shapes.COMPLETION))
+    return not (present.isdisjoint(_NAMES) or named.text or named.messages or named.label or answered)
+
+
+@dataclass(frozen=True)
+class Pairs(Schema):
+    """For a causal LM, or for a head that gives each sequence a score."""
+
+    sequences: tuple[str, ...] = tuple(SIDES)
+    encode = encode_pairs
+
+    @property
+    def shares_prompts(self) -> bool:
+        return self.traits.looks_back
+
+    def size(self, example: Example) -> int:
+        texts = [sequence.inputs for sequence in example.sequences.values()]
+        return distinct_tokens(texts) if self.shares_prompts else example.tokens
+
+    def targets(self, example: Example) -> int:
+        return example.targets if self.traits.causal else int(len(example.sequences) == len(SIDES))
+
+    def reads(self, name: str) -> bool:
+        return name in _NAMES or name in _PROMPT_IDS or super().reads(name)
+
+    def carries(self, name: str) -> bool:
+        return (name == MARGIN and not self.traits.causal) or (name not in _NAMES and super().carries(name))
+
+    def refuse_unpackable(self, names: Iterable[str], uncarried: tuple[str, ...] = ()) -> None:
+        parse.refuse_unpackable((name for name in names if name not in _NAMES), uncarried)
+
+    def parse(self, record: Record | Example, index: int) -> Example:
+        example = super().parse(record, index)
+        first, *others = example.sequences.values()
+        if not others or not np.array_equal(first.inputs, others[0].inputs):
+            return example
+        return replace(example, notes=example.notes | Note.IDENTICAL)
+
+    def _columns(self, found: Found) -> Columns:
+        sides = {side: found.one(side, names) for side, names in SIDES.items()}
+        if self.predicts and not (self.traits.causal or any(sides.values())):
+            return replace(shapes.prompt_and_answer(found, "a reward model", decoder=False), feedback=None)
+        if not any(sides.values()) and found.beside_turns()["feedback"]:
+            raise ValueError(
+                f"The columns {found.columns} are unpaired feedback, as for KTO, which hf_pack does not train. Give "
+                "each prompt a 'chosen' and a 'rejected' answer."
+            )
+        if missing := [side for side, column in sides.items() if column is None]:
+            raise ValueError(
+                f"Example 0: it has no {missing[0]!r}, only {found.columns}. A pair needs the columns 'chosen' and "
+                "'rejected'. Add or rename them."
+            )
+        first = next(([name] for name in ("prompt", "instruction") if found.has([name])), None)
+        prompt = found.one("prompt", first or (name for name in shapes.PROMPT if name not in ("source", "src")))
+        context = (
+            found.one("context", shapes.CONTEXT) if normal_name(prompt or "") in ("instruction", "question") else None
+        )
+        beside: dict[str, Any] = found.beside_turns() | {"feedback": None} | sides
+        return Columns(prompt=prompt, context=context, messages=found.one("messages", shapes.MESSAGES), **beside)
+
+    def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
+        if self.predicts and not self.traits.causal and _NAMES.isdisjoint(fields):
+            return {MAIN: parse.parse_sequence(fields, "", self.traits, labelled=False)}
+        if MARGIN in fields and self.carries(MARGIN) and not np.isfinite(parse.as_array(fields[MARGIN], MARGIN)).all():
+            raise ValueError(f"its margin is {fields[MARGIN]}. Give it a number.")
+        fields = _with_prompt(fields)
+        sides = {
+            side: parse.parse_sequence(fields, f"{side}_", self.traits, labelled=self.traits.causal) for side in SIDES
+        }
+        if not self.traits.causal:
+            return sides
+        chosen, rejected = sides.values()
+        same = common_length(chosen.inputs, rejected.inputs)
+        if not any(f"{side}_{key}" in fields for side in SIDES for key in ("labels", *parse.TARGET_MASKS)):
+            start = min(same, len(chosen) - 1, len(rejected) - 1)
+            sides = {
+                side: replace(own, labels=np.where(np.arange(len(own)) < start, IGNORE, own.input_ids))
+                for side, own in sides.items()
+            }
+        if empty := [side for side, own in sides.items() if not own.targets]:
+            raise ValueError(f"{empty[0]!r} is empty: it has no target. Label its answer, or remove the pair.")
+        starts = {int(np.argmax(np.asarray(own.labels) != IGNORE)) for own in sides.values()}
+        if len(starts) > 1 or same < min(starts):
+            raise ValueError(DIFFERS.format(f", at token {min(same, *starts)}"))
+        return sides
+
+
+def _with_prompt(fields: Record) -> Record:
+    """TRL tokenises the prompt apart, and calls a side `chosen_ids`."""
+    result, prompt = dict(fields), next((list(fields[name]) for name in _PROMPT_IDS if name in fields), None)
+    for side in SIDES:
+        if (ids := fields.get(side + PART_SUFFIX, fields.get(f"{side}_ids"))) is None:
+            raise ValueError(
+                f"it has no {side}{PART_SUFFIX}, only {sorted(fields)}. Add that side, or remove the pair."
+            )
+        if prompt is not None and f"{side}_labels" not in fields:
+            whole = side + PART_SUFFIX in fields and list(ids[: len(prompt)]) == prompt
+            answer = list(ids[len(prompt) :] if whole else ids)
+            ids, result[f"{side}_labels"] = prompt + answer, [IGNORE] * len(prompt) + answer
+        result[side + PART_SUFFIX] = ids
+    return result
