@@ -20,8 +20,8 @@ from benchmarks.workloads import OURS, WORKLOADS, SetUp, count_tokens, load_mode
 from hf_pack import PackingArguments, PackingTrainer
 from hf_pack.core.sizes import GIB
 
-FILE, PAIRS = "dpo_en_demo.json", 8
-SET_UPS = [SetUp(OURS, 1), SetUp("TRL", 1), SetUp("TRL", 2)]
+FILE, PAIRS = "dpo_en_demo.json", 6
+SET_UPS = [SetUp(OURS, 1), SetUp("TRL", 2), SetUp("TRL", 1)]  # the larger first, while no other holds memory
 _ROLES = {"human": "user", "gpt": "assistant", "system": "system"}
 
 
@@ -120,6 +120,8 @@ def pairs() -> str:
             f"{run['computed']:,}",
             f"{run['peak_gib']:.1f}",
         ]
+        if run["speed"]
+        else [run["name"], run["batch_size"], run["failed"]]
         for run in runs
     ]
     return table(["", "batch", "tokens/s", "vs best other", "runs", "tokens", "computed", "peak GiB"], rows)

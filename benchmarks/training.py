@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
 from pathlib import Path
 from pkgutil import resolve_name
@@ -63,7 +64,10 @@ def in_processes(set_ups: Sequence[SetUp], build: str, arguments: tuple[Any, ...
             pools[set_up] = ProcessPoolExecutor(
                 1, get_context("spawn"), _start, (ENVIRONMENT, build, (set_up, *arguments))
             )
-        result = pools[set_up].submit(_run).result()
+        try:
+            result = pools[set_up].submit(_run).result()
+        except BrokenProcessPool:  # the operating system has ended it
+            result = {"failed": "out of memory"}
         print(*set_up, result, flush=True)
         return result
 

@@ -30,7 +30,7 @@ def compare(bench: Bench, shape: str) -> Iterator[Result]:
         for own in records
     ]
     common = {"use_cpu": bench.miniature, "bf16": bench.dtype == torch.bfloat16, "fp16": bench.dtype == torch.float16}
-    sizes = (1,) if bench.miniature else (1, 2, 4)
+    sizes = (1,) if bench.miniature else (1, 2, 3, 6)
     rivals = [SetUp(name, size) for name in ("TRL", "TRL, checkpointing") for size in sizes] * has("trl")
 
     def run(set_up: SetUp) -> Result:
