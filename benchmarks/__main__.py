@@ -51,6 +51,7 @@ NEED_DATA: dict[str, Callable[[Path], Any]] = {
     "one_line": one_line.measure,
     "overheads": overheads.measure,
     "evaluation": evaluation.measure,
+    "evaluation_memory": evaluation.measure_memory,
     "planning": planning.measure,
     "reading": reading.measure,
 }

@@ -3,12 +3,13 @@
 import json
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from benchmarks.harness import anonymous_gib, anonymous_peak
+from benchmarks.harness import anonymous_gib, anonymous_peak, isolated
 from benchmarks.pace import paced
 from benchmarks.workloads import WORKLOADS, count_tokens, load_model, load_tokenizer, tokenise
 from hf_pack import PackingArguments, PackingTrainer
@@ -19,19 +20,27 @@ RUNS = [
     ("hf_pack", "compute_metrics", 48),
     ("stock", "loss", 48),
     ("hf_pack", "loss", 48),
-    ("hf_pack", "predict", 96),
-    ("hf_pack", "streaming", 100),
-    ("hf_pack", "streaming", 1000),
 ]
+UNTIMED = [("hf_pack", "streaming", 100), ("hf_pack", "streaming", 1000), ("hf_pack", "predict", 96)]
 
 
 def measure(folder: Path) -> list[dict[str, Any]]:
+    return _measure(folder, RUNS, paced)
+
+
+def measure_memory(folder: Path) -> list[dict[str, Any]]:
+    return [
+        {name: value for name, value in run.items() if name != "span"} for run in _measure(folder, UNTIMED, isolated)
+    ]
+
+
+def _measure(folder: Path, cases: list[tuple[str, str, int]], how: Callable[..., Any]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         (file := Path(scratch, "examples.json")).write_text(
             json.dumps(tokenise("dolly", str(folder / WORKLOADS["dolly"].file)))
         )
-        runs = [{"contender": contender, "wanted": wanted, "count": count} for contender, wanted, count in RUNS]
-        return [run | paced("benchmarks.evaluation:evaluate", examples_file=str(file), **run) for run in runs]
+        runs = [{"contender": contender, "wanted": wanted, "count": count} for contender, wanted, count in cases]
+        return [run | how("benchmarks.evaluation:evaluate", examples_file=str(file), **run) for run in runs]
 
 
 def accuracy(prediction: Any) -> dict[str, float]:

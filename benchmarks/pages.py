@@ -10,7 +10,7 @@ from benchmarks.long_tail import long_tail
 from benchmarks.markdown import stored, table
 from benchmarks.pairs import pairs
 from benchmarks.reading import reading
-from benchmarks.speed_tables import chart, evaluation, headlines, overheads, techniques, training
+from benchmarks.speed_tables import chart, evaluation, evaluation_memory, headlines, overheads, techniques, training
 from benchmarks.templates import templates
 from benchmarks.workloads import WORKLOADS
 from hf_pack.core.sizes import GIB
@@ -169,6 +169,7 @@ def filled(text: str) -> str:
             objectives,
             one_line,
             evaluation,
+            evaluation_memory,
             planning,
             estimate,
             fits,

@@ -112,14 +112,20 @@ def overheads() -> str:
 
 
 def evaluation() -> str:
-    def figures(run: Run) -> list[str]:
-        sizes = (f"{run[name]:.2f}" for name in ("logits_gib", "peak_gib", "added_gib"))
-        return [run["failed"]] if "failed" in run else [f"{run['speed']:,.0f}", *sizes, _as_timed(run)]
+    rows = [
+        [run["contender"], run["wanted"], run["count"]]
+        + ([run["failed"]] if "failed" in run else [f"{run['speed']:,.0f}", f"{run['peak_gib']:.2f}", _as_timed(run)])
+        for run in levelled(stored("evaluation")["results"])[0]
+    ]
+    return table(["", "computes", "examples", "tokens/s", "peak anonymous GiB", "as timed"], rows)
 
-    runs = levelled(stored("evaluation")["results"])[0]
-    rows = [[run["contender"], run["wanted"], run["count"], *figures(run)] for run in runs]
-    sizes = ["GiB of logits", "peak anonymous GiB", "of that, added"]
-    return table(["", "computes", "examples", "tokens/s", *sizes, "as timed"], rows)
+
+def evaluation_memory() -> str:
+    rows = [
+        [run["wanted"], f"{run['count']:,}", *(f"{run[name]:.2f}" for name in ("logits_gib", "peak_gib", "added_gib"))]
+        for run in stored("evaluation_memory")["results"]
+    ]
+    return table(["hf_pack", "examples", "GiB of logits", "peak anonymous GiB", "of that, added by the call"], rows)
 
 
 def chart(path: Path) -> None:
