@@ -15,14 +15,15 @@ from benchmarks.workloads import OURS, WORKLOADS, SetUp, count_tokens, load_mode
 from hf_pack.core.sizes import GIB
 from hf_pack.engine.memory.counting import allocator_peak, tensor_bytes
 
-FILE, EXAMPLES, LIMIT = "glaive_toolcall_sharegpt.json", 12, 3 * GIB
+FILE, EXAMPLES, LIMIT = "glaive_toolcall_sharegpt.json", 12, 2 * GIB
+CONTEXT = 8192
 # By name: every how many layers a rival recomputes. At a batch size of 1 nothing is padded, and any more needs more.
 EVERY = {"stock": 0, "stock, every other layer": 2, "stock, checkpointing": 1}
 EVERY |= {name.replace("stock", "TRL"): every for name, every in EVERY.items()}
 
 
 def measure(folder: Path) -> dict[str, Any]:
-    everything = tokenise("dolly", str(folder / FILE), None)
+    everything = [own for own in tokenise("dolly", str(folder / FILE), None) if len(own["input_ids"]) <= CONTEXT]
     longest = max(everything, key=lambda example: len(example["input_ids"]))
     sample = spread_sample(everything, EXAMPLES)
     sample[sample.index(max(sample, key=lambda example: len(example["input_ids"])))] = longest
