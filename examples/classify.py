@@ -9,10 +9,18 @@ It prints the held-out loss with accuracy, F1 and MCC, or with the correlations 
 from dataclasses import dataclass, field
 
 from peft import LoraConfig
-from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer, set_seed
 
 from hf_pack import PackingArguments, PackingTrainer, load_examples
-from hf_pack.scripts import describe_labels, held_out, load_held_out, parse_flags, plain_errors, weights_dtype
+from hf_pack.scripts import (
+    describe_labels,
+    held_out,
+    load_held_out,
+    parse_flags,
+    plain_errors,
+    save_config,
+    weights_dtype,
+)
 
 
 @dataclass
@@ -29,6 +37,7 @@ def main() -> None:
     tags_words, head = describe_labels(data, args)
     train, evaluation = (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
     kind = AutoModelForTokenClassification if tags_words else AutoModelForSequenceClassification
+    set_seed(args.seed)  # for the new head
     model = kind.from_pretrained(flags.model_name_or_path, dtype=weights_dtype(args, frozen=flags.lora), **head)
     scores = model.config.num_labels == 1
     trainer = PackingTrainer(
@@ -40,6 +49,7 @@ def main() -> None:
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if flags.lora else None,
         eval_metrics=["pearson", "spearman", "kendall"] if scores else ["accuracy", "f1", "f1_macro", "mcc"],
     )
+    save_config(flags, args)
     trainer.train(args.resume_from_checkpoint)
     trainer.log_metrics("eval", trainer.evaluate())
     trainer.save_model()

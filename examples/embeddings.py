@@ -16,7 +16,7 @@ from peft import LoraConfig
 from transformers import AutoModel, AutoTokenizer, set_seed
 
 from hf_pack import Objective, PackingArguments, PackingTrainer, States, load_examples
-from hf_pack.scripts import held_out, load_held_out, parse_flags, plain_errors, weights_dtype
+from hf_pack.scripts import held_out, load_held_out, parse_flags, plain_errors, save_config, weights_dtype
 
 
 @dataclass
@@ -75,6 +75,7 @@ def main() -> None:
         objective=InBatchNegatives(columns[0], columns[1], flags.scale),
     )
     trainer.accelerator.print(f"Queries are {columns[0]!r} and documents are {columns[1]!r}.")
+    save_config(flags, args)
     before = trainer.evaluate()
     trainer.train(args.resume_from_checkpoint)
     after = trainer.evaluate()

@@ -9,10 +9,10 @@ and after. They do not depend on the batch size: no sequence is cut to fill a ba
 from dataclasses import dataclass, field
 
 from peft import LoraConfig
-from transformers import AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoModelForMaskedLM, AutoTokenizer, set_seed
 
 from hf_pack import PackingArguments, PackingTrainer, load_examples
-from hf_pack.scripts import held_out, load_held_out, parse_flags, plain_errors, weights_dtype
+from hf_pack.scripts import held_out, load_held_out, parse_flags, plain_errors, save_config, weights_dtype
 
 METRICS = ["loss", "perplexity", "accuracy", "precision", "recall", "f1", "mcc"]
 
@@ -34,6 +34,7 @@ def main() -> None:
     train, evaluation = (
         (data, load_held_out(flags.eval_dataset, tokenizer=tokenizer)) if flags.eval_dataset else held_out(data)
     )
+    set_seed(args.seed)
     trainer = PackingTrainer(
         model=AutoModelForMaskedLM.from_pretrained(
             flags.model_name_or_path, dtype=weights_dtype(args, frozen=flags.lora)
@@ -45,6 +46,7 @@ def main() -> None:
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if flags.lora else None,
         eval_metrics=METRICS,
     )
+    save_config(flags, args)
     before = trainer.evaluate()
     trainer.train(args.resume_from_checkpoint)
     after = trainer.evaluate()

@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -32,47 +31,21 @@ def plain_errors(program: str) -> Iterator[None]:
         warnings.formatwarning = formatter
 
 
-@dataclass
-class _Hardware:
-    """The flags that have to be known before the arguments are made."""
-
-    bf16: bool = False
-    fp16: bool = False
-    tf32: bool = False
-    use_cpu: bool = False
-
-
 def parse_flags(flags: type, arguments: type, **defaults: Any) -> Any:
-    """Both dataclasses, filled from the command line. `defaults` replace those of `arguments`.
+    """Both dataclasses, filled from the command line and from `--config FILE`. `defaults` replace those of `arguments`.
 
     Unless told otherwise, a GPU computes in half precision, and a CPU on all its cores.
     """
-    import torch
-    from transformers import HfArgumentParser
+    from hf_pack.flags import parse
 
-    from hf_pack.core.launch import idle_cores
-
-    on_cpu = not torch.accelerator.is_available()  # several processes and bf16 on a CPU both need use_cpu
-    defaults = {"logging_steps": 10, "use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu} | defaults
-    first = HfArgumentParser(_Hardware, add_help=False, allow_abbrev=False)
-    first.set_defaults(**{"bf16": None, "fp16": None} | defaults)  # None: not given
-    given = first.parse_args_into_dataclasses(return_remaining_strings=True)[0]
-    if given.use_cpu and (threads := idle_cores()):
-        torch.set_num_threads(threads)
-    parser = HfArgumentParser((flags, arguments))
-    parser.set_defaults(**defaults | _precision(given, given.use_cpu or on_cpu))
-    return parser.parse_args_into_dataclasses()
+    return parse(flags, arguments, defaults)
 
 
-def _precision(given: _Hardware, on_cpu: bool) -> dict[str, bool]:
-    from hf_pack.core.launch import has_bf16, launched_with_a_precision
+def save_config(flags: Any, args: "TrainingArguments") -> None:
+    """Writes what `parse_flags` returned to `output_dir`, as a file for `--config` that repeats the run."""
+    from hf_pack.flags import save
 
-    if on_cpu or given.tf32 or given.bf16 is not None or given.fp16 is not None or launched_with_a_precision():
-        return {}
-    name, why = ("bf16", "") if has_bf16() else ("fp16", ", as this GPU has no bf16")
-    if not int(os.environ.get("RANK", 0)):
-        print(f"hf_pack: no precision was given, so computing in {name}{why}. For fp32, pass --{name} false.")
-    return {name: True}
+    save(flags, args)
 
 
 def weights_dtype(args: "TrainingArguments", frozen: bool) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,16 @@ from transformers import (
     TrainerControl,
     TrainingArguments,
 )
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
+from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
 
+from hf_pack import saving
 from hf_pack.arguments import PackingArguments
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
 from hf_pack.data.mixture import named_datasets
-from hf_pack.data.source import is_stream
-from hf_pack.engine import resume
+from hf_pack.data.source import Source, is_stream
+from hf_pack.engine import checkpoints, resume
 from hf_pack.engine.finite import finite_or
 from hf_pack.engine.forward import prepare
 from hf_pack.engine.inputs import Inputs, Kept
@@ -46,9 +49,10 @@ from hf_pack.evaluation.evaluator import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics
 from hf_pack.evaluation.reference import Reference
 from hf_pack.evaluation.results import Prediction
-from hf_pack.model.adapters import merged_copy
 from hf_pack.model.auto import load_tokenizer
 from hf_pack.model.inventory import inventory_of, is_sharded
+from hf_pack.model.merging import merged_copy
+from hf_pack.model.patches import Patch, patched
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.choice import choose_objective
 from hf_pack.objectives.objective import Objective
@@ -61,6 +65,8 @@ _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
 _OVERRIDDEN = (
     "_build_accelerator_args",
     "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+    "_save",
     "_maybe_log_save_evaluate",
     "_prepare_for_training",
     "_prepare_input",
@@ -127,6 +133,7 @@ class PackingTrainer(Trainer):
         self._objective, self._teacher, self._given_metrics = objective, teacher, eval_metrics
         self._session: Session | None = None
         self._unlogged: dict[str, float] = {}
+        self._generation: dict[str, Any] = {}
         self._is_training, self._kept, self._limits = False, Kept(), Limits.agreed()
         tokenizer, labelled = (
             getattr(processing_class, "tokenizer", processing_class),
@@ -151,7 +158,10 @@ class PackingTrainer(Trainer):
         if train_dataset is not None:
             self._inputs.training_loader(train_dataset)
         for dataset in self._eval_datasets():
-            self._inputs.source(dataset, "evaluation")
+            self._evaluator().loader(dataset, logits=False, sized=not is_stream(dataset))
+        for callback in self.callback_handler.callbacks:  # an evaluation before training would log to ./runs
+            if isinstance(callback, TensorBoardCallback) and getattr(callback, "logging_dir", "") is None:
+                callback.logging_dir = os.path.join(args.output_dir, default_logdir())
 
     def iter_predictions(self, dataset: Data) -> Iterator[Prediction]:
         """Each example's `.index`, `.logits` (on the CPU), `.loss` and `.labels`, in order and in constant memory.
@@ -171,9 +181,71 @@ class PackingTrainer(Trainer):
         if not isinstance(self.model, PeftModel) or is_sharded(self.model):
             raise ValueError("Merging needs an unsharded model with adapters. Use save_model, and PEFT to merge later.")
         if self.args.should_save:
-            merged_copy(self.model).save_pretrained(output_dir)
-            if self.processing_class is not None:
-                self.processing_class.save_pretrained(output_dir)
+            folder, merged = Path(output_dir), merged_copy(self.model)
+            with (
+                self._described(folder, adapter=False),
+                saving.with_saved_template(self.processing_class, self._trained_on),
+            ):
+                merged.save_pretrained(folder)
+                if self.processing_class is not None:
+                    self.processing_class.save_pretrained(folder)
+            saving.copy_processor(self.model, folder)
+
+    # Saving.
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Adds a model card."""
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        with nullcontext() if _internal_call else self._described(folder, isinstance(self.model, PeftModel)):
+            super().save_model(output_dir, _internal_call)
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """With the chat template as training used it, and the processor."""
+        with saving.with_saved_template(self.processing_class, self._trained_on):
+            super()._save(output_dir, *args, **kwargs)
+        if self.args.should_save:
+            saving.copy_processor(self.model, Path(output_dir or self.args.output_dir))
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """Adds what decides the packs, and makes the checkpoint appear whole."""
+        args, state, folder = self.args, self.state, Path(self._get_output_dir(trial=trial))
+        name = f"checkpoint-{state.global_step}"
+        with checkpoints.staged(folder, name, args) as staging:
+            elsewhere = {"_get_output_dir": lambda trial: str(staging), "_push_from_checkpoint": lambda _: None}
+            with patched(Patch(self, *item) for item in elsewhere.items()):
+                super()._save_checkpoint(model, trial)
+            best = f"checkpoint-{state.best_global_step}"
+            if best == name or (folder / best).is_dir():
+                state.best_model_checkpoint = os.path.join(self._get_output_dir(trial=trial), best)
+            if args.should_save:
+                state.save_to_json(str(staging / name / "trainer_state.json"))
+                resume.save_state(staging / name, self._running.loader, self._running.updates.budget.tokens)
+                if isinstance(self._loss.objective, DPO):
+                    self._reference.save(staging / name)
+        if args.push_to_hub:
+            self._push_from_checkpoint(str(folder / name))
+        if args.should_save:
+            checkpoints.rotate(folder, args.save_total_limit, state.best_model_checkpoint)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Takes an optimizer of release 0.1.0 too."""
+        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
+        excludes = any(getattr(own, "exclude_modules", None) for own in getattr(self.model, "peft_config", {}).values())
+        with optimizer.register_load_state_dict_pre_hook(resume.without_idle_parameters) if excludes else nullcontext():
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    @contextmanager
+    def _described(self, folder: Path, adapter: bool) -> Iterator[None]:
+        allowed = self.args.should_save and not self.args.push_to_hub and saving.may_write_card(folder)
+        yield
+        if allowed and self._session is not None and folder.is_dir():
+            saving.write_card(
+                folder, self.model, self.args, self.state, self._session.summary, self.train_dataset, adapter
+            )
+
+    @property
+    def _trained_on(self) -> Source | None:
+        return self._session and self._session.loader.source
 
     # Loading. The stock loaders would shard packs a second time and repeat some to fill the last round.
 
@@ -200,9 +272,8 @@ class PackingTrainer(Trainer):
     # Training.
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        """Stays within the free memory, and passes over a last checkpoint that a killed run left unfinished."""
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = resume.last_complete_checkpoint(self.args.output_dir)
+        """Stays within the free memory, and passes over a damaged checkpoint."""
+        resume_from_checkpoint = checkpoints.to_resume(resume_from_checkpoint, self.args.output_dir)
         self._session = None  # it holds the last model, which `model_init` replaces
         try:
             with capped(
@@ -248,6 +319,7 @@ class PackingTrainer(Trainer):
             checkpoint=resume_from_checkpoint,
             keeps_steps=getattr(self.training_step, "__func__", None) is not PackingTrainer.training_step,
         )
+        saving.adopt_stop_tokens(self.model, train_dataloader.source)
         self._limits.training = self._session.updates.budget
         if isinstance(self._loss.objective, DPO):
             if not resume_from_checkpoint:
@@ -298,15 +370,6 @@ class PackingTrainer(Trainer):
         loss, _, outputs = self._loss.compute(model, inputs)
         return (loss, outputs) if return_outputs else loss
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        """Adds what decides the packs. It goes first, so that a checkpoint that looks complete has it."""
-        if self.args.should_save:
-            checkpoint = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-            resume.save_state(checkpoint, self._running.loader, self._running.updates.budget.tokens)
-            if isinstance(self._loss.objective, DPO):
-                self._reference.save(checkpoint)
-        super()._save_checkpoint(model, trial)
-
     # Counting. Samples are examples and tokens are real ones, never packs or filler.
 
     def _track_num_input_tokens(self, inputs: Batch) -> None:
@@ -329,6 +392,34 @@ class PackingTrainer(Trainer):
         super().log(logs, start_time)
 
     # Evaluation.
+
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **generation: Any,
+    ) -> dict[str, float]:
+        """Takes settings for `generate`, as `Seq2SeqTrainer` does."""
+        with self._generating(generation):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+
+    def predict(
+        self,
+        test_dataset: Data,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+        **generation: Any,
+    ) -> PredictionOutput:
+        with self._generating(generation):
+            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+
+    def _generating(self, settings: dict[str, Any]) -> AbstractContextManager[None]:
+        if settings and not options_of(self.args, self._keywords).predict_with_generate:
+            raise TypeError(
+                f"{next(iter(settings))}= is a setting for generating, which needs predict_with_generate=True."
+            )
+        return patched([Patch(self, "_generation", self._generation | settings)])
 
     def evaluation_loop(
         self,
@@ -402,8 +493,9 @@ class PackingTrainer(Trainer):
             bool(several),
         )
         self.data_collator = self._shown_collator = collator_like(self._inputs, self.model)
-        if (wanted := [*(options.eval_metrics or ()), *self._given_metrics]) != self._metrics[0]:
-            self._metrics = wanted, load_metrics(wanted, traits, objective)
+        wanted, generates = [*(options.eval_metrics or ()), *self._given_metrics], options.predict_with_generate
+        if [*wanted, generates] != self._metrics[0]:
+            self._metrics = [*wanted, generates], load_metrics(wanted, traits, objective, generates)
 
     def _evaluator(self, dataset: Data | None = None) -> Evaluator:
         """With a `dataset`, a new evaluation begins."""
@@ -411,7 +503,9 @@ class PackingTrainer(Trainer):
             self._connect(dataset)
         cover = self._reference.cover if isinstance(self._loss.objective, DPO) else None
         hooks = self.compute_metrics, self.preprocess_logits_for_metrics
-        return Evaluator(self.model, self._inputs, self._loss, self._limits, self._metrics[1], *hooks, cover)
+        return Evaluator(
+            self.model, self._inputs, self._loss, self._limits, self._metrics[1], *hooks, cover, self._generation
+        )
 
     def _remember_the_start(self, resuming: bool) -> None:
         streams = any(map(is_stream, (named_datasets(self.train_dataset) or {"": self.train_dataset}).values()))

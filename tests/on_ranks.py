@@ -21,13 +21,15 @@ import torch
 import torch.distributed as dist
 import transformers
 from reference import assert_equal
+from test_generation import GENERATES, assert_generates_as_alone, prompted
 from test_ladder import LONG_TAIL, every_rung, on_rungs
 from test_objectives import CASES, assert_learns_the_plain_way
-from test_resume import assert_identical, build
+from test_resume import EXAMPLES, assert_identical, build
 from test_trainer import Recording, tagged
 from test_updates import questions, train
 
 from hf_pack.core.ranks import gather
+from hf_pack.engine.checkpoints import damage
 from hf_pack.engine.memory import gauges
 from hf_pack.model.inventory import inventory_of, is_sharded
 from hf_pack.planning.sharing import distinct_tokens
@@ -376,6 +378,41 @@ def resume_in_a_later_epoch():
         str(FOLDER / "run" / "checkpoint-6")
     )
     assert_identical(resumed, unbroken)
+
+
+def killed_at_each_write():
+    """Rank 0 looks at the folder before each of its own writes, while rank 1 is at any point of its."""
+    from test_checkpoints import at_each_write
+
+    unbroken = build(folder := FOLDER / "killed" / "run", max_steps=2, gradient_accumulation_steps=1)
+    folder.mkdir(parents=True, exist_ok=True)
+    seen = set() if RANK else at_each_write(folder, unbroken.train, lambda left: left)
+    if RANK:
+        unbroken.train()
+    by_content = {tuple(sorted(own.name for own in left.glob("checkpoint-*"))): left for left in gather(seen)[0]}
+    assert len(by_content) == 3
+    for left in gather(seen)[0]:
+        assert all((own / "rng_state_1.pth").exists() and not damage(own) for own in left.glob("checkpoint-*"))
+    (resumed := build(by_content["checkpoint-1",], max_steps=2, gradient_accumulation_steps=1)).train(True)
+    assert_identical(resumed, unbroken)
+
+
+def resume_with_a_stream_per_rank():
+    options = {"data": lambda: iter(EXAMPLES[RANK::RANKS]), "max_steps": 3, "max_length": 25}
+    (unbroken := build(FOLDER / "streams", **options)).train()
+    (resumed := build(FOLDER / "again", save_strategy="no", **options)).train(FOLDER / "streams" / "checkpoint-1")
+    assert_identical(resumed, unbroken)
+
+
+def generation():
+    assert_generates_as_alone(tiny.model(), prompted())
+    assert_generates_as_alone(tiny.model(), prompted(1))
+
+
+def fsdp_generation():
+    for lora in (False, True):
+        model, stock = _sharded(tied=lora, lora=lora)
+        assert_generates_as_alone(stock, prompted(5), reference.trainer(model, **GENERATES))
 
 
 def evaluation():

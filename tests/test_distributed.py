@@ -28,6 +28,9 @@ RUNS = {
             "recovery_on_one_rank",
             "all_ranks_stop_when_one_cannot_recover",
             "resume_in_a_later_epoch",
+            "killed_at_each_write",
+            "resume_with_a_stream_per_rank",
+            "generation",
             "streams",
             "tokenising_happens_once",
             "evaluation",
@@ -42,6 +45,7 @@ RUNS = {
             "fsdp_with_a_users_loss",
             "fsdp_objectives",
             "fsdp_preferences",
+            "fsdp_generation",
             "fsdp_on_every_rung",
             "fsdp_sizes_its_passes_alike",
         ],
@@ -64,7 +68,7 @@ def test_several_processes_do_what_one_does(run, tmp_path):
         pytest.skip("this Trainer takes FSDP2 on GPUs only")
     ranks, scenarios = RUNS[run]
     if OLD_TRAINER:  # it cannot load an optimizer onto the device "cpu:0"
-        scenarios = [name for name in scenarios if name != "resume_in_a_later_epoch"]
+        scenarios = [name for name in scenarios if not name.startswith(("resume", "killed"))]
     common = {
         "WORLD_SIZE": ranks,
         "LOCAL_WORLD_SIZE": ranks,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "hf_pack"
-LAYERS = "core planning data io fused attention model objectives engine evaluation padded stock collator parts arguments trainer scripts cli __main__"  # noqa: E501
+LAYERS = "core planning data io fused attention model objectives engine evaluation padded stock collator parts saving arguments trainer flags scripts finetuning cli __main__"  # noqa: E501
 APART = {"model": {"data", "io"}, "attention": {"data", "io", "planning"}, "fused": {"data", "io", "planning"}}
 MAY_ASK_FOR_THE_TASK = ("core/traits.py", "model/inspection.py", "objectives/", "cli/survey.py", "scripts.py")
 

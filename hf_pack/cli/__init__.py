@@ -1,4 +1,4 @@
-"""`hf-pack profile | check | fit`. Heavy imports wait until a command runs, so that `--help` answers at once."""
+"""`hf-pack train | profile | check | fit`. Heavy imports wait for a command, so that `--help` answers at once."""
 
 import argparse
 import gc
@@ -16,9 +16,14 @@ COLUMNS = ("text", "text_pair", "prompt", "completion", "messages")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    options = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     with plain_errors("hf-pack"):
-        options.run(options)
+        if words[:1] == ["train"] or (words and words[0].startswith("--config")):  # its flags need transformers
+            from hf_pack import finetuning
+
+            finetuning.main(words[words[0] == "train" :])
+        else:
+            (options := _parser().parse_args(words)).run(options)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
+    commands.add_parser("train", help="Finetune a language model, from flags or from --config FILE.")
     profile = command("profile", _profile, "What packing would gain on a dataset.")
     profile.add_argument("data", help="a file, a glob, a folder or a hub name")
     profile.add_argument("--tokenizer", help="a hub name or a folder; not needed for tokenised data")
@@ -53,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         profile.add_argument(f"--{column}_column")
 
     check = command("check", _check, "Whether a model's packs equal its examples run alone.")
-    check.add_argument("model", help="a hub name or a folder")
+    check.add_argument("model", help="a hub name or a folder, of a model or an adapter")
     check.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
     check.add_argument("--device", help="default: the GPU, if there is one")
 
@@ -112,14 +118,11 @@ def _profile(options: argparse.Namespace) -> None:
 
 def _check(options: argparse.Namespace) -> None:
     import torch
-    from transformers import AutoConfig
 
-    from hf_pack.model.auto import auto_class
+    from hf_pack.model.auto import load_pretrained
     from hf_pack.model.runner import verify_packing
 
-    remote = {"trust_remote_code": options.trust_remote_code}
-    config = AutoConfig.from_pretrained(options.model, **remote)
-    model = auto_class(config, options.task).from_pretrained(options.model, dtype=options.dtype, **remote)
+    model = load_pretrained(options.model, options.task, options.trust_remote_code, trainable=True, dtype=options.dtype)
     try:
         model.to(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     except (RuntimeError, AssertionError) as error:

@@ -127,6 +127,18 @@ class PackingOptions:
     )
     preference_dropout: bool = _option(False, "Keep dropout on when training on pairs.")
 
+    predict_with_generate: bool = _option(False, "Evaluation also generates a text from each prompt, and scores it.")
+    generation_max_new_tokens: int | None = _option(
+        None, "The most tokens of such a text. Default: the model's, or 256."
+    )
+    generation_max_length: int | None = _option(
+        None, "In place of that, as in Seq2SeqTrainer: a causal LM's prompt counts."
+    )
+    generation_num_beams: int | None = _option(None, "Default: the model's.")
+    generation_batch_limit: int | None = _option(
+        None, "The most prompts to generate from at a time. Default: by memory."
+    )
+
     def validate(self) -> None:
         self._validate_preference()
         self.packing_ratio = _auto_or_number(self.packing_ratio, "packing_ratio", float)
@@ -135,7 +147,8 @@ class PackingOptions:
             value, choices = getattr(self, option.name), option.metadata.get("choices")
             if choices and value not in choices:
                 raise ValueError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}.")
-        for name in ("max_length", "stream_buffer_size", "pad_to_multiple_of", "logits_chunk_tokens", "eval_top_k"):
+        counts = ["max_length", "stream_buffer_size", "pad_to_multiple_of", "logits_chunk_tokens", "eval_top_k"]
+        for name in counts + [own.name for own in fields(PackingOptions) if own.name.startswith("generation_")]:
             if (value := getattr(self, name)) is not None and (not hasattr(value, "__index__") or value < 1):
                 raise ValueError(f"{name} must be a positive integer, not {value!r}.")
         for name in ("memory_limit", "eval_host_memory"):

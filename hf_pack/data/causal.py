@@ -1,6 +1,6 @@
 """Raw records to a causal LM's tokens: running text, a prompt with its answer, or a conversation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -39,18 +39,38 @@ def encode_causal(encoder: Encoder, each: Each) -> Tokenised:
             notes.COLUMN: [int(frame.note(text)) for text in texts],
         }
     chat = chat_of(encoder)
-    return tokenise_rendered(encoder, each(lambda record: render(encoder, chat, record)))
+    return tokenise_rendered(
+        encoder, each(lambda record: _as_prompt(encoder, chat, record) or render(encoder, chat, record))
+    )
+
+
+def _as_prompt(encoder: Encoder, chat: Chat, record: Record) -> Rendered | None:
+    """For a record to generate from that has no answer: the text up to where one would begin."""
+    columns = encoder.columns
+    if not encoder.generates or record.get(columns.completion or "") not in (None, ""):
+        return None
+    if columns.messages:
+        messages = read_messages(record.get(columns.messages), columns.messages in encoder.padded)
+        if messages[-1]["role"] == "assistant":
+            return None
+        record = {**record, columns.messages: [*messages, turn("assistant", "?")]}
+    else:
+        encoder, record = replace(encoder, columns=replace(columns, completion="?")), {**record, "?": "?"}
+    rendered = render(encoder, chat, record)
+    text, spans = rendered.sequences[-1]
+    return rendered._replace(sequences=[(text[: spans[-1][0]], [])], open=True)
 
 
 def tokenise_rendered(encoder: Encoder, rendered: list[Rendered]) -> Tokenised:
     frame = _Frame(encoder.tokenizer)
     tokenised = iter(tokenise_spans(encoder.tokenizer, [sequence for own in rendered for sequence in own.sequences]))
     result: Tokenised = {"input_ids": [], "labels": [], TURN_LENGTHS: [], notes.COLUMN: []}
-    for sequences, note, templated in rendered:
+    for sequences, note, templated, is_open in rendered:
         parts = list(islice(tokenised, len(sequences)))
         ids, supervised = [token for own, _ in parts for token in own], np.concatenate([own for _, own in parts])
         if not templated:
             ids, before, after = frame.round(sequences[0][0], ids)
+            ids, after = (ids[: len(ids) - after], 0) if is_open else (ids, after)
             supervised = np.r_[np.zeros(before, dtype=bool), supervised, np.ones(after, dtype=bool)]
             note |= frame.note(sequences[0][0])
         result["input_ids"].append(ids)
@@ -65,6 +85,16 @@ def stop_tokens(encoder: Encoder) -> tuple[str, ...]:
     if encoder.templated and encoder.chat.template:
         return chat_of(encoder).template(encoder.chat.kwargs).stops.every
     return tuple(filter(None, [encoder.tokenizer.eos_token]))
+
+
+def stop_ids(encoder: Encoder) -> dict[str, int]:
+    return single_ids(encoder.tokenizer, stop_tokens(encoder))
+
+
+def single_ids(tokenizer: PreTrainedTokenizerBase, texts: Iterable[str]) -> dict[str, int]:
+    """Of those that are one token."""
+    ids = {text: tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts}
+    return {text: own[0] for text, own in ids.items() if len(own) == 1}
 
 
 def chat_of(encoder: Encoder) -> Chat:

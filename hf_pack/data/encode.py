@@ -40,6 +40,7 @@ class Encoder:
     chat: ChatOptions = field(default_factory=ChatOptions)
     padded: tuple[str, ...] = ()  # columns whose objects Arrow has filled with nulls
     listed: bool = False  # the first prompt is a list of messages
+    generates: bool = False  # a record may lack its answer
 
     def __post_init__(self) -> None:
         self.chat = replace(self.chat, template=self.chat.template or getattr(self.tokenizer, "chat_template", None))

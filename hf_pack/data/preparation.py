@@ -98,7 +98,16 @@ class Preparation:
             any(isinstance(record.get(name), list | Mapping) for name in (columns.prompt, columns.chosen)),
         )
         encoder = Encoder(
-            how, self.tokenizer, schema.traits, columns, only, self.pair_format, self.chat, padded, listed
+            how,
+            self.tokenizer,
+            schema.traits,
+            columns,
+            only,
+            self.pair_format,
+            self.chat,
+            padded,
+            listed,
+            schema.generates,
         )
         schema = replace(schema, unlabelled_id=None)  # the collator would not have taken raw records
         others = [name for name in names if name not in columns.names() or name == columns.feedback]

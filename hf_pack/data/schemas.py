@@ -29,6 +29,7 @@ class Schema:
     per_token: tuple[str, ...] = ()  # those of them that hold a value per token
     unlabelled_id: int | None = None  # a collator labels every token but this one, whatever labels there are
     predicts: bool = False  # nothing is learned from these records
+    generates: bool = False  # texts are generated from them, so they need no answers
 
     encode: ClassVar[Callable[[Encoder, Each], Tokenised]] = Encoder.texts
     labels_tokens: ClassVar[bool] = False
@@ -156,6 +157,9 @@ class Completions(Schema):
 
     def _columns(self, found: Found) -> Columns:
         if not self.sequences:
+            bare = self.generates and not found.has((*shapes.COMPLETION, *shapes.MESSAGES, *shapes.TEXT))
+            if bare and not (found.named.completion or found.named.messages or found.named.text):
+                return replace(shapes.prompt_and_answer(found, self.traits.task, decoder=True), **found.beside_turns())
             columns = shapes.prompt_and_answer(found, self.traits.task, decoder=False)
             return replace(columns, feedback=None) if self.carries_all else columns  # the user's loss may read it
         prompt = found.one("prompt", (name for name in shapes.PROMPT if name not in self.sequences))

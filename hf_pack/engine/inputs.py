@@ -72,6 +72,8 @@ class Inputs:
         preparation = self.preparation
         if every_row and preparation.overlong == "drop":
             preparation = replace(preparation, overlong="truncate")
+        if name == "evaluation" and self.options.predict_with_generate:
+            preparation = replace(preparation, schema=replace(preparation.schema, generates=True))
         if every_row and isinstance(preparation.schema, Pairs):
             preparation = replace(preparation, schema=replace(preparation.schema, predicts=True))
         is_kept = any(dataset is kept for kept in self.kept.datasets)
@@ -90,6 +92,31 @@ class Inputs:
             self.kept.corpora[id(dataset)] = key, corpus
         self.warn_of_losses(corpus, name)
         return corpus
+
+    def whole_examples(self, dataset: Any) -> Corpus:
+        """To generate from: never cut, and with targets on the answers only."""
+        schema = self.preparation.schema
+        schema = replace(schema, traits=replace(schema.traits, context=None), generates=True, unlabelled_id=None)
+        return Corpus(
+            dataset,
+            replace(
+                self.preparation,
+                schema=schema,
+                max_length=None,
+                overlong="truncate",
+                completion_only=True,
+                assistant_only=None,
+            ),
+        )
+
+    def listed(self, dataset: Any) -> Any:
+        """So that it can be read twice."""
+        if not is_stream(dataset):
+            return dataset
+        records = (
+            self.kept.records_of(dataset) if any(dataset is kept for kept in self.kept.datasets) else Records(dataset)
+        )
+        return list(Records(self.preparation.suited_to(records.source)[0]) if records.starts_anew else records)
 
     def warn_of_losses(self, source: Source, name: str) -> None:
         for label, part in source.parts.items():

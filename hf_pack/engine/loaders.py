@@ -34,6 +34,7 @@ class PackLoader(DataLoader[Any]):
     packer: Packer
     batching: Batching
     buffer_size: int
+    prompts: Any = None  # to generate from
 
     def set_epoch(self, epoch: int) -> None:
         if isinstance(self.batch_sampler, PackSampler) and isinstance(self.source, Corpus):

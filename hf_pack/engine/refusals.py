@@ -77,10 +77,6 @@ def refuse_arguments(args: TrainingArguments) -> None:
             args.label_names not in (None, ["labels"]),
             f"label_names={args.label_names} is not supported. Call the column 'labels', or set label_column.",
         ),
-        (
-            getattr(args, "predict_with_generate", False),
-            "predict_with_generate is not supported. Keep Seq2SeqTrainer, and call enable_packing(model).",
-        ),
     ]
     for applies, message in refusals:
         if applies:

@@ -1,11 +1,13 @@
 """What a checkpoint records about packing, so that a resumed run either continues exactly or says why it cannot."""
 
 import json
-import re
 import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from hf_pack.core.ranks import gather
 from hf_pack.data.source import CORRECTED, Corpus
 from hf_pack.engine.loaders import PackLoader
 
@@ -47,6 +49,7 @@ def check_state(checkpoint: Path, loader: PackLoader, ignore_data_skip: bool, le
         if state["version"] > FORMAT_VERSION:
             raise ValueError(f"{checkpoint} was written by a newer hf_pack. Upgrade to resume from it.")
         before, now = state["data_order"], data_order(loader)
+        now[_DATA] = gather(now[_DATA])[0]  # each rank may have a stream of its own, and the first one's is stored
         before |= _corrected(checkpoint, before, now, length_given)
         changes = [
             f"{name} changed from {value} to {now[name]}" for name, value in before.items() if now[name] != value
@@ -81,13 +84,10 @@ def _corrected(checkpoint: Path, before: dict[str, Any], now: dict[str, Any], le
     return {name: now[name] for name in (_DATA, *follow)}
 
 
-def last_complete_checkpoint(output_dir: str) -> str:
-    """The Trainer writes its state last, so a checkpoint without a readable one was cut short."""
-    found = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    for path in sorted(found, key=lambda path: -int(path.name.partition("-")[2])):
-        try:
-            json.loads((path / "trainer_state.json").read_text())
-            return str(path)
-        except (OSError, ValueError):
-            warnings.warn(f"hf_pack: {path} is incomplete, so an earlier checkpoint is used.", stacklevel=2)
-    raise ValueError(f"There is no complete checkpoint in {output_dir}. Train without resume_from_checkpoint.")
+def without_idle_parameters(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 also put adapters on a vision tower. They never had a gradient, so they have no state."""
+    for group, stored in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        used = [key for key in stored["params"] if key in saved["state"]] or stored["params"][: len(group["params"])]
+        if len(stored["params"]) > len(group["params"]) == len(used):
+            stored["params"] = used
+    return saved

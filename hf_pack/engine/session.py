@@ -83,11 +83,14 @@ class Session:
         )
         layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
         self.matmul_parameters = sum(parameter.numel() for layer in layers for parameter in layer.parameters(False))
-        if args.process_index == 0:
+        self.summary = ""
+        if args.should_save or args.process_index == 0:
             unmerged = "training_step is overridden" if keeps_steps else loss.needs_batches(model)
-            tqdm.write(summary.summary(model, loader, loss, args, steps, budget, self.report, unmerged))
-            if self._no_dropout:
-                tqdm.write(f"  {'dropout':9}off for pairs; preference_dropout=True keeps it on")
+            self.summary = summary.summary(model, loader, loss, args, steps, budget, self.report, unmerged)
+            self.summary += f"\n  {'dropout':9}off for pairs; preference_dropout=True keeps it on" * bool(
+                self._no_dropout
+            )
+            tqdm.write(self.summary)
             if options.preview:
                 tqdm.write(summary.first_examples(loader, options.preview, inputs.preparation.tokenizer))
 

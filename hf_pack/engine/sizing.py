@@ -60,14 +60,16 @@ def size_passes(
     agreed: Callable[..., Any] = (
         (lambda how, value: how(gather(value))) if is_sharded(model) else lambda _, value: value
     )
-    longest = agreed(max, loader.packer.tokens(loader.source.longest()))
+    longest = agreed(max, _longest(loader))
     batch = _largest(loader, 1 if loss.whole else loader.batching.accumulation)
     wanted = agreed(
         max, min(given, batch) if given else max(longest, min(batch, CPU_PASS if device.type == "cpu" else batch))
     )
     work = Workload(model, optimizer, device, memory_limit_bytes(options), longest, models_of(loss.objective))
     host = agreed(min, int(HOST_SHARE * free_host_bytes())) if plan.has_host(device) else 0
-    offloads = host // max(1, longest * plan.checkpoint_bytes(model))
+    offloads = max(0, host - plan.host_bytes(model, Rung(host_embedding=True), 0)) // max(
+        1, longest * plan.checkpoint_bytes(model)
+    )
     ladder = (
         plan.ladder_for(model, offloads, host > 0 and not loss.may_couple)
         if options.auto_checkpointing
@@ -168,6 +170,14 @@ def _too_long(work: Workload, ladder: Ladder, host: int | None) -> str:
         + "allow auto_checkpointing, " * (top == Rung())
         + "or raise memory_limit. `hf-pack fit MODEL` shows what each would give."
     )
+
+
+def _longest(loader: PackLoader) -> int:
+    """The most tokens that one example computes. A pair counts its prompt once, which may not be shared after all."""
+    example, size = loader.source.longest(), loader.packer.schema.size
+    if loader.packer.shares or size(example) == example.tokens:
+        return size(example)
+    return 2 * min(size(example), loader.source.overlong.limit)
 
 
 def _largest(loader: PackLoader, batches: int) -> int:

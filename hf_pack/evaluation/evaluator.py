@@ -1,7 +1,7 @@
 """`evaluate`, `predict` and `iter_predictions`, as a trainer's options ask for them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map
+from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from hf_pack.core.example import Example
@@ -23,15 +24,19 @@ from hf_pack.engine.inputs import Inputs
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import CPU_PASS, Budget
-from hf_pack.engine.memory.device import capped, devices_of, free_host_bytes, local_processes
+from hf_pack.engine.memory.counting import tensor_bytes
+from hf_pack.engine.memory.device import capped, devices_of, free_host_bytes, local_processes, spare_bytes
 from hf_pack.engine.packer import joined
 from hf_pack.evaluation import collect
+from hf_pack.evaluation.generation import Generation, settings_for
 from hf_pack.evaluation.loop import Evaluation
-from hf_pack.evaluation.metrics import Metrics
+from hf_pack.evaluation.metrics import Metrics, is_of_texts
 from hf_pack.evaluation.parquet import write_predictions
+from hf_pack.evaluation.prompts import Prompts
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Keep, Prediction, Result
 from hf_pack.evaluation.store import Room
+from hf_pack.evaluation.texts import Texts
 from hf_pack.model.inspection import read_traits
 from hf_pack.model.patches import Patch, patched
 from hf_pack.objectives.preference import LogProbabilities
@@ -64,25 +69,33 @@ class Evaluator:
     compute_metrics: Callable[..., Any] | None
     preprocess: Callable[..., Any] | None
     cover: Callable[["Evaluator", PackLoader, list[Example]], None] | None = None  # with the reference's scores
+    generation: Mapping[str, Any] = field(default_factory=dict)  # this call's settings for `generate`
 
     def loader(self, dataset: Any, *, logits: bool, every_row: bool = False, sized: bool = True) -> PackLoader:
         """With `sized`, a stream whose logits are collected is read first, so that their size is known."""
+        if generates := self.inputs.options.predict_with_generate and sized:
+            dataset, logits = self.inputs.listed(dataset), False
         source = self.inputs.source(dataset, "evaluation", every_row)
         if logits and sized and isinstance(source, Stream):
             source = source.settled()
         bounded = logits and not self.loss.whole and not (sized and self.preprocess)
-        return self.inputs.evaluation_loader(source, self._tokens_with_logits() if bounded else None)
+        loader = self.inputs.evaluation_loader(source, self._tokens_with_logits() if bounded else None)
+        if generates:
+            loader.prompts = Prompts.of(self.inputs.whole_examples(dataset), self.loss.traits, source.overlong)
+        return loader
 
     def evaluate(
         self, loader: PackLoader, with_logits: bool, predicting: bool, prefix: str, on_batch: Callable[[], None]
     ) -> EvalLoopOutput:
-        metrics = Metrics(self.metrics, self.loss.traits)
+        metrics, with_logits = Metrics(self.metrics, self.loss.traits), with_logits and loader.prompts is None
         keep = self._keep(with_logits, self.preprocess, metrics.needs_predictions)
         streams = with_logits and self.inputs.args.batch_eval_metrics and not predicting
         results = _tapped(self._results(loader, keep, on_batch, streams), metrics)
         prediction, values = self._collect(results, loader, keep, predicting) if with_logits else (None, None)
         for _ in results:
             pass
+        if loader.prompts is not None and not self.inputs.args.prediction_loss_only:
+            prediction, values = self._score_texts(self._generate(loader))
         if not predicting and not metrics.weight and not with_logits:
             raise ValueError("No evaluation example has a target, so there is no loss. Add labels, or use predict().")
         self.inputs.warn_of_losses(loader.source, "evaluation")
@@ -106,9 +119,12 @@ class Evaluator:
         )
 
     def save_predictions(self, dataset: Any, path: Path) -> None:
-        results = self._results(self.loader(dataset, logits=False, every_row=True), Keep(predicted=True))
+        loader = self.loader(dataset, logits=False, every_row=True)
+        results, texts = self._results(loader, Keep(predicted=True)), None
+        if loader.prompts is not None:
+            results, texts = iter(list(results)), self._generate(loader)
         if self.inputs.args.should_save:
-            write_predictions(results, path, self.loss.traits.pooled, self.loss.objective._has_metrics)
+            write_predictions(results, path, self.loss.traits.pooled, self.loss.objective._has_metrics, texts)
         for _ in results:  # the other ranks still have to run their share
             pass
 
@@ -124,6 +140,47 @@ class Evaluator:
         if failures := [own for own in gather(results if isinstance(results, str) else None) if own]:
             raise torch.OutOfMemoryError(failures[0])
         return [(own.metrics["chosen"], own.metrics["rejected"]) for own in results if isinstance(own, Result)]
+
+    def _generate(self, loader: PackLoader) -> Texts:
+        args, options, tokenizer = self.inputs.args, self.inputs.options, self.inputs.preparation.tokenizer
+        stops = [
+            *loader.prompts.stops,
+            *filter(lambda own: own is not None, [getattr(tokenizer, "eos_token_id", None)]),
+        ]
+        config = settings_for(self.model, options, getattr(args, "generation_config", None), self.generation, stops)
+        limit, weights = memory_limit_bytes(options), tensor_bytes(self.model.parameters())
+        with capped(devices_of(self.model, args.device), limit):
+            spare = spare_bytes(args.device, limit, weights)
+            generation = Generation(
+                self.model,
+                loader.prompts,
+                config,
+                tokenizer,
+                args.device,
+                spare,
+                options.generation_batch_limit,
+                args.seed,
+            )
+            generated = generation.texts(quiet=args.disable_tqdm or args.process_index > 0)
+        return Texts(loader.prompts.rows, generated, config, tokenizer, self.loss.traits.has_decoder)
+
+    def _score_texts(self, texts: Texts) -> tuple[EvalPrediction, dict[str, Any]]:
+        args, compute = self.inputs.args, self.compute_metrics
+        prediction = texts.prediction("inputs" in args.include_for_metrics)
+        values = texts.metrics([metric for metric in self.metrics if is_of_texts(metric)])
+        if self.preprocess is not None:
+            given = collect.as_tensors(prediction, args.device)
+            kept = self.preprocess(given.predictions, given.label_ids)
+            prediction = EvalPrediction(
+                tree_map(lambda own: own.cpu().numpy(), kept), prediction.label_ids, prediction.inputs
+            )
+        if compute is not None and prediction.label_ids is not None and args.batch_eval_metrics:
+            for batch, last in collect.slices(prediction, args.per_device_eval_batch_size):
+                own = collect.call_metrics(compute, collect.as_tensors(batch, args.device), compute_result=last)
+            values |= own
+        elif compute is not None and prediction.label_ids is not None:
+            values |= collect.call_metrics(compute, prediction)
+        return prediction, values
 
     def _collect(self, results: Iterator[Result], loader: PackLoader, keep: Keep, predicting: bool) -> tuple[Any, Any]:
         args, compute, room = self.inputs.args, self.compute_metrics, self._room

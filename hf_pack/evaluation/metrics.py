@@ -10,6 +10,7 @@ import numpy as np
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
 from hf_pack.evaluation.results import Result
+from hf_pack.evaluation.texts import EXACT_MATCH, reads_text
 from hf_pack.objectives.objective import NLL, Objective
 
 _AVERAGED = tuple(
@@ -17,11 +18,11 @@ _AVERAGED = tuple(
 )
 CLASSIFICATION = ("accuracy", "mcc", *_AVERAGED)
 REGRESSION = ("pearson", "spearman", "kendall", "mse")
-BUILT_IN = ("loss", "perplexity", *CLASSIFICATION, *REGRESSION)
+BUILT_IN = ("loss", "perplexity", EXACT_MATCH, *CLASSIFICATION, *REGRESSION)
 FED_AT_A_TIME = 8192  # targets
 
 
-def load_metrics(wanted: Sequence[Any], traits: Traits, objective: Objective) -> list[Any]:
+def load_metrics(wanted: Sequence[Any], traits: Traits, objective: Objective, generates: bool) -> list[Any]:
     """Built-in names as they are, and everything else as (evaluate module, options for its `compute`)."""
     regression = traits.outputs == 1 or traits.problem_type == "regression"
     unsuited: tuple[str, ...] = () if objective._has_perplexity else ("perplexity",)
@@ -43,7 +44,14 @@ def load_metrics(wanted: Sequence[Any], traits: Traits, objective: Objective) ->
             )
             if not hasattr(loaded[-1][0], "add_batch"):
                 raise ValueError(f"eval_metrics takes names and evaluate modules, not {module!r}. Use compute_metrics.")
-    return loaded
+        if not generates and (loaded[-1] == EXACT_MATCH or is_of_texts(loaded[-1])):
+            name = getattr(module, "name", module)
+            raise ValueError(f"The metric {name!r} scores generated text. Set predict_with_generate=True.")
+    return [metric for metric in loaded if metric != EXACT_MATCH]  # always reported
+
+
+def is_of_texts(metric: Any) -> bool:
+    return isinstance(metric, tuple) and reads_text(metric[0])
 
 
 def _load_module(name: str) -> Any:
@@ -61,7 +69,7 @@ class Metrics:
     def __init__(self, metrics: Sequence[Any], traits: Traits) -> None:
         self._traits = traits
         self._names = [metric for metric in metrics if isinstance(metric, str)]
-        self._modules = [metric for metric in metrics if not isinstance(metric, str)]
+        self._modules = [metric for metric in metrics if not (isinstance(metric, str) or is_of_texts(metric))]
         self.examples = 0
         self.weight = self._count = 0.0
         self._sums: defaultdict[str, float] = defaultdict(float)

@@ -160,11 +160,16 @@ def _load_from_hub(source: str, name: str | None, split: str, streaming: bool) -
 
     try:
         return load_dataset(source, name, split=split, streaming=streaming)
-    except ValueError as error:  # it names the configurations or splits that exist
-        if re.search(r"(unknown|bad) split", str(error), re.IGNORECASE):
-            raise MissingSplit(f"{source}: {error}") from None
-        raise
     except Exception as error:  # the hub's client has many kinds of failure
+        if isinstance(error, ValueError) and re.search(r"(unknown|bad) split", str(error), re.IGNORECASE):
+            raise MissingSplit(f"{source}: {error}") from None
+        if "/" not in source:
+            raise FileNotFoundError(
+                f"{source!r} is no local file, and a dataset on the hub is named with its owner. Check the path, or "
+                "write the name as in 'stanfordnlp/imdb'."
+            ) from error
+        if isinstance(error, ValueError):  # it names the configurations that exist
+            raise
         raise FileNotFoundError(f"{source!r} is no local file, and loading it from the hub failed: {error}") from error
 
 

@@ -1,8 +1,12 @@
 """What a model's name stands for: the `AutoModelFor...` class that its config asks for, and its tokenizer."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import transformers
+from peft import PeftConfig, PeftModel
+from transformers.utils import find_adapter_config_file
 
 HEADS = {
     "causal": "CausalLM",
@@ -11,6 +15,7 @@ HEADS = {
     "sequence": "SequenceClassification",
     "token": "TokenClassification",
 }
+_ADAPTED = {"CAUSAL_LM": "causal", "SEQ_2_SEQ_LM": "seq2seq", "SEQ_CLS": "sequence", "TOKEN_CLS": "token"}
 
 
 def auto_class(config: transformers.PreTrainedConfig, task: str | None = None) -> Any:
@@ -22,6 +27,8 @@ def auto_class(config: transformers.PreTrainedConfig, task: str | None = None) -
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """With the chat template of the model's processor, if only that has one."""
+    if Path(name).is_dir() and not Path(name, "tokenizer_config.json").is_file():
+        name = base_of(name) or name
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     if not tokenizer.chat_template:
         tokenizer.chat_template = transformers.ProcessorMixin.get_processor_dict(name)[0].get("chat_template")
@@ -36,3 +43,34 @@ def _named_task(config: transformers.PreTrainedConfig) -> str:
     if getattr(config, "is_encoder_decoder", False):
         return "seq2seq"
     return "masked" if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING else "causal"
+
+
+def base_of(name: str) -> str | None:
+    """The model that the adapter `name` was trained on. None if `name` is a model."""
+    if (file := find_adapter_config_file(name)) is None or Path(name, "config.json").is_file():
+        return None
+    if not (base := json.loads(Path(file).read_bytes()).get("base_model_name_or_path")):
+        raise ValueError(f"{name} is an adapter that names no base model. Set base_model_name_or_path in {file}.")
+    return base
+
+
+def load_pretrained(
+    name: str, task: str | None, trust_remote_code: bool, trainable: bool = False, **options: Any
+) -> Any:
+    """A model, or an adapter on its base model."""
+    base, remote = base_of(name), {"trust_remote_code": trust_remote_code}
+    config, adapter = (
+        transformers.AutoConfig.from_pretrained(base or name, **remote),
+        base and PeftConfig.from_pretrained(name),
+    )
+    task = task or (adapter and _ADAPTED.get(adapter.task_type))
+    if task == "generates":
+        task = "seq2seq" if config.is_encoder_decoder else "causal"
+    model = auto_class(config, task).from_pretrained(base or name, **remote, **options)
+    if base is None:
+        return model
+    if Path(name, "tokenizer_config.json").is_file():  # tokens may have been added
+        size = len(transformers.AutoTokenizer.from_pretrained(name, **remote))
+        if size > model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(size)
+    return PeftModel.from_pretrained(model, name, is_trainable=trainable)

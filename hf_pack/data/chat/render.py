@@ -25,6 +25,7 @@ class Rendered(NamedTuple):
     sequences: list[tuple[str, list[Span]]]
     notes: Note = Note(0)
     templated: bool = True  # the chat template wrote the special tokens
+    open: bool = False  # it is a prompt, so no EOS closes it
 
 
 class Chat:

@@ -31,7 +31,7 @@ def calling(*values: str) -> Message:
 
 
 _CALL = calling("probe_value")
-_RESULT = turn("tool", "probe_result") | {"tool_call_id": "call00000", "name": "look_up"}
+RESULT = turn("tool", "probe_result") | {"tool_call_id": "call00000", "name": "look_up"}
 
 
 class Refusal(ValueError):
@@ -56,10 +56,10 @@ class Template:
         self._token = re.compile(f"{_any_of([*named, *added])}|{_TAG}")
         self._piece = re.compile(rf"{self._token.pattern}|\w+|.", re.DOTALL)
         self.tags = re.compile(f"({_any_of(re.findall(f'{_TAG}|{_SWITCH}', self.text))})")  # which it may look for
-        self._in_parts = self._arguments_as_text = False
-        if not self._shows("probe_reply", [USER, REPLY]):
-            self._in_parts = True
-            self._in_parts = self._shows("probe_reply", [USER, REPLY])
+        self.in_parts = self._arguments_as_text = False
+        if not self.shows("probe_reply", [USER, REPLY]):
+            self.in_parts = True
+            self.in_parts = self.shows("probe_reply", [USER, REPLY])
         if not self.takes_calls:
             self._arguments_as_text = True
             del self.takes_calls
@@ -93,19 +93,19 @@ class Template:
 
     @cached_property
     def takes_tools(self) -> bool:
-        return self._shows("look_up", [USER, REPLY], TOOLS)
+        return self.shows("look_up", [USER, REPLY], TOOLS)
 
     @cached_property
     def takes_calls(self) -> bool:
-        return self._shows("probe_value", [USER, _CALL], TOOLS)
+        return self.shows("probe_value", [USER, _CALL], TOOLS)
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
-        return self._shows("probe_second", [USER, calling("probe_value", "probe_second")], TOOLS)
+        return self.shows("probe_second", [USER, calling("probe_value", "probe_second")], TOOLS)
 
     @cached_property
     def takes_results(self) -> bool:
-        return self._shows("probe_result", [USER, _CALL if self.takes_calls else REPLY, _RESULT], TOOLS)
+        return self.shows("probe_result", [USER, _CALL if self.takes_calls else REPLY, RESULT], TOOLS)
 
     @cached_property
     def prompts(self) -> bool:
@@ -134,7 +134,7 @@ class Template:
         every = shared[-1:] or [*last[-1:], *middle[:1]]
         reply = call = every[0] if every else self.tokenizer.eos_token
         if self.takes_calls:
-            last, middle = self._endings("probe_value", _CALL, _RESULT if self.takes_results else _NEXT)
+            last, middle = self._endings("probe_value", _CALL, RESULT if self.takes_results else _NEXT)
             known, shared = [token for token in last + middle if token in every], _shared(last, middle)
             found = known or (shared[-1:] if self.closes_turns else middle[len(shared) :])
             call = found[0] if found else call
@@ -156,14 +156,14 @@ class Template:
         except Refusal:
             return ""
 
-    def _shows(self, word: str, messages: list[Message], tools: Tools = None) -> bool:
+    def shows(self, word: str, messages: list[Message], tools: Tools = None) -> bool:
         try:
             return word in self.render(messages, tools).lower()
         except Refusal:
             return False
 
     def _shaped(self, message: Message) -> Message:
-        if self._in_parts:
+        if self.in_parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if self._arguments_as_text and "tool_calls" in message:
             calls = [

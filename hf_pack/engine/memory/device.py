@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from hf_pack.core.sizes import GIB
-from hf_pack.engine.memory.search import CUDA_CONTEXT
+from hf_pack.engine.memory.search import CUDA_CONTEXT, usable_bytes
 
 HEADROOM = GIB // 2  # left free for what comes later from outside the allocator: kernels, NCCL's buffers, a desktop
 _SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
@@ -70,6 +70,13 @@ def room(device: torch.device, limit: int | None) -> int | None:
         int(backend.get_per_process_memory_fraction(device) * total),
     ]
     return min(allowed if limit is None else [*allowed, max(0, limit - CUDA_CONTEXT)])
+
+
+def spare_bytes(device: torch.device, limit: int | None, weights: int) -> int:
+    """What may still be allocated."""
+    if (backend := _backend(device)) is not None:
+        return usable_bytes(room(device, limit) or 0, "cpu") - backend.memory_allocated(device)
+    return usable_bytes(room(device, limit) or limit or free_host_bytes() + weights, "cpu") - weights
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache, partial
 from math import inf
+from pathlib import Path
 
 import torch
 from peft import LoraConfig
@@ -18,6 +19,7 @@ from hf_pack.engine.memory.counting import tensor_bytes
 from hf_pack.engine.memory.optimizers import state_bytes
 from hf_pack.engine.memory.search import PRECISION, most_tokens, usable_bytes
 from hf_pack.engine.memory.weightless import Weightless
+from hf_pack.model.auto import base_of
 
 METHODS = ("full", "lora", "qlora")
 NF4_BYTES = (4 + 8 / 64 + 32 / (64 * 256)) / 8  # per weight, with double quantisation
@@ -139,7 +141,9 @@ def estimate_fit(
     config = (
         model
         if isinstance(model, PreTrainedConfig)
-        else AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+        else AutoConfig.from_pretrained(
+            model if Path(model).is_file() else base_of(model) or model, trust_remote_code=trust_remote_code
+        )
     )
 
     @cache

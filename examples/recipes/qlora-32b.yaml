@@ -1,0 +1,17 @@
+# QLoRA on a 32B model. Long examples offload their checkpoints, into about 7 GiB of RAM.
+# For one 24 GB card: hf-pack train --config qlora-32b.yaml --dataset YOURS
+model_name_or_path: Qwen/Qwen3-32B
+dataset: trl-lib/Capybara
+load_in_4bit: true
+max_length: 8192
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 2
+learning_rate: 1.0e-4
+lora_r: 16
+lora_alpha: 32
+bf16: true
+memory_limit: 24GiB
+num_train_epochs: 1
+lr_scheduler_type: cosine
+warmup_steps: 0.03
+output_dir: outputs/qlora-32b

@@ -1,0 +1,217 @@
+"""A text from each prompt, as the model's own `generate` gives it for that prompt alone.
+
+Prompts of like length share a padded batch. Batches follow from the prompts and the memory, not from the batch size or
+the ranks. Padding changes the rounding, so a text in which two tokens were nearly tied is generated again, alone.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+
+from hf_pack.core.options import PackingOptions
+from hf_pack.core.ranks import gather, world_size
+from hf_pack.engine.memory.device import is_out_of_memory, release_memory
+from hf_pack.evaluation.prompts import Prompts
+from hf_pack.model.call import Layout
+from hf_pack.model.inspection import evaluating, read_traits, text_config, unwrap
+from hf_pack.model.inventory import inventory_of
+from hf_pack.model.runner import runners_in
+
+NEW_TOKENS = 256
+MOST_PROMPTS = {"cpu": 16, "other": 64}
+_SEE_PADDING = ("no_repeat_ngram_size", "min_length", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias")
+_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_p": None, "typical_p": 1.0}
+
+
+def settings_for(
+    model: nn.Module, options: PackingOptions, given: Any, keywords: Mapping[str, Any], stops: list[int]
+) -> GenerationConfig:
+    """The model's own, but greedy; then `given`, a config; then the options; then the call's `keywords`."""
+    config = copy.deepcopy(unwrap(model).generation_config)
+    config.update(do_sample=False, **_SAMPLING)
+    config.max_length = config.max_length if read_traits(model).has_decoder else None  # else it is the context
+    given = GenerationConfig.from_pretrained(given) if isinstance(given, str) else given
+    chosen = {
+        "max_new_tokens": options.generation_max_new_tokens,
+        "max_length": options.generation_max_length,
+        "num_beams": options.generation_num_beams,
+    }
+    for layer in (given.to_diff_dict() if given else {}, chosen, keywords):
+        layer = {name: value for name, value in layer.items() if value is not None}
+        if unknown := config.update(**({"max_new_tokens": None} if "max_length" in layer else {}) | layer):
+            raise ValueError(f"{next(iter(unknown))!r} is no setting of GenerationConfig. Remove it.")
+    if (config.num_return_sequences or 1) > 1:
+        raise ValueError("num_return_sequences must be 1: each prompt has one text that is scored.")
+    known = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
+    config.eos_token_id = list(dict.fromkeys([*known, *stops])) or None
+    config.pad_token_id = next(iter(config.eos_token_id or [0])) if config.pad_token_id is None else config.pad_token_id
+    config.update(use_cache=True, return_dict_in_generate=False)
+    return config
+
+
+class _Leads(LogitsProcessor):
+    """By how much each step's best token leads, relative to its score."""
+
+    def __init__(self) -> None:
+        self.steps: list[torch.Tensor] = []
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        best, second = scores.topk(2).values.unbind(1)
+        self.steps.append((best - second) / best.abs().clamp(min=1.0))
+        return scores
+
+
+@dataclass
+class Generation:
+    """Of a verified model."""
+
+    model: Any
+    prompts: Prompts
+    config: GenerationConfig
+    tokenizer: Any
+    device: torch.device
+    room: int  # bytes
+    most_prompts: int | None
+    seed: int
+    _checked: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self._traits, (runner,) = read_traits(self.model), runners_in(self.model)
+        assert runner.last is not None
+        self._tolerance, self._shards = runner.last.tolerance, inventory_of(self.model).shards
+        plain = runner.last.strategy.layout is Layout.FLAT and "mixers" not in runner.last.kernel
+        sees = any(
+            getattr(self.config, name, None) for name in _SEE_PADDING if self._traits.causal or "encoder" in name
+        )
+        self._pads = plain and not (
+            sees or self.config.do_sample or self._traits.rescales_above or self.config.stop_strings
+        )
+        # In half precision most long texts hold a near tie, and one at a time would leave a GPU all but idle.
+        self._repeats = self.device.type == "cpu" or self._tolerance < 1e-3
+
+    def texts(self, quiet: bool) -> list[np.ndarray]:
+        """The new tokens for each prompt, in order, on every rank. An encoder-decoder's begin with its start token."""
+        batches, results, failure = list(self._batches()), dict[int, np.ndarray](), None
+        ranks, rank = (
+            (1, 0) if self._shards else (world_size(), torch.distributed.get_rank() if world_size() > 1 else 0)
+        )
+        if not self._repeats and any(len(batch) > 1 for batch in batches):
+            warnings.warn(
+                "hf_pack: in half precision, rounding can settle a near tie between two tokens otherwise in a batch "
+                "than alone. generation_batch_limit=1 generates from each prompt alone.",
+                stacklevel=2,
+            )
+        with evaluating(self.model, self.device):
+            for unit in self._shards[:1]:  # PEFT's `generate` passes by the outermost unit
+                unit.unshard()
+            try:
+                for batch in tqdm(batches[rank::ranks], "Generating", leave=False, disable=quiet):
+                    results |= zip(batch, self._within_memory(batch), strict=True)
+            except torch.OutOfMemoryError as error:
+                failure = str(error)
+            for unit in self._shards[:1]:
+                unit.reshard()
+        outcomes = gather((results, failure))
+        if failures := [own for _, own in outcomes if own]:
+            raise torch.OutOfMemoryError(failures[0])
+        results = {at: ids for own, _ in outcomes for at, ids in own.items()}
+        if unended := sum(ids[-1] not in (self.config.eos_token_id or ()) for ids in results.values()):
+            message = f"{unended:,} of {len(results):,} generated texts reached their limit and did not stop"
+            warnings.warn(f"hf_pack: {message}. If they are cut short, raise generation_max_new_tokens.", stacklevel=2)
+        return [results[at] for at in range(len(results))]
+
+    def _new_tokens(self, at: int) -> int:
+        config, used = self.config, len(self.prompts.rows[at].ids) if self._traits.causal else 1
+        most = config.max_new_tokens or (config.max_length - used if config.max_length else NEW_TOKENS)
+        if most < 1:
+            raise ValueError(
+                f"Example {at} has a prompt of {used:,} tokens, so a generation_max_length of {config.max_length} "
+                "leaves no room for a text. Set generation_max_new_tokens instead."
+            )
+        return min(most, (self._traits.context or np.inf) - used)
+
+    def _batches(self) -> Iterator[list[int]]:
+        rows, tokens = self.prompts.rows, min(gather(self.room)) // self._token_bytes() // (self.config.num_beams or 1)
+        most = self.most_prompts or MOST_PROMPTS.get(self.device.type, MOST_PROMPTS["other"])
+        tokens = 2 ** int(np.log2(max(tokens, 1)))  # so that a little more or less free memory changes nothing
+        order = sorted(range(len(rows)), key=lambda at: (self._new_tokens(at), -len(rows[at].ids)))
+        for new, group in groupby(order, self._new_tokens):
+            waiting = list(group)
+            while waiting:
+                count = max(1, min(most if self._pads else 1, tokens // (len(rows[waiting[0]].ids) + new)))
+                yield waiting[:count]
+                waiting = waiting[count:]
+
+    def _token_bytes(self) -> int:
+        """Generously: its keys and values in every layer, twice for their growth, and one layer's work."""
+        config, width = text_config(unwrap(self.model)), self._traits.hidden_size or 1024
+        heads = getattr(config, "num_attention_heads", None) or 1
+        keys = (getattr(config, "head_dim", None) or width // heads) * (
+            getattr(config, "num_key_value_heads", None) or heads
+        )
+        layers, size = getattr(config, "num_hidden_layers", 32), next(self.model.parameters()).element_size()
+        return (3 * layers * keys + 24 * width) * max(size, 2)
+
+    def _within_memory(self, batch: list[int]) -> list[np.ndarray]:
+        try:
+            return self._as_alone(batch)
+        except RuntimeError as error:
+            if not is_out_of_memory(error) or self._shards:
+                raise
+        release_memory()
+        if len(batch) == 1:
+            raise torch.OutOfMemoryError(
+                f"Generating from example {batch[0]} does not fit in memory. Lower generation_max_new_tokens."
+            )
+        return self._within_memory(batch[: len(batch) // 2]) + self._within_memory(batch[len(batch) // 2 :])
+
+    def _as_alone(self, batch: list[int]) -> list[np.ndarray]:
+        if len(batch) == 1 or not self._pads:
+            return [self._generate([at])[0][0] for at in batch]
+        texts, close = self._generate(batch)
+        if not self._repeats:
+            return texts
+        if not self._checked and not close[-1]:  # on the prompt with the most padding
+            self._checked, self._pads = True, np.array_equal(texts[-1], self._generate(batch[-1:])[0][0])
+            if not self._pads:
+                warnings.warn("hf_pack: padding changes this model's texts, so each is generated alone.", stacklevel=2)
+        again = [tied or not self._pads for tied in close]
+        return [self._generate([at])[0][0] if redo else own for at, own, redo in zip(batch, texts, again, strict=True)]
+
+    def _generate(self, batch: list[int]) -> tuple[list[np.ndarray], list[bool]]:
+        """The texts, and whether each held a near tie."""
+        rows, causal = [self.prompts.rows[at].ids for at in batch], self._traits.causal
+        gaps = [(gap, 0) if causal else (0, gap) for gap in (max(map(len, rows)) - len(row) for row in rows)]
+        # Padding repeats a token of the prompt, so that a repetition penalty finds nothing new in it.
+        ids = np.stack([np.pad(row, gap, "edge") for row, gap in zip(rows, gaps, strict=True)])
+        mask = np.stack([np.pad(np.ones_like(row), gap) for row, gap in zip(rows, gaps, strict=True)])
+        config, leads = copy.deepcopy(self.config), _Leads()
+        config.update(max_new_tokens=int(self._new_tokens(batch[0])), max_length=None)
+        if config.do_sample:
+            torch.manual_seed(self.seed + batch[0])
+        output = self.model.generate(
+            input_ids=torch.from_numpy(ids).to(self.device),
+            attention_mask=torch.from_numpy(mask).to(self.device),
+            generation_config=config,
+            logits_processor=LogitsProcessorList([leads] * (len(batch) > 1 and (config.num_beams or 1) == 1)),
+            **{"tokenizer": self.tokenizer} if config.stop_strings else {},
+            **{"synced_gpus": True} if self._shards else {},
+        )
+        new = output[:, ids.shape[1] * causal + (not causal) :].cpu().numpy()
+        ends = [
+            int(np.append(np.flatnonzero(np.isin(row, config.eos_token_id or [])), len(row) - 1)[0]) + 1 for row in new
+        ]
+        least = torch.stack(leads.steps, 1).cpu().numpy() if leads.steps else np.full(new.shape, np.inf)
+        close = [bool((row[:end] < 2 * self._tolerance).any()) for row, end in zip(least, ends, strict=True)]
+        starts = output[:, : int(not causal)].cpu().numpy()
+        texts = [np.r_[start, row[:end]] for start, row, end in zip(starts, new, ends, strict=True)]
+        return gather((texts, close))[0] if self._shards else (texts, close)

@@ -1,0 +1,209 @@
+"""A script's flags, from the command line and from a config file, and the file that repeats its run."""
+
+import argparse
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
+from difflib import get_close_matches
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from transformers import HfArgumentParser, TrainingArguments
+
+from hf_pack import __version__
+from hf_pack.core.launch import has_bf16, idle_cores, launched_with_a_precision
+
+SAVED = "resolved_config.yaml"
+_ELSEWHERE = {  # what TRL, axolotl and LLaMA-Factory call them
+    "model_name_or_path": ("base_model", "model", "model_name"),
+    "dataset": ("datasets", "dataset_name", "data"),
+    "max_length": ("sequence_len", "max_seq_length", "cutoff_len"),
+    "per_device_train_batch_size": ("micro_batch_size", "batch_size"),
+    "num_train_epochs": ("num_epochs", "epochs"),
+    "learning_rate": ("lr",),
+    "lora": ("adapter", "use_peft"),
+    "objective": ("rl", "loss_type"),
+    "preference_beta": ("beta", "rl_beta"),
+}
+_ALWAYS_SAVED = {"output_dir", "learning_rate", "lr_scheduler_type", "optim", "seed", "num_train_epochs", "max_steps"}
+_ALWAYS_SAVED |= {"per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16"}
+_KINDS = {int: "a whole number", float: "a number", str: "text"}
+_NEVER_SAVED = ("hub_token", "resume_from_checkpoint", "local_rank")
+_PATHS = ("model_name_or_path", "dataset", "eval_dataset", "chat_template", "ref_model", "load", "score")
+
+
+@dataclass
+class _Hardware:
+    """The flags that have to be known before the arguments are made."""
+
+    config: str | None = None
+    bf16: bool = False
+    fp16: bool = False
+    tf32: bool = False
+    use_cpu: bool = False
+
+
+def parse(
+    flags: type,
+    arguments: type,
+    defaults: Mapping[str, Any],
+    words: Sequence[str] | None = None,
+    program: str | None = None,
+) -> tuple[Any, Any]:
+    """The command line overrides the file of `--config`, which overrides `defaults`."""
+    if words is None:  # as HfArgumentParser does
+        beside = Path(sys.argv[0]).with_suffix(".args")
+        words = [*(beside.read_text().split() if beside.is_file() else ()), *sys.argv[1:]]
+    parser = HfArgumentParser((flags, arguments), prog=program)
+    actions = {action.dest: action for action in reversed(parser._actions) if action.dest != "help"}
+    first = HfArgumentParser(_Hardware, add_help=False, allow_abbrev=False)
+    first.set_defaults(**dict.fromkeys(["bf16", "fp16", "tf32", "use_cpu"]))  # None: not given
+    typed = {name: value for name, value in vars(first.parse_known_args(words)[0]).items() if value is not None}
+    filed = {}
+    if "config" not in actions:
+        parser.add_argument("--config", metavar="FILE", help="YAML or JSON with any of these flags as keys")
+        filed = _read(Path(typed.pop("config")), actions) if "config" in typed else {}
+    if typed.get("bf16") or typed.get("fp16"):
+        filed = {name: value for name, value in filed.items() if name not in ("bf16", "fp16")}
+    on_cpu = not torch.accelerator.is_available()  # several processes and bf16 on a CPU both need use_cpu
+    machine = {"use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu}
+    settings = {"logging_steps": 10} | machine | dict(defaults) | filed
+    if (settings | typed)["use_cpu"] and (threads := idle_cores()):
+        torch.set_num_threads(threads)
+    for name in filed:
+        actions[name].required = False
+    parser.set_defaults(**settings | _precision(settings | typed, on_cpu))
+    namespace, unknown = parser.parse_known_args(words)
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        raise ValueError(f"{name} is no flag of this script.{_nearest(name.lstrip('-'), actions, '--')}")
+    values = vars(namespace)
+    own, args = (
+        kind(**{field.name: values[field.name] for field in fields(kind) if field.init}) for kind in (flags, arguments)
+    )
+    args._flags = {
+        name: value
+        for name, value in values.items()
+        if name in actions and name not in _NEVER_SAVED and machine.get(name, MISSING) != value
+    }
+    return own, args
+
+
+def save(flags: Any, args: TrainingArguments) -> None:
+    """Every flag of the script and of hf_pack, and those of transformers that are set."""
+    if not args.should_save:
+        return
+    values = (
+        args._flags
+        | vars(flags)
+        | {name: getattr(args, name) for name in ("learning_rate", "add_tokens") if name in args._flags}
+    )
+    values |= {name: args.mixed_precision == name for name in ("bf16", "fp16")}
+    stock = {
+        own.name: own.default if own.default_factory is MISSING else own.default_factory()
+        for own in fields(TrainingArguments)
+    }
+    kept = {
+        name: _plain(value, name in _PATHS)
+        for name, value in values.items()
+        if name in _ALWAYS_SAVED or name not in stock or value != stock[name]
+    }
+    Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+    header = (
+        f"# Written by hf_pack {__version__}. With --config and {args.world_size} process(es), it repeats the run.\n"
+    )
+    Path(args.output_dir, SAVED).write_text(
+        header + yaml.safe_dump(kept, sort_keys=False, allow_unicode=True), encoding="utf-8"
+    )
+
+
+def _plain(value: Any, is_path: bool) -> Any:
+    if isinstance(value, list):
+        return [_plain(own, is_path) for own in value]
+    if is_path and isinstance(value, str) and (os.path.exists(value) or "*" in value):
+        return os.path.abspath(os.path.expanduser(value))
+    return value.value if isinstance(value, Enum) else value
+
+
+def _read(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str, Any]:
+    try:
+        text = path.read_bytes()
+        if path.suffix.lower() == ".json":
+            values, keys = json.loads(text), [key for key, _ in json.loads(text, object_pairs_hook=list)]
+        else:
+            values = yaml.safe_load(text)
+            keys = [key.value for key, _ in yaml.compose(text).value] if isinstance(values, dict) else []
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise ValueError(f"{path} cannot be read: {error}") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} must hold flags and their values, as in `learning_rate: 0.0001`.")
+    if twice := [key for key, count in Counter(str(key).replace("-", "_") for key in keys).items() if count > 1]:
+        raise ValueError(f"{path} sets {twice[0]!r} twice. Keep one.")
+    values = {str(key).replace("-", "_"): value for key, value in values.items()}
+    if unknown := [key for key in values if key not in actions]:
+        raise ValueError(
+            " ".join(f"{path}: {key!r} is no key of this script.{_nearest(key, actions)}" for key in unknown)
+        )
+    return {key: _converted(value, actions[key], f"{path}: {key}") for key, value in values.items()}
+
+
+def _converted(value: Any, action: Any, where: str) -> Any:
+    """As the flag would be. YAML reads `1e-4` as text, and `no` as false."""
+
+    def one(item: Any) -> Any:
+        if isinstance(item, bool) and action.choices and (word := "yes" if item else "no") in action.choices:
+            return word
+        if isinstance(item, list | dict):
+            raise ValueError
+        whole = action.type is int and not isinstance(item, bool) and float(item).is_integer()
+        result = action.type(str(int(float(item)) if whole else item))
+        if action.choices and result not in action.choices:
+            raise ValueError
+        return result
+
+    try:
+        if value is None and not (action.default is None or action.nargs == "+"):
+            raise ValueError
+        if value is None or (isinstance(value, dict) and action.nargs != "+" and action.type not in (int, float)):
+            return value
+        if action.nargs == "+" or (
+            isinstance(value, list) and action.dest in ("report_to", "fsdp", "debug", "optim_target_modules")
+        ):
+            return [one(item) for item in (value if isinstance(value, list) else [value])]
+        return one(value)
+    except (ValueError, TypeError, argparse.ArgumentTypeError):
+        wanted = (
+            f"one of {', '.join(map(str, action.choices))}"
+            if action.choices
+            else _KINDS.get(action.type, "true or false")
+        )
+        raise ValueError(
+            f"{where} is {value!r}, but must be {wanted}{', or a list of such' * (action.nargs == '+')}."
+        ) from None
+
+
+def _nearest(name: str, actions: Mapping[str, argparse.Action], dashes: str = "") -> str:
+    known = [ours for ours, theirs in _ELSEWHERE.items() if name in theirs and ours in actions]
+    return f" The nearest is {dashes}{(known or get_close_matches(name, actions, 1, 0))[0]}."
+
+
+def _precision(given: Mapping[str, Any], on_cpu: bool) -> dict[str, bool]:
+    if (
+        on_cpu
+        or given["use_cpu"]
+        or given.get("tf32")
+        or "bf16" in given
+        or "fp16" in given
+        or launched_with_a_precision()
+    ):
+        return {}
+    name, why = ("bf16", "") if has_bf16() else ("fp16", ", as this GPU has no bf16")
+    if not int(os.environ.get("RANK", 0)):
+        print(f"hf_pack: no precision was given, so computing in {name}{why}. For fp32, pass --{name} false.")
+    return {name: True}

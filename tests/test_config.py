@@ -1,0 +1,128 @@
+"""From a config file to a model that works."""
+
+import csv
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+from test_commands import ROOT, pairs, saved
+from test_preference import turns
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from benchmarks.shapes import SHAPES
+from hf_pack import PackingArguments, estimate_fit
+from hf_pack.cli import main
+from hf_pack.finetuning import Flags
+from hf_pack.flags import parse
+
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}<|end|>{% endfor %}{{ '[a]' if add_generation_prompt }}"
+)
+
+
+def written(path, records):
+    path.write_text("\n".join(map(json.dumps, records)))
+    return str(path)
+
+
+def test_one_file_goes_from_chats_to_a_merged_model_that_stops_and_repeats(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved(tmp_path, hidden_size=64)
+    written(Path("chats.jsonl"), [{"messages": turns("q" * (1 + at % 4), "ok")} for at in range(40)])
+    Path("chat.jinja").write_text(TEMPLATE)
+    Path("run.yaml").write_text(
+        "model_name_or_path: model\ndataset: chats.jsonl\nchat_template: chat.jinja\noutput_dir: out\nmerge: true\n"
+        "learning_rate: 2e-2\nmax_steps: 1\nsave_strategy: no\nlora_target_modules: all-linear\n"
+        "report_to: [tensorboard]\n"
+    )
+    main(["train", "--config", "run.yaml", "--max_steps", "25"])
+    tokenizer, model = (kind.from_pretrained("out/merged") for kind in (AutoTokenizer, AutoModelForCausalLM))
+    prompt = tokenizer.apply_chat_template(turns("qq"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    assert tokenizer.decode(model.generate(prompt, max_new_tokens=20)[0, prompt.shape[1] :]) == "ok<|end|>"
+    assert list(Path("out/runs").rglob("events*")) and not Path("runs").exists()
+    assert "chats.jsonl" in Path("out/merged/README.md").read_text()
+    monkeypatch.chdir(tmp_path / "model")
+    main(["--config", "../out/resolved_config.yaml", "--output_dir", "../again", "--report_to", "none"])
+    torch.testing.assert_close(
+        *(load_file(tmp_path / own / "adapter_model.safetensors") for own in ("out", "again")), atol=0, rtol=0
+    )
+
+
+def test_pairs_need_no_flags_and_may_follow_an_adapter(tmp_path, capsys):
+    records = [{"prompt": "q" * (1 + at % 7), "chosen": "yes", "rejected": "no"} for at in range(30)]
+    data, model = ["--dataset", written(tmp_path / "prefer.jsonl", records)], ["--model_name_or_path", saved(tmp_path)]
+    main(["train", *model, "--dataset", pairs(tmp_path), "--output_dir", sft := str(tmp_path / "sft")])
+    main(["check", sft])
+    main(["train", "--model_name_or_path", sft, *data, "--output_dir", str(tmp_path / "dpo")])
+    assert "Held-out reward accuracy: 0.000 before, 1.000 after" in capsys.readouterr().out
+    assert yaml.safe_load((tmp_path / "dpo" / "resolved_config.yaml").read_text())["learning_rate"] < 1e-4
+    main(["train", *model, *data, "--objective", "reward", "--merge", "--learning_rate", "0.01", "--output_dir", sft])
+    scorer, tokenizer = (
+        kind.from_pretrained(f"{sft}/merged") for kind in (AutoModelForSequenceClassification, AutoTokenizer)
+    )
+    good, bad = (scorer(torch.tensor([tokenizer(f"qq{own}</s>")["input_ids"]])).logits for own in ("yes", "no"))
+    assert good > bad
+
+
+def parsed(tmp_path, text, *words, name="run.yaml"):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return parse(Flags, PackingArguments, {}, ["--config", str(tmp_path / name), *words])
+
+
+def test_values_mean_what_the_flags_mean(tmp_path):
+    text = "lora: no\nmax-length: 1e3\npacking_ratio: 2\nchat_template_kwargs: {enable_thinking: false}\nseed: 1\n"
+    for content, name in (
+        (text.encode("utf-16"), "run.yaml"),
+        (json.dumps(yaml.safe_load(text), indent="\t"), "a.json"),
+    ):
+        flags, args = parsed(tmp_path, content, "--seed", "2", name=name)
+        assert (flags.lora, args.max_length, args.packing_ratio, args.seed) == (False, 1000, 2, 2)
+        assert args.chat_template_kwargs == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "message"),
+    [
+        ("learning_rat: 1", [], "'learning_rat' is no key .* nearest is learning_rate"),
+        ("sequence_len: 8", [], "nearest is max_length"),
+        ("seed: 1", ["--lora_rank", "4"], "--lora_rank is no flag .* nearest is --lora_r"),
+        ("seed: 1\nseed: 2", [], "sets 'seed' twice"),
+        ("max_length: 1.5", [], "max_length is 1.5, but must be a whole number"),
+        ("overlong: cut", [], "must be one of auto, truncate"),
+        ("- a", [], "must hold flags"),
+        ("a: [", [], "cannot be read"),
+    ],
+)
+def test_a_mistake_is_named(text, words, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        parsed(tmp_path, text, *words)
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "examples" / "recipes").iterdir()), ids=lambda path: path.stem)
+def test_each_recipe_fits_its_card(recipe):
+    flags, args = parse(Flags, PackingArguments, {}, ["--config", str(recipe)])
+    shape = SHAPES[flags.model_name_or_path.partition("/")[2].removesuffix("-Instruct")]
+    tokens = args.max_length * (2 if args.objective == "dpo" else 1)
+    options = {"method": "qlora" if flags.load_in_4bit else "lora", "lora_r": flags.lora_r, "max_length": tokens}
+    assert estimate_fit(shape, args.memory_limit, compare=False, **options).longest_example >= tokens
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora"]], ids=str)
+def test_the_quality_estimator_is_loaded_again_and_scores_a_file(flags, tmp_path, monkeypatch):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["script", *map(str, words), "--output_dir", str(tmp_path / "out")])
+        runpy.run_path(str(ROOT / "examples" / "quality_estimation.py"), run_name="__main__")
+
+    rows = [{"src": "s", "mt": "good " * (at % 5) + "bad " * (5 - at % 5), "score": at % 5 / 4} for at in range(60)]
+    model, data = saved(tmp_path, "xlm-roberta", "masked"), written(tmp_path / "a.jsonl", rows)
+    run("--model_name_or_path", model, "--dataset", data, "--learning_rate", 0.003, "--num_train_epochs", 6, *flags)
+    run("--load", tmp_path / "out", "--score", written(tmp_path / "b.jsonl", rows[:5]))
+    with (tmp_path / "out" / "scores.csv").open() as table:
+        assert [float(row["prediction"]) for row in csv.DictReader(table)] == pytest.approx(
+            [0, 0.25, 0.5, 0.75, 1], abs=0.2
+        )

@@ -1,0 +1,148 @@
+"""What is saved works in plain transformers."""
+
+import json
+
+import peft
+import pytest
+import reference
+import tiny
+import torch
+import transformers
+from reference import assert_equal
+from test_preference import turns
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.chats import tokenizer_for, trl_templates
+from hf_pack.data.chat.render import Chat
+from hf_pack.data.chat.saved import saved_template
+from hf_pack.data.chat.template import RESULT, TOOLS, calling
+from hf_pack.data.notes import Note
+
+IDS = torch.tensor([[5, 9, 33, 7, 60]])
+TARGETS = {"target_modules": ["q_proj", "down_proj"]}
+ADAPTERS = {
+    "pissa": peft.LoraConfig(init_lora_weights="pissa", **TARGETS),
+    "olora": peft.LoraConfig(init_lora_weights="olora", **TARGETS),
+    "dora": peft.LoraConfig(use_dora=True, **TARGETS),
+    "tied head": peft.LoraConfig(target_modules=["q_proj", "lm_head"]),
+    "tied embedding": peft.LoraConfig(target_modules=["q_proj", "embed_tokens"]),
+    "saved head": peft.LoraConfig(modules_to_save=["lm_head"], **TARGETS),
+    "biases": peft.LoraConfig(bias="all", **TARGETS),
+    "ia3": peft.IA3Config(feedforward_modules=["down_proj"], **TARGETS),
+    "loha": peft.LoHaConfig(**TARGETS),
+    "vera": peft.VeraConfig(r=4, **TARGETS),
+}
+
+
+def assert_merges(trainer, folder):
+    trainer.train()
+    trainer.save_merged_model(folder)
+    assert_equal(AutoModelForCausalLM.from_pretrained(folder)(IDS).logits, trainer.model.eval()(IDS).logits, 1e-4)
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_a_merged_model_gives_the_trained_logits(kind, tmp_path):
+    model = tiny.model(tie_word_embeddings=True, attention_bias=True)
+    assert_merges(
+        reference.trainer(model, tiny.examples(), given={"peft_config": ADAPTERS[kind]}, learning_rate=1.0), tmp_path
+    )
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("saved", [["embed_tokens", "lm_head"], ["lm_head"]], ids=str)
+def test_added_tokens_train_beside_tables_that_are_saved_whole(saved, tied, tmp_path):
+    given = {
+        "peft_config": tiny.lora_config(modules_to_save=saved),
+        "processing_class": (tokenizer := tiny.tokenizer()),
+    }
+    model = tiny.model(vocab_size=len(tokenizer), tie_word_embeddings=tied)
+    trainer = reference.trainer(model, [{"text": "a<new>b<new>"}], given=given, add_tokens=["<new>"])
+    new = torch.tensor(len(tokenizer) - 1)
+    before = trainer.model.get_input_embeddings()(new).clone()
+    assert_merges(trainer, tmp_path)
+    assert not torch.equal(trainer.model.get_input_embeddings()(new), before)
+
+
+def test_a_merge_that_differs_is_not_written(tmp_path):
+    trainer = reference.trainer(model := tiny.with_lora(tiny.model()))
+    model.get_decoder().layers[0].mlp.register_forward_hook(lambda *call: 2 * call[2])
+    with pytest.raises(ValueError, match="off by .* a hook"):
+        trainer.save_merged_model(tmp_path / "merged")
+    assert not (tmp_path / "merged").exists()
+
+
+PLAIN = (
+    "{% for m in messages %}{{ raise_exception('role') if m.role not in ('user', 'assistant') }}"
+    "[{{ m.role[0] }}]{{ m.content }}<end>{% endfor %}{{ '[a]' if add_generation_prompt }}"
+)
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    *turns("Tide?"),
+    calling("a", "b"),
+    RESULT,
+    RESULT | {"tool_call_id": "call00001"},
+    {"role": "assistant", "content": "At six."},
+]
+
+
+def test_the_stop_token_the_template_and_the_card_are_saved(tmp_path):
+    tokenizer, record = tiny.tokenizer(PLAIN, ["<end>"]), {"messages": CHAT, "tools": TOOLS}
+    given = {"processing_class": tokenizer, "peft_config": tiny.lora_config(), "eval_dataset": [record]}
+    model = tiny.model(vocab_size=128, max_position_embeddings=1024)
+    trainer = reference.trainer(model, [record], given=given, output_dir=str(tmp_path))
+    trainer.train()
+    loss = trainer.evaluate()["eval_loss"]
+    trainer.save_model()
+    trainer.save_merged_model(tmp_path / "merged")
+    for folder in (tmp_path, tmp_path / "merged"):
+        ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT, tools=TOOLS)["input_ids"]
+        assert ids == trainer.get_train_dataloader().source.first.input_ids.tolist()
+        card = (folder / "README.md").read_text()
+        assert all(
+            part in card for part in ("causal language modelling", "packing  ratio", f"| eval_loss | {loss:.5g}")
+        )
+    stops = AutoModelForCausalLM.from_pretrained(tmp_path / "merged").generation_config.eos_token_id
+    assert stops == [tiny.EOS, tokenizer.convert_tokens_to_ids("<end>")] and tokenizer.chat_template == PLAIN
+    (tmp_path / "README.md").write_text("Mine.")
+    trainer.save_model()
+    assert "Mine." in (tmp_path / "README.md").read_text()
+
+
+def test_every_template_that_we_write_into_is_saved_so_that_it_writes_the_same():
+    rewritten, differing = 0, []
+    for name, source in trl_templates().items():
+        tokenizer = tokenizer_for(source)
+        for messages in (CHAT, [*CHAT[1:2], calling("a"), RESULT, CHAT[-1], *turns("More?", "No.")]):
+            ((text, _),), notes, *_ = Chat(tokenizer, source, False).render(messages, TOOLS, {})
+            if Note.REWRITTEN in notes and Note.CALLS_IN_TURN not in notes:
+                saved, rewritten = saved_template(tokenizer, source, {}), rewritten + 1
+                written = tokenizer.apply_chat_template(messages, tools=TOOLS, chat_template=saved, tokenize=False)
+                differing += [name] * (not text.startswith(written))
+    assert rewritten > 20 and differing == []
+
+
+def test_a_multimodal_model_gets_adapters_on_its_language_model_and_keeps_its_processor(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=tiny.config("gemma3_text").to_dict(),
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    (tmp_path / "base" / "preprocessor_config.json").write_text(json.dumps({"processor_class": "Gemma3Processor"}))
+    options = {"output_dir": str(tmp_path), "optim": "adamw_torch", "save_strategy": "steps", "save_steps": 1}
+
+    def build(adapted):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        given = {} if adapted else {"peft_config": tiny.lora_config()}
+        return reference.trainer(
+            tiny.with_lora(model) if adapted else model, tiny.examples(), given=given, max_steps=2, **options
+        )
+
+    (everywhere := build(adapted=True)).train()  # as release 0.1.0 placed them
+    (trainer := build(adapted=False)).train(tmp_path / "checkpoint-1")
+    adapters = {name: weight for name, weight in reference.weights(trainer.model).items() if "lora" in name}
+    assert len(adapters) == 28 and all("language_model" in name for name in adapters)
+    assert_equal(adapters, {name: everywhere.model.get_parameter(name) for name in adapters})
+    assert_merges(trainer, tmp_path / "merged")
+    assert (tmp_path / "merged" / "preprocessor_config.json").exists()
