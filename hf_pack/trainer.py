@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -10,25 +10,23 @@ from typing import Any
 import torch
 from accelerate.utils import TorchDynamoPlugin, compare_versions
 from accelerate.utils.memory import clear_device_cache
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig
 from torch import nn
 from torch.utils.data import Dataset
 from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
-    Trainer,
     TrainerControl,
     TrainingArguments,
 )
 from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
 
-from hf_pack import saving
 from hf_pack.arguments import PackingArguments
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
 from hf_pack.data.mixture import named_datasets
-from hf_pack.data.source import Source, is_stream
+from hf_pack.data.source import is_stream
 from hf_pack.engine import checkpoints, resume
 from hf_pack.engine.finite import finite_or
 from hf_pack.engine.forward import prepare
@@ -51,13 +49,14 @@ from hf_pack.evaluation.reference import Reference
 from hf_pack.evaluation.results import Prediction
 from hf_pack.model.auto import load_tokenizer
 from hf_pack.model.inventory import inventory_of, is_sharded
-from hf_pack.model.merging import merged_copy
 from hf_pack.model.patches import Patch, patched
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.choice import choose_objective
 from hf_pack.objectives.objective import Objective
 from hf_pack.objectives.preference import DPO
 from hf_pack.parts import are_pairs, collator_like, make_inputs, make_loss, place_companions
+from hf_pack.saving.companions import adopt_stop_tokens
+from hf_pack.saving.trainer import SavingTrainer
 from hf_pack.stock.arguments import FIELDS, load_model, options_of
 from hf_pack.stock.collators import Collator
 
@@ -78,7 +77,7 @@ _CUDA_GRAPHS = {"cudagraphs", "reduce-overhead", "max-autotune"}  # a backend an
 Data = Dataset[Any] | Iterable[Mapping[str, Any]] | Callable[[], Iterable[Mapping[str, Any]]]
 
 
-class PackingTrainer(Trainer):
+class PackingTrainer(SavingTrainer):
     """A `Trainer` that packs its examples exactly. It takes everything that `Trainer` takes, and:
 
     Args:
@@ -176,77 +175,6 @@ class PackingTrainer(Trainer):
         self._place_model()
         self._evaluator(dataset).save_predictions(dataset, Path(path))
 
-    def save_merged_model(self, output_dir: str | os.PathLike[str]) -> None:
-        """Saves the model with its adapters merged in, for plain transformers to load. Training can go on."""
-        if not isinstance(self.model, PeftModel) or is_sharded(self.model):
-            raise ValueError("Merging needs an unsharded model with adapters. Use save_model, and PEFT to merge later.")
-        if self.args.should_save:
-            folder, merged = Path(output_dir), merged_copy(self.model)
-            with (
-                self._described(folder, adapter=False),
-                saving.with_saved_template(self.processing_class, self._trained_on),
-            ):
-                merged.save_pretrained(folder)
-                if self.processing_class is not None:
-                    self.processing_class.save_pretrained(folder)
-            saving.copy_processor(self.model, folder)
-
-    # Saving.
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Adds a model card."""
-        folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        with nullcontext() if _internal_call else self._described(folder, isinstance(self.model, PeftModel)):
-            super().save_model(output_dir, _internal_call)
-
-    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """With the chat template as training used it, and the processor."""
-        with saving.with_saved_template(self.processing_class, self._trained_on):
-            super()._save(output_dir, *args, **kwargs)
-        if self.args.should_save:
-            saving.copy_processor(self.model, Path(output_dir or self.args.output_dir))
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        """Adds what decides the packs, and makes the checkpoint appear whole."""
-        args, state, folder = self.args, self.state, Path(self._get_output_dir(trial=trial))
-        name = f"checkpoint-{state.global_step}"
-        with checkpoints.staged(folder, name, args) as staging:
-            elsewhere = {"_get_output_dir": lambda trial: str(staging), "_push_from_checkpoint": lambda _: None}
-            with patched(Patch(self, *item) for item in elsewhere.items()):
-                super()._save_checkpoint(model, trial)
-            best = f"checkpoint-{state.best_global_step}"
-            if best == name or (folder / best).is_dir():
-                state.best_model_checkpoint = os.path.join(self._get_output_dir(trial=trial), best)
-            if args.should_save:
-                state.save_to_json(str(staging / name / "trainer_state.json"))
-                resume.save_state(staging / name, self._running.loader, self._running.updates.budget.tokens)
-                if isinstance(self._loss.objective, DPO):
-                    self._reference.save(staging / name)
-        if args.push_to_hub:
-            self._push_from_checkpoint(str(folder / name))
-        if args.should_save:
-            checkpoints.rotate(folder, args.save_total_limit, state.best_model_checkpoint)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Takes an optimizer of release 0.1.0 too."""
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
-        excludes = any(getattr(own, "exclude_modules", None) for own in getattr(self.model, "peft_config", {}).values())
-        with optimizer.register_load_state_dict_pre_hook(resume.without_idle_parameters) if excludes else nullcontext():
-            super()._load_optimizer_and_scheduler(checkpoint)
-
-    @contextmanager
-    def _described(self, folder: Path, adapter: bool) -> Iterator[None]:
-        allowed = self.args.should_save and not self.args.push_to_hub and saving.may_write_card(folder)
-        yield
-        if allowed and self._session is not None and folder.is_dir():
-            saving.write_card(
-                folder, self.model, self.args, self.state, self._session.summary, self.train_dataset, adapter
-            )
-
-    @property
-    def _trained_on(self) -> Source | None:
-        return self._session and self._session.loader.source
-
     # Loading. The stock loaders would shard packs a second time and repeat some to fill the last round.
 
     def get_train_dataloader(self) -> PackLoader:
@@ -319,7 +247,7 @@ class PackingTrainer(Trainer):
             checkpoint=resume_from_checkpoint,
             keeps_steps=getattr(self.training_step, "__func__", None) is not PackingTrainer.training_step,
         )
-        saving.adopt_stop_tokens(self.model, train_dataloader.source)
+        adopt_stop_tokens(self.model, train_dataloader.source)
         self._limits.training = self._session.updates.budget
         if isinstance(self._loss.objective, DPO):
             if not resume_from_checkpoint:
@@ -327,6 +255,11 @@ class PackingTrainer(Trainer):
             others = [self._inputs.source(dataset, "evaluation") for dataset in self._eval_datasets()]
             self._reference.begin(self._evaluator(), train_dataloader, others, resume_from_checkpoint)
         return prepared
+
+    def _save_packing(self, checkpoint: Path) -> None:
+        resume.save_state(checkpoint, self._running.loader, self._running.updates.budget.tokens)
+        if isinstance(self._loss.objective, DPO):
+            self._reference.save(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """These are the last moments of the weights that the run started from."""

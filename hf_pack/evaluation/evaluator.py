@@ -143,10 +143,7 @@ class Evaluator:
 
     def _generate(self, loader: PackLoader) -> Texts:
         args, options, tokenizer = self.inputs.args, self.inputs.options, self.inputs.preparation.tokenizer
-        stops = [
-            *loader.prompts.stops,
-            *filter(lambda own: own is not None, [getattr(tokenizer, "eos_token_id", None)]),
-        ]
+        stops = [own for own in (*loader.prompts.stops, getattr(tokenizer, "eos_token_id", None)) if own is not None]
         config = settings_for(self.model, options, getattr(args, "generation_config", None), self.generation, stops)
         limit, weights = memory_limit_bytes(options), tensor_bytes(self.model.parameters())
         with capped(devices_of(self.model, args.device), limit):

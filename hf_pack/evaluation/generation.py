@@ -137,7 +137,7 @@ class Generation:
                 f"Example {at} has a prompt of {used:,} tokens, so a generation_max_length of {config.max_length} "
                 "leaves no room for a text. Set generation_max_new_tokens instead."
             )
-        return min(most, (self._traits.context or np.inf) - used)
+        return min(most, self._traits.context - used) if self._traits.context else most
 
     def _batches(self) -> Iterator[list[int]]:
         rows, tokens = self.prompts.rows, min(gather(self.room)) // self._token_bytes() // (self.config.num_beams or 1)

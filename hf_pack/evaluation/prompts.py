@@ -45,10 +45,8 @@ class Prompts:
 
 
 def _source(example: Example, overlong: Overlong) -> Prompt:
-    answer = example.sequences.get(DECODER)
-    return Prompt(
-        overlong.truncated(example).sequences[MAIN].input_ids, answer and answer.input_ids[answer.input_ids != IGNORE]
-    )
+    source, answer = overlong.truncated(example).sequences[MAIN].input_ids, example.sequences.get(DECODER)
+    return Prompt(source, None if answer is None else answer.input_ids[answer.input_ids != IGNORE])
 
 
 def _before_the_last_answer(example: Example) -> Prompt:
