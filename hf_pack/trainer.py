@@ -63,6 +63,7 @@ from hf_pack.stock.collators import Collator
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
 _OVERRIDDEN = (
     "_build_accelerator_args",
+    "_init_training_state",
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_save",

@@ -44,6 +44,7 @@ def at_each_write(folder, run, then):
     return [then(own) for own in copies.values()]
 
 
+@pytest.mark.filterwarnings("ignore:.*earlier attempt")
 def test_killed_at_each_write_over_an_earlier_attempt(tmp_path):
     build(folder := tmp_path / "run", learning_rate=0.5, **STEPS).train()
     unbroken, states = build(folder, save_total_limit=3, **STEPS), set()

@@ -116,7 +116,8 @@ def test_the_arguments_of_seq2seq_trainer_give_its_predictions():
     model, examples, seen = tiny.model("t5", "seq2seq"), tiny.examples(head="seq2seq"), []
     wanted = Seq2SeqTrainer(model, args, DataCollatorForSeq2Seq(tiny.tokenizer())).predict(examples)
     PackingTrainer(model, args, compute_metrics=lambda prediction: seen.append(prediction) or {}).evaluate(examples)
-    assert np.array_equal(seen[0].predictions, wanted.predictions) and len(seen[0].label_ids) == len(examples)
+    assert np.array_equal(seen[0].predictions, wanted.predictions[:, :NEW]) and len(seen[0].label_ids) == len(examples)
+    assert (wanted.predictions[:, NEW:] == model.config.pad_token_id).all()
 
 
 @pytest.mark.parametrize(

@@ -49,13 +49,17 @@ def test_a_merged_model_gives_the_trained_logits(kind, tmp_path):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("saved", [["embed_tokens", "lm_head"], ["lm_head"]], ids=str)
+@pytest.mark.parametrize("saved", [["embed_tokens", "lm_head"], ["lm_head"], ["embed_tokens"]], ids=str)
 def test_added_tokens_train_beside_tables_that_are_saved_whole(saved, tied, tmp_path):
     given = {
         "peft_config": tiny.lora_config(modules_to_save=saved),
         "processing_class": (tokenizer := tiny.tokenizer()),
     }
     model = tiny.model(vocab_size=len(tokenizer), tie_word_embeddings=tied)
+    if tied and saved == ["lm_head"]:
+        with pytest.raises(ValueError, match="Add 'embed_tokens' to modules_to_save"):
+            reference.trainer(model, [{"text": "a<new>"}], given=given, add_tokens=["<new>"])
+        return
     trainer = reference.trainer(model, [{"text": "a<new>b<new>"}], given=given, add_tokens=["<new>"])
     new = torch.tensor(len(tokenizer) - 1)
     before = trainer.model.get_input_embeddings()(new).clone()

@@ -59,7 +59,13 @@ def _frozen_tables(model: PreTrainedModel, config: PeftConfig) -> list[str]:
     names = {module: name for name, module in model.named_modules()}
     tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
     frozen = [table for table in tables if not names[table].endswith(tuple(config.modules_to_save or ()))]
-    return [names[table] for table in frozen[: 1 if len(frozen) == 2 and frozen[0].weight is frozen[1].weight else 2]]
+    tied = len(tables) == 2 and tables[0].weight is tables[1].weight
+    if tied and frozen == tables[:1]:
+        raise ValueError(
+            "PEFT cannot train the rows of add_tokens in an embedding whose tied head is in modules_to_save. "
+            f"Add {names[tables[0]].rpartition('.')[2]!r} to modules_to_save, or take the head out of it."
+        )
+    return [names[table] for table in frozen[: 1 if tied else 2]]
 
 
 def _media_parts(model: nn.Module, config: PeftConfig) -> list[str]:

@@ -70,6 +70,11 @@ class SavingTrainer(Trainer):
         if args.should_save:
             checkpoints.rotate(folder, args.save_total_limit, state.best_model_checkpoint)
 
+    def _init_training_state(self, max_steps: int, per_epoch: int, epochs: int, *args: Any) -> tuple[int, int]:
+        """Resumed at its last step, in the middle of an epoch, the stock loop would take one more."""
+        done = super()._init_training_state(max_steps, per_epoch, epochs, *args)
+        return (epochs, 0) if self.state.global_step >= max_steps else done
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Takes an optimizer of release 0.1.0 too."""
         optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)

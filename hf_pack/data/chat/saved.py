@@ -20,6 +20,7 @@ def saved_template(tokenizer: PreTrainedTokenizerBase, source: Any, kwargs: dict
     takes = {
         "tools": template.takes_tools,
         "calls": template.takes_calls,
+        "argument objects": not (template.takes_calls and template.arguments_as_text),
         "results": template.takes_results,
         "text": not template.in_parts,
         "system": template.shows("probe_system", [_SYSTEM, USER, REPLY]),

@@ -56,12 +56,12 @@ class Template:
         self._token = re.compile(f"{_any_of([*named, *added])}|{_TAG}")
         self._piece = re.compile(rf"{self._token.pattern}|\w+|.", re.DOTALL)
         self.tags = re.compile(f"({_any_of(re.findall(f'{_TAG}|{_SWITCH}', self.text))})")  # which it may look for
-        self.in_parts = self._arguments_as_text = False
+        self.in_parts = self.arguments_as_text = False
         if not self.shows("probe_reply", [USER, REPLY]):
             self.in_parts = True
             self.in_parts = self.shows("probe_reply", [USER, REPLY])
         if not self.takes_calls:
-            self._arguments_as_text = True
+            self.arguments_as_text = True
             del self.takes_calls
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
@@ -165,7 +165,7 @@ class Template:
     def _shaped(self, message: Message) -> Message:
         if self.in_parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
-        if self._arguments_as_text and "tool_calls" in message:
+        if self.arguments_as_text and "tool_calls" in message:
             calls = [
                 call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
                 for call in message["tool_calls"]
