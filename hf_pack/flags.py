@@ -28,6 +28,8 @@ _ELSEWHERE = {  # what TRL, axolotl and LLaMA-Factory call them
     "num_train_epochs": ("num_epochs", "epochs"),
     "learning_rate": ("lr",),
     "lora": ("adapter", "use_peft"),
+    "lora_r": ("lora_rank", "rank"),
+    "lora_target_modules": ("lora_target", "target_modules"),
     "objective": ("rl", "loss_type"),
     "preference_beta": ("beta", "rl_beta"),
 }

@@ -15,7 +15,7 @@ from test_preference import turns
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.shapes import SHAPES
-from hf_pack import PackingArguments, estimate_fit
+from hf_pack import PackingArguments, PackingTrainer, estimate_fit
 from hf_pack.cli import main
 from hf_pack.finetuning import Flags
 from hf_pack.flags import parse
@@ -112,17 +112,23 @@ def test_each_recipe_fits_its_card(recipe):
     assert estimate_fit(shape, args.memory_limit, compare=False, **options).longest_example >= tokens
 
 
+@pytest.mark.filterwarnings("error:hf_pack. whether the loss couples")
 @pytest.mark.parametrize("flags", [[], ["--lora"]], ids=str)
 def test_the_quality_estimator_is_loaded_again_and_scores_a_file(flags, tmp_path, monkeypatch):
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["script", *map(str, words), "--output_dir", str(tmp_path / "out")])
         runpy.run_path(str(ROOT / "examples" / "quality_estimation.py"), run_name="__main__")
 
+    def save_model(trainer):
+        trained.extend(trainer.predict(rows[:20]).predictions)
+        save(trainer)
+
+    trained, save = [], PackingTrainer.save_model
+    monkeypatch.setattr(PackingTrainer, "save_model", save_model)
     rows = [{"src": "s", "mt": "good " * (at % 5) + "bad " * (5 - at % 5), "score": at % 5 / 4} for at in range(60)]
     model, data = saved(tmp_path, "xlm-roberta", "masked"), written(tmp_path / "a.jsonl", rows)
-    run("--model_name_or_path", model, "--dataset", data, "--learning_rate", 0.003, "--num_train_epochs", 6, *flags)
-    run("--load", tmp_path / "out", "--score", written(tmp_path / "b.jsonl", rows[:5]))
+    run("--model_name_or_path", model, "--dataset", data, "--learning_rate", 0.003, "--save_strategy", "no", *flags)
+    run("--load", tmp_path / "out", "--score", written(tmp_path / "b.jsonl", rows[:20]))
     with (tmp_path / "out" / "scores.csv").open() as table:
-        assert [float(row["prediction"]) for row in csv.DictReader(table)] == pytest.approx(
-            [0, 0.25, 0.5, 0.75, 1], abs=0.2
-        )
+        assert [float(row["prediction"]) for row in csv.DictReader(table)] == pytest.approx(trained, abs=1e-5)
+    assert max(trained) - min(trained) > 0.01
