@@ -24,6 +24,12 @@ def machine() -> str:
     return f"{environment['cpu']}; {environment['ram_gib']} GiB of RAM; fp32; {versions}."
 
 
+def with_its_processor(name: str, build: Callable[[], str]) -> str:
+    """A table of times, which names its processor if that is not the page's."""
+    own, usual = (stored(part)["environment"]["cpu"] for part in (name, "dolly"))
+    return build() + f"\n\nMeasured on {own}." * (own != usual)
+
+
 def planning() -> str:
     result = stored("planning")["results"]
     fills = [
@@ -156,30 +162,16 @@ def support() -> str:
 
 
 def filled(text: str) -> str:
-    tables: dict[str, Callable[[], str]] = {name: partial(training, name) for name in WORKLOADS}
-    tables |= {
+    timed: dict[str, Callable[[], str]] = {name: partial(training, name) for name in WORKLOADS}
+    timed |= {
         build.__name__: build
-        for build in (
-            machine,
-            headlines,
-            techniques,
-            overheads,
-            host,
-            adapters,
-            objectives,
-            one_line,
-            evaluation,
-            evaluation_memory,
-            planning,
-            estimate,
-            fits,
-            support,
-            templates,
-            reading,
-            long_tail,
-            pairs,
-        )
+        for build in (techniques, overheads, host, one_line, evaluation, planning, reading, long_tail, pairs)
     }
+    tables: dict[str, Callable[[], str]] = {
+        build.__name__: build
+        for build in (machine, headlines, adapters, objectives, evaluation_memory, estimate, fits, support, templates)
+    }
+    tables |= {name: partial(with_its_processor, name, build) for name, build in timed.items()}
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda at: f"{at[1]}{tables[at[2]]()}\n{at[3]}", text, flags=re.S
     )

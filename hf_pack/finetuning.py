@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig
+from peft import LoraConfig, PeftConfig
 from transformers import AutoConfig, BitsAndBytesConfig, set_seed
 
 from hf_pack import flags as command_line
@@ -73,12 +73,15 @@ class Job:
         self._checkpoint = checkpoints.to_resume(args.resume_from_checkpoint, args.output_dir)
         self.tokenizer = load_tokenizer(flags.model_name_or_path, flags.trust_remote_code)
         self.train_dataset, self.eval_dataset = self._data()
+        self._warn_of_idle_flags()
+        self._check_the_best_metric()
         first = next(iter(self.train_dataset.values())) if isinstance(self.train_dataset, dict) else self.train_dataset
-        pairs = args.objective != "auto" or holds_pairs(next(iter(first), ()), named_columns(args))
+        pairs = args.objective != "auto" or holds_pairs(next(iter(first), {}), named_columns(args))
         config = AutoConfig.from_pretrained(
             self._base or flags.model_name_or_path, trust_remote_code=flags.trust_remote_code
         )
         scores = "ForSequenceClassification" in str(config.architectures) or self.tokenizer.cls_token_id is not None
+        scores |= bool(self._base) and PeftConfig.from_pretrained(flags.model_name_or_path).task_type == "SEQ_CLS"
         self._kind = (
             "reward"
             if args.objective == "reward" or (pairs and args.objective == "auto" and scores)
@@ -113,8 +116,11 @@ class Job:
         trainer.train(self._checkpoint)
         after = trainer.evaluate()
         trainer.save_model()
+        merged = Path(self.args.output_dir, "merged")
         if self.flags.merge:
-            trainer.save_merged_model(Path(self.args.output_dir, "merged"))
+            trainer.save_merged_model(merged)
+        elif merged.is_dir():
+            warnings.warn(f"{merged} is from an earlier run. Pass --merge to replace it.", stacklevel=2)
         for ending, name in _SHOWN.items():
             keys = [key for key in after if key.endswith(f"_{ending}") and not key.endswith("_nll_loss")]
             first, last = (", ".join(f"{own[key]:.3f}" for key in keys) for own in (before, after))
@@ -136,8 +142,29 @@ class Job:
                 f"{flags.model_name_or_path} is an adapter, which keeps its shape. Remove --{changed[0]}, "
                 "or train on its merged model."
             )
+        if changed and not flags.lora:
+            warnings.warn(f"--{changed[0]} does nothing with --no_lora.", stacklevel=2)
         new = flags.lora and not self._base
         return LoraConfig(**sizes, target_modules=names[0] if names == ["all-linear"] else names) if new else None
+
+    def _warn_of_idle_flags(self) -> None:
+        flags, args = self.flags, self.args
+        needs = {"eval_dataset_split": "eval_dataset", "dataset_config": "dataset"}
+        needs |= {name: "predict_with_generate" for name in vars(args) if name.startswith("generation_")}
+        given = vars(args) | vars(flags)
+        for name, needed in needs.items():
+            if given[name] and not given[needed]:
+                warnings.warn(f"--{name} does nothing without --{needed}.", stacklevel=2)
+        if args.do_predict:
+            warnings.warn("--do_predict does nothing here. In a script, call trainer.save_predictions.", stacklevel=2)
+
+    def _check_the_best_metric(self) -> None:
+        metric, names = self.args.metric_for_best_model, self.eval_dataset
+        if metric and isinstance(names, dict) and not metric.removeprefix("eval_").startswith(tuple(names)):
+            raise ValueError(
+                f"Each dataset has metrics of its own, so there is no {metric!r} to choose the best model by. Pass "
+                f"--metric_for_best_model {next(iter(names))}_{metric.removeprefix('eval_')}, or one --eval_dataset."
+            )
 
     def _adopt_template(self, template: str) -> None:
         """A base model has not learned the template's stop tokens, or lacks them. So their rows are trained too."""
@@ -168,7 +195,7 @@ class Job:
         else:
             parts = {name: held_out(data) for name, data in train.items()}
             train, evaluation = ({name: part[side] for name, part in parts.items()} for side in (0, 1))
-        return tuple(own if len(own) > 1 else own.popitem()[1] for own in (train, evaluation))
+        return tuple(_by_short_names(own) if len(own) > 1 else own.popitem()[1] for own in (train, evaluation))
 
     def _load(self, name: str, task: str, frozen: bool, **options: Any) -> Any:
         options["dtype"] = dtype = weights_dtype(self.args, frozen)
@@ -181,6 +208,15 @@ class Job:
                 bnb_4bit_compute_dtype=dtype,
             )
         return load_pretrained(name, task, self.flags.trust_remote_code, **options)
+
+
+def _by_short_names(datasets: dict[str, Any]) -> dict[str, Any]:
+    """Metrics carry these names, which must not depend on the folder that the command is run from."""
+    paths = [Path(name).resolve().parts if Path(name).exists() else Path(name).parts for name in datasets]
+    for depth in range(1, max(map(len, paths)) + 1):
+        if len(set(names := ["/".join(parts[-depth:]) for parts in paths])) == len(paths):
+            return dict(zip(names, datasets.values(), strict=True))
+    return datasets
 
 
 def main(words: Sequence[str]) -> None:

@@ -3,7 +3,9 @@
 import argparse
 import json
 import os
+import re
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
@@ -19,7 +21,7 @@ from transformers import HfArgumentParser, TrainingArguments
 from hf_pack import __version__
 from hf_pack.core.launch import has_bf16, idle_cores, launched_with_a_precision
 
-SAVED = "resolved_config.yaml"
+SAVED, RESUMED = "resolved_config.yaml", "resolved_config.resumed.yaml"
 _ELSEWHERE = {  # what TRL, axolotl and LLaMA-Factory call them
     "model_name_or_path": ("base_model", "model", "model_name"),
     "dataset": ("datasets", "dataset_name", "data"),
@@ -37,7 +39,17 @@ _ALWAYS_SAVED = {"output_dir", "learning_rate", "lr_scheduler_type", "optim", "s
 _ALWAYS_SAVED |= {"per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16"}
 _KINDS = {int: "a whole number", float: "a number", str: "text"}
 _NEVER_SAVED = ("hub_token", "resume_from_checkpoint", "local_rank")
-_PATHS = ("model_name_or_path", "dataset", "eval_dataset", "chat_template", "ref_model", "load", "score")
+_PATHS: tuple[str, ...] = (
+    "model_name_or_path",
+    "dataset",
+    "eval_dataset",
+    "chat_template",
+    "ref_model",
+    "load",
+    "score",
+)
+_PATHS += ("output_dir",)
+_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
 
 
 @dataclass
@@ -94,6 +106,7 @@ def parse(
         for name, value in values.items()
         if name in actions and name not in _NEVER_SAVED and machine.get(name, MISSING) != value
     }
+    args._own_defaults = {"logging_steps", *defaults}
     return own, args
 
 
@@ -111,18 +124,26 @@ def save(flags: Any, args: TrainingArguments) -> None:
         own.name: own.default if own.default_factory is MISSING else own.default_factory()
         for own in fields(TrainingArguments)
     }
+    (folder := Path(args.output_dir)).mkdir(parents=True, exist_ok=True)
     kept = {
         name: _plain(value, name in _PATHS)
         for name, value in values.items()
-        if name in _ALWAYS_SAVED or name not in stock or value != stock[name]
+        if name in _ALWAYS_SAVED | args._own_defaults or name not in stock or value != stock[name]
     }
-    Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+    file, text = folder / SAVED, yaml.safe_dump(kept, sort_keys=False, allow_unicode=True)
+    if str(args.resume_from_checkpoint).lower() not in ("none", "false") and file.is_file():
+        before, now = yaml.safe_load(file.read_bytes()) or {}, yaml.safe_load(text)
+        if changed := [name for name in before | now if before.get(name) != now.get(name) and name != "output_dir"]:
+            warnings.warn(
+                f"This resumes with other settings than {file}, which is kept: {', '.join(changed)}. "
+                f"The new ones are in {RESUMED}.",
+                stacklevel=2,
+            )
+            file = folder / RESUMED
     header = (
         f"# Written by hf_pack {__version__}. With --config and {args.world_size} process(es), it repeats the run.\n"
     )
-    Path(args.output_dir, SAVED).write_text(
-        header + yaml.safe_dump(kept, sort_keys=False, allow_unicode=True), encoding="utf-8"
-    )
+    file.write_text(header + text, encoding="utf-8")
 
 
 def _plain(value: Any, is_path: bool) -> Any:
@@ -173,7 +194,7 @@ def _converted(value: Any, action: Any, where: str) -> Any:
         if value is None and not (action.default is None or action.nargs == "+"):
             raise ValueError
         if value is None or (isinstance(value, dict) and action.nargs != "+" and action.type not in (int, float)):
-            return value
+            return _with_numbers(value)
         if action.nargs == "+" or (
             isinstance(value, list) and action.dest in ("report_to", "fsdp", "debug", "optim_target_modules")
         ):
@@ -188,6 +209,14 @@ def _converted(value: Any, action: Any, where: str) -> Any:
         raise ValueError(
             f"{where} is {value!r}, but must be {wanted}{', or a list of such' * (action.nargs == '+')}."
         ) from None
+
+
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_numbers(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(own) for own in value]
+    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
 
 
 def _nearest(name: str, actions: Mapping[str, argparse.Action], dashes: str = "") -> str:

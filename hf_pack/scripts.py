@@ -58,7 +58,9 @@ def held_out(data: Any) -> tuple[Any, ...]:
     import numpy as np
 
     if not hasattr(data, "__len__"):
-        return data.skip(MOST_HELD_OUT // 5), data.take(MOST_HELD_OUT // 5)
+        found = len(list(data.take(MOST_HELD_OUT // 5 + 1)))
+        size = found - 1 if found > MOST_HELD_OUT // 5 else max(1, found // 10)
+        return data.skip(size), data.take(size)
     if len(data) < 2:
         raise ValueError("There is only one example, so none can be held out. Pass --eval_dataset.")
     size = max(1, min(MOST_HELD_OUT, len(data) // 10))

@@ -1,6 +1,7 @@
 """`PackingTrainer`: connects the parts to the stock training loop. Each override says why it exists."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import wraps
@@ -91,7 +92,7 @@ class PackingTrainer(SavingTrainer):
         ref_model: The reference of DPO and IPO, in place of the model as training starts.
         **trainer_kwargs: Also any field of `PackingArguments`, such as `packing_ratio=1`.
 
-    `model` may be a name. Datasets may hold raw records or tokenised ones, and may be streams.
+    `model` and `ref_model` may be names. Datasets may hold raw records or tokenised ones, and may be streams.
     `train_dataset` may be a list or a dict of several.
     """
 
@@ -115,7 +116,7 @@ class PackingTrainer(SavingTrainer):
         objective: Objective | str | None = None,
         teacher: nn.Module | None = None,
         formatting_func: Callable[[Mapping[str, Any]], str] | None = None,
-        ref_model: nn.Module | None = None,
+        ref_model: nn.Module | str | None = None,
         **trainer_kwargs: Any,
     ) -> None:
         args = PackingArguments("tmp_trainer") if args is None else args
@@ -151,6 +152,7 @@ class PackingTrainer(SavingTrainer):
         refuse_setup(args, self.accelerator, self.model)
         if args.use_liger_kernel:  # its fused loss would replace the forward in which ours runs
             args.liger_kernel_config = (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
+        ref_model = load_model(ref_model, args, "dpo") if isinstance(ref_model, str) else ref_model
         self._reference = Reference(ref_model, self.accelerator.autocast)
         self._given_collator, self._shown_collator, self._metrics = data_collator, self.data_collator, ([], [])
         # Bad data is reported now, not after the first epoch.
@@ -385,7 +387,16 @@ class PackingTrainer(SavingTrainer):
         """The stock loop over no batches: it places, wraps and casts the model, and does nothing else."""
         if self.accelerator.is_fsdp2 and _SHARDS_ONLY_WITH_AN_OPTIMIZER and not is_sharded(self.model):
             self.accelerator._prepare_fsdp2(self.model)
-        super().evaluation_loop([], "Evaluation")
+        casts = [name for name in ("bf16_full_eval", "fp16_full_eval") if getattr(self.args, name)]
+        casts = casts if self.train_dataset is not None and not self._is_training else []
+        for name in casts:
+            warnings.warn(
+                f"hf_pack: {name} is not followed, as it would round the weights that are trained and saved. "
+                f"Set {name[:4]}=True, or evaluate with a trainer that has no train_dataset.",
+                stacklevel=2,
+            )
+        with patched(Patch(self.args, name, False) for name in casts):
+            super().evaluation_loop([], "Evaluation")
 
     # The parts.
 

@@ -132,3 +132,38 @@ def test_the_quality_estimator_is_loaded_again_and_scores_a_file(flags, tmp_path
     with (tmp_path / "out" / "scores.csv").open() as table:
         assert [float(row["prediction"]) for row in csv.DictReader(table)] == pytest.approx(trained, abs=1e-5)
     assert max(trained) - min(trained) > 0.01
+
+
+def test_a_config_repeats_with_several_datasets_and_a_resume_names_what_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved(tmp_path)
+    for name in "ab":
+        written(Path(f"{name}.jsonl"), [{"prompt": name * (1 + at % 3), "completion": "ok"} for at in range(12)])
+    Path("run.yaml").write_text(
+        "model_name_or_path: model\ndataset: [a.jsonl, b.jsonl]\noutput_dir: out\nmax_steps: 2\nlogging_steps: 500\n"
+        "lr_scheduler_type: cosine_with_min_lr\nlr_scheduler_kwargs: {min_lr: 1e-5}\nload_best_model_at_end: true\n"
+        "eval_strategy: epoch\nsave_strategy: epoch\n"
+    )
+    with pytest.raises(SystemExit, match="--metric_for_best_model a.jsonl_loss"):
+        main(["train", "--config", "run.yaml"])
+    main(["train", "--config", "run.yaml", "--metric_for_best_model", "a.jsonl_loss"])
+    first = (file := Path("out/resolved_config.yaml")).read_text()
+    assert yaml.safe_load(first)["logging_steps"] == 500
+    changed = ["--learning_rate", "0.1", "--lora_alpha", "8", "--max_steps", "4", "--eval_dataset_split", "test"]
+    with pytest.warns(UserWarning) as caught:
+        main(["train", "--config", str(file), "--resume_from_checkpoint", "True", *changed])
+    said = " ".join(str(own.message) for own in caught)
+    assert file.read_text() == first and "0.0003, not at 0.1" in said and "lora_alpha was 32 and is 8" in said
+    assert "nothing without --eval_dataset" in said and "resolved_config.resumed.yaml" in said
+
+
+def test_a_reward_model_starts_from_an_sft_adapter_and_goes_on_as_one(tmp_path):
+    records = [{"prompt": "q" * (1 + at % 7), "chosen": "yes", "rejected": "no"} for at in range(12)]
+    data = ["--dataset", written(tmp_path / "prefer.jsonl", records), "--max_steps", "1", "--streaming"]
+    sft, first, second = (str(tmp_path / name) for name in ("sft", "first", "second"))
+    main(["train", "--model_name_or_path", saved(tmp_path), "--dataset", pairs(tmp_path), "--output_dir", sft])
+    frozen = ["--objective", "reward", "--learning_rate", "0"]
+    main(["train", "--model_name_or_path", sft, *data, *frozen, "--output_dir", first])
+    main(["train", "--model_name_or_path", first, *data, "--output_dir", second])
+    before, after, last = (load_file(f"{own}/adapter_model.safetensors") for own in (sft, first, second))
+    assert all(after[name].equal(before[name]) for name in before) and last.keys() == after.keys() > before.keys()

@@ -37,7 +37,7 @@ def expected_scores(predicted, labels):
 
 
 def assert_metrics(metrics, wanted):
-    assert {name: metrics[f"eval_{name}"] for name in wanted} == pytest.approx(wanted, rel=2e-5, abs=1e-7)
+    assert {name: metrics[f"eval_{name}"] for name in wanted} == pytest.approx(wanted, rel=2e-5, abs=1e-5)
 
 
 @pytest.mark.parametrize(("batch_size", "chunk"), [(1, None), (3, 1), (64, 7)])

@@ -352,3 +352,45 @@ def test_a_config_of_trl_that_cannot_be_followed_is_refused():
         with pytest.raises(ValueError, match=message):
             PackingTrainer(tiny.model(), args, train_dataset=pairs())
     assert PackingTrainer(tiny.model(), PackingArguments(**options), train_dataset=pairs(), objective="orpo").train()
+
+
+def test_a_named_conversation_is_a_prompt_if_it_awaits_a_reply():
+    record = {"dialogue": turns("a", "b", "c"), "chosen": "yes", "rejected": "no"}
+    assert shown([record], messages_column="dialogue") == shown([CHATS["whole"]])
+    assert len(shown([CHATS["whole"]], messages_column="chosen")) == 1
+
+
+def test_a_prompt_beside_whole_conversations_is_neither_doubled_nor_lost():
+    record = {"prompt": "a", "chosen": turns("a", "yes"), "rejected": turns("a", "no")}
+    assert shown([record], completion_column="chosen") == shown([record])[:1]
+    assert shown([record | {"prompt": "<|user|>\na</s>\n<|assistant|>"}]) == shown([record])
+    with pytest.raises(ValueError, match="its prompt differs"):
+        shown([record | {"prompt": "Context: long. a"}])
+    with pytest.raises(ValueError, match="no place for 'system'"):
+        shown([{"system": "s", "chosen": "Q: yes", "rejected": "Q: no"}])
+
+
+def test_a_used_up_generator_still_counts_as_pairs():
+    given = {"eval_dataset": pairs(seed=1)}
+    (trainer := trainer_for("auto", build("dpo"), iter(pairs()), given, max_steps=2, max_length=32)).train()
+    assert "eval_rewards/margins" in trainer.evaluate()
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_single_answer_is_read_and_cut_as_its_side_was(family):
+    tokenizer, model = tiny.tokenizer(), tiny.model(family, "sequence", num_labels=1)
+    tokenizer.cls_token = tokenizer.bos_token if family == "bert" else None
+    trainer = reference.trainer(model, given={"processing_class": tokenizer}, objective="reward", max_length=24)
+    for prompt in ({"instruction": "a", "input": "b", "history": [["c", "d"]]}, {"prompt": "abcdef" * 9}):
+        both = trainer.predict([prompt | {"chosen": "yes", "rejected": "nay"}]).predictions[0]
+        alone = trainer.predict([prompt | {"completion": own} for own in ("yes", "nay")]).predictions
+        assert alone.ravel() == pytest.approx(both, abs=1e-6) and both[0] != both[1]
+
+
+def test_a_slightly_later_model_is_no_reference_in_half_precision(tmp_path):
+    options = {"output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 1, "max_steps": 2, "max_length": 32}
+    options |= {"bf16": True, "learning_rate": 0.003}
+    (first := trainer_for("dpo", build("dpo", True), iter(pairs()), **options)).train()
+    trainer_for("dpo", build("dpo", True), iter(pairs()), **options).train(str(tmp_path / "checkpoint-1"))
+    with pytest.raises(ValueError, match="load the model that the run started from"):
+        trainer_for("dpo", first.model, iter(pairs()), **options).train(str(tmp_path / "checkpoint-1"))

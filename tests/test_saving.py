@@ -150,3 +150,41 @@ def test_a_multimodal_model_gets_adapters_on_its_language_model_and_keeps_its_pr
     assert_equal(adapters, {name: everywhere.model.get_parameter(name) for name in adapters})
     assert_merges(trainer, tmp_path / "merged")
     assert (tmp_path / "merged" / "preprocessor_config.json").exists()
+
+
+def test_an_adapter_and_a_model_saved_into_one_folder_are_not_mixed(tmp_path):
+    tiny.model().save_pretrained(base := tmp_path / "base")
+    for adapter, merge in ((True, False), (False, False), (True, False), (True, True)):
+        given = {"peft_config": tiny.lora_config()} if adapter else {}
+        trainer = reference.trainer(AutoModelForCausalLM.from_pretrained(base), tiny.examples(), given=given)
+        trainer.train()
+        trainer.save_model(out := tmp_path / "out")
+        if merge:
+            with pytest.warns(UserWarning, match="earlier adapter"):
+                trainer.save_merged_model(out)
+        assert_equal(AutoModelForCausalLM.from_pretrained(out)(IDS).logits, trainer.model.eval()(IDS).logits, 1e-4)
+    assert (out / "earlier_model" / "model.safetensors").exists()
+    trainer.save_model(base)
+    assert (base / "model.safetensors").exists() and transformers.GenerationConfig.from_pretrained(out).eos_token_id
+
+
+def test_added_tokens_in_an_adapted_head_are_refused():
+    given = {"peft_config": ADAPTERS["tied head"], "processing_class": tiny.tokenizer()}
+    with pytest.raises(ValueError, match="both adapt lm_head"):
+        reference.trainer(tiny.model(), tiny.examples(), given=given, add_tokens=["<new>"])
+
+
+def test_evaluating_in_half_precision_leaves_weights_that_are_trained():
+    for train, dtype in ((None, torch.bfloat16), (tiny.examples(), torch.float32)):
+        (trainer := reference.trainer(tiny.model(), train, bf16_full_eval=True)).evaluate(tiny.examples())
+        assert trainer.model.dtype == dtype
+
+
+def test_the_best_model_is_never_an_earlier_attempts(tmp_path):
+    options = {"output_dir": str(tmp_path), "save_strategy": "steps", "max_steps": 2}
+    reference.trainer(tiny.model(), tiny.examples(), save_steps=1, **options).train()
+    options |= {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "save_steps": 2}
+    given = {"eval_dataset": tiny.examples(), "compute_metrics": lambda _: {"score": -again.state.global_step}}
+    again = reference.trainer(tiny.model(), tiny.examples(), given=given, metric_for_best_model="score", **options)
+    again.train()
+    assert again.state.best_global_step == 1 and again.state.best_model_checkpoint is None

@@ -120,7 +120,7 @@ def survey(
 ) -> Survey:
     names, named, max_length = dataset.column_names, named_columns(options), options.max_length
     task = _TASKS[task_name] if task_name else _guess_task(names, tokenizer)
-    schema, pairs = schema_for(Traits(task)), holds_pairs(names, named)
+    schema, pairs = schema_for(Traits(task)), holds_pairs(next(iter(dataset), dict.fromkeys(names)), named)
     if pairs:
         schema = Pairs(
             Traits(

@@ -126,7 +126,11 @@ def render(encoder: Encoder, chat: Chat, record: Record, trains_history: bool = 
         messages = read_messages(asked, columns.prompt in padded) if isinstance(asked, list) else []
         messages = [own | {"weight": 0} for own in messages] or [turn("user", encoder.prompt(record))]
         if isinstance(answer, list):
-            messages += read_messages(answer, columns.completion in padded)
+            replies = read_messages(answer, columns.completion in padded)
+            asks = [own["content"] for own in replies if own["role"] == "user"]
+            whole = replies[0]["role"] != "assistant" and asks and messages[-1]["content"] in asks
+            repeated = {own["content"] for own in replies} if whole else set()  # the answer may be the conversation
+            messages = [own for own in messages if own["content"] not in repeated] + replies
         else:
             messages.append(turn("assistant", text_of(record, columns.completion)))
     opening = int(messages[0]["role"] == "system")

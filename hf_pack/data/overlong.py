@@ -64,6 +64,11 @@ class Overlong:
         sequences = example.sequences
         if self.pairs and len(sequences) == 2:
             return [self._of_a_pair(sequences)]
+        if (
+            self.pairs and not (text := example.sequences[MAIN]).causal
+        ):  # one text to score loses its front, as a side does
+            bos = int(self.limit > 3 and text.input_ids[0] in self.frame_ids)
+            return [{MAIN: np.r_[:bos, len(text) - self.limit + bos : len(text)]}]
         skipped = max((self._to_skip(sequence) for sequence in sequences.values() if sequence.causal), default=0)
         return [
             {

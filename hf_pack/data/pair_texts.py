@@ -1,5 +1,6 @@
 """Raw preference pairs, in the shapes that people store them in, to the tokens of each side."""
 
+import re
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from hf_pack.core.example import IGNORE
 from hf_pack.data import causal, notes
-from hf_pack.data.chat.messages import Message, read_messages
+from hf_pack.data.chat.messages import Message, read_history, read_messages
 from hf_pack.data.chat.render import Chat, Rendered
 from hf_pack.data.encode import Each, Encoder, Tokenised, text_of
 from hf_pack.data.notes import Note
@@ -17,11 +18,19 @@ from hf_pack.data.parse import TURN_LENGTHS, Record
 from hf_pack.data.shapes import SIDES
 
 DIFFERS = "its prompt differs between the sides{}. Give both the same prompt, or remove the pair."
+_RETOKENISED = 4  # so many of a prompt's last tokens may depend on how the answer begins
+_MARKUP = re.compile(r"<[^<>]*>|\[[^][]*]|\b(system|user|human|assistant|model|instruction|response)\b|[\W_]", re.I)
 
 
 def encode_pairs(encoder: Encoder, each: Each) -> Tokenised:
     columns = encoder.columns
     if columns.chosen is None:  # single texts to score, which end as the sides did
+        if columns.prompt and encoder.tokenizer.cls_token_id is not None:
+            both = copy(encoder)
+            both.columns = replace(columns, chosen=columns.completion, rejected=columns.completion)
+            singles = each(lambda record: _Pair.of(both, record))
+            if all(own.plain for own in singles):
+                return _as_sentences(both, singles, 0)
         framed = columns.text and encoder.tokenizer.cls_token_id is None
         return causal.encode_causal(encoder, each) if framed else causal.encode_scored(encoder, each)
     if not encoder.completion_only and encoder.traits.causal:
@@ -56,8 +65,10 @@ def _start_together(*sides: Tokenised) -> None:
     """A token may span the end of the prompt on one side only. The answers start where either leaves the prompt."""
     for row in range(len(sides[0]["labels"])):
         starts = [next((at for at, label in enumerate(own["labels"][row]) if label != IGNORE), 0) for own in sides]
+        same = len(commonprefix([own["input_ids"][row] for own in sides]))
+        first = same if 0 < min(starts) - same <= _RETOKENISED else min(starts)
         for own, start in zip(sides, starts, strict=True):
-            own["labels"][row][min(starts) : start] = own["input_ids"][row][min(starts) : start]
+            own["labels"][row][first:start] = own["input_ids"][row][first:start]
 
 
 @dataclass
@@ -86,6 +97,8 @@ class _Pair:
             prompt = text_of(record, columns.prompt or columns.messages)
         if prompt is None and any(isinstance(side, list) for side in sides):
             raise ValueError("it has answers but no prompt. Add a column 'prompt', or name yours with prompt_column.")
+        if prompt is None and (beside := [own for own in (columns.system, columns.history) if record.get(own or "")]):
+            raise ValueError(f"its sides are whole texts, with no place for {beside[0]!r}. Write it into both.")
         return cls(prompt, sides, record)
 
     @property
@@ -93,7 +106,10 @@ class _Pair:
         return not any(isinstance(part, list) for part in (self.prompt, *self.sides))
 
     def context(self, encoder: Encoder) -> str:
-        return "\n\n".join(filter(None, (self.record.get(encoder.columns.system or ""), encoder.prompt(self.record))))
+        system, history = (self.record.get(own or "") for own in (encoder.columns.system, encoder.columns.history))
+        in_prose = isinstance(history, str) and history.strip()[:1] not in ("", "[")
+        earlier = [history] if in_prose else [own["content"] for own in read_history(history)]
+        return "\n\n".join(filter(None, (system, *earlier, encoder.prompt(self.record))))
 
     def rendered(self, encoder: Encoder, chat: Chat, record: Record) -> list[Rendered]:
         if self.prompt is None:
@@ -138,8 +154,9 @@ def _apart(sides: list[Any], given: str | list[Message] | None) -> tuple[list[Me
     if isinstance(given, list):
         agrees = all(said(own) in map(said, prompt) for own in given)
     else:
-        text = str(given or "").strip()
-        agrees = any(text in own["content"] or (own["content"].strip() or "\0") in text for own in prompt)
+        text, contents = str(given or "").strip(), [own["content"] for own in prompt]
+        bare = _MARKUP.sub("", text)  # it may be those messages with a template's marks
+        agrees = any(text in own for own in contents) or bare in "".join(_MARKUP.sub("", own) for own in contents)
     if not agrees:
         raise ValueError("its prompt differs from the one that its sides begin with. Correct it, or remove the column.")
     return prompt, [side[count:] for side in sides]

@@ -4,7 +4,7 @@ chosen     [ 7,  8,  9,  4,  2]      labels   [-100, -100, -100,  4,  2]
 rejected   [ 7,  8,  9,  5,  6,  2]           [-100, -100, -100,  5,  6,  2]
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from hf_pack.core.example import IGNORE, MAIN, Example, TokenSequence
 from hf_pack.data import parse, shapes
+from hf_pack.data.chat.messages import read_messages
 from hf_pack.data.notes import Note
 from hf_pack.data.pair_texts import DIFFERS, encode_pairs
 from hf_pack.data.parse import PART_SUFFIX, Record
@@ -24,11 +25,15 @@ _PROMPT_IDS = ("prompt_ids", "prompt_input_ids")
 _NAMES = {name for side, names in SIDES.items() for name in (*names, f"{side}_ids", side + PART_SUFFIX)}
 
 
-def holds_pairs(names: Iterable[str], named: Columns) -> bool:
-    """Unless the user has named the columns of ordinary examples among them."""
-    present = set(map(normal_name, names))
-    answered = named.completion or (named.prompt and not present.isdisjoint(shapes.COMPLETION))
-    return not (present.isdisjoint(_NAMES) or named.text or named.messages or named.label or answered)
+def holds_pairs(record: Mapping[str, Any], named: Columns) -> bool:
+    """Unless the user has named the columns of ordinary examples. A conversation that awaits a reply is a prompt."""
+    present = {normal_name(name): value for name, value in record.items()}
+    if present.keys().isdisjoint(_NAMES):
+        return False
+    turns = present.get(normal_name(named.messages or ""))
+    conversation = named.messages and not (turns and read_messages(turns, True)[-1]["role"] != "assistant")
+    answered = named.completion or (named.prompt and not present.keys().isdisjoint(shapes.COMPLETION))
+    return not (named.text or conversation or named.label or answered)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Pairs(Schema):
         return example.targets if self.traits.causal else int(len(example.sequences) == len(SIDES))
 
     def reads(self, name: str) -> bool:
-        return name in _NAMES or name in _PROMPT_IDS or super().reads(name)
+        return name in _NAMES or name in (*_PROMPT_IDS, "prompt_attention_mask") or super().reads(name)
 
     def carries(self, name: str) -> bool:
         return (name == MARGIN and not self.traits.causal) or (name not in _NAMES and super().carries(name))
@@ -117,6 +122,8 @@ class Pairs(Schema):
 def _with_prompt(fields: Record) -> Record:
     """TRL tokenises the prompt apart, and calls a side `chosen_ids`."""
     result, prompt = dict(fields), next((list(fields[name]) for name in _PROMPT_IDS if name in fields), None)
+    if prompt is not None and (mask := fields.get("prompt_attention_mask")) is not None:
+        prompt = [token for token, seen in zip(prompt, mask, strict=True) if seen]
     for side in SIDES:
         if (ids := fields.get(side + PART_SUFFIX, fields.get(f"{side}_ids"))) is None:
             raise ValueError(

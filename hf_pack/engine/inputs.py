@@ -32,6 +32,7 @@ class Kept:
     datasets: list[Any] = field(default_factory=list)
     records: dict[int, Records] = field(default_factory=dict)  # of streams, which may not start again
     corpora: dict[int, tuple[object, Corpus]] = field(default_factory=dict)  # of Arrow tables, which cannot change
+    firsts: dict[int, Any] = field(default_factory=dict)  # of streams, which may be used up by now
     warned: set[str] = field(default_factory=set)
     evaluated: list[Any] = field(default_factory=list)
 
@@ -39,6 +40,7 @@ class Kept:
         self.datasets, self.evaluated = trained + evaluated, evaluated
         wanted = set(map(id, self.datasets))
         self.records = {key: records for key, records in self.records.items() if key in wanted}
+        self.firsts = {key: record for key, record in self.firsts.items() if key in wanted}
         self.corpora = {key: corpus for key, corpus in self.corpora.items() if key in wanted}
 
     def first_record(self, dataset: Any) -> Any:
@@ -46,7 +48,8 @@ class Kept:
         if not is_stream(dataset):
             return dataset[0] if len(dataset) else None
         if any(dataset is kept for kept in self.datasets):
-            return next(iter(self.records_of(dataset).head(1)), None)
+            self.firsts[id(dataset)] = next(iter(self.records_of(dataset).head(1)), self.firsts.get(id(dataset)))
+            return self.firsts[id(dataset)]
         return next(iter(dataset), None) if type(dataset).__module__.startswith("datasets.") else None
 
     def records_of(self, stream: Any) -> Records:

@@ -84,6 +84,38 @@ def _corrected(checkpoint: Path, before: dict[str, Any], now: dict[str, Any], le
     return {name: now[name] for name in (_DATA, *follow)}
 
 
+def learning_rates(optimizer: torch.optim.Optimizer) -> list[float | None]:
+    return [group.get("initial_lr") for group in optimizer.param_groups]
+
+
+def warn_of_other_settings(
+    checkpoint: Path, model: torch.nn.Module, asked: list[float | None], restored: list[float | None]
+) -> None:
+    for new, old in [pair for pair in zip(asked, restored, strict=True) if all(pair) and pair[0] != pair[1]][:1]:
+        warnings.warn(
+            f"hf_pack: training goes on at the learning rate of {checkpoint}, {old:g}, not at {new:g}. For the new "
+            "one, load the checkpoint as the model and start without resume_from_checkpoint.",
+            stacklevel=2,
+        )
+    config = getattr(model, "peft_config", {}).get("default")
+    if config is None or not (file := checkpoint / "adapter_config.json").is_file():
+        return
+    stored = json.loads(file.read_bytes())
+    changes = [
+        f"{name} was {stored[name]} and is {now}"
+        for name in ("base_model_name_or_path", "lora_alpha", "lora_dropout", "use_rslora")
+        if (now := getattr(config, name, None)) is not None
+        and stored.get(name) is not None
+        and Path(str(now)).resolve() != Path(str(stored[name])).resolve()
+    ]
+    if changes:
+        warnings.warn(
+            f"hf_pack: this does not continue the run of {checkpoint}, unless only a name changed: "
+            f"{'; '.join(changes)}.",
+            stacklevel=2,
+        )
+
+
 def without_idle_parameters(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     """Release 0.1.0 also put adapters on a vision tower. They never had a gradient, so they have no state."""
     for group, stored in zip(optimizer.param_groups, saved["param_groups"], strict=False):

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ from torch import nn
 
 from hf_pack.model.inventory import inventory_of
 
+SAMPLED = 1024  # numbers of each weight, for the digest
+
 
 class Start:
     """Adapters wait in the host's memory. A whole model waits in a file without a name, unless it is needed `often`."""
@@ -18,6 +21,8 @@ class Start:
     def __init__(self, model: nn.Module, folder: str, often: bool) -> None:
         _reshard(model)
         self.model, self._names = model, [name for name, weight in model.named_parameters() if weight.requires_grad]
+        samples = (weight.flatten()[:: 1 + weight.numel() // SAMPLED].float().cpu() for weight in self._weights())
+        self.digest = f"{zlib.crc32(b''.join(own.numpy().tobytes() for own in samples)):08x}"
         self._copies: list[torch.Tensor] | None = None
         if often or isinstance(model, PeftModel):
             self._copies = [weight.to("cpu", copy=True) for weight in self._weights()]

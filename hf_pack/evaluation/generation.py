@@ -55,6 +55,9 @@ def settings_for(
     config.eos_token_id = list(dict.fromkeys([*known, *stops])) or None
     config.pad_token_id = next(iter(config.eos_token_id or [0])) if config.pad_token_id is None else config.pad_token_id
     config.update(use_cache=True, return_dict_in_generate=False)
+    config.update(
+        prompt_lookup_num_tokens=None, assistant_early_exit=None
+    )  # they give the same text, and take no batch
     return config
 
 

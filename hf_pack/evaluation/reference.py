@@ -3,6 +3,7 @@
 Datasets that have a size are scored once, before the first step. Any other pair is scored just before it is needed.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
@@ -39,6 +40,7 @@ class Reference:
         self.scores.fixed = given is not None
         self._start: Start | None = None
         self._lost: str | None = None  # why no more pairs can be scored
+        self._digest = ""  # of the weights that the scores are from
 
     def remember(self, model: nn.Module, folder: str, streams: bool, resuming: bool) -> None:
         """Before training moves the weights, or a checkpoint is loaded over them."""
@@ -51,9 +53,13 @@ class Reference:
         args, scores, first = evaluator.inputs.args, self.scores, loader.source.first
         scores.clear()
         self._lost, scores.fixed = None, True
-        if checkpoint and Path(checkpoint, FILE).is_file():
+        self._digest = gather(self._start.digest if self._start else "")[0]
+        if checkpoint and not Path(checkpoint, FILE).is_file():
+            warnings.warn(f"hf_pack: {checkpoint} is not from DPO or IPO, so the objective changes here.", stacklevel=2)
+        elif checkpoint:
+            at_hand = self._digest
             self._load(Path(checkpoint, FILE))
-            self._check(evaluator, loader, checkpoint)
+            self._check(evaluator, loader, checkpoint, same_weights=at_hand == self._digest)
             if self._lost and (
                 self.given is not None or not all(isinstance(own, Corpus) for own in (loader.source, *others))
             ):
@@ -66,7 +72,7 @@ class Reference:
             [corpus[at] for at in range(start + args.process_index, min(start + step, len(corpus)), ranks)]
             for corpus, start in tqdm(starts, "Scoring the reference", disable=quiet)
         )
-        found = list(self._scored(evaluator, loader, chain(groups, [[first]]), moved=bool(checkpoint)))
+        found = list(self._scored(evaluator, loader, chain([[first]], groups), moved=bool(checkpoint)))
         scores.keep(np.concatenate([keys for keys, _ in found]), np.concatenate([values for _, values in found]))
 
     def cover(self, evaluator: Evaluator, loader: PackLoader, examples: Sequence[Example]) -> None:
@@ -78,23 +84,28 @@ class Reference:
 
     def save(self, checkpoint: Path) -> None:
         tensors: dict[str, np.ndarray] = {"keys": self.scores.keys, "log_probs": self.scores.values}
-        save_file(tensors, checkpoint / FILE, {"version": str(FORMAT_VERSION)})
+        save_file(tensors, checkpoint / FILE, {"version": str(FORMAT_VERSION), "start": self._digest})
 
     def _load(self, path: Path) -> None:
         with safe_open(path, "numpy") as file:
             if int(file.metadata()["version"]) > FORMAT_VERSION:
                 raise ValueError(f"{path} was written by a newer hf_pack. Upgrade to resume from it.")
             self.scores.keep(file.get_tensor("keys"), file.get_tensor("log_probs"))
+            self._digest = file.metadata().get("start", self._digest)
 
-    def _check(self, evaluator: Evaluator, loader: PackLoader, checkpoint: str) -> None:
-        """On the first pair, whether the reference at hand is the one that the stored scores are from."""
+    def _check(self, evaluator: Evaluator, loader: PackLoader, checkpoint: str, same_weights: bool) -> None:
+        """On the first pair, whether the reference at hand is the one that the stored scores are from.
+
+        That pair was scored alone, so other weights, such as adapters that start at zero in another way, have to give
+        its very score. The same weights may round otherwise, as on another card.
+        """
         first = gather(loader.source.first)[0]
         if (stored := self.scores.get(key_of(first))) is None:
             return
         with self._model(evaluator, loader, moved=True) as model:
             (now,) = evaluator.log_probabilities(model, loader, [first])
         tolerance = max(runner.last.tolerance for runner in runners_in(model) if runner.last) / 10
-        if any(gather(not np.allclose(now, stored, rtol=max(tolerance, 2e-5), atol=0))):
+        if any(gather(not np.allclose(now, stored, rtol=max(tolerance * same_weights, 2e-5), atol=0))):
             fix = "pass the same ref_model" if self.given is not None else "load the model that the run started from"
             self._lost = _MOVED.format(checkpoint, fix)
 
@@ -128,6 +139,8 @@ class Reference:
     def _model(self, evaluator: Evaluator, loader: PackLoader, moved: bool, stays: bool = False) -> Iterator[nn.Module]:
         """A model that the user has passed is on the device only while it is needed, unless it `stays` for more."""
         if self.given is None:
+            if moved and any(getattr(module, "merged_adapters", None) for module in evaluator.model.modules()):
+                raise ValueError("Merged adapters have changed the reference. Call model.unmerge_adapter() first.")
             with self._start.restored() if moved and self._start else ExitStack():
                 yield evaluator.model
             return

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from peft import PeftConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -64,6 +65,12 @@ def _frozen_tables(model: PreTrainedModel, config: PeftConfig) -> list[str]:
         raise ValueError(
             "PEFT cannot train the rows of add_tokens in an embedding whose tied head is in modules_to_save. "
             f"Add {names[tables[0]].rpartition('.')[2]!r} to modules_to_save, or take the head out of it."
+        )
+    targets = getattr(config, "target_modules", None)
+    if adapted := [names[own] for own in frozen if targets and check_target_module_exists(config, names[own])]:
+        raise ValueError(
+            f"PEFT cannot both adapt {adapted[0]} and train its rows for added tokens or a chat template's stop "
+            "tokens. Take it out of the target modules."
         )
     return [names[table] for table in frozen[: 1 if tied else 2]]
 

@@ -5,7 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from peft import PeftConfig, PeftModel
+from peft import (
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
 from transformers.utils import find_adapter_config_file
 
 HEADS = {
@@ -59,10 +66,8 @@ def load_pretrained(
 ) -> Any:
     """A model, or an adapter on its base model."""
     base, remote = base_of(name), {"trust_remote_code": trust_remote_code}
-    config, adapter = (
-        transformers.AutoConfig.from_pretrained(base or name, **remote),
-        base and PeftConfig.from_pretrained(name),
-    )
+    config = transformers.AutoConfig.from_pretrained(base or name, **remote)
+    adapter: Any = base and PeftConfig.from_pretrained(name)
     task = task or (adapter and _ADAPTED.get(adapter.task_type))
     if task == "generates":
         task = "seq2seq" if config.is_encoder_decoder else "causal"
@@ -73,4 +78,20 @@ def load_pretrained(
         size = len(transformers.AutoTokenizer.from_pretrained(name, **remote))
         if size > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(size)
+    if _ADAPTED.get(adapter.task_type, task) != task:
+        return _under_a_new_head(model, name, adapter, task)
     return PeftModel.from_pretrained(model, name, is_trainable=trainable)
+
+
+def _under_a_new_head(model: Any, name: str, adapter: Any, task: str | None) -> Any:
+    """A language model's adapter, as the start of a scoring model."""
+    weights = load_peft_weights(name, "cpu")
+    if task != "sequence" or adapter.task_type != "CAUSAL_LM" or any(".lm_head." in key for key in weights):
+        raise ValueError(
+            f"{name} is an adapter for {adapter.task_type}, with a head that a {task} model has no place for. Train it "
+            "with --merge, and start from the merged model."
+        )
+    adapter.task_type, adapter.inference_mode = "SEQ_CLS", False
+    model = get_peft_model(model, adapter)
+    set_peft_model_state_dict(model, get_peft_model_state_dict(model) | weights)
+    return model

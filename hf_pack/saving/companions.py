@@ -39,6 +39,12 @@ def adopt_stop_tokens(model: nn.Module, source: Source) -> None:
                 )
 
 
+def save_stop_tokens(model: nn.Module, folder: Path) -> None:
+    """PEFT saves no generation config with an adapter."""
+    if (config := getattr(unwrap(model), "generation_config", None)) is not None:
+        config.to_json_file(folder / "generation_config.json")
+
+
 @contextmanager
 def with_saved_template(processing_class: Any, source: Source | None) -> Iterator[None]:
     """Inside, the chat template writes tools and roles as they were written for training."""

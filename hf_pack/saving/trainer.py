@@ -17,7 +17,8 @@ from hf_pack.model.inventory import is_sharded
 from hf_pack.model.merging import merged_copy
 from hf_pack.model.patches import Patch, patched
 from hf_pack.saving.card import may_write_card, write_card
-from hf_pack.saving.companions import copy_processor, with_saved_template
+from hf_pack.saving.companions import copy_processor, save_stop_tokens, with_saved_template
+from hf_pack.saving.leftovers import set_aside_the_other_kind
 
 
 class SavingTrainer(Trainer):
@@ -29,6 +30,7 @@ class SavingTrainer(Trainer):
             raise ValueError("Merging needs an unsharded model with adapters. Use save_model, and PEFT to merge later.")
         if self.args.should_save:
             folder, merged = Path(output_dir), merged_copy(self.model)
+            set_aside_the_other_kind(folder, self.model, saving_adapter=False)
             with (
                 self._described(folder, adapter=False),
                 with_saved_template(self.processing_class, self._trained_on),
@@ -45,11 +47,17 @@ class SavingTrainer(Trainer):
             super().save_model(output_dir, _internal_call)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """With the chat template as training used it, and the processor."""
+        """With the chat template as training used it, the stop tokens and the processor."""
+        folder = Path(output_dir or self.args.output_dir)
+        adapter = isinstance(self.model, PeftModel) or getattr(self.model, "_hf_peft_config_loaded", False)
+        if self.args.should_save:
+            set_aside_the_other_kind(folder, self.model, adapter)
         with with_saved_template(self.processing_class, self._trained_on):
             super()._save(output_dir, *args, **kwargs)
         if self.args.should_save:
-            copy_processor(self.model, Path(output_dir or self.args.output_dir))
+            copy_processor(self.model, folder)
+        if self.args.should_save and adapter:
+            save_stop_tokens(self.model, folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """Adds what decides the packs, and makes the checkpoint appear whole."""
@@ -59,8 +67,8 @@ class SavingTrainer(Trainer):
             elsewhere = {"_get_output_dir": lambda trial: str(staging), "_push_from_checkpoint": lambda _: None}
             with patched(Patch(self, *item) for item in elsewhere.items()):
                 super()._save_checkpoint(model, trial)
-            best = f"checkpoint-{state.best_global_step}"
-            if best == name or (folder / best).is_dir():
+            best = f"checkpoint-{state.best_global_step}"  # if this run did not write it, it is an earlier attempt's
+            if best == name or (best == Path(state.best_model_checkpoint or "").name and (folder / best).is_dir()):
                 state.best_model_checkpoint = os.path.join(self._get_output_dir(trial=trial), best)
             if args.should_save:
                 state.save_to_json(str(staging / name / "trainer_state.json"))
@@ -76,11 +84,14 @@ class SavingTrainer(Trainer):
         return (epochs, 0) if self.state.global_step >= max_steps else done
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Takes an optimizer of release 0.1.0 too."""
+        """Takes an optimizer of release 0.1.0 too, and says what differs from the checkpoint's run."""
         optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
         excludes = any(getattr(own, "exclude_modules", None) for own in getattr(self.model, "peft_config", {}).values())
+        asked = resume.learning_rates(optimizer)
         with optimizer.register_load_state_dict_pre_hook(resume.without_idle_parameters) if excludes else nullcontext():
             super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint:
+            resume.warn_of_other_settings(Path(checkpoint), self.model, asked, resume.learning_rates(optimizer))
 
     @contextmanager
     def _described(self, folder: Path, adapter: bool) -> Iterator[None]:
