@@ -286,3 +286,18 @@ def test_a_loss_that_sees_the_batch_whole_gets_a_rung_for_each_pass():
     reference.descend(stock := tiny.model("bert", "sequence"), [examples], "sequence")
     assert_equal(reference.weights(model), reference.weights(stock))
     assert fetch.called
+
+
+def test_a_users_code_in_an_mlp_is_not_tiled():
+    model, examples = tiny.model().train(), tiny.examples()
+    model.steer, mlp = torch.nn.Parameter(torch.ones(model.config.hidden_size)), model.model.layers[0].mlp
+    mlp.forward = lambda x, inner=mlp.forward: inner(x) * model.steer
+    wanted = reference.gradients(model, reference.mean_loss(model, examples, "causal"))
+    assert_equal(gradients_on(TOP, model, examples), wanted)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+def test_experts_that_flatten_or_jitter_their_input_are_tiled(family):
+    model, examples = tiny.model(family, router_jitter_noise=1e-6, intermediate_size_mlp=32).train(), tiny.examples()
+    assert_equal(gradients_on(TOP, model, examples), gradients_on(Rung(), model, examples), 1e-4)
+    assert verify_packing(model).strategy.tiles

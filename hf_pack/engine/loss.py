@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -32,6 +32,7 @@ from hf_pack.model.verification.learning import raised
 from hf_pack.objectives.distillation import Distillation
 from hf_pack.objectives.objective import Objective, Terms, held_by, models_of, terms_of, weight_of
 from hf_pack.objectives.preference import PairLoss
+from hf_pack.objectives.usual import NoLoss
 
 T = TypeVar("T")
 COUPLED_WEIGHTS = (
@@ -123,7 +124,6 @@ class Loss:
         foreign = self.may_couple or (training and _has_own_loss(model))  # evaluation gives that loss single examples
         passes = [batch] if self.whole else packer.passes(batch, limit, self.weighted and self.takes_means)
         regroups = len(passes) > 1 or (self.objective._mean_only and len(batch["pack"]) > 1 and not self.traits.pooled)
-        regroups &= training or self._has_a_value(batch["pack"].examples)
         if foreign and not (self.whole or self._tried) and (any(gather(regroups)) if is_sharded(model) else regroups):
             self._try_dividing(model, batch["pack"], packer, limit)
         if not self.whole:
@@ -146,16 +146,13 @@ class Loss:
             return "the loss is a mean over a batch that the script or the model takes"
         return None
 
-    def merges(
-        self, model: nn.Module, examples: list[Example], packer: Packer, limit: int, training: bool = True
-    ) -> bool:
+    def merges(self, model: nn.Module, examples: list[Example], packer: Packer, limit: int) -> bool:
         """Whether these examples of several batches may be regrouped freely. Under FSDP, every rank must ask."""
         if self.needs_batches(model):
             return False
         if not self.may_couple:
             return True
         enough = sum(1 for example in examples if self.objective.count(example)) > 1
-        enough &= training or self._has_a_value(examples)
         if not self._tried and (all(gather(enough)) if is_sharded(model) else enough):
             self._try_dividing(model, Pack(examples), packer, limit)
         return self._independent and not self.whole
@@ -173,10 +170,6 @@ class Loss:
         )
         return True
 
-    def _has_a_value(self, examples: Sequence[Example]) -> bool:
-        """A module that only predicts returns no loss that a trial could compare."""
-        return not self.traits.takes_pack or any(example.labels is not None for example in examples)
-
     def _try_dividing(self, model: nn.Module, pack: Pack, packer: Packer, limit: int) -> None:
         model, self._tried = model.module if isinstance(model, DistributedDataParallel) else model, True
         examples = [example for example in pack.examples if self.objective.count(example)] or pack.examples
@@ -185,6 +178,8 @@ class Loss:
             self.whole = (
                 trials.couples(model, partial(self.dry_run, model), examples, packer, passes) or self._keeps_state
             )
+        except NoLoss:
+            return
         except Exception as problem:
             if is_sharded(model):
                 raise

@@ -69,8 +69,7 @@ class Evaluation:
                 )
         packer.model_shares = all(runner.last and runner.last.strategy.sharing for runner in runners_in(self.model))
         self.before(examples)
-        alone = self.window == 1 and loss.may_couple
-        if alone or not loss.merges(self.model, examples, packer, self.budget.tokens, training=False):
+        if (self.window == 1 and loss.may_couple) or not loss.merges(self.model, examples, packer, self.budget.tokens):
             return [self._run(batch) for batch in window]
         keep = self.reader.keep
         trims = loss.reads_targets_only(self.model) and not keep.logits

@@ -17,6 +17,7 @@ from torch import nn
 SWITCHES = ("training", "_disable_adapters", "_active_adapter", "scaling")  # PyTorch's and PEFT's
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _ABSENT = object()
+_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "liger_kernel", "hf_pack")
 _LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _MAKING_A_LOCK, _THREAD = threading.Lock(), threading.local()
 
@@ -63,6 +64,15 @@ def has_foreign_hooks(modules: Iterable[nn.Module]) -> bool:
     return any(
         not getattr(hook, "__module__", "").startswith("transformers.") for own in tables for hook in own.values()
     )
+
+
+def is_library_code(function: Any) -> bool:
+    """Not a user's own, in a subclass or put on a module."""
+    if isinstance(function, partial):
+        inner = [own for own in function.args[:1] if callable(own) and not isinstance(own, nn.Module)]
+        return all(map(is_library_code, [function.func, *inner]))
+    written_in = getattr(function, "__globals__", {}).get("__name__", "torch")  # `wraps` hides this
+    return all(str(own).partition(".")[0] in _LIBRARIES for own in (getattr(function, "__module__", ""), written_in))
 
 
 @contextmanager

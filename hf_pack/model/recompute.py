@@ -14,7 +14,7 @@ from hf_pack.fused.tiles import in_tiles
 from hf_pack.model import families
 from hf_pack.model.inventory import inventory_of, is_layer
 from hf_pack.model.offload import saving_on_host
-from hf_pack.model.patches import Patch, as_now, has_foreign_hooks, lock_of, patched
+from hf_pack.model.patches import Patch, as_now, has_foreign_hooks, is_library_code, lock_of, patched
 
 FLAG = "gradient_checkpointing"  # transformers' own, on each layer
 Context = Callable[[], AbstractContextManager[Any]]
@@ -98,13 +98,19 @@ def _tiling(layer: nn.Module, again: Context) -> list[Patch]:
 
 
 def _token_wise(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Not where a hook inside would be shown tiles, and without their gradients."""
-    chunked = [name for name in families.BY_TOKEN if hasattr(module, name)]
-    if (chunked or families.is_token_wise(type(module))) and not has_foreign_hooks(list(module.modules())[1:]):
-        yield module, chunked[0] if chunked else "forward"
+    name = next((name for name in families.BY_TOKEN if hasattr(module, name)), "forward")
+    if (name != "forward" or families.is_token_wise(type(module))) and _is_stock(module, name):
+        yield module, name
     elif not families.is_mixer(type(module)):
         for child in module.children():
             yield from _token_wise(child)
+
+
+def _is_stock(part: nn.Module, name: str) -> bool:
+    """A user's code would be shown tiles without their gradients, and may use trained tensors from elsewhere."""
+    inside = list(part.modules())[1:]
+    code = [getattr(part, name), *(own.forward for own in inside)]
+    return all(map(is_library_code, code)) and not has_foreign_hooks(inside)
 
 
 def _tiled(function: Callable[..., Any], part: nn.Module, again: Context) -> Callable[..., Any]:
@@ -112,10 +118,10 @@ def _tiled(function: Callable[..., Any], part: nn.Module, again: Context) -> Cal
 
     def of_a_tile(tile: torch.Tensor) -> torch.Tensor:
         with again():
-            output = function(tile)
+            output = function(tile.clone())  # a router may add its noise in place
         if isinstance(output, tuple):
             others[:] = [[None] * (len(output) - 1)]
-        return output[0] if others else output
+        return (output[0] if others else output).reshape(*tile.shape[:-1], -1)
 
     @wraps(function)  # transformers reads its signature
     def tiled(*args: Any, **kwargs: Any) -> Any:

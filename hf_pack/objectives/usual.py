@@ -54,6 +54,10 @@ def usual_objective(traits: Traits, smoothing: float = 0.0) -> Objective:
     return (SpanLoss if traits.spans else ExampleLoss if traits.pooled else TargetLoss)(traits, smoothing)
 
 
+class NoLoss(ValueError):
+    """A module has returned none, which is fine where it only predicts."""
+
+
 class TargetLoss(Objective):
     """Cross-entropy, as a mean over the targets: language modelling of every kind, and tagging."""
 
@@ -123,7 +127,5 @@ class ModuleLoss(Objective):
 
     def _terms(self, states: States) -> Terms:
         if states.model_losses is None:
-            raise ValueError(
-                "A module that takes `pack` must return a dict whose 'loss' is the mean over the examples."
-            )
+            raise NoLoss("A module that takes `pack` must return a dict whose 'loss' is the mean over the examples.")
         return self._from_means(states, states.model_losses.expand(len(states.pack)))

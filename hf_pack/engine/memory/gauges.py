@@ -1,5 +1,6 @@
 """The share of the room that a pass takes on a rung: tried on a GPU, counted on a CPU, and approached under FSDP."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -22,8 +23,8 @@ from hf_pack.model.families import is_attention
 from hf_pack.model.inspection import backbones, text_config
 from hf_pack.model.inventory import inventory_of, is_sharded
 from hf_pack.model.offload import embedding_on_host, movable_embedding
-from hf_pack.model.patches import Patch, patched
-from hf_pack.model.recompute import savings_of
+from hf_pack.model.patches import Patch, has_foreign_hooks, patched
+from hf_pack.model.recompute import layers_of, savings_of
 from hf_pack.model.runner import runners_in
 
 TRIAL_MARGIN = 0.95  # real packs fragment memory more than a single trial does
@@ -151,7 +152,8 @@ class Counted:
 
     def __init__(self, work: Workload) -> None:
         self.work, self.share = work, cache(self._share)
-        self._instead: Approached | None = None
+        layers = nn.ModuleList(own for runner in runners_in(work.model) for own in layers_of(runner.model))
+        self._instead = Approached(work) if has_foreign_hooks(layers.modules()) else None  # one may keep a fake tensor
         weights, self._room = _weights_and_room(work)
         self._fixed = weights + tensor_bytes(work.trained) + optimizer_bytes(work.optimizer, work.trained)
 
@@ -170,7 +172,8 @@ class Counted:
         model = self.work.model
         ways = {layer: way for runner in runners_in(model) for layer, way in savings_of(runner.model, rung).items()}
         if self._instead is None:
-            with suppress(Exception), on_ladder(model, Ladder.only(rung)), random_state_kept(self.work.device):
+            quiet = patched([Patch(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)])
+            with suppress(Exception), quiet, on_ladder(model, Ladder.only(rung)), random_state_kept(self.work.device):
                 return (self._fixed + self._counter.peak(lambda: step(tokens), ways)) / self._room
             self._instead = Approached(self.work)
         return self._instead.share(step, rung, tokens)
