@@ -256,13 +256,13 @@ def test_only_a_frozen_untied_embedding_moves_and_it_comes_back():
     assert back.call_args == mock.call(table.weight.device) and "forward" not in vars(table)
 
 
-@pytest.mark.parametrize("rung", [Rung(), Rung(5), Rung(12), Rung(12, 0, True)], ids=str)
+@pytest.mark.parametrize("rung", [Rung(), Rung(2), Rung(6), Rung(6, 0, True)], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_the_count_is_the_allocators_peak_on_every_rung(family, rung):
     kinds = (
-        {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 4} if family != "llama" else {}
+        {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2} if family != "llama" else {}
     )
-    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 12, "max_position_embeddings": 1024}
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6, "max_position_embeddings": 1024}
     model = tiny.with_lora(tiny.model(family, **sizes, **kinds)).train()
     batch = DataCollatorForPacking(model=model)(tiny.examples([1000]))
 
