@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -16,6 +17,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection, as after running out of memory, walks through all of torch and transformers
 
 
 @pytest.fixture(autouse=True, scope="session")

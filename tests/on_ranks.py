@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import json
 import os
@@ -461,6 +462,7 @@ def tokenising_happens_once():
 if __name__ == "__main__":
     reference.stock_arguments(ddp_timeout=60).device  # noqa: B018  starts the process group
     assert dist.get_world_size() == RANKS > 1
+    gc.freeze()
     outcomes = {}
     for name in sys.argv[2:]:
         try:
