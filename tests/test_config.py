@@ -109,7 +109,8 @@ def test_each_recipe_fits_its_card(recipe):
     shape = SHAPES[flags.model_name_or_path.partition("/")[2].removesuffix("-Instruct")]
     tokens = args.max_length * (2 if args.objective == "dpo" else 1)
     options = {"method": "qlora" if flags.load_in_4bit else "lora", "lora_r": flags.lora_r, "max_length": tokens}
-    assert estimate_fit(shape, args.memory_limit, compare=False, **options).longest_example >= tokens
+    fit = estimate_fit(shape, args.memory_limit, compare=False, **options)
+    assert fit.longest_example >= tokens and fit.longest[0].total + fit.allowance <= 24 * 2**30
 
 
 @pytest.mark.filterwarnings("error:hf_pack. whether the loss couples")

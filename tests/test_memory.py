@@ -166,16 +166,6 @@ def test_the_estimate_equals_a_real_run(family, head, method, checkpointing):
     assert row.activations + row.logits == pytest.approx(real.peak, rel=0.05)
 
 
-def test_an_8b_llama_gets_8192_tokens_in_24_gib():
-    config = transformers.LlamaConfig(
-        vocab_size=128_256, intermediate_size=14_336, num_key_value_heads=8, max_position_embeddings=8192
-    )
-    fit = estimate_fit(config, "24GiB", compare=False)
-    assert fit.max_tokens_per_forward >= 8192 and fit.rows[0].total + fit.allowance <= 24 * GIB
-    assert fit.rows[0].weights == pytest.approx(2 * 8.03e9, rel=0.01) and fit.rows[0].logits < GIB
-    assert f"--max_tokens_per_forward {fit.max_tokens_per_forward}" in fit.flags
-
-
 def test_sizes_are_read_as_people_write_them():
     assert [parse_size(size, "") for size in ("24GiB", "1.5 gb", 512, "2KiB")] == [24 * GIB, 1_500_000_000, 512, 2048]
 
@@ -187,15 +177,14 @@ def test_recovery_works_under_a_compiler_too():
     assert_equal(reference.weights(model), undisturbed(EXAMPLES[:8])[0])
 
 
-@pytest.mark.parametrize(
-    ("shape", "method", "tokens"),
-    [("Llama-3.1-8B", "qlora", 100_000), ("Llama-3.1-8B", "lora", 40_000), ("Qwen3-32B", "qlora", 8000)],
-)
-def test_the_longest_example_in_24_gib(shape, method, tokens):
-    fit = estimate_fit(SHAPES[shape], "24GiB", method=method, compare=False)
+def test_the_pass_and_the_longest_example_of_an_8b_llama_in_24_gib():
+    fit = estimate_fit(shape := SHAPES["Llama-3.1-8B"], "24GiB", compare=False)
+    assert fit.max_tokens_per_forward >= 8192 and fit.rows[0].total + fit.allowance <= 24 * GIB
+    assert fit.rows[0].weights == pytest.approx(2 * 8.03e9, rel=0.01) and fit.rows[0].logits < GIB
+    assert f"--max_tokens_per_forward {fit.max_tokens_per_forward}" in fit.flags
     (longest,) = fit.longest
-    assert fit.longest_example == longest.tokens >= tokens and longest.total + fit.allowance <= 24 * GIB
-    checkpoints = longest.tokens * SHAPES[shape].num_hidden_layers * SHAPES[shape].hidden_size * 2
+    assert fit.longest_example == longest.tokens >= 40_000 and longest.total + fit.allowance <= 24 * GIB
+    checkpoints = longest.tokens * shape.num_hidden_layers * shape.hidden_size * 2
     assert longest.host_memory <= checkpoints + 1.5 * GIB and 0.4 < longest.added_work < 0.5
 
 

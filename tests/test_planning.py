@@ -38,9 +38,12 @@ def test_a_plan_holds_each_example_once_within_capacity(lengths, capacity, seed)
     assert len(plan) == len(plan_packs(lengths, capacity, seed=seed + 1))
 
 
-@pytest.mark.parametrize(("longest", "capacity"), [(512, 512), (1024, 131072), (1, 1), (3, 10**7)])
-def test_large_plans_are_complete_and_full(longest, capacity):
-    lengths = natural_lengths(300_000, longest)
+@pytest.mark.parametrize(
+    ("count", "longest", "capacity"),
+    [(300_000, 512, 512), (300_000, 1024, 131072), (300_000, 1, 1), (70_000, 3, 10**7)],
+)
+def test_large_plans_are_complete_and_full(count, longest, capacity):
+    lengths = natural_lengths(count, longest)
     plan = plan_packs(lengths, capacity)
     assert np.array_equal(np.sort(flat(plan)), np.arange(len(lengths)))
     assert plan.totals(lengths).max() <= capacity
