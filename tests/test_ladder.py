@@ -177,8 +177,8 @@ def test_every_length_gets_a_rung_that_fits_and_nearly_the_cheapest(layers, room
         assert height < 3 or share(ladder.rungs[height - 3], length) > 0.9
 
 
-def deep(layers=12):
-    return tiny.with_lora(tiny.model(num_hidden_layers=layers, max_position_embeddings=4096))
+def deep():
+    return tiny.with_lora(tiny.model(num_hidden_layers=12, max_position_embeddings=4096))
 
 
 def limit_that_holds(model, tokens):
@@ -236,12 +236,12 @@ def test_running_out_of_memory_climbs_the_ladder():
 
 def test_host_memory_is_checked_before_the_first_step(monkeypatch, capsys):
     monkeypatch.setattr(plan, "has_host", lambda _: True)
-    model, examples = deep(3), tiny.examples([1000])
-    options = {"memory_limit": "2500KiB", "logits_chunk_tokens": 64}
+    model, examples = deep(), tiny.examples([1000])
+    options = {"memory_limit": "3100KiB", "logits_chunk_tokens": 64}
     reference.trainer(copy.deepcopy(model), examples, **options).train()
     assert "of host memory" in capsys.readouterr().out
     monkeypatch.setattr(sizing, "free_host_bytes", lambda: 200_000)
-    with pytest.raises(torch.OutOfMemoryError, match="would take 375.0 KiB of host memory, and this process can have"):
+    with pytest.raises(torch.OutOfMemoryError, match="would take 1.5 MiB of host memory, and this process can have"):
         reference.trainer(model, examples, **options).train()
 
 

@@ -84,8 +84,13 @@ def test_every_template_gets_the_right_targets(name):
 
 
 def rendered(tokenizer, record):
+    # Some templates read `thinking`, which older versions of transformers do not fill in from `reasoning_content`.
+    messages = [
+        own | {"thinking": own["reasoning_content"]} if "reasoning_content" in own else own
+        for own in record["messages"]
+    ]
     try:
-        return tokenizer.apply_chat_template(record["messages"], tools=record.get("tools"), tokenize=False)
+        return tokenizer.apply_chat_template(messages, tools=record.get("tools"), tokenize=False)
     except Exception:
         return None
 
