@@ -21,6 +21,7 @@ from hf_pack.engine import checkpoints
 from hf_pack.engine.setup import named_columns
 from hf_pack.io.files import load_examples
 from hf_pack.model.auto import base_of, load_pretrained, load_tokenizer
+from hf_pack.model.stop_rows import start_from_eos
 from hf_pack.scripts import held_out, load_held_out, weights_dtype
 from hf_pack.trainer import PackingTrainer
 
@@ -92,13 +93,19 @@ class Job:
         if args.learning_rate is None:
             args.learning_rate = LEARNING_RATES[self._kind][not flags.lora]
         args.preference_dropout |= pairs and flags.lora_dropout > 0
+        self._new_stops: list[str] = []
         if flags.chat_template:
             self._adopt_template(Path(flags.chat_template).read_text(encoding="utf-8-sig"))
 
     def load_model(self) -> Any:
         set_seed(self.args.seed)  # for a new head
         if self._kind != "reward":
-            return self._load(self.flags.model_name_or_path, "generates", self.flags.lora, trainable=True)
+            model = self._load(self.flags.model_name_or_path, "generates", self.flags.lora, trainable=True)
+            if self._new_stops and (untrained := start_from_eos(model, self.tokenizer, self._new_stops)):
+                self.args.distributed_state.print(
+                    f"The model has not learned {', '.join(untrained)}, so it starts as {self.tokenizer.eos_token}."
+                )
+            return model
         model = self._load(self.flags.model_name_or_path, "sequence", self.flags.lora, trainable=True, num_labels=1)
         config = model.config.get_text_config()
         if config.pad_token_id is None:  # without one, the saved model could score only one text at a time
@@ -178,6 +185,7 @@ class Job:
                 [token for token in new if token not in single_ids(tokenizer, new)], special_tokens=True
             )
             args.add_tokens = list(dict.fromkeys([*(args.add_tokens or ()), *new]))
+            self._new_stops = new
 
     def _data(self) -> tuple[Any, ...]:
         """What to train on and what to evaluate. Several datasets are a dict, and each has a part held out."""

@@ -17,6 +17,7 @@ from hf_pack.data.source import Source, Stream
 from hf_pack.model.families import is_for_media
 from hf_pack.model.inspection import unwrap
 from hf_pack.model.patches import Patch, patched
+from hf_pack.model.stop_rows import unlearned
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -35,6 +36,15 @@ def adopt_stop_tokens(model: nn.Module, source: Source) -> None:
                 warnings.warn(
                     f"hf_pack: the chat template ends a reply with {split[0]!r}, which is not one token, so the "
                     f"trained model will not stop there. Set add_tokens={split}.",
+                    stacklevel=2,
+                )
+            for token in unlearned(unwrap(model), ids, encoder.tokenizer.eos_token_id):
+                warnings.warn(
+                    f"hf_pack: replies end with {token!r}, whose row in the model's head is nearly that of other "
+                    "tokens, as in a base model. The trained model may not stop there. Before making the trainer, copy "
+                    f"the row of the token that ended texts in pretraining to row {ids[token]} of "
+                    f"model.get_output_embeddings().weight, and with adapters set add_tokens={[token]}. "
+                    "`hf-pack train --chat_template FILE` does both for a stop token other than the tokenizer's EOS.",
                     stacklevel=2,
                 )
 
