@@ -6,6 +6,7 @@ import sysconfig
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,14 @@ from hf_pack.arguments import PackingArguments
 from hf_pack.data.causal import single_ids
 from hf_pack.data.chat.template import Template
 from hf_pack.data.pairs import holds_pairs
+from hf_pack.data.preparation import Preparation
 from hf_pack.engine import checkpoints
-from hf_pack.engine.setup import named_columns
+from hf_pack.engine.setup import chat_options, named_columns
 from hf_pack.io.files import load_examples
 from hf_pack.model.auto import base_of, load_pretrained, load_tokenizer
+from hf_pack.model.inspection import read_traits
 from hf_pack.model.stop_rows import start_from_eos
+from hf_pack.objectives.usual import schema_for
 from hf_pack.scripts import held_out, load_held_out, weights_dtype
 from hf_pack.trainer import PackingTrainer
 
@@ -93,7 +97,7 @@ class Job:
         if args.learning_rate is None:
             args.learning_rate = LEARNING_RATES[self._kind][not flags.lora]
         args.preference_dropout |= pairs and flags.lora_dropout > 0
-        self._new_stops: list[str] = []
+        self._trained_stops: dict[str, bool] = {}  # and whether the tokenizer lacked each
         if flags.chat_template:
             self._adopt_template(Path(flags.chat_template).read_text(encoding="utf-8-sig"))
 
@@ -101,10 +105,8 @@ class Job:
         set_seed(self.args.seed)  # for a new head
         if self._kind != "reward":
             model = self._load(self.flags.model_name_or_path, "generates", self.flags.lora, trainable=True)
-            if self._new_stops and (untrained := start_from_eos(model, self.tokenizer, self._new_stops)):
-                self.args.distributed_state.print(
-                    f"The model has not learned {', '.join(untrained)}, so it starts as {self.tokenizer.eos_token}."
-                )
+            if self._trained_stops and self._replies_use_the_template(model):
+                self._start_stop_tokens(model)
             return model
         model = self._load(self.flags.model_name_or_path, "sequence", self.flags.lora, trainable=True, num_labels=1)
         config = model.config.get_text_config()
@@ -181,11 +183,31 @@ class Job:
         new = [token for token in stops if token != tokenizer.eos_token]
         of_the_first_release = self._checkpoint and not Path(self._checkpoint, checkpoints.MANIFEST).exists()
         if new and not (self._base or of_the_first_release or args.freeze_embeddings or self._kind != "sft"):
-            tokenizer.add_tokens(
-                [token for token in new if token not in single_ids(tokenizer, new)], special_tokens=True
-            )
+            self._trained_stops = {token: token not in single_ids(tokenizer, new) for token in new}
+            tokenizer.add_tokens([token for token in new if self._trained_stops[token]], special_tokens=True)
             args.add_tokens = list(dict.fromkeys([*(args.add_tokens or ()), *new]))
-            self._new_stops = new
+
+    def _replies_use_the_template(self, model: Any) -> bool:
+        """If none does, its stop tokens are never taught, and do not stop generation."""
+        traits, args, several = read_traits(model), self.args, isinstance(self.train_dataset, dict)
+        preparation = Preparation(
+            schema_for(traits),
+            self.tokenizer,
+            named_columns(args),
+            pair_format=args.pair_format,
+            chat=chat_options(args, self.tokenizer, None),
+            one_of_several=several,
+        )
+        parts = self.train_dataset.values() if several else [self.train_dataset]
+        encoders = (preparation.reading(first).encoder for part in parts for first in islice(part, 1))
+        return traits.causal and any(encoder and encoder.templated for encoder in encoders)
+
+    def _start_stop_tokens(self, model: Any) -> None:
+        if started := start_from_eos(model, self.tokenizer, self._trained_stops):
+            self.args.distributed_state.print(
+                f"The model has not learned {', '.join(started)}, so its row starts as that of "
+                f"{self.tokenizer.eos_token}."
+            )
 
     def _data(self) -> tuple[Any, ...]:
         """What to train on and what to evaluate. Several datasets are a dict, and each has a part held out."""

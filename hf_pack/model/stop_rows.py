@@ -4,7 +4,7 @@ Pretraining pushes all unused rows of the head the same way, so they end up near
 all together, and another of them wins where the stop token should.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -18,14 +18,17 @@ _ROWS_AT_ONCE = 4096
 
 
 @torch.no_grad()
-def start_from_eos(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stops: Sequence[str]) -> list[str]:
-    """Copies the head's row for EOS to those of `stops` that are new or unlearned, and returns these."""
+def start_from_eos(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stops: Mapping[str, bool]) -> list[str]:
+    """Copies the head's row for EOS to those of `stops` that are new or unlearned, and returns these.
+
+    `stops` says of each whether it is new to the tokenizer.
+    """
     known = model.get_input_embeddings().num_embeddings
-    rows = dict(zip(stops, add_tokens(model, tokenizer, stops), strict=True))
+    rows = dict(zip(stops, add_tokens(model, tokenizer, list(stops)), strict=True))
     if (eos := tokenizer.eos_token_id) is None or (head := _whole_head(model)) is None:
         return []
     crowded = unlearned(model, rows, eos)
-    started = [stop for stop, row in rows.items() if row >= known or stop in crowded]
+    started = [stop for stop, row in rows.items() if stops[stop] or row >= known or stop in crowded]
     head[[rows[stop] for stop in started]] = head[eos].clone()
     return started
 
