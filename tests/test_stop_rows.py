@@ -78,3 +78,11 @@ def test_a_script_keeps_its_row_and_is_warned_of_a_crowded_one(row, recwarn):
     reference.trainer(model, CHATS[:2], given=given).train()
     assert any("may not stop there" in str(own.message) for own in recwarn) == (row == "crowded")
     assert torch.equal(model.lm_head.weight, before)
+
+
+def test_texts_beside_chats_get_no_warning_that_eos_resembles_the_stop_token(recwarn):
+    model, tokenizer, _ = base("crowded")
+    start_from_eos(model, tokenizer, {"<|end|>": False})
+    data = {"texts": [{"text": "ok"}], "chats": CHATS[:2]}
+    reference.trainer(model, data, given={"processing_class": tokenizer}).train()
+    assert not [own for own in recwarn if "may not stop there" in str(own.message)]

@@ -27,9 +27,12 @@ def adopt_stop_tokens(model: nn.Module, source: Source) -> None:
     if (config := getattr(unwrap(model), "generation_config", None)) is None:
         return
     known = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
+    taught: dict[str, int] = {}
+    eos = None
     for encoder in (part.reading.encoder for part in source.parts.values()):
         if encoder is not None and encoder.traits.causal:
-            ids = stop_ids(encoder)
+            ids, eos = stop_ids(encoder), encoder.tokenizer.eos_token_id
+            taught |= ids
             if new := [own for own in ids.values() if own not in known]:
                 config.eos_token_id = known = [*known, *new]
             if split := [token for token in stop_tokens(encoder) if token not in ids]:
@@ -38,15 +41,15 @@ def adopt_stop_tokens(model: nn.Module, source: Source) -> None:
                     f"trained model will not stop there. Set add_tokens={split}.",
                     stacklevel=2,
                 )
-            for token in unlearned(unwrap(model), ids, encoder.tokenizer.eos_token_id):
-                warnings.warn(
-                    f"hf_pack: replies end with {token!r}, whose row in the model's head is nearly that of other "
-                    "tokens, as in a base model. The trained model may not stop there. Before making the trainer, copy "
-                    f"the row of the token that ended texts in pretraining to row {ids[token]} of "
-                    f"model.get_output_embeddings().weight, and with adapters set add_tokens={[token]}. "
-                    "`hf-pack train --chat_template FILE` does both for a stop token other than the tokenizer's EOS.",
-                    stacklevel=2,
-                )
+    for token in unlearned(unwrap(model), taught, eos):
+        warnings.warn(
+            f"hf_pack: replies end with {token!r}, whose row in the model's head is nearly that of other "
+            "tokens, as in a base model. The trained model may not stop there. Before making the trainer, copy "
+            f"the row of the token that ended texts in pretraining to row {taught[token]} of "
+            f"model.get_output_embeddings().weight, and with adapters set add_tokens={[token]}. "
+            "`hf-pack train --chat_template FILE` does both for a stop token other than the tokenizer's EOS.",
+            stacklevel=2,
+        )
 
 
 def save_stop_tokens(model: nn.Module, folder: Path) -> None:
