@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from transformers import TrainingArguments
 
 from hf_pack.core.options import PackingOptions
+from hf_pack.core.ranks import set_timeout
 
 
 @dataclass
@@ -14,3 +15,4 @@ class PackingArguments(PackingOptions, TrainingArguments):
     def __post_init__(self) -> None:
         self.validate()
         super().__post_init__()
+        set_timeout(self.ddp_timeout)

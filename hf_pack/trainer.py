@@ -24,8 +24,10 @@ from transformers.integrations.integration_utils import TensorBoardCallback, def
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
 
 from hf_pack.arguments import PackingArguments
+from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
+from hf_pack.core.ranks import set_timeout
 from hf_pack.data.mixture import named_datasets
 from hf_pack.data.source import is_stream
 from hf_pack.engine import checkpoints, resume
@@ -33,7 +35,7 @@ from hf_pack.engine.finite import finite_or
 from hf_pack.engine.forward import prepare
 from hf_pack.engine.inputs import Inputs, Kept
 from hf_pack.engine.loaders import PackLoader
-from hf_pack.engine.memory.device import capped, devices_of, release_memory
+from hf_pack.engine.memory.device import capped, devices_of, release_memory, release_pinned_memory
 from hf_pack.engine.packer import examples_of
 from hf_pack.engine.refusals import (
     FOREIGN_LOADER,
@@ -41,6 +43,7 @@ from hf_pack.engine.refusals import (
     refuse_missing_hooks,
     refuse_overrides,
     refuse_setup,
+    refuse_unjoined_ranks,
 )
 from hf_pack.engine.session import Session
 from hf_pack.engine.setup import set_up_model
@@ -122,6 +125,7 @@ class PackingTrainer(SavingTrainer):
         args = PackingArguments("tmp_trainer") if args is None else args
         refuse_missing_hooks(_OVERRIDDEN)
         refuse_arguments(args)
+        set_timeout(args.ddp_timeout)
         refuse_overrides(type(self), PackingTrainer, training=True, evaluating=eval_dataset is not None)
         self._keywords = {name: trainer_kwargs.pop(name) for name in FIELDS if name in trainer_kwargs}
         if isinstance(objective, str):
@@ -202,6 +206,7 @@ class PackingTrainer(SavingTrainer):
 
     # Training.
 
+    @without_cudnn_attention()
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Stays within the free memory, and passes over a damaged checkpoint."""
         resume_from_checkpoint = checkpoints.to_resume(resume_from_checkpoint, self.args.output_dir)
@@ -213,6 +218,7 @@ class PackingTrainer(SavingTrainer):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._is_training = False
+            release_pinned_memory()
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         """Takes compilation away from accelerate, which would compile the boundaries in."""
@@ -234,7 +240,11 @@ class PackingTrainer(SavingTrainer):
             shard.reshard()
         for runner in runners_in(self.model):
             runner.compiler = self._compiler
+        if self.args.world_size > 1 and self.model_wrapped is self.model and not is_sharded(self.model):
+            # An evaluation or another trainer has left this mark, and accelerate puts no marked model in DDP.
+            vars(self.model).pop("_is_accelerate_prepared", None)
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        refuse_unjoined_ranks(self.model_wrapped)
         if self.model_init is not None:  # a prepared model is a reference cycle, so the last one is still in memory
             release_memory()
         self._session = Session(
@@ -316,6 +326,11 @@ class PackingTrainer(SavingTrainer):
         return 6 * inputs["pack"].tokens * self._running.matmul_parameters
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        control = self.control
+        pauses = control.should_log or control.should_save or control.should_evaluate or control.should_training_stop
+        if pauses and self.args.device.type != "cpu":  # the work that is still queued belongs to this update's time
+            for device in devices_of(self.model, self.args.device):
+                torch.accelerator.synchronize(device)
         self._running.meter.stop(self._running.updates.counts, self._running.updates.metrics)
         self._unlogged = self._running.meter.recent_metrics() if self.control.should_log else {}
         super()._maybe_log_save_evaluate(*args, **kwargs)
@@ -357,6 +372,7 @@ class PackingTrainer(SavingTrainer):
             )
         return patched([Patch(self, "_generation", self._generation | settings)])
 
+    @without_cudnn_attention()
     def evaluation_loop(
         self,
         dataloader: PackLoader,

@@ -68,6 +68,28 @@ def ddp_updates():
             )
 
 
+def whatever_ran_before_gradients_are_joined():
+    examples = tiny.examples(FIVE)
+    for before, precision in itertools.product(("evaluate", "predict", "another trainer"), ({}, {"bf16": True})):
+        model, stock = tiny.with_lora(tiny.model()), tiny.with_lora(tiny.model())
+        trainer = reference.trainer(model, examples, **reference.in_order(3, **precision))
+        if before == "another trainer":
+            (earlier := reference.trainer(model, examples, learning_rate=0, **precision)).train()
+            assert earlier.model_wrapped is not model
+        else:
+            getattr(trainer, before)(examples)
+        trainer.train()
+        reference.descend(stock, [examples])
+        assert_equal(reference.weights(model), reference.weights(stock), 3e-3 if precision else 1e-4)
+        assert_equal(*gather(reference.weights(model)), 0)
+
+
+def ranks_that_nothing_joins_are_refused():
+    trainer = reference.trainer(tiny.model(), tiny.examples())
+    with mock.patch.object(trainer.accelerator, "prepare_model", lambda model, **_: model):
+        pytest.raises(ValueError, trainer.train).match("nothing would join their gradients")
+
+
 def every_spelling_of_an_update_runs_the_same_passes():
     data, stock = questions(4, 8), tiny.model()
     reference.descend(stock, [data])

@@ -2,18 +2,24 @@
 
 import contextlib
 import re
+from datetime import timedelta
 from unittest import mock
 
 import pytest
+import reference
 import tiny
 import torch
 import torch.nn.functional as F
 from test_exactness import assert_packs_exactly, with_prefixes
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.attention import scores, varlen
-from hf_pack.attention.check import check_kernel
+from hf_pack.attention import portable, scores, varlen
+from hf_pack.attention.check import check_kernel, check_sdpa
+from hf_pack.attention.segments import Segments
+from hf_pack.core import ranks
 from hf_pack.engine.forward import Request
+from hf_pack.engine.memory import device
+from hf_pack.engine.memory.optimizers import optimizer_bytes
 from hf_pack.evaluation import offload
 from hf_pack.model.call import Strategy
 from hf_pack.model.runner import runner_of
@@ -79,6 +85,12 @@ def wrong_backward(when):
     return attend
 
 
+def wrong_without_gradients(*arguments, **options):
+    return (
+        documented_kernel(*arguments, **options)[0] * (1 if arguments[0].requires_grad or arguments[5] < 128 else 2),
+    )
+
+
 def ignoring_dropout(*arguments, **options):
     return documented_kernel(*arguments[:7], 0.0, *arguments[8:], **options)
 
@@ -91,8 +103,9 @@ def ignoring_dropout(*arguments, **options):
         (wrong_backward(lambda query, dropout: dropout == 0.15), "key gradient is wrong .* with dropout 0.15"),
         (wrong_backward(lambda query, dropout: len(query) > 128), "key gradient is wrong"),
         (ignoring_dropout, "drops 0.00 of the weights instead of 0.15"),
+        (wrong_without_gradients, "output without gradients is wrong"),
     ],
-    ids=["head size", "dtype", "dropout", "length", "no dropout"],
+    ids=["head size", "dtype", "dropout", "length", "no dropout", "no gradients"],
 )
 def test_a_kernel_that_is_wrong_only_as_this_model_trains_is_not_used(fault, message, kernel):
     model = tiny.model(head_dim=24, attention_dropout=0.15).bfloat16().eval()
@@ -176,3 +189,86 @@ def test_offloading_alternates_between_two_buffers(monkeypatch):
     assert not destination[12:].any()  # the last two copies are still under way
     offloader.wait()
     assert torch.equal(destination, source) and buffers == [80, 80]
+
+
+@pytest.fixture
+def efficient_kernel(monkeypatch):
+    """SDPA as the memory-efficient CUDA kernel has it: with its output's layout, and its fault in the last tile."""
+    stock = F.scaled_dot_product_attention
+
+    def attend(q, k, v, attn_mask=None, *arguments, **options):
+        mask, learns = attn_mask, torch.is_grad_enabled() and q.requires_grad
+        stand_in.cudnn.add(torch.backends.cuda.cudnn_sdp_enabled())
+        stand_in.strides.update(() if mask is None else mask.stride()[:-1])
+        shortcut = stand_in.always or k.stride(1) == v.stride(1) == 0
+        if mask is not None and q.shape[2] % 64 == 1 and shortcut and not learns:
+            mask = torch.cat([mask[:, :, :-1], mask[:, :, :1]], dim=2)
+        return stock(q, k, v, mask, *arguments, **options).transpose(1, 2).contiguous().transpose(1, 2)
+
+    stand_in = mock.Mock(always=False, cudnn=set(), strides=set())
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(scores, "NATIVE_GQA", ())
+    check_sdpa.cache_clear()
+    yield stand_in
+    check_sdpa.cache_clear()
+
+
+@pytest.mark.parametrize("lengths", [[65], [129], [65, 65], [129, 7], [193]], ids=str)
+def test_a_query_that_is_alone_in_its_tile_gets_its_own_mask(lengths, efficient_kernel):
+    model, examples = tiny.model("mistral", max_position_embeddings=256).eval(), tiny.examples(lengths)
+    with torch.no_grad():
+        logits = model(**DataCollatorForPacking(model=model)(examples)).logits
+        reference.assert_equal(logits, reference.all_logits(model, examples))
+    assert verify_packing(model).kernel == "SDPA per example"
+    assert efficient_kernel.cudnn == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+    assert {stride % 8 for stride in efficient_kernel.strides} == {0}
+
+
+def test_verification_finds_a_fault_at_the_edge_of_a_tile(efficient_kernel):
+    efficient_kernel.always = True
+    report = verify_packing(tiny.model("mistral"))
+    assert report.exact and "SDPA" not in report.kernel
+
+
+def test_a_lone_examples_output_is_contiguous(efficient_kernel):
+    model, examples = tiny.model("afmoe", num_key_value_heads=2, head_dim=8, num_dense_layers=2), tiny.examples([9])
+    logits = model(**DataCollatorForPacking(model=model)(examples)).logits
+    reference.assert_equal(logits, reference.all_logits(model, examples))
+    assert verify_packing(model).kernel == "SDPA per example"
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_sequences_beyond_the_grid_take_further_launches(shared, kernel, monkeypatch):
+    monkeypatch.setattr(varlen, "MOST_SEQUENCES", 2)
+    source = torch.tensor([0, 1, 2, 0, 1, 3, 4, 5, 6, 0, 7, 8, 9]).numpy()
+    segments = Segments([3, 1, 3, 2, 1], [3, 3, 3, 3, 1], source) if shared else Segments([3, 1, 3, 2, 1])
+    tensors, how = torch.randn(3, 10, 2, 8), scores.Scoring(None, (-1, 0))
+    reference.assert_equal(varlen.attend(*tensors, segments, how), portable.attend(*tensors, segments, how))
+    assert [len(call.args[3]) - 1 for call in kernel.call_args_list] == [2, 2, 1]
+
+
+def test_pinned_memory_is_given_back_round_sizing_and_after_training(monkeypatch):
+    trainer, steps = reference.trainer(tiny.model(), tiny.examples()), []
+    card = mock.Mock(wraps=torch, OutOfMemoryError=torch.OutOfMemoryError, cuda=mock.Mock(), device=torch.device)
+    card.accelerator.empty_host_cache = lambda: steps.append(trainer.state.global_step)
+    monkeypatch.setattr(device, "torch", card)
+    monkeypatch.setattr(device, "_backend", lambda _: None)
+    trainer.train()
+    assert steps == [0, 0, 1]
+
+
+def test_the_state_of_an_8_bit_optimizer_is_counted_as_the_trainer_holds_it():
+    pytest.importorskip("bitsandbytes")
+    model = tiny.model(vocab_size=8192, hidden_size=128, intermediate_size=128, tie_word_embeddings=True)
+    (trainer := reference.trainer(model, tiny.examples(), optim="adamw_bnb_8bit")).train()
+    states = [state[name] for state in trainer.optimizer.state.values() for name in ("state1", "state2")]
+    counted = optimizer_bytes(trainer.optimizer, model, list(model.parameters()))
+    assert counted == pytest.approx(sum(state.nbytes for state in states), rel=0.01)
+
+
+def test_the_host_group_waits_as_long_as_ddp_does(monkeypatch):
+    reference.trainer(tiny.model(), ddp_timeout=7200)
+    nccl = mock.Mock(**{"get_world_size.return_value": 2, "get_backend.return_value": "nccl"})
+    monkeypatch.setattr(ranks, "dist", nccl)
+    ranks.gather(None)
+    nccl.new_group.assert_called_once_with(backend="gloo", timeout=timedelta(hours=2))

@@ -15,6 +15,8 @@ RUNS = {
         2,
         [
             "ddp_updates",
+            "whatever_ran_before_gradients_are_joined",
+            "ranks_that_nothing_joins_are_refused",
             "every_spelling_of_an_update_runs_the_same_passes",
             "ddp_lora_with_checkpointing",
             "every_rung_in_one_update",

@@ -3,6 +3,7 @@
 import copy
 import os
 
+import faults
 import numpy as np
 import pytest
 import reference
@@ -14,12 +15,13 @@ from test_cuda_path import uses_varlen
 from test_exactness import with_prefixes
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.attention import portable, varlen
-from hf_pack.attention.check import check_kernel
+from hf_pack.attention import portable, scores, varlen
+from hf_pack.attention.check import check_kernel, check_sdpa
 from hf_pack.attention.scores import Scoring
 from hf_pack.attention.segments import Segments
 from hf_pack.core.launch import has_bf16
 from hf_pack.engine.forward import Request
+from hf_pack.engine.memory.device import release_memory
 from hf_pack.planning.sharing import find_sharing
 
 ON_CPU = os.environ.get("HF_PACK_TEST_DEVICE") == "cpu"
@@ -63,7 +65,7 @@ def test_every_head_size_that_is_given_to_the_kernel_trains(size, dtype, dropout
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("band", [(-1, 0), (3, 0), (-1, -1)])
 def test_grouped_keys_need_no_copies_on_the_portable_path(band, dtype, monkeypatch):
-    monkeypatch.setattr(portable, "NATIVE_GQA", ())
+    monkeypatch.setattr(scores, "NATIVE_GQA", ())
     torch.manual_seed(0)
     inputs, results = [torch.randn(533, heads, 64).to(dtype) for heads in (8, 2, 2)], []
     for device, own, repeats in ((DEVICE, dtype, 1), ("cpu", torch.float32, 4)):
@@ -73,6 +75,23 @@ def test_grouped_keys_need_no_copies_on_the_portable_path(band, dtype, monkeypat
         results.append([output, *torch.autograd.grad(output.square().sum(), (query, key, value))])
     for got, wanted in zip(*results, strict=True):
         assert (got.cpu() - wanted).norm() < 0.01 * wanted.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize("size", [64, 256])
+def test_sdpa_is_right_at_the_edges_of_its_tiles(size, dtype, monkeypatch):
+    """Among them 33, 65 and 129 queries with a mask and without gradients."""
+    monkeypatch.setattr(scores, "NATIVE_GQA", ())
+    for band in ((-1, 0), (20, 0), (-1, -1)):
+        check_sdpa.__wrapped__(varlen.Use(DEVICE, dtype, 8, 2, size, band, 0.0))
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+def test_more_sequences_than_a_grid_holds(dtype):
+    values = torch.randn(70_000, 2, 8, device=DEVICE).to(dtype).repeat_interleave(2, dim=0)
+    attend = varlen.attend if dtype is HALF and varlen.runs_on(DEVICE) else portable.attend
+    assert_equal(attend(values, values, values, Segments([2] * 70_000), Scoring(None, (-1, 0))), values, 1e-2)
 
 
 @needs_varlen
@@ -164,18 +183,31 @@ def test_offloaded_logits_equal_those_on_the_device():
         assert_equal(row[: len(wanted)], wanted, 1e-3)
 
 
-@needs_cuda
-@pytest.mark.parametrize("tokens", ["auto", 65_536])
-def test_a_small_card_gives_the_same_update(tokens):
-    """Under 'auto' the probe avoids running out of memory; with too large a size given, recovery has to."""
-    examples, results = tiny.examples([128] * 512), []
-    for options in ({"max_tokens_per_forward": 2048}, {"max_tokens_per_forward": tokens, "memory_limit": "1.5GiB"}):
-        model = tiny.model(hidden_size=128, intermediate_size=2048)
-        metrics = (
-            reference.trainer(model, examples, use_cpu=False, per_device_train_batch_size=512, **options)
-            .train()
-            .metrics
-        )
+class TakeMemory(transformers.TrainerCallback):
+    """Once the passes are sized, as another program might."""
+
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        if ON_CPU:
+            faults.fail_above(model, 1024)
+        else:
+            release_memory()
+            allowed = torch.cuda.get_per_process_memory_fraction() * torch.cuda.mem_get_info()[1]
+            self.taken = torch.empty(
+                int(0.6 * (allowed - torch.cuda.memory_reserved())), dtype=torch.uint8, device=DEVICE
+            )
+
+
+@pytest.mark.parametrize("callbacks", [[], [TakeMemory]], ids=["sized", "recovered"])
+def test_a_small_card_gives_the_same_update(callbacks):
+    """Sizing avoids running out of memory. Where memory goes afterwards, recovery has to."""
+    count, results = 16 if ON_CPU else 512, []
+    for given, options in (
+        ({}, {"max_tokens_per_forward": 512}),
+        ({"callbacks": callbacks}, {"memory_limit": "1.5GiB"}),
+    ):
+        model, examples = tiny.model(hidden_size=128, intermediate_size=2048), tiny.examples([128] * count)
+        options |= {"use_cpu": ON_CPU, "per_device_train_batch_size": count}
+        metrics = reference.trainer(model, examples, given=given, **options).train().metrics
         results.append(reference.weights(model))
-    assert ("train_oom_recoveries" in metrics) is (tokens != "auto")
+    assert ("train_oom_recoveries" in metrics) is bool(callbacks)
     assert_equal(*results, 1e-3)

@@ -43,7 +43,7 @@ def main_job(bench: Bench) -> Iterator[Result]:
     if not (precision or bench.miniature):
         yield {"failed": "it did not choose half precision"}
     kernel = "varlen attention" if varlen.runs_on(bench.device) else "SDPA per example"
-    if not re.fullmatch(rf"{kernel}; matches [^;]*", lines["kernel"]):
+    if not re.fullmatch(rf"{kernel}; matches [^;]*; compared [^;]*", lines["kernel"]):
         yield {"failed": "it did not take the tuned path"}
 
 

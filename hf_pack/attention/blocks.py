@@ -43,8 +43,7 @@ class _Block(NamedTuple):
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: Any, bias: Any) -> torch.Tensor:
         how, mask = replace(self.how, sinks=sinks, bias=bias), None
         if how.band != FULL or self.group.needs_mask(how):
-            mask = scores.mask_of(self.group, how, q, self.rows, self.columns)
-            mask = scores.for_copies(mask, scores.key_copies(q, k, how))
+            mask = scores.mask_of(self.group, how, q, self.rows, self.columns, scores.key_copies(q, k, how))
         return scores.attend(q, k, v, mask, how).transpose(1, 2)
 
 

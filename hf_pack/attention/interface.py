@@ -28,7 +28,8 @@ class Attended:
 
     kernels: set[str] = field(default_factory=set)
     bands: set[Band | None] = field(default_factory=set)
-    uses: set[varlen.Use] = field(default_factory=set)
+    varlen_uses: set[varlen.Use] = field(default_factory=set)
+    sdpa_uses: set[varlen.Use] = field(default_factory=set)
 
 
 class Binding(NamedTuple):
@@ -82,16 +83,20 @@ def packed_attention(
     dtype = autocast_dtype(query.device) or value.dtype
     query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)
     use = varlen.use_for(query, value, how) if use_varlen else None
-    attended.kernels.add("varlen" if use else "sdpa" if how.softcap is None and how.sinks is None else "eager")
+    kernel = "varlen" if use else "sdpa" if how.softcap is None and how.sinks is None else "eager"
+    attended.kernels.add(kernel)
     if use:
-        attended.uses.add(use)
-    elif len(segments.queries) == 1:
-        return portable.attend_alone(query, key, value, segments, how).transpose(1, 2), None
+        attended.varlen_uses.add(use)
+    elif kernel == "sdpa":
+        shape = query.shape[1], key.shape[1], query.shape[-1]
+        attended.sdpa_uses.add(varlen.Use(query.device, dtype, *shape, band or CAUSAL, dropout=0.0))
+    if not use and len(segments.queries) == 1:  # contiguous, since some models call `view` on it
+        return portable.attend_alone(query, key, value, segments, how).transpose(1, 2).contiguous(), None
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     attend = (varlen if use else portable).attend
     if segments.key_source is not None and len(segments.key_source) > KEPT_KEYS * len(key):
         attend = partial(_in_parts, attend)
-    return attend(query, key, value, segments, how).unsqueeze(0), None
+    return attend(query, key, value, segments, how).unsqueeze(0).contiguous(), None
 
 
 def _in_parts(

@@ -15,6 +15,7 @@ from hf_pack.attention.scores import Group, Scoring
 from hf_pack.attention.segments import Segments
 from hf_pack.core.pack import on_device, starts_of
 
+MOST_MEMBERS = 1000  # of a group. With up to 64 key heads each, they lie along an axis of CUDA's grid of 65,535.
 # Query-key pairs of padding that cost about as much as one more call.
 CALL_COST = {"cpu": 2048, "other": 32768}
 
@@ -67,7 +68,7 @@ def _ways(
 
     def masks() -> dict[int, torch.Tensor | None]:
         return {
-            at: scores.for_copies(scores.mask_of(group, how, query), copies) if group.needs_mask(how) else None
+            at: scores.mask_of(group, how, query, copies=copies) if group.needs_mask(how) else None
             for at, group in enumerate(groups)
             if not blocks.is_long(group, how, unfused, width)
         }
@@ -89,7 +90,8 @@ def _group(segments: Segments, device: torch.device) -> _Grouping:
         grown = max(width, keys[index])
         padding = height * grown - queries[index] * keys[index] + (grown - width) * height * len((members or [[]])[-1])
         close = 2 * queries[index] + 8 >= height  # padding is kept for backward, so it must not double the memory
-        if members and close and padding <= CALL_COST.get(device.type, CALL_COST["other"]):
+        has_room = members and len(members[-1]) < MOST_MEMBERS
+        if has_room and close and padding <= CALL_COST.get(device.type, CALL_COST["other"]):
             members[-1].append(index)
             width = grown
         else:

@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from hf_pack.attention.segments import CAUSAL, FULL, Band, Pattern
+from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.pack import on_device
 
 CPU_TILE = 128
+CUDA_TILE = 32  # the memory-efficient kernel takes queries in multiples of this
+MASK_ALIGNMENT = 8  # of a mask's rows. For that kernel, SDPA would pad a copy of any other in each layer, and keep it.
 NATIVE_GQA = ("cpu",)  # CUDA's kernels for fp32, for masks and for a T4 want as many key heads as query heads
 
 
@@ -54,9 +57,14 @@ def makes_scores(query: torch.Tensor, value: torch.Tensor, how: Scoring) -> bool
 
 
 def mask_of(
-    group: Group, how: Scoring, like: torch.Tensor, rows: slice = slice(None), columns: slice = slice(None)
+    group: Group,
+    how: Scoring,
+    like: torch.Tensor,
+    rows: slice = slice(None),
+    columns: slice = slice(None),
+    copies: int = 0,
 ) -> torch.Tensor:
-    """Additive, [members, 1, queries or 1, keys], for these of the queries and of the keys."""
+    """Additive, [members, 1, queries or 1, keys], for these of the queries and of the keys, and for `key_copies`."""
     device, most = like.device, int(group.keys.max())
     key_count = on_device(group.keys, device)[:, None, None, None]
     key_at = torch.arange(*columns.indices(most), device=device)[None, None, None, :]
@@ -71,7 +79,11 @@ def mask_of(
         else:
             left, right = (segment if segment >= 0 else most for segment in how.band)
             allowed = allowed & (key_at >= query_at - left) & (key_at <= query_at + right)
-    return like.new_full(allowed.shape, float("-inf")).masked_fill_(allowed, 0.0)
+    if copies > 1 and len(allowed) > 1:
+        allowed = allowed[:, None].expand(-1, copies, -1, -1, -1).flatten(0, 1)
+    *others, keys = allowed.shape
+    aligned = like.new_full((*others, keys + -keys % MASK_ALIGNMENT), float("-inf"))
+    return aligned[..., :keys].masked_fill_(allowed, 0.0)
 
 
 def key_copies(query: torch.Tensor, key: torch.Tensor, how: Scoring) -> int:
@@ -79,17 +91,16 @@ def key_copies(query: torch.Tensor, key: torch.Tensor, how: Scoring) -> int:
     return key.shape[1] * (query.shape[1] != key.shape[1] and how.plain and query.device.type not in NATIVE_GQA)
 
 
-def for_copies(mask: torch.Tensor, copies: int) -> torch.Tensor:
-    return mask[:, None].expand(-1, copies, -1, -1, -1).flatten(0, 1) if copies > 1 and len(mask) > 1 else mask
-
-
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, how: Scoring) -> torch.Tensor:
-    """The mask has been through `for_copies`."""
     if not key_copies(q, k, how):
         return _attend_group(q, k, v, mask, how)
     # Each key head's query heads all see one tensor, so no key is repeated in memory.
     queries = q.unflatten(1, (k.shape[1], -1)).flatten(0, 1)
     k, v = (tensor.flatten(0, 1)[:, None].expand(-1, queries.shape[1], -1, -1) for tensor in (k, v))
+    if mask is not None and q.shape[2] % CUDA_TILE == 1:
+        # Given such keys and no gradients, the kernel of torch 2.11 to 2.13 reads the mask's first row for a query
+        # that is alone in the last tile (pytorch/pytorch#191937).
+        k, v = k.contiguous(), v.contiguous()
     return _attend_group(queries, k, v, mask, how).unflatten(0, (len(q), -1)).flatten(1, 2)
 
 
@@ -103,8 +114,10 @@ def _attend_group(
     if how.softcap is None and how.sinks is None:
         if q.is_cpu and len(q) == 1 and q.shape[2] > 1.5 * CPU_TILE and how.band == CAUSAL and mask is not None:
             return _in_tiles(q, k, v, mask, how)
-        grouped = q.shape[1] != k.shape[1]
-        return F.scaled_dot_product_attention(q, k, v, mask, how.dropout, causal, scale=how.scale, enable_gqa=grouped)
+        with without_cudnn_attention():
+            return F.scaled_dot_product_attention(
+                q, k, v, mask, how.dropout, causal, scale=how.scale, enable_gqa=q.shape[1] != k.shape[1]
+            )
 
     def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         """The query heads of one key head go through it as one tall matrix."""

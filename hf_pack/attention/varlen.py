@@ -15,11 +15,12 @@ from hf_pack.core.pack import on_device
 
 KERNEL = torch.ops.aten._flash_attention_forward.default
 DTYPES = (torch.float16, torch.bfloat16)
+MOST_SEQUENCES = 65_535  # of one launch: they lie along an axis of CUDA's grid, which ends there
 COUNTED_CARD = (8, 6)  # the capability that is assumed while memory is counted without a GPU
 
 
 class Use(NamedTuple):
-    """What decides which of the kernel's compiled variants runs."""
+    """What decides which of a kernel's compiled variants runs."""
 
     device: torch.device
     dtype: torch.dtype
@@ -60,15 +61,29 @@ def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, how: Scoring
 ) -> torch.Tensor:
     """With fewer queries than keys the kernel aligns them at the end, which is what a shared prefix needs."""
+    if (key_source := segments.key_source) is not None:
+        source = segments.cached(("source", query.device), lambda: on_device(key_source, query.device))
+        key, value = key.index_select(0, source), value.index_select(0, source)
+    if len(segments.queries) <= MOST_SEQUENCES:
+        return _launch(query, key, value, segments, how)
+    cuts = range(MOST_SEQUENCES, len(segments.queries), MOST_SEQUENCES)
+    parts = segments.cached(
+        "launches", lambda: list(map(Segments, np.split(segments.queries, cuts), np.split(segments.keys, cuts)))
+    )
+    queries, keys = zip(*(part.row_lengths for part in parts), strict=True)
+    launches = zip(query.split(queries), key.split(keys), value.split(keys), parts, strict=True)
+    return torch.cat([_launch(*arguments, how) for arguments in launches])
+
+
+def _launch(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, how: Scoring
+) -> torch.Tensor:
     assert how.band is not None
     device = query.device
     query_bounds, key_bounds = segments.cached(
         ("bounds", device),
         lambda: [on_device(np.r_[0, np.cumsum(n)].astype(np.int32), device) for n in (segments.queries, segments.keys)],
     )
-    if (key_source := segments.key_source) is not None:
-        source = segments.cached(("source", device), lambda: on_device(key_source, device))
-        key, value = key.index_select(0, source), value.index_select(0, source)
     tensors = [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, value)]
     return KERNEL(
         *tensors,

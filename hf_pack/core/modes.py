@@ -40,6 +40,17 @@ def learning_apart() -> Iterator[None]:
 
 
 @contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """On an H100, SDPA prefers cuDNN, which builds a plan for every new shape. Ours change from call to call."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
+@contextmanager
 def random_state_kept(device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         yield

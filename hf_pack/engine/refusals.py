@@ -6,9 +6,12 @@ from collections.abc import Iterable
 import torch
 import transformers
 from accelerate import Accelerator
+from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainingArguments
 
+from hf_pack.core.ranks import world_size
 from hf_pack.model.inspection import DATA_PARALLEL
+from hf_pack.model.inventory import is_sharded
 
 FOREIGN_LOADER = (
     "PackingTrainer needs the loader that its own {} returns, and was given another. To keep yours, use the stock "
@@ -104,4 +107,13 @@ def refuse_setup(args: TrainingArguments, accelerator: Accelerator, model: torch
     if args.mixed_precision == "fp16" and any(p.requires_grad and p.dtype == torch.float16 for p in model.parameters()):
         raise ValueError(
             "fp16=True needs the trained weights in float32. Load the model in float32, or train adapters."
+        )
+
+
+def refuse_unjoined_ranks(wrapped: torch.nn.Module) -> None:
+    """Each process would train a copy on its own share, and only the first one's would be saved."""
+    if world_size() > 1 and not isinstance(wrapped, DistributedDataParallel) and not is_sharded(wrapped):
+        raise ValueError(
+            f"There are {world_size()} processes, but the model is in neither DDP nor FSDP, so nothing would join "
+            "their gradients. Give the trainer an unwrapped model with trainable weights, and on CPUs set use_cpu=True."
         )

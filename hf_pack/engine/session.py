@@ -16,6 +16,7 @@ from hf_pack.engine.inputs import NO_TARGET, Inputs
 from hf_pack.engine.loaders import Lookahead, PackLoader, StreamBatches
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import Budget
+from hf_pack.engine.memory.device import release_pinned_memory
 from hf_pack.engine.memory.gauges import on_ladder
 from hf_pack.engine.meter import Meter
 from hf_pack.engine.reduction import forget_backward
@@ -154,9 +155,11 @@ class Session:
 
     def _size_passes(self) -> Budget:
         self._planned_for, inputs = self._trainable(), self._inputs
+        release_pinned_memory()
         with patched(self._no_dropout):
             budget = sizing.size_passes(
                 self._model, self._optimizer, self.loader, inputs.options, self._loss, inputs.args.device
             )
+        release_pinned_memory()
         forget_backward(self._wrapped)
         return budget

@@ -17,6 +17,7 @@ from torch import nn
 from tqdm.auto import tqdm
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.ranks import gather, world_size
 from hf_pack.engine.memory.device import is_out_of_memory, release_memory
@@ -190,6 +191,7 @@ class Generation:
         again = [tied or not self._pads for tied in close]
         return [self._generate([at])[0][0] if redo else own for at, own, redo in zip(batch, texts, again, strict=True)]
 
+    @without_cudnn_attention()
     def _generate(self, batch: list[int]) -> tuple[list[np.ndarray], list[bool]]:
         """The texts, and whether each held a near tie."""
         rows, causal = [self.prompts.rows[at].ids for at in batch], self._traits.causal

@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 
+from hf_pack.core.modes import without_cudnn_attention
 
+
+@without_cudnn_attention()
 def per_example(forward: Callable[..., Any], lengths: Sequence[int], any_axis: bool, *args: Any, **kwargs: Any) -> Any:
     """`forward` on each example of a row, joined again.
 

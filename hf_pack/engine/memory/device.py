@@ -36,6 +36,12 @@ def release_memory(collect: bool = True) -> None:
         torch.mps.empty_cache()
 
 
+def release_pinned_memory() -> None:
+    """What offloading has pinned stays in a cache of PyTorch's, where it counts as taken."""
+    if torch.cuda.is_initialized():
+        (getattr(torch.accelerator, "empty_host_cache", None) or vars(torch._C)["_host_emptyCache"])()  # torch 2.11
+
+
 def local_processes() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 

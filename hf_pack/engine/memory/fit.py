@@ -178,7 +178,7 @@ class _Estimate:
     def __init__(self, model: Weightless, method: str, optim: str, room: int) -> None:
         self.model, self._method, self._ladder = model, method, model.ladder
         trained = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
-        self._gradients, self._optimizer = tensor_bytes(trained), state_bytes(optim, trained)
+        self._gradients, self._optimizer = tensor_bytes(trained), state_bytes(optim, model.module, trained)
         self._adapters = 0 if method == "full" else self._gradients
         self._weights = tensor_bytes([*model.module.parameters(), *model.module.buffers()]) - self._adapters
         self._unpacked = 0

@@ -86,7 +86,8 @@ class Tried:
             ballast = []
             for device in {parameter.device for parameter in parameters}:
                 to_come = [weight for weight in parameters if weight.device == device and weight not in stepped]
-                ballast.append(torch.empty(optimizer_bytes(work.optimizer, to_come), dtype=torch.uint8, device=device))
+                size = optimizer_bytes(work.optimizer, work.model, to_come)
+                ballast.append(torch.empty(size, dtype=torch.uint8, device=device))
             for parameter in parameters:  # as in a later micro-batch
                 parameter.grad = torch.zeros_like(parameter)
             step(tokens)
@@ -155,7 +156,7 @@ class Counted:
         layers = nn.ModuleList(own for runner in runners_in(work.model) for own in layers_of(runner.model))
         self._instead = Approached(work) if has_foreign_hooks(layers.modules()) else None  # one may keep a fake tensor
         weights, self._room = _weights_and_room(work)
-        self._fixed = weights + tensor_bytes(work.trained) + optimizer_bytes(work.optimizer, work.trained)
+        self._fixed = weights + tensor_bytes(work.trained) + optimizer_bytes(work.optimizer, work.model, work.trained)
 
     def basis(self, step: Step, rung: Rung, tokens: int) -> str:
         size = format_size(self.share(step, rung, tokens) * self._room)
@@ -210,5 +211,5 @@ def _is_well_within_memory(work: Workload, tokens: int) -> bool:
     )
     scores = sum(1 for layer in layers if is_attention(type(layer))) * 32 * work.longest if keeps_scores else 0
     weights, room = _weights_and_room(work)
-    fixed = weights + 2 * tensor_bytes(trained) + optimizer_bytes(work.optimizer, trained)
+    fixed = weights + 2 * tensor_bytes(trained) + optimizer_bytes(work.optimizer, work.model, trained)
     return fixed + tokens * 4 * (2 * widths + 3 * scores) < room

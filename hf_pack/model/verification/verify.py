@@ -11,8 +11,8 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_pack.attention import interface as attention
-from hf_pack.attention import varlen
-from hf_pack.attention.check import check_kernel
+from hf_pack.attention import scores, varlen
+from hf_pack.attention.check import check_kernel, check_sdpa
 from hf_pack.core.example import IGNORE, Example, TokenSequence
 from hf_pack.core.ladder import Ladder, Rung
 from hf_pack.core.pack import Pack, on_device
@@ -223,8 +223,11 @@ class _Judge:
         if strategy.varlen:  # only in training do attention modules give away their dropout
             with patched(Patch(module, "training", True) for module in self._attending):
                 learning = run(replace(self.call), strategy)
-            for use in states.attended.uses | learning.attended.uses:
+            for use in states.attended.varlen_uses | learning.attended.varlen_uses:
                 check_kernel(use)
+        if self.call.device.type not in scores.NATIVE_GQA:  # a CPU's kernel is the one that the tests run
+            for use in states.attended.sdpa_uses:
+                check_sdpa(use)
         return _outputs(states), learning.attended
 
 
