@@ -18,6 +18,7 @@ from hf_pack.scripts import (
     load_held_out,
     parse_flags,
     plain_errors,
+    refuse_switches,
     save_config,
     weights_dtype,
 )
@@ -33,6 +34,7 @@ class Flags:
 
 def main() -> None:
     flags, args = parse_flags(Flags, PackingArguments, output_dir="outputs/classify", num_train_epochs=1)
+    refuse_switches(args)
     data = load_examples(flags.dataset)
     tags_words, head = describe_labels(data, args)
     train, evaluation = (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data)

@@ -16,7 +16,15 @@ from peft import LoraConfig
 from transformers import AutoModel, AutoTokenizer, set_seed
 
 from hf_pack import Objective, PackingArguments, PackingTrainer, States, load_examples
-from hf_pack.scripts import held_out, load_held_out, parse_flags, plain_errors, save_config, weights_dtype
+from hf_pack.scripts import (
+    held_out,
+    load_held_out,
+    parse_flags,
+    plain_errors,
+    refuse_switches,
+    save_config,
+    weights_dtype,
+)
 
 
 @dataclass
@@ -58,6 +66,7 @@ def main() -> None:
         per_device_eval_batch_size=64,
         num_train_epochs=1,
     )
+    refuse_switches(args)
     data = load_examples(flags.dataset)
     columns = [flags.query_column or data.column_names[0], flags.document_column or data.column_names[:2][-1]]
     if len(set(columns) & set(data.column_names)) < 2:

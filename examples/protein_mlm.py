@@ -12,7 +12,15 @@ from peft import LoraConfig
 from transformers import AutoModelForMaskedLM, AutoTokenizer, set_seed
 
 from hf_pack import PackingArguments, PackingTrainer, load_examples
-from hf_pack.scripts import held_out, load_held_out, parse_flags, plain_errors, save_config, weights_dtype
+from hf_pack.scripts import (
+    held_out,
+    load_held_out,
+    parse_flags,
+    plain_errors,
+    refuse_switches,
+    save_config,
+    weights_dtype,
+)
 
 METRICS = ["loss", "perplexity", "accuracy", "precision", "recall", "f1", "mcc"]
 
@@ -29,6 +37,7 @@ def main() -> None:
     flags, args = parse_flags(
         Flags, PackingArguments, output_dir="outputs/protein_mlm", per_device_train_batch_size=4, num_train_epochs=1
     )
+    refuse_switches(args)
     tokenizer = AutoTokenizer.from_pretrained(flags.model_name_or_path)
     data = load_examples(flags.dataset, tokenizer=tokenizer)
     train, evaluation = (

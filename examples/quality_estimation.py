@@ -21,7 +21,15 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer, TrainerCallback, set_seed
 
 from hf_pack import PackingArguments, PackingTrainer, encode_pack, load_examples
-from hf_pack.scripts import held_out, load_held_out, parse_flags, plain_errors, save_config, weights_dtype
+from hf_pack.scripts import (
+    held_out,
+    load_held_out,
+    parse_flags,
+    plain_errors,
+    refuse_switches,
+    save_config,
+    weights_dtype,
+)
 
 METRICS = ["kendall", "spearman", "pearson"]
 DESCRIPTION, FORMAT_VERSION = "estimator.json", 1
@@ -48,9 +56,9 @@ class QualityEstimator(nn.Module):
     def __init__(self, encoder: Any, others: list[str]) -> None:
         super().__init__()
         self.encoder, self.others = encoder, others
-        width = encoder.config.hidden_size
+        width, dropout = encoder.config.hidden_size, getattr(encoder.config, "hidden_dropout_prob", 0.1)
         self.head = nn.Sequential(
-            nn.Linear((1 + 3 * len(others)) * width, width), nn.Tanh(), nn.Dropout(0.1), nn.Linear(width, 1)
+            nn.Linear((1 + 3 * len(others)) * width, width), nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, 1)
         )
 
     def forward(self, pack: Any, labels: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
@@ -158,6 +166,7 @@ def main() -> None:
         num_train_epochs=1,
         freeze_embeddings=True,
     )
+    refuse_switches(args)
     if not (flags.dataset or flags.score) or (flags.dataset and flags.load):
         raise ValueError("Pass --dataset to train, or --load with --score to use an estimator that is trained.")
     if flags.dataset:

@@ -2,38 +2,59 @@
 
 import ast
 import random
+import re
 import sysconfig
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig
-from transformers import AutoConfig, BitsAndBytesConfig, set_seed
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, BitsAndBytesConfig, set_seed
 
 from hf_pack import flags as command_line
 from hf_pack.arguments import PackingArguments
-from hf_pack.data.causal import single_ids
-from hf_pack.data.chat.template import Template
+from hf_pack.core.options import PackingOptions
 from hf_pack.data.pairs import holds_pairs
-from hf_pack.data.preparation import Preparation
+from hf_pack.data.parse import is_tokenised
+from hf_pack.data.shapes import LABEL, TEXT, normal_name
 from hf_pack.engine import checkpoints
-from hf_pack.engine.setup import chat_options, named_columns
+from hf_pack.engine.resume import Resumed
+from hf_pack.engine.setup import named_columns
+from hf_pack.evaluation.best import refuse_missing_metric
 from hf_pack.io.files import load_examples
 from hf_pack.model.auto import base_of, load_pretrained, load_tokenizer
-from hf_pack.model.inspection import read_traits
-from hf_pack.model.stop_rows import start_from_eos
-from hf_pack.objectives.usual import schema_for
+from hf_pack.model.inspection import looks_ahead
+from hf_pack.saving.earlier import MERGED
 from hf_pack.scripts import held_out, load_held_out, weights_dtype
+from hf_pack.stock.arguments import hub_options
 from hf_pack.trainer import PackingTrainer
 
 __all__ = ["Job"]
 
 DOCSTRING_EXAMPLES = 220
-LEARNING_RATES = {"sft": (3e-4, 2e-5), "pairs": (2e-5, 1e-6), "reward": (1e-4, 1e-5)}  # with adapters, and without
 _SHOWN = {"loss": "loss", "rewards/accuracies": "reward accuracy", "exact_match": "exact match"}
+# Flags, and the one without which each would do nothing.
+_NEEDS = {"eval_dataset_split": "eval_dataset"} | dict.fromkeys(
+    ["dataset_config", "dataset_split", "streaming"], "dataset"
+)
+_NEEDS |= {"stream_buffer_size": "streaming"} | dict.fromkeys(
+    ["merge", "push_to_hub", "resume_from_checkpoint"], "do_train"
+)
+_NEEDS |= dict.fromkeys(
+    ["eval_dataset", "eval_metrics", "eval_on_start", "predict_with_generate", "metric_for_best_model"], "do_eval"
+)
+_NOT_HERE = {"do_predict": "In a script, call trainer.save_predictions"}
+_NOT_HERE |= dict.fromkeys(
+    ["mlm_probability", "eval_mlm_probability", "mask_replace_prob", "random_replace_prob"],
+    "For a masked LM, use examples/protein_mlm.py",
+)
+_NOT_HERE |= dict.fromkeys(["label_column", "text_pair_column"], "For a classifier, use examples/classify.py")
+_NOT_A_GENERATOR = (
+    "{} {}, so it cannot be trained to write. For a classifier use examples/classify.py, and for a masked LM "
+    "examples/protein_mlm.py. hf-pack train makes a reward model of it, given preference pairs."
+)
 
 
 @dataclass
@@ -64,51 +85,43 @@ class Job:
 
     def __init__(self, words: Sequence[str] | None = None, program: str | None = None) -> None:
         """`words` stand in for the command line."""
-        defaults = {
-            "output_dir": "outputs/finetune",
-            "per_device_train_batch_size": 2,
-            "num_train_epochs": 1,
-            "learning_rate": None,
-        }
+        defaults = {"output_dir": "outputs/finetune", "per_device_train_batch_size": 2, "num_train_epochs": 1}
+        defaults |= {"do_train": True, "do_eval": True}
         self.flags, self.args = flags, args = command_line.parse(Flags, PackingArguments, defaults, words, program)
         self._base = base_of(flags.model_name_or_path)
         if not flags.lora and (flags.load_in_4bit or flags.merge or self._base):
             raise ValueError("--load_in_4bit, --merge and an adapter as the model need adapters. Remove --no_lora.")
+        self._refuse_idle_flags()
         self.adapters = self._adapters()
         self._checkpoint = checkpoints.to_resume(args.resume_from_checkpoint, args.output_dir)
-        self.tokenizer = load_tokenizer(flags.model_name_or_path, flags.trust_remote_code)
+        self.tokenizer = load_tokenizer(flags.model_name_or_path, flags.trust_remote_code, **hub_options(args))
+        if flags.chat_template:
+            self.tokenizer.chat_template = Path(flags.chat_template).read_text(encoding="utf-8-sig")
         self.train_dataset, self.eval_dataset = self._data()
-        self._warn_of_idle_flags()
-        self._check_the_best_metric()
-        first = next(iter(self.train_dataset.values())) if isinstance(self.train_dataset, dict) else self.train_dataset
-        pairs = args.objective != "auto" or holds_pairs(next(iter(first), {}), named_columns(args))
+        several = self.train_dataset.values() if isinstance(self.train_dataset, dict) else [self.train_dataset]
+        firsts: list[Any] = [next(iter(dataset), {}) for dataset in several]
+        pairs = args.objective != "auto" or holds_pairs(firsts[0], named_columns(args))
         config = AutoConfig.from_pretrained(
-            self._base or flags.model_name_or_path, trust_remote_code=flags.trust_remote_code
+            self._base or flags.model_name_or_path, trust_remote_code=flags.trust_remote_code, **hub_options(args)
         )
         scores = "ForSequenceClassification" in str(config.architectures) or self.tokenizer.cls_token_id is not None
         scores |= bool(self._base) and PeftConfig.from_pretrained(flags.model_name_or_path).task_type == "SEQ_CLS"
-        self._kind = (
-            "reward"
-            if args.objective == "reward" or (pairs and args.objective == "auto" and scores)
-            else "pairs"
-            if pairs
-            else "sft"
-        )
-        if args.learning_rate is None:
-            args.learning_rate = LEARNING_RATES[self._kind][not flags.lora]
+        self._scores = args.objective == "reward" or (pairs and args.objective == "auto" and scores)
+        if not self._scores:
+            _refuse_model_that_cannot_generate(flags.model_name_or_path, config)
+        for first in firsts if not (pairs or args.text_column or config.is_encoder_decoder) else ():
+            _refuse_labelled_texts(first, args)
         args.preference_dropout |= pairs and flags.lora_dropout > 0
-        self._trained_stops: dict[str, bool] = {}  # and whether the tokenizer lacked each
-        if flags.chat_template:
-            self._adopt_template(Path(flags.chat_template).read_text(encoding="utf-8-sig"))
 
     def load_model(self) -> Any:
         set_seed(self.args.seed)  # for a new head
-        if self._kind != "reward":
-            model = self._load(self.flags.model_name_or_path, "generates", self.flags.lora, trainable=True)
-            if self._trained_stops and self._replies_use_the_template(model):
-                self._start_stop_tokens(model)
+        name = self.flags.model_name_or_path
+        if not self._scores:
+            model = self._load(name, "generates", self.flags.lora, trainable=True)
+            if not model.config.is_encoder_decoder and looks_ahead(model):
+                raise ValueError(_NOT_A_GENERATOR.format(name, "reads its text in both directions"))
             return model
-        model = self._load(self.flags.model_name_or_path, "sequence", self.flags.lora, trainable=True, num_labels=1)
+        model = self._load(name, "sequence", self.flags.lora, trainable=True, num_labels=1)
         config = model.config.get_text_config()
         if config.pad_token_id is None:  # without one, the saved model could score only one text at a time
             config.pad_token_id = self.tokenizer.pad_token_id
@@ -120,22 +133,27 @@ class Job:
 
     def run(self, trainer: PackingTrainer) -> None:
         """Evaluates, trains, evaluates again and saves."""
-        command_line.save(self.flags, self.args)
-        before = trainer.evaluate()
+        args, merged = self.args, Path(self.args.output_dir, MERGED)
+        if not args.do_train:
+            _report(trainer, trainer.evaluate())
+            return
+        trainer._settle_best_metric()
+        trainer._prepare_stop_tokens(Resumed.of(self._checkpoint))  # so that both evaluations read the same tokens
+        if self.flags.merge:
+            trainer._rehearse_merging(merged)
+        before = trainer.evaluate() if args.do_eval else {}
+        if args.metric_for_best_model and args.do_eval:
+            refuse_missing_metric(args.metric_for_best_model, before)
+        command_line.save(self.flags, args)
         trainer.train(self._checkpoint)
-        after = trainer.evaluate()
-        trainer.save_model()
-        merged = Path(self.args.output_dir, "merged")
+        after = trainer.evaluate() if args.do_eval else {}
+        trainer.save_model(_internal_call=True)  # which pushes nothing yet
         if self.flags.merge:
             trainer.save_merged_model(merged)
-        elif merged.is_dir():
-            warnings.warn(f"{merged} is from an earlier run. Pass --merge to replace it.", stacklevel=2)
-        for ending, name in _SHOWN.items():
-            keys = [key for key in after if key.endswith(f"_{ending}") and not key.endswith("_nll_loss")]
-            first, last = (", ".join(f"{own[key]:.3f}" for key in keys) for own in (before, after))
-            if keys:
-                trainer.accelerator.print(f"Held-out {name}: {first} before, {last} after.")
-        trainer.accelerator.print(f"Saved in {self.args.output_dir}.")
+        if args.push_to_hub:
+            trainer.push_to_hub()
+        _report(trainer, before, after)
+        trainer.accelerator.print(f"Saved in {args.output_dir}.")
 
     def _adapters(self) -> LoraConfig | None:
         flags = self.flags
@@ -152,62 +170,25 @@ class Job:
                 "or train on its merged model."
             )
         if changed and not flags.lora:
-            warnings.warn(f"--{changed[0]} does nothing with --no_lora.", stacklevel=2)
+            raise ValueError(f"--{changed[0]} does nothing with --no_lora. Remove either.")
         new = flags.lora and not self._base
         return LoraConfig(**sizes, target_modules=names[0] if names == ["all-linear"] else names) if new else None
 
-    def _warn_of_idle_flags(self) -> None:
-        flags, args = self.flags, self.args
-        needs = {"eval_dataset_split": "eval_dataset", "dataset_config": "dataset"}
-        needs |= {name: "predict_with_generate" for name in vars(args) if name.startswith("generation_")}
-        given = vars(args) | vars(flags)
+    def _refuse_idle_flags(self) -> None:
+        args, defaults = self.args, vars(Flags) | vars(PackingOptions)
+        values = args._flags | {"resume_from_checkpoint": args.resume_from_checkpoint}
+        needs = _NEEDS | {name: "predict_with_generate" for name in values if name.startswith("generation_")}
         for name, needed in needs.items():
-            if given[name] and not given[needed]:
-                warnings.warn(f"--{name} does nothing without --{needed}.", stacklevel=2)
-        if args.do_predict:
-            warnings.warn("--do_predict does nothing here. In a script, call trainer.save_predictions.", stacklevel=2)
-
-    def _check_the_best_metric(self) -> None:
-        metric, names = self.args.metric_for_best_model, self.eval_dataset
-        if metric and isinstance(names, dict) and not metric.removeprefix("eval_").startswith(tuple(names)):
-            raise ValueError(
-                f"Each dataset has metrics of its own, so there is no {metric!r} to choose the best model by. Pass "
-                f"--metric_for_best_model {next(iter(names))}_{metric.removeprefix('eval_')}, or one --eval_dataset."
-            )
-
-    def _adopt_template(self, template: str) -> None:
-        """A base model has not learned the template's stop tokens, or lacks them. So their rows are trained too."""
-        tokenizer, args = self.tokenizer, self.args
-        tokenizer.chat_template = template
-        stops = Template(tokenizer, template, args.chat_template_kwargs or {}).stops.every
-        new = [token for token in stops if token != tokenizer.eos_token]
-        of_the_first_release = self._checkpoint and not Path(self._checkpoint, checkpoints.MANIFEST).exists()
-        if new and not (self._base or of_the_first_release or args.freeze_embeddings or self._kind != "sft"):
-            self._trained_stops = {token: token not in single_ids(tokenizer, new) for token in new}
-            tokenizer.add_tokens([token for token in new if self._trained_stops[token]], special_tokens=True)
-            args.add_tokens = list(dict.fromkeys([*(args.add_tokens or ()), *new]))
-
-    def _replies_use_the_template(self, model: Any) -> bool:
-        """If none does, its stop tokens are never taught, and do not stop generation."""
-        traits, args, several = read_traits(model), self.args, isinstance(self.train_dataset, dict)
-        preparation = Preparation(
-            schema_for(traits),
-            self.tokenizer,
-            named_columns(args),
-            pair_format=args.pair_format,
-            chat=chat_options(args, self.tokenizer, None),
-            one_of_several=several,
-        )
-        parts = self.train_dataset.values() if several else [self.train_dataset]
-        encoders = (preparation.reading(first).encoder for part in parts for first in islice(part, 1))
-        return traits.causal and any(encoder and encoder.templated for encoder in encoders)
-
-    def _start_stop_tokens(self, model: Any) -> None:
-        if started := start_from_eos(model, self.tokenizer, self._trained_stops):
-            self.args.distributed_state.print(
-                f"The model has not learned {', '.join(started)}, so its row starts as that of "
-                f"{self.tokenizer.eos_token}."
-            )
+            if values.get(name) not in (None, False, defaults.get(name)) and not values[needed]:
+                without = f"with --{needed} false" if needed.startswith("do_") else f"without --{needed}"
+                raise ValueError(f"--{name} does nothing {without}. Remove it, or change that.")
+        if args.do_eval and not values["do_eval"]:  # the stock arguments have turned it on again
+            raise ValueError("--eval_strategy and --eval_steps do nothing with --do_eval false. Remove either.")
+        if not (args.do_train or args.do_eval):
+            raise ValueError("With --do_train false and --do_eval false there is nothing to do. Remove either.")
+        for name, instead in _NOT_HERE.items():
+            if values[name] not in (None, False, defaults.get(name)):
+                raise ValueError(f"--{name} does nothing here. {instead}.")
 
     def _data(self) -> tuple[Any, ...]:
         """What to train on and what to evaluate. Several datasets are a dict, and each has a part held out."""
@@ -222,6 +203,8 @@ class Job:
             evaluation = {name: load_held_out(name, flags.eval_dataset_split, name=config, tokenizer=tokenizer)}
             if name in names and next(iter(evaluation[name])) == next(iter(train[name])):
                 warnings.warn(f"{name} is both trained on and evaluated.", stacklevel=2)
+        elif not self.args.do_eval:
+            evaluation = {"": None}
         else:
             parts = {name: held_out(data) for name, data in train.items()}
             train, evaluation = ({name: part[side] for name, part in parts.items()} for side in (0, 1))
@@ -237,7 +220,42 @@ class Job:
                 bnb_4bit_use_double_quant=True,
                 bnb_4bit_compute_dtype=dtype,
             )
-        return load_pretrained(name, task, self.flags.trust_remote_code, **options)
+        return load_pretrained(name, task, self.flags.trust_remote_code, **hub_options(self.args), **options)
+
+
+def _refuse_model_that_cannot_generate(name: str, config: Any) -> None:
+    """Loaded as a language model, it would lose its own head, and perhaps get a random one."""
+    if head := re.search(
+        r"For\w*(Classification|QuestionAnswering|MultipleChoice|MaskedLM)", str(config.architectures)
+    ):
+        raise ValueError(_NOT_A_GENERATOR.format(name, f"has a head {head[0]}"))
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not (
+        config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    ):
+        raise ValueError(_NOT_A_GENERATOR.format(name, "is an encoder"))
+
+
+def _refuse_labelled_texts(record: Mapping[str, Any], args: PackingArguments) -> None:
+    """A text's label would be left out. Among other spare columns, a `category` is no label."""
+    if args.prompt_column or args.messages_column:
+        return
+    texts = [name for name in record if normal_name(name) in TEXT]
+    others = [name for name in record if name not in texts and normal_name(name) not in ("id", "idx", "index")]
+    labels = [name for name in others if normal_name(name) in (LABEL if len(others) == 1 else LABEL[:2])]
+    if texts and labels and not is_tokenised(record) and labels[0] != args.weight_column:
+        raise ValueError(
+            f"The data has texts with a {labels[0]!r}, which a language model would not be trained on. To have it "
+            f"write the label, pass --prompt_column {texts[0]} --completion_column {labels[0]}; to train on the texts "
+            f"alone, --text_column {texts[0]}. For a classifier, use examples/classify.py."
+        )
+
+
+def _report(trainer: PackingTrainer, *evaluations: Mapping[str, float]) -> None:
+    """One evaluation, or those before and after training."""
+    for ending, name in _SHOWN.items():
+        if keys := [key for key in evaluations[-1] if key.endswith(f"_{ending}") and not key.endswith("_nll_loss")]:
+            *before, last = (", ".join(f"{metrics[key]:.3f}" for key in keys) for metrics in evaluations)
+            trainer.accelerator.print(f"Held-out {name}: {f'{before[0]} before, {last} after' if before else last}.")
 
 
 def _by_short_names(datasets: dict[str, Any]) -> dict[str, Any]:

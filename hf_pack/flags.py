@@ -20,8 +20,10 @@ from transformers import HfArgumentParser, TrainingArguments
 
 from hf_pack import __version__
 from hf_pack.core.launch import has_bf16, idle_cores, launched_with_a_precision
+from hf_pack.engine.batches import LEAST_BATCH
+from hf_pack.saving.earlier import CONFIG_TEXT, RESUMED_CONFIG, RUN_CONFIG, holds_a_run
+from hf_pack.saving.secrets import without_secrets
 
-SAVED, RESUMED = "resolved_config.yaml", "resolved_config.resumed.yaml"
 _ELSEWHERE = {  # what TRL, axolotl and LLaMA-Factory call them
     "model_name_or_path": ("base_model", "model", "model_name"),
     "dataset": ("datasets", "dataset_name", "data"),
@@ -38,7 +40,7 @@ _ELSEWHERE = {  # what TRL, axolotl and LLaMA-Factory call them
 _ALWAYS_SAVED = {"output_dir", "learning_rate", "lr_scheduler_type", "optim", "seed", "num_train_epochs", "max_steps"}
 _ALWAYS_SAVED |= {"per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16"}
 _KINDS = {int: "a whole number", float: "a number", str: "text"}
-_NEVER_SAVED = ("hub_token", "resume_from_checkpoint", "local_rank")
+_NEVER_SAVED = ("resume_from_checkpoint", "local_rank")
 _PATHS: tuple[str, ...] = (
     "model_name_or_path",
     "dataset",
@@ -98,6 +100,9 @@ def parse(
         name = unknown[0].partition("=")[0]
         raise ValueError(f"{name} is no flag of this script.{_nearest(name.lstrip('-'), actions, '--')}")
     values = vars(namespace)
+    given = {*filed, *_typed(parser, words)}
+    if "eval_steps" in given and values["eval_steps"] and "eval_strategy" not in {*given, *defaults}:
+        values["eval_strategy"] = "steps"  # the stock arguments would not evaluate at all
     own, args = (
         kind(**{field.name: values[field.name] for field in fields(kind) if field.init}) for kind in (flags, arguments)
     )
@@ -106,44 +111,59 @@ def parse(
         for name, value in values.items()
         if name in actions and name not in _NEVER_SAVED and machine.get(name, MISSING) != value
     }
-    args._own_defaults = {"logging_steps", *defaults}
+    args._own_defaults, args._given = {"logging_steps", *defaults}, given
+    if "per_device_train_batch_size" not in given and getattr(args, "packing_ratio", 1) is None:
+        setattr(args, LEAST_BATCH, args.per_device_train_batch_size)
     return own, args
 
 
+def _typed(parser: argparse.ArgumentParser, words: Sequence[str]) -> set[str]:
+    """The flags on the command line, also where they say what the default is."""
+    unset = argparse.Namespace(**{action.dest: MISSING for action in parser._actions})
+    return {name for name, value in vars(parser.parse_known_args(words, unset)[0]).items() if value is not MISSING}
+
+
 def save(flags: Any, args: TrainingArguments) -> None:
-    """Every flag of the script and of hf_pack, and those of transformers that are set."""
-    if not args.should_save:
-        return
-    values = (
-        args._flags
-        | vars(flags)
-        | {name: getattr(args, name) for name in ("learning_rate", "add_tokens") if name in args._flags}
-    )
+    """Every flag of the script and of hf_pack, and those of transformers that are set.
+
+    Where an earlier run has the folder, the trainer writes the file when that run makes room.
+    """
+    values = without_secrets(args._flags | vars(flags) | {"learning_rate": args.learning_rate})
     values |= {name: args.mixed_precision == name for name in ("bf16", "fp16")}
+    if hasattr(args, LEAST_BATCH):  # giving it would end the choice
+        del values["per_device_train_batch_size"]
     stock = {
         own.name: own.default if own.default_factory is MISSING else own.default_factory()
         for own in fields(TrainingArguments)
     }
-    (folder := Path(args.output_dir)).mkdir(parents=True, exist_ok=True)
     kept = {
         name: _plain(value, name in _PATHS)
         for name, value in values.items()
         if name in _ALWAYS_SAVED | args._own_defaults or name not in stock or value != stock[name]
     }
-    file, text = folder / SAVED, yaml.safe_dump(kept, sort_keys=False, allow_unicode=True)
-    if str(args.resume_from_checkpoint).lower() not in ("none", "false") and file.is_file():
-        before, now = yaml.safe_load(file.read_bytes()) or {}, yaml.safe_load(text)
-        if changed := [name for name in before | now if before.get(name) != now.get(name) and name != "output_dir"]:
-            warnings.warn(
-                f"This resumes with other settings than {file}, which is kept: {', '.join(changed)}. "
-                f"The new ones are in {RESUMED}.",
-                stacklevel=2,
-            )
-            file = folder / RESUMED
     header = (
         f"# Written by hf_pack {__version__}. With --config and {args.world_size} process(es), it repeats the run.\n"
     )
-    file.write_text(header + text, encoding="utf-8")
+    setattr(args, CONFIG_TEXT, text := header + yaml.safe_dump(kept, sort_keys=False, allow_unicode=True))
+    folder, checkpoint = Path(args.output_dir), str(args.resume_from_checkpoint)
+    continues = checkpoint.lower() == "true" or (
+        Path(checkpoint).is_dir() and Path(checkpoint).resolve().parent == folder.resolve()
+    )
+    if not args.should_save or (holds_a_run(folder) and not continues):
+        return
+    if (file := folder / RUN_CONFIG).is_file() and continues:
+        before, now = yaml.safe_load(file.read_bytes()) or {}, yaml.safe_load(text)
+        if changed := [
+            name for name in sorted(args._given - {"output_dir"}) if name in now and before.get(name) != now[name]
+        ]:
+            warnings.warn(
+                f"This resumes with other settings than {file}, which is kept: {', '.join(changed)}. "
+                f"The new ones are in {RESUMED_CONFIG}.",
+                stacklevel=2,
+            )
+        file = file if before == now else folder / RESUMED_CONFIG
+    folder.mkdir(parents=True, exist_ok=True)
+    file.write_text(text, encoding="utf-8")
 
 
 def _plain(value: Any, is_path: bool) -> Any:

@@ -42,6 +42,7 @@ def make_inputs(
     kept: Kept,
     formatter: Callable[[Record], str] | None,
     mixes: bool,
+    date: str | None,
 ) -> Inputs:
     """`collator` is the user's. One that does more than pad is applied to each example alone."""
     objective, overridden = loss.objective, loss.override is not None
@@ -106,7 +107,7 @@ def make_inputs(
         progress=not args.disable_tqdm and args.local_process_index == 0,
         transforms=tuple(transforms),
         assistant_only=args.assistant_only_loss if is_sft_config(args) else None,
-        chat=chat_options(options, tokenizer, processor),
+        chat=chat_options(options, tokenizer, processor, date),
         one_of_several=mixes,
     )
     needs_targets = isinstance(objective, TargetLoss | PairLoss) or objective._mean_only

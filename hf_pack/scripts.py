@@ -1,5 +1,6 @@
 """What the command line and the example scripts have in common. Importing it loads no torch."""
 
+import logging
 import os
 import sys
 import warnings
@@ -20,6 +21,7 @@ MOST_HELD_OUT = 500
 def plain_errors(program: str) -> Iterator[None]:
     """A user's mistake ends in one message and exit status 1. HF_PACK_TRACEBACK=1 shows where it was raised."""
     formatter, warnings.formatwarning = warnings.formatwarning, lambda message, *_, **__: f"warning: {message}\n"
+    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(_is_of_use)
     try:
         yield
     except Exception as error:
@@ -31,10 +33,23 @@ def plain_errors(program: str) -> Iterator[None]:
         warnings.formatwarning = formatter
 
 
+def _is_of_use(record: logging.LogRecord) -> bool:
+    """When PEFT imports bitsandbytes, that looks for a CPU kernel for inference, which training never calls."""
+    return "gemm_4bit_forward" not in record.getMessage()
+
+
+def refuse_switches(args: "TrainingArguments") -> None:
+    """For a script that always trains and evaluates, and never predicts."""
+    for name, always in (("do_train", True), ("do_eval", True), ("do_predict", False)):
+        if name in args._given and args._flags[name] != always:
+            raise ValueError(f"--{name} {str(not always).lower()} is not offered by this script. Remove it.")
+
+
 def parse_flags(flags: type, arguments: type, **defaults: Any) -> Any:
     """Both dataclasses, filled from the command line and from `--config FILE`. `defaults` replace those of `arguments`.
 
-    Unless told otherwise, a GPU computes in half precision, and a CPU on all its cores.
+    Unless told otherwise, a GPU computes in half precision, and a CPU on all its cores. Where neither a batch size nor
+    a ratio is given, `PackingTrainer` chooses the size of an update, from the default batch size upwards.
     """
     from hf_pack.flags import parse
 

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -23,14 +23,14 @@ from transformers import (
 from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
 
-from hf_pack.arguments import PackingArguments
+from hf_pack.arguments import LEARNING_RATES, PackingArguments, gives_a_learning_rate
 from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
 from hf_pack.core.ranks import set_timeout
 from hf_pack.data.mixture import named_datasets
 from hf_pack.data.source import is_stream
-from hf_pack.engine import checkpoints, resume
+from hf_pack.engine import checkpoints, resume, stops
 from hf_pack.engine.finite import finite_or
 from hf_pack.engine.forward import prepare
 from hf_pack.engine.inputs import Inputs, Kept
@@ -46,22 +46,26 @@ from hf_pack.engine.refusals import (
     refuse_unjoined_ranks,
 )
 from hf_pack.engine.session import Session
-from hf_pack.engine.setup import set_up_model
+from hf_pack.engine.setup import set_up_model, use_cache_kept
+from hf_pack.evaluation import best
 from hf_pack.evaluation.evaluator import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics
 from hf_pack.evaluation.reference import Reference
 from hf_pack.evaluation.results import Prediction
+from hf_pack.model.adapters import adapter_config
 from hf_pack.model.auto import load_tokenizer
 from hf_pack.model.inventory import inventory_of, is_sharded
-from hf_pack.model.patches import Patch, patched
+from hf_pack.model.patches import Patch, is_library_code, patched
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.choice import choose_objective
-from hf_pack.objectives.objective import Objective
+from hf_pack.objectives.objective import Objective, models_of
 from hf_pack.objectives.preference import DPO
 from hf_pack.parts import are_pairs, collator_like, make_inputs, make_loss, place_companions
-from hf_pack.saving.companions import adopt_stop_tokens
+from hf_pack.saving.companions import processor_files
+from hf_pack.saving.earlier import CONFIG_TEXT
+from hf_pack.saving.secrets import nested_secrets_hidden
 from hf_pack.saving.trainer import SavingTrainer
-from hf_pack.stock.arguments import FIELDS, load_model, options_of
+from hf_pack.stock.arguments import FIELDS, hub_options, load_model, options_of, trusts_remote_code
 from hf_pack.stock.collators import Collator
 
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
@@ -74,6 +78,7 @@ _OVERRIDDEN = (
     "_maybe_log_save_evaluate",
     "_prepare_for_training",
     "_prepare_input",
+    "_push_from_checkpoint",
     "_save_checkpoint",
     "_track_num_input_tokens",
 )
@@ -93,7 +98,7 @@ class PackingTrainer(SavingTrainer):
         teacher: A model to distil. It needs the student's tokenizer, and is put in evaluation mode.
         formatting_func: Makes the text of a record, as in TRL.
         ref_model: The reference of DPO and IPO, in place of the model as training starts.
-        **trainer_kwargs: Also any field of `PackingArguments`, such as `packing_ratio=1`.
+        **trainer_kwargs: Also any field of `PackingArguments`, such as `packing_ratio="auto"`.
 
     `model` and `ref_model` may be names. Datasets may hold raw records or tokenised ones, and may be streams.
     `train_dataset` may be a list or a dict of several.
@@ -101,6 +106,7 @@ class PackingTrainer(SavingTrainer):
 
     data_collator: Collator
     control: TrainerControl
+    optimizer: Any
     _inputs: Inputs
     _metrics: tuple[list[Any], list[Any]]  # as they were asked for, and loaded
 
@@ -132,11 +138,11 @@ class PackingTrainer(SavingTrainer):
             self._keywords["objective"], objective = objective, None
         self._formatting_func = formatting_func
         if isinstance(model, str):
-            remote = getattr(args, "trust_remote_code", False)
-            processing_class = processing_class or load_tokenizer(model, remote)
+            processing_class = processing_class or load_tokenizer(model, trusts_remote_code(args), **hub_options(args))
             model = load_model(model, args, options_of(args, self._keywords).objective)
         self._objective, self._teacher, self._given_metrics = objective, teacher, eval_metrics
         self._session: Session | None = None
+        self._resumed, self._adds_adapters = resume.Resumed(), peft_config is not None
         self._unlogged: dict[str, float] = {}
         self._generation: dict[str, Any] = {}
         self._is_training, self._kept, self._limits = False, Kept(), Limits.agreed()
@@ -152,7 +158,11 @@ class PackingTrainer(SavingTrainer):
             model_init = wraps(model_init)(lambda *trial, build=model_init: set_up(build(*trial)))
         model = set_up(model) if isinstance(model, nn.Module) else None
         given = (model, args, None, train_dataset, eval_dataset, processing_class, model_init, *trainer_args)
-        super().__init__(*given, **trainer_kwargs)
+        with use_cache_kept(model, args):
+            super().__init__(*given, **trainer_kwargs)
+        self._outputs = self._new_outputs(None, None)
+        has_processor = isinstance(processing_class, ProcessorMixin)
+        self._processor_files = {} if has_processor else processor_files(self.model, hub_options(args))
         refuse_setup(args, self.accelerator, self.model)
         if args.use_liger_kernel:  # its fused loss would replace the forward in which ours runs
             args.liger_kernel_config = (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
@@ -162,7 +172,7 @@ class PackingTrainer(SavingTrainer):
         # Bad data is reported now, not after the first epoch.
         self._connect()
         if train_dataset is not None:
-            self._inputs.training_loader(train_dataset)
+            self._training_loader()
         for dataset in self._eval_datasets():
             self._evaluator().loader(dataset, logits=False, sized=not is_stream(dataset))
         for callback in self.callback_handler.callbacks:  # an evaluation before training would log to ./runs
@@ -188,7 +198,7 @@ class PackingTrainer(SavingTrainer):
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
         self._connect()
-        return self._inputs.training_loader(self.train_dataset)
+        return self._training_loader()
 
     def get_eval_dataloader(self, eval_dataset: Data | str | None = None) -> PackLoader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -210,15 +220,31 @@ class PackingTrainer(SavingTrainer):
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Stays within the free memory, and passes over a damaged checkpoint."""
         resume_from_checkpoint = checkpoints.to_resume(resume_from_checkpoint, self.args.output_dir)
+        self._resumed = resume.Resumed.of(resume_from_checkpoint)
         self._session = None  # it holds the last model, which `model_init` replaces
+        if self.model_init is None:
+            self._begin_run()
+        devices = devices_of(nn.Module() if self.model is None else self.model, self.args.device)  # None in a search
+        limit = memory_limit_bytes(options_of(self.args, self._keywords))
         try:
-            with capped(
-                devices_of(self.model, self.args.device), memory_limit_bytes(options_of(self.args, self._keywords))
-            ):
+            with capped(devices, limit), patched(nested_secrets_hidden(self.args)):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._is_training = False
             release_pinned_memory()
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        self.model = super().call_model_init(trial)
+        if getattr(self, "is_in_train", False):  # and not in the constructor
+            self.optimizer = None  # the last model's
+            self._begin_run()
+        return self.model
+
+    def hyperparameter_search(
+        self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The stock default would add up our counts of examples and targets."""
+        return super().hyperparameter_search(hp_space, compute_objective or best.search_objective, *args, **kwargs)
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         """Takes compilation away from accelerate, which would compile the boundaries in."""
@@ -235,6 +261,7 @@ class PackingTrainer(SavingTrainer):
         if not isinstance(train_dataloader, PackLoader):
             raise ValueError(FOREIGN_LOADER.format("get_train_dataloader"))
         self._is_training = True
+        self._settle_best_metric()
         prepare(self.model)
         for shard in inventory_of(self.model).shards:  # transformers 5.17 would optimise what evaluation left gathered
             shard.reshard()
@@ -242,7 +269,7 @@ class PackingTrainer(SavingTrainer):
             runner.compiler = self._compiler
         if self.args.world_size > 1 and self.model_wrapped is self.model and not is_sharded(self.model):
             # An evaluation or another trainer has left this mark, and accelerate puts no marked model in DDP.
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model.__dict__.pop("_is_accelerate_prepared", None)
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         refuse_unjoined_ranks(self.model_wrapped)
         if self.model_init is not None:  # a prepared model is a reference cycle, so the last one is still in memory
@@ -257,10 +284,13 @@ class PackingTrainer(SavingTrainer):
             backward=self.accelerator.backward,
             state=self.state,
             steps=max_steps,
-            checkpoint=resume_from_checkpoint,
+            resumed=self._resumed,
             keeps_steps=getattr(self.training_step, "__func__", None) is not PackingTrainer.training_step,
         )
-        adopt_stop_tokens(self.model, train_dataloader.source)
+        stops.adopt_stop_tokens(self.model, train_dataloader.source)
+        self._outputs = self._new_outputs(self._get_output_dir(self._trial), resume_from_checkpoint)
+        if self.args.save_strategy != "no" or self.args.push_to_hub or hasattr(self.args, CONFIG_TEXT):
+            self._rehearse_saving()
         self._limits.training = self._session.updates.budget
         if isinstance(self._loss.objective, DPO):
             if not resume_from_checkpoint:
@@ -270,7 +300,15 @@ class PackingTrainer(SavingTrainer):
         return prepared
 
     def _save_packing(self, checkpoint: Path) -> None:
-        resume.save_state(checkpoint, self._running.loader, self._running.updates.budget.tokens)
+        resume.save_state(
+            checkpoint,
+            self._running.loader,
+            self.args,
+            tokens_per_forward=self._running.updates.budget.tokens,
+            base=self._base_digest,
+            date=self._inputs.preparation.chat.date,
+            teaches_stops=self._resumed.teaches_stops,
+        )
         if isinstance(self._loss.objective, DPO):
             self._reference.save(checkpoint)
 
@@ -279,6 +317,20 @@ class PackingTrainer(SavingTrainer):
         if isinstance(self._loss.objective, DPO):
             self._remember_the_start(resuming=True)
         super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Takes an optimizer of release 0.1.0 too, and does not let the checkpoint overrule a given learning rate."""
+        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
+        excludes = any(getattr(own, "exclude_modules", None) for own in getattr(self.model, "peft_config", {}).values())
+        asked = resume.learning_rates(optimizer)
+        with optimizer.register_load_state_dict_pre_hook(resume.without_idle_parameters) if excludes else nullcontext():
+            super()._load_optimizer_and_scheduler(checkpoint)
+        if gives_a_learning_rate(self.args):
+            resume.refuse_another_rate(self._resumed, asked, resume.learning_rates(optimizer))
+        elif (restored := resume.learning_rates(optimizer)[0]) and restored != self.args.learning_rate:
+            self.args.learning_rate = (
+                restored  # an earlier release's default, which the summary and the card are to show
+            )
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
@@ -420,9 +472,7 @@ class PackingTrainer(SavingTrainer):
         """From the attributes as they are now: scripts and searches change them between runs."""
         args, options, traits = self.args, options_of(self.args, self._keywords), prepare(self.model)
         ways = {"objective": self._objective, "teacher": self._teacher, "compute_loss_func": self.compute_loss_func}
-        several = named_datasets(self.train_dataset) or {}
-        trained = list(several.values()) or [self.train_dataset]
-        self._kept.only(trained, self._eval_datasets())
+        self._kept.only(self._train_datasets(), self._eval_datasets())
         pairs = self._formatting_func is None and are_pairs([*self._kept.datasets, dataset], self._kept, options)
         objective = choose_objective(
             traits, options, args.label_smoothing_factor, **ways, pairs=pairs, reference=self._reference.scores
@@ -433,6 +483,10 @@ class PackingTrainer(SavingTrainer):
             and (self.train_dataset is not None or dataset is not None)
         ):
             raise ValueError("ref_model is for dpo and ipo on pairs, and this run has another objective. Remove it.")
+        if self.train_dataset is not None and not gives_a_learning_rate(args):
+            # Adapters that a script brings, with the stock arguments and the usual loss, train as in the stock Trainer.
+            ours = self._adds_adapters or isinstance(args, PackingArguments) or objective._kind != "targets"
+            args.learning_rate = LEARNING_RATES[objective._kind][not (ours and adapter_config(self.model))]
         place_companions(objective, self.model, args.device)
         overridden = getattr(self.compute_loss, "__func__", None) is not PackingTrainer.compute_loss
         override, weighted = self._overridden_loss if overridden else None, options.weight_column is not None
@@ -451,12 +505,63 @@ class PackingTrainer(SavingTrainer):
             graphs,
             self._kept,
             self._formatting_func,
-            bool(several),
+            named_datasets(self.train_dataset) is not None,
+            self._resumed.date,
         )
         self.data_collator = self._shown_collator = collator_like(self._inputs, self.model)
         wanted, generates = [*(options.eval_metrics or ()), *self._given_metrics], options.predict_with_generate
         if [*wanted, generates] != self._metrics[0]:
             self._metrics = [*wanted, generates], load_metrics(wanted, traits, objective, generates)
+
+    def _training_loader(self) -> PackLoader:
+        inputs = self._inputs
+        inputs.resumed_order = self._resumed.order
+        if self._resumed.teaches_stops and self._loss.objective._teaches_text:
+            inputs.saved_stops = stops.saved_stops(self.model, inputs.causal_encoders(self._train_datasets()))
+        return inputs.training_loader(self.train_dataset)
+
+    def _prepare_stop_tokens(self, resumed: resume.Resumed) -> None:
+        self._resumed = resumed
+        self._connect()
+        encoders = self._inputs.causal_encoders(self._train_datasets())
+        # Other models, and an optimizer that exists already, have the rows that they have.
+        may_add = self._reference.given is None and self.optimizer is None and not models_of(self._loss.objective)
+        if resumed.folder and not resumed.teaches_stops:
+            stops.restore_stop_tokens(self.model, encoders, resumed.folder)
+        elif started := stops.prepare_stop_tokens(self.model, encoders, may_add):
+            self.accelerator.print(
+                f"hf_pack: the model has not learned {', '.join(started)}, so its row starts as that of EOS."
+            )
+
+    def _begin_run(self) -> None:
+        """Once the model exists, and before a checkpoint is loaded into it."""
+        self._prepare_stop_tokens(self._resumed)
+        self._base_digest = resume.base_digest(self.model)
+        if self._resumed.folder:
+            resume.refuse_another_model(self._resumed, self.model, self._base_digest)
+            resume.refuse_another_optimizer(self._resumed, self.args)
+
+    def _settle_best_metric(self) -> None:
+        args, metric, asked = self.args, self.args.metric_for_best_model, self._metrics[1]
+        if metric is None:
+            return
+        # The stock arguments have taken any name but a loss's for higher-is-better, and do not say that they guessed.
+        if args.greater_is_better is None or (
+            best.lower_is_better(metric) and not isinstance(args, PackingArguments) and not metric.endswith("loss")
+        ):
+            args.greater_is_better = not best.lower_is_better(metric)
+        hooks = [
+            self.evaluate,
+            self.evaluation_loop,
+            self.log,
+            *(each.on_evaluate for each in self.callback_handler.callbacks),
+        ]
+        only_ours = self._loss.objective._built_in and all(isinstance(name, str) for name in asked)
+        if only_ours and args.eval_strategy != "no" and not self.compute_metrics and all(map(is_library_code, hooks)):
+            datasets = self.eval_dataset if isinstance(self.eval_dataset, dict) else ()
+            generates = self._inputs.options.predict_with_generate
+            if names := best.foreseen(metric, asked, self._loss.objective, generates, datasets):
+                best.refuse_missing_metric(metric, names)
 
     def _evaluator(self, dataset: Data | None = None) -> Evaluator:
         """With a `dataset`, a new evaluation begins."""
@@ -469,7 +574,7 @@ class PackingTrainer(SavingTrainer):
         )
 
     def _remember_the_start(self, resuming: bool) -> None:
-        streams = any(map(is_stream, (named_datasets(self.train_dataset) or {"": self.train_dataset}).values()))
+        streams = any(map(is_stream, self._train_datasets()))
         self._reference.remember(self.model, self.args.output_dir, streams, resuming)
 
     def _overridden_loss(self, model: nn.Module, inputs: Batch, count: float) -> torch.Tensor:
@@ -481,6 +586,9 @@ class PackingTrainer(SavingTrainer):
         if self._session is None:
             raise RuntimeError("This is only available during train().")
         return self._session
+
+    def _train_datasets(self) -> list[Any]:
+        return list((named_datasets(self.train_dataset) or {"": self.train_dataset}).values())
 
     def _eval_datasets(self) -> list[Data]:
         datasets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]

@@ -21,6 +21,7 @@ import tiny
 import torch
 import torch.distributed as dist
 import transformers
+import whole_commands
 from reference import assert_equal
 from test_generation import GENERATES, assert_generates_as_alone, prompted
 from test_ladder import LONG_TAIL, every_rung, on_rungs
@@ -82,6 +83,10 @@ def whatever_ran_before_gradients_are_joined():
         reference.descend(stock, [examples])
         assert_equal(reference.weights(model), reference.weights(stock), 3e-3 if precision else 1e-4)
         assert_equal(*gather(reference.weights(model)), 0)
+
+
+def every_command():
+    whole_commands.run_all(FOLDER, RANKS)
 
 
 def ranks_that_nothing_joins_are_refused():

@@ -150,12 +150,11 @@ def test_a_config_repeats_with_several_datasets_and_a_resume_names_what_changed(
     main(["train", "--config", "run.yaml", "--metric_for_best_model", "a.jsonl_loss"])
     first = (file := Path("out/resolved_config.yaml")).read_text()
     assert yaml.safe_load(first)["logging_steps"] == 500
-    changed = ["--learning_rate", "0.1", "--lora_alpha", "8", "--max_steps", "4", "--eval_dataset_split", "test"]
-    with pytest.warns(UserWarning) as caught:
-        main(["train", "--config", str(file), "--resume_from_checkpoint", "True", *changed])
-    said = " ".join(str(own.message) for own in caught)
-    assert file.read_text() == first and "0.0003, not at 0.1" in said and "lora_alpha was 32 and is 8" in said
-    assert "nothing without --eval_dataset" in said and "resolved_config.resumed.yaml" in said
+    resume = ["train", "--config", str(file), "--resume_from_checkpoint", "True", "--max_steps", "4"]
+    pytest.raises(SystemExit, main, [*resume, "--learning_rate", "0.1"]).match("learning_rate=0.0003, not 0.1")
+    with pytest.warns(UserWarning, match="max_steps. The new ones are in resolved_config.resumed.yaml"):
+        main(resume)
+    assert file.read_text() == first
 
 
 def test_a_reward_model_starts_from_an_sft_adapter_and_goes_on_as_one(tmp_path):

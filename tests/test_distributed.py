@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import transformers
+import whole_commands
+from reference import assert_equal
 
 OLD_TRAINER = not hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")  # transformers 5.17
 RUNS = {
@@ -71,6 +73,26 @@ def test_several_processes_do_what_one_does(run, tmp_path):
     ranks, scenarios = RUNS[run]
     if OLD_TRAINER:  # it cannot load an optimizer onto the device "cpu:0"
         scenarios = [name for name in scenarios if not name.startswith(("resume", "killed"))]
+    launch(ranks, scenarios, tmp_path)
+
+
+def test_every_command_saves_the_same_weights_on_one_process_and_on_two(tmp_path):
+    whole_commands.prepare(tmp_path)
+    whole_commands.run_all(tmp_path, ranks=1)
+    launch(2, ["every_command"], tmp_path)
+    for name in whole_commands.COMMANDS:
+        one, two = (whole_commands.saved_weights(tmp_path / f"{name}-{ranks}") for ranks in (1, 2))
+        assert_equal(two, one, 1e-5)
+        assert (
+            json.loads(next((tmp_path / f"{name}-1").glob("checkpoint-*/trainer_state.json")).read_text())[
+                "global_step"
+            ]
+            > 2
+        )
+    whole_commands.assert_the_first_is_plain_descent(tmp_path)
+
+
+def launch(ranks, scenarios, tmp_path):
     common = {
         "WORLD_SIZE": ranks,
         "LOCAL_WORLD_SIZE": ranks,

@@ -2,6 +2,8 @@
 
 `released/0.1.0` holds a checkpoint and the final weights of `run("run", save_strategy="steps", save_steps=3)`, as that
 release wrote them. `chat_state.json` is the `packing_state.json` that it wrote for `run_chats("run", ...)`.
+
+`released/0.2.0` holds a checkpoint and the final adapter of `command(case, "--save_steps 3")`, for each case.
 """
 
 import shutil
@@ -12,8 +14,11 @@ import reference
 import tiny
 import torch
 from safetensors.torch import load_file
+from test_config import TEMPLATE, written
+from test_preference import turns
 
 from hf_pack import PackingArguments
+from hf_pack.cli import main
 
 STORED = Path(__file__).parent / "released" / "0.1.0"
 EXAMPLES = [{"input_ids": [4 + (7 * row + 3 * at) % 90 for at in range(3 + 5 * row % 19)]} for row in range(24)]
@@ -52,7 +57,7 @@ def run_chats(folder, template=OPEN_TURNS, checkpoint=None, **options):
     turns = [[("user", "a" * size), ("assistant", "b" * (size % 5 + 1))] for size in range(1, 25)]
     chats = [{"messages": [{"role": role, "content": text} for role, text in own]} for own in turns]
     given = {"processing_class": tiny.tokenizer(template, ["<|user|>", "<|assistant|>"])}
-    options |= {"output_dir": str(folder), "per_device_train_batch_size": 2, "max_steps": 4}
+    options |= {"output_dir": str(folder), "per_device_train_batch_size": 2, "max_steps": 4, "packing_ratio": "auto"}
     trainer = reference.trainer(tiny.model(vocab_size=128), chats, given=given, **options)
     trainer.train(checkpoint)
     return trainer
@@ -68,3 +73,29 @@ def test_a_checkpoint_whose_targets_have_been_corrected_resumes_with_a_warning(t
         run_chats(tmp_path, checkpoint=str(checkpoint), data_seed=1)
     with pytest.raises(ValueError, match="the training data changed"):  # no correction applies to this data
         run_chats(tmp_path, CLOSED_TURNS, str(checkpoint))
+
+
+def command(case, flags):
+    """`hf-pack train` with its default batches and rate, on a base model that has never learned its stop token."""
+    tokenizer, own = tiny.tokenizer(TEMPLATE, ["<|end|>"]), case == "own_template"
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = tiny.model(vocab_size=len(tokenizer) + 3 if own else len(tokenizer) - 1, **sizes)
+    model.lm_head.weight.data[-4:] = model.lm_head.weight.data[-1].clone()
+    model.save_pretrained("model")
+    (tokenizer if own else tiny.tokenizer()).save_pretrained("model")
+    Path("chat.jinja").write_text(TEMPLATE)
+    written(Path("chats.jsonl"), [{"messages": turns("q" * (60 if at == 3 else 1 + at % 5), "ok")} for at in range(40)])
+    flags += (
+        " --model_name_or_path model --dataset chats.jsonl --output_dir out --lora_r 1 --lora_target_modules v_proj"
+    )
+    main(["train", *flags.split(), *["--chat_template", "chat.jinja"] * (not own)])
+    return load_file("out/adapter_model.safetensors")
+
+
+@pytest.mark.parametrize("case", ["own_template", "given_template"])
+def test_a_checkpoint_made_with_the_old_defaults_resumes_with_its_own_batches_and_tokens(case, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree((stored := STORED.with_name("0.2.0") / case) / "checkpoint-3", "out/checkpoint-3")
+    for checkpoint in ("True", "out/checkpoint-4"):  # and so does one that this release has written on the way
+        adapter = command(case, f"--save_steps 1 --resume_from_checkpoint {checkpoint}")
+        reference.assert_equal(adapter, load_file(stored / "final.safetensors"), 1e-6)

@@ -1,5 +1,6 @@
 """A resumed run ends on the weights of an unbroken one, or says why it cannot."""
 
+import datetime
 import json
 import signal
 import subprocess
@@ -10,7 +11,10 @@ import pytest
 import reference
 import tiny
 import torch
+from datasets import Dataset
+from test_preference import turns
 from transformers import TrainerCallback
+from transformers.utils import chat_template_utils
 
 EXAMPLES = [{"input_ids": own["input_ids"]} for own in tiny.examples([3 + 7 * number % 23 for number in range(40)])]
 
@@ -38,8 +42,8 @@ def assert_identical(trainer, other):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"packing_ratio": 2}, {"data": lambda: iter(EXAMPLES), "max_steps": 10, "max_length": 25}],
-    ids=["auto", "ratio", "stream"],
+    [{"packing_ratio": "auto"}, {}, {"data": lambda: iter(EXAMPLES), "max_steps": 10, "packing_ratio": "auto"}],
+    ids=["auto", "stock", "stream"],
 )
 def test_any_checkpoint_leads_to_the_same_weights(options, tmp_path):
     (unbroken := build(tmp_path, **options)).train()
@@ -83,7 +87,8 @@ def test_a_killed_run_resumes_from_its_last_complete_checkpoint(tmp_path):
     [
         ({"data": [{"input_ids": [7] * 3}, *EXAMPLES[1:]]}, "the training data changed"),
         ({"max_length": 20}, "max_length changed from 25 to 20"),
-        ({"packing_ratio": 1}, "examples per batch changed"),
+        ({"packing_ratio": 2}, "examples per batch changed"),
+        ({"packing_ratio": "auto"}, "tokens per batch changed"),
         ({"data_seed": 1}, "the data seed changed"),
     ],
 )
@@ -102,3 +107,45 @@ def test_the_checkpoints_format_has_a_version(tmp_path):
     file.write_text(json.dumps(state | {"version": 2}))
     with pytest.raises(ValueError, match="newer hf_pack"):
         build(tmp_path, max_steps=2).train(True)
+
+
+def adapted(folder, model=None, adapters=None, **options):
+    given = {"peft_config": tiny.lora_config(**adapters or {})} if adapters != "none" else {}
+    options = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2, "optim": "adamw_torch"} | options
+    return reference.trainer(model or tiny.model(), EXAMPLES, given=given, output_dir=str(folder), **options)
+
+
+def test_another_model_or_optimizer_is_refused_and_another_name_is_not(tmp_path):
+    (unbroken := adapted(tmp_path)).train()
+    (other := tiny.model()).model.layers[1].mlp.up_proj.weight.data.mul_(1.01)
+    for change, message in (
+        ({"model": other}, "has other weights"),
+        ({"adapters": {"lora_alpha": 64}}, "lora_alpha was 6 and is 64"),
+        ({"adapters": {"r": 2}}, "r was 4 and is 2"),
+        ({"adapters": {"target_modules": ["q_proj"]}}, "on other layers"),
+        ({"adapters": "none"}, "holds an adapter"),
+        ({"weight_decay": 0.1}, "weight_decay=0, not 0.1"),
+    ):
+        pytest.raises(ValueError, adapted(tmp_path, **change).train, str(tmp_path / "checkpoint-1")).match(message)
+    (renamed := tiny.model()).name_or_path = "moved"
+    (resumed := adapted(tmp_path / "again", renamed)).train(str(tmp_path / "checkpoint-1"))
+    assert_identical(resumed, unbroken)
+
+
+@pytest.mark.parametrize("form", [list, Dataset.from_list], ids=["list", "arrow"])
+def test_a_template_that_writes_the_date_resumes_on_another_day(form, tmp_path, monkeypatch):
+    template = "{{ strftime_now('%d %B') }}{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}</s>{% endfor %}"
+
+    def run(day, folder, checkpoint=None):
+        monkeypatch.setattr(chat_template_utils, "datetime", type("Clock", (), {"now": lambda: day}))
+        chats, given = (
+            [{"messages": turns("q" * at, "ok")} for at in range(1, 9)],
+            {"processing_class": tiny.tokenizer(template)},
+        )
+        options = {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+        (trainer := reference.trainer(tiny.model(), form(chats), given=given, **options)).train(checkpoint)
+        return trainer
+
+    unbroken, tomorrow = run(datetime.datetime(2026, 4, 30), tmp_path), datetime.datetime(2026, 5, 1)
+    assert_identical(run(tomorrow, tmp_path / "again", str(tmp_path / "checkpoint-1")), unbroken)
+    assert not run(tomorrow, tmp_path / "new").model.lm_head.weight.equal(unbroken.model.lm_head.weight)

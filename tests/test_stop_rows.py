@@ -1,7 +1,6 @@
-"""A base model whose unused rows are nearly equal is taught to stop."""
+"""What is saved stops, loaded by the plain library call, also where the base model has never learned to."""
 
-import warnings
-
+import peft
 import pytest
 import reference
 import tiny
@@ -9,24 +8,40 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from test_config import TEMPLATE, written
 from test_preference import turns
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.chats import tokenizer_for, trl_templates
 from hf_pack.cli import main
-from hf_pack.finetuning import Job
-from hf_pack.model.stop_rows import start_from_eos
+from hf_pack.data.chat.template import Template
 
 CHATS = [{"messages": turns("q" * (1 + at % 4), "ok")} for at in range(20)]
+LEARNS = {"optim": "adamw_torch", "learning_rate": 2e-2, "max_steps": 25}
 
 
 def base(row, tied=False):
     """A model and its tokenizer, in which the stop token's row is crowded, missing, or else unlike any other."""
     tokenizer = tiny.tokenizer(TEMPLATE, ["<|end|>"])
     stop = tokenizer.convert_tokens_to_ids("<|end|>")
-    model = tiny.model(vocab_size=stop if row == "missing" else stop + 8, tie_word_embeddings=tied)
+    model = tiny.model(vocab_size=stop if row == "missing" else stop + 8, tie_word_embeddings=tied, hidden_size=64)
     if row == "crowded":
         head = model.lm_head.weight.data
-        head[stop:] = head[stop] * (1 + 0.01 * torch.randn_like(head[stop:]))
+        head[stop:] = head[stop] * (1 + 0.001 * torch.randn_like(head[stop:]))
+    if row in ("missing", "spare"):
+        (tokenizer := tiny.tokenizer()).chat_template = TEMPLATE
     return model, tokenizer, stop
+
+
+def on_disk(folder, row, tied=False):
+    model, tokenizer, _ = base(row, tied)
+    model.save_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(folder), tokenizer
+
+
+def reply(folder, kind=AutoModelForCausalLM):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(turns("qq"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    ids = kind.from_pretrained(folder).generate(input_ids=prompt, max_new_tokens=20)[0, prompt.shape[1] :]
+    return tokenizer.decode(ids)
 
 
 @pytest.mark.parametrize("row", ["crowded", "missing", "spare", "learned"])
@@ -36,53 +51,89 @@ def test_only_a_row_that_was_never_learned_starts_from_eos(row):
     expected[: model.config.vocab_size] = model.lm_head.weight.data
     if row != "learned":
         expected[stop] = expected[tiny.EOS]
-    assert start_from_eos(model, tokenizer, {"<|end|>": row == "spare"}) == ["<|end|>"] * (row != "learned")
+    reference.trainer(model, CHATS[:2], given={"processing_class": tokenizer}, learning_rate=0).train()
     assert torch.equal(model.lm_head.weight, expected)
 
 
-@pytest.mark.parametrize(("row", "tied"), [("crowded", True), ("crowded", False), ("missing", False)])
-def test_the_adapter_and_the_merged_model_keep_that_start(tmp_path, monkeypatch, capsys, row, tied):
-    monkeypatch.chdir(tmp_path)
-    model, tokenizer, stop = base(row, tied)
-    model.save_pretrained("model")
-    (tiny.tokenizer() if row == "missing" else tokenizer).save_pretrained("model")
-    (tmp_path / "chat.jinja").write_text(TEMPLATE)
-    flags = "--model_name_or_path model --chat_template chat.jinja --output_dir out --merge --max_steps 2"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*may not stop there")
-        main(["train", *flags.split(), "--dataset", written(tmp_path / "chats.jsonl", CHATS)])
-    assert "has not learned <|end|>" in capsys.readouterr().out
-    merged, ids = AutoModelForCausalLM.from_pretrained("out/merged"), torch.tensor([[5, 9, 33, 7]])
-    assert 0 < (merged.lm_head.weight[stop] - model.lm_head.weight[tiny.EOS]).abs().max() < 1e-3
-    torch.testing.assert_close(AutoPeftModelForCausalLM.from_pretrained("out")(ids).logits, merged(ids).logits)
-
-
-@pytest.mark.parametrize("with_chats", [False, True])
-def test_the_row_is_left_alone_unless_some_reply_ends_with_it(tmp_path, monkeypatch, with_chats):
-    monkeypatch.chdir(tmp_path)
-    model, tokenizer, stop = base("crowded")
-    model.save_pretrained("model")
-    tokenizer.save_pretrained("model")
-    (tmp_path / "chat.jinja").write_text(TEMPLATE)
-    data = [written(tmp_path / "plain.jsonl", [{"prompt": "q" * at, "completion": "ok"} for at in range(1, 21)])]
-    data += [written(tmp_path / "chats.jsonl", CHATS)] * with_chats
-    job = Job(["--model_name_or_path", "model", "--chat_template", "chat.jinja", "--dataset", *data])
-    assert torch.equal(job.load_model().lm_head.weight[stop], model.lm_head.weight[tiny.EOS if with_chats else stop])
-
-
-@pytest.mark.parametrize("row", ["crowded", "learned"])
-def test_a_script_keeps_its_row_and_is_warned_of_a_crowded_one(row, recwarn):
-    model, tokenizer, _ = base(row)
-    before = model.lm_head.weight.clone()
-    given = {"processing_class": tokenizer, "peft_config": tiny.lora_config()}
-    reference.trainer(model, CHATS[:2], given=given).train()
-    assert any("may not stop there" in str(own.message) for own in recwarn) == (row == "crowded")
+def test_the_row_is_left_alone_unless_some_reply_ends_with_it():
+    model, tokenizer, _ = base("crowded")
+    before, data = model.lm_head.weight.clone(), [{"prompt": "q", "completion": "ok"}]
+    reference.trainer(model, data, given={"processing_class": tokenizer}, learning_rate=0).train()
     assert torch.equal(model.lm_head.weight, before)
 
 
-def test_texts_beside_chats_get_no_warning_that_eos_resembles_the_stop_token(recwarn):
+@pytest.mark.parametrize(
+    ("row", "tied", "adapters"),
+    [
+        ("crowded", True, {}),
+        ("crowded", False, {"trainable_token_indices": [7]}),
+        ("crowded", False, {"modules_to_save": ["lm_head"]}),
+        ("missing", False, {}),
+        ("learned", False, {}),
+    ],
+    ids=str,
+)
+def test_a_scripts_own_adapter_stops_and_so_does_its_merged_model(row, tied, adapters, tmp_path):
+    model, tokenizer = on_disk(tmp_path / "base", row, tied)
+    model.generation_config.eos_token_id = [tiny.EOS, len(tiny.tokenizer())]  # which no adapter saves
+    model = tiny.with_lora(model, r=16, lora_alpha=32, init_lora_weights=True, task_type="CAUSAL_LM", **adapters)
+    (trainer := reference.trainer(model, CHATS, given={"processing_class": tokenizer}, **LEARNS)).train()
+    trainer.save_model(out := tmp_path / "out")
+    trainer.save_merged_model(out / "merged")
+    assert reply(out, AutoPeftModelForCausalLM) == "ok<|end|></s>" and reply(out / "merged") == "ok<|end|>"
+    ids = torch.tensor([[5, 7, len(tokenizer) - 1, 9]])
+    reference.assert_equal(AutoPeftModelForCausalLM.from_pretrained(out)(ids).logits, model.eval()(ids).logits, 1e-4)
+
+
+@pytest.mark.parametrize(("row", "objective"), [("crowded", "auto"), ("missing", "orpo")])
+def test_the_command_gives_a_base_model_that_stops(row, objective, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    _, tokenizer = on_disk("model", row)
+    (tiny.tokenizer() if row == "missing" else tokenizer).save_pretrained("model")
+    (tmp_path / "chat.jinja").write_text(TEMPLATE)
+    pairs = [{"prompt": chat["messages"][:1], "chosen": chat["messages"][1:], "rejected": "no"} for chat in CHATS]
+    flags = f"--model_name_or_path model --output_dir out --merge --max_steps 40 --objective {objective} "
+    flags += "--learning_rate 0.01" + " --chat_template chat.jinja" * (row == "missing")
+    main(["train", *flags.split(), "--dataset", written(tmp_path / "a.jsonl", CHATS if objective == "auto" else pairs)])
+    assert capsys.readouterr().out.count("has not learned <|end|>") == 1
+    assert reply("out", AutoPeftModelForCausalLM) == "ok<|end|></s>" and reply("out/merged") == "ok<|end|>"
+
+
+def test_a_stop_that_the_model_knows_as_several_tokens_is_followed_by_eos(tmp_path):
+    tokenizer = tiny.tokenizer(TEMPLATE)
+    trainer = reference.trainer(tiny.model(hidden_size=64), CHATS, given={"processing_class": tokenizer}, **LEARNS)
+    trainer.train()
+    trainer.save_model(tmp_path)
+    assert reply(tmp_path) == "ok<|end|></s>" and len(tokenizer) == len(tiny.tokenizer())
+
+
+@pytest.mark.parametrize(
+    ("options", "adapter", "trained"),
+    [
+        ({}, False, "a<|end|>b<|end|>"),
+        ({}, True, "a<|end|>b<|end|></s>"),
+        ({"completion_only_loss": False}, True, "u]q<|end|>\n[a]a<|end|>[u]r<|end|>\n[a]b<|end|></s>"),
+    ],
+)
+def test_only_an_adapter_is_taught_eos_and_nothing_else_after_a_reply(options, adapter, trained):
+    model, tokenizer, _ = base("learned")
+    tokenizer.chat_template = TEMPLATE.replace("<|end|>", "<|end|>{{ '\\n' }}")
+    given = {"processing_class": tokenizer, "peft_config": tiny.lora_config() if adapter else None}
+    trainer = reference.trainer(model, data := [{"messages": turns("q", "a", "r", "b")}], given=given, **options)
+    labels = trainer.get_train_dataloader().source.first.labels[1:]
+    assert tokenizer.decode(labels[labels != -100]) == trained
+    assert tiny.EOS not in trainer.get_eval_dataloader(data).source.first.input_ids
+
+
+def test_adapters_that_cannot_train_the_row_are_refused():
     model, tokenizer, _ = base("crowded")
-    start_from_eos(model, tokenizer, {"<|end|>": False})
-    data = {"texts": [{"text": "ok"}], "chats": CHATS[:2]}
-    reference.trainer(model, data, given={"processing_class": tokenizer}).train()
-    assert not [own for own in recwarn if "may not stop there" in str(own.message)]
+    given = {"processing_class": tokenizer, "peft_config": peft.LoHaConfig(target_modules=["q_proj"])}
+    with pytest.raises(ValueError, match="Add the head to modules_to_save"):
+        reference.trainer(model, CHATS, given=given).train()
+    given["peft_config"].modules_to_save = ["lm_head"]
+    reference.trainer(base("crowded")[0], CHATS[:2], given=given).train()
+
+
+def test_a_token_that_also_closes_reasoning_does_not_stop_generation():
+    template = Template(tokenizer_for(source := trl_templates()["gptoss"]), source, {})
+    assert "<|end|>" in template.stops.every and template.final_stops == ("<|return|>", "<|call|>")

@@ -95,7 +95,7 @@ class Survey:
         lengths, ratios = figure.subplots(1, 2)
         edges = np.unique(np.geomspace(self.lengths.min(), self.lengths.max() + 1, 40).round())
         lengths.hist(self.lengths, bins=edges.tolist())
-        lengths.axvline(self.profile.max_length, color="black", linestyle="--", label="max_length")
+        lengths.axvline(self.profile.max_length, color="black", linestyle="--", label="row length")
         lengths.set(xscale="log", xlabel="tokens per example", ylabel="examples")
         rows = self.profile.candidates
         for name in ("padding", "waste"):
@@ -141,19 +141,18 @@ def survey(
         warnings.warn(f"{text}.", stacklevel=2)
     lengths = scan(dataset, schema).longest if pairs else scan(dataset, schema).tokens
     examples = [schema.parse(record, index) for index, record in enumerate(islice(dataset, shown or 0))]
-    profile = profile_packing(lengths, max_length=max_length or int(lengths.max()), batch_size=batch_size)
+    profile = profile_packing(lengths, max_length=max_length, batch_size=batch_size)
     prefixes = None
     if pairs or schema.traits.causal:
         corpus = Corpus(dataset, replace(preparation, max_length=max_length), reading)
     if pairs:  # `max_length` limits each side, and a row holds the longest pair
-        profile = profile_packing(corpus.lengths, max_length=corpus.row_length, batch_size=batch_size)
+        profile = profile_packing(corpus.lengths, max_length=max_length and corpus.row_length, batch_size=batch_size)
         for text in notes.warnings_of(corpus.notes):
             warnings.warn(f"{text}.", stacklevel=2)
     if schema.shares_prompts:
-        per_batch = (
-            None if isinstance(options.packing_ratio, str) else max(1, round(options.packing_ratio * batch_size))
-        )
-        how = Batching(corpus.row_length * batch_size, per_batch, seed=SEED, accumulation=accumulation)
+        ratio = options.packing_ratio or 1
+        per_batch = None if isinstance(ratio, str) else max(1, round(ratio * batch_size))
+        how = Batching(profile.max_length * batch_size, per_batch, seed=SEED, accumulation=accumulation)
         prefixes = savings(corpus, PackSampler(corpus.lengths, how), Packer(schema, share_prefixes=True), sys.maxsize)
     return Survey(profile, lengths, preview(examples, schema.traits, tokenizer) if examples else None, prefixes)
 

@@ -33,13 +33,14 @@ class PackingOptions:
 
     max_length: int | None = _option(
         None,
-        "The longest example allowed, and the length of a row. A batch holds per_device_train_batch_size rows' worth "
-        "of tokens. Default: the longest example, at most the model's context.",
+        "The longest example allowed. Under packing_ratio='auto' it is also the length of a row. Default: the longest "
+        "example, at most the model's context.",
     )
-    packing_ratio: NumberOrText = _option(
-        "auto",
-        "Examples per row. 'auto' takes the highest ratio that wastes nothing. With a number r, every batch is "
-        "round(r * batch size) examples in the Trainer's own order, so 1 gives the stock Trainer's batches.",
+    packing_ratio: NumberOrText | None = _option(
+        None,
+        "Examples per row. Default: batches hold the stock Trainer's examples. 'auto' fills "
+        "per_device_train_batch_size rows at the highest ratio that wastes nothing. With a number r, every batch is "
+        "round(r * batch size) examples in the Trainer's own order.",
     )
     overlong: str = _option(
         "auto",
@@ -141,7 +142,8 @@ class PackingOptions:
 
     def validate(self) -> None:
         self._validate_preference()
-        self.packing_ratio = _auto_or_number(self.packing_ratio, "packing_ratio", float)
+        if self.packing_ratio is not None:
+            self.packing_ratio = _auto_or_number(self.packing_ratio, "packing_ratio", float)
         self.max_tokens_per_forward = _auto_or_number(self.max_tokens_per_forward, "max_tokens_per_forward", int)
         for option in fields(PackingOptions):
             value, choices = getattr(self, option.name), option.metadata.get("choices")

@@ -67,23 +67,37 @@ def tokenise_rendered(encoder: Encoder, rendered: list[Rendered]) -> Tokenised:
     result: Tokenised = {"input_ids": [], "labels": [], TURN_LENGTHS: [], notes.COLUMN: []}
     for sequences, note, templated, is_open in rendered:
         parts = list(islice(tokenised, len(sequences)))
-        ids, supervised = [token for own, _ in parts for token in own], np.concatenate([own for _, own in parts])
         if not templated:
+            ((ids, supervised),) = parts
             ids, before, after = frame.round(sequences[0][0], ids)
             ids, after = (ids[: len(ids) - after], 0) if is_open else (ids, after)
-            supervised = np.r_[np.zeros(before, dtype=bool), supervised, np.ones(after, dtype=bool)]
+            parts = [(ids, np.r_[np.zeros(before, dtype=bool), supervised, np.ones(after, dtype=bool)])]
             note |= frame.note(sequences[0][0])
-        result["input_ids"].append(ids)
-        result["labels"].append(np.where(supervised, ids, IGNORE).tolist() if encoder.completion_only else ids)
-        result[TURN_LENGTHS].append([len(own) for own, _ in parts] if templated else [len(ids)])
+        labelled = [_labelled(encoder, *part) for part in parts]
+        result["input_ids"].append([token for ids, _ in labelled for token in ids])
+        result["labels"].append([label for _, labels in labelled for label in labels])
+        result[TURN_LENGTHS].append([len(ids) for ids, _ in labelled])
         result[notes.COLUMN].append(int(note))
     return {name: values for name, values in result.items() if name != TURN_LENGTHS or encoder.chat.separate_turns}
+
+
+def _labelled(encoder: Encoder, ids: list[int], replied: np.ndarray) -> tuple[list[int], list[int]]:
+    """The ids and their labels. If the saved model would go on after the last reply, it is taught to stop there."""
+    labels = np.where(replied | (not encoder.completion_only), ids, IGNORE)
+    ends = np.flatnonzero(replied & ~np.r_[replied[1:], False]) + 1
+    if not (encoder.saved_stops and len(ends)) or ids[ends[-1] - 1] in encoder.saved_stops:
+        return ids, labels.tolist()
+    end, stop = ends[-1], encoder.saved_stops[0]
+    labels[ends[ends < len(ids)]] = IGNORE  # nothing else is taught to follow a reply
+    if not encoder.completion_only and encoder.tokenizer.decode(ids[end:], skip_special_tokens=True).strip():
+        return ids, labels.tolist()  # a turn follows that is trained too
+    return [*ids[:end], stop], [*labels[:end].tolist(), stop]
 
 
 def stop_tokens(encoder: Encoder) -> tuple[str, ...]:
     """What the model is taught to end with."""
     if encoder.templated and encoder.chat.template:
-        return chat_of(encoder).template(encoder.chat.kwargs).stops.every
+        return chat_of(encoder).template(encoder.chat.kwargs).final_stops
     return tuple(filter(None, [encoder.tokenizer.eos_token]))
 
 
@@ -98,7 +112,7 @@ def single_ids(tokenizer: PreTrainedTokenizerBase, texts: Iterable[str]) -> dict
 
 
 def chat_of(encoder: Encoder) -> Chat:
-    return Chat(encoder.tokenizer, encoder.chat.template, encoder.chat.separate_turns)
+    return Chat(encoder.tokenizer, encoder.chat.template, encoder.chat.separate_turns, encoder.chat.date)
 
 
 def render(encoder: Encoder, chat: Chat, record: Record, trains_history: bool = True) -> Rendered:

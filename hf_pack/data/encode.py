@@ -25,6 +25,7 @@ class ChatOptions:
     template: str | dict[str, str] | None = None  # None: the tokenizer's
     kwargs: dict[str, Any] = field(default_factory=dict)
     separate_turns: bool = False
+    date: str | None = None  # of the run's start, for a template that writes today's
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Encoder:
     padded: tuple[str, ...] = ()  # columns whose objects Arrow has filled with nulls
     listed: bool = False  # the first prompt is a list of messages
     generates: bool = False  # a record may lack its answer
+    saved_stops: tuple[int, ...] = ()  # where the saved model will stop; the first follows a reply that ends otherwise
 
     def __post_init__(self) -> None:
         self.chat = replace(self.chat, template=self.chat.template or getattr(self.tokenizer, "chat_template", None))

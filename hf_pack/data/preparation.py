@@ -58,6 +58,7 @@ class Preparation:
     chat: ChatOptions = field(default_factory=ChatOptions)
     one_of_several: bool = False  # the named columns may be meant for another dataset
     padded: tuple[str, ...] = ()  # see `Encoder`
+    saved_stops: tuple[int, ...] = ()  # see `Encoder`
 
     def suited_to(self, dataset: Any) -> tuple[Any, "Preparation"]:
         """For a dataset of `datasets`, whose storage changes some values unless they are read with care."""
@@ -108,6 +109,7 @@ class Preparation:
             padded,
             listed,
             schema.generates,
+            self.saved_stops,
         )
         schema = replace(schema, unlabelled_id=None)  # the collator would not have taken raw records
         others = [name for name in names if name not in columns.names() or name == columns.feedback]

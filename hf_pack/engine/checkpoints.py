@@ -1,6 +1,6 @@
 """Checkpoints are whole or absent.
 
-One is written in a hidden folder, and gets its name once every rank has finished. Its manifest lists its files, and
+One is written in a staging folder, and gets its name once every rank has finished. Its manifest lists its files, and
 numbers it in the order of writing. That is not the order of the steps where a run starts again in the same folder.
 """
 
@@ -11,7 +11,7 @@ import shutil
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,30 +22,50 @@ from transformers import TrainingArguments
 from hf_pack.core.ranks import gather
 
 MANIFEST, FORMAT_VERSION = "checkpoint_manifest.json", 1
-STAGING = ".unfinished"
+STAGING = "_unfinished"  # the stock Trainer uploads nothing that starts with an underscore
 LARGEST_SUMMED = 2**28  # larger files are checked by their size only
 
 
 @contextmanager
-def staged(folder: Path, name: str, args: TrainingArguments) -> Iterator[Path]:
-    """Yields the folder in which to write the checkpoint `name`. Every rank must enter."""
+def staging_in(folder: Path, args: TrainingArguments) -> Iterator[Path]:
+    """A folder for unfinished files, which is gone afterwards. Every rank must enter."""
     staging = folder / STAGING
     for _ in _on_each_disk(args):
         shutil.rmtree(staging, ignore_errors=True)
-    yield staging
+    try:
+        yield staging
+    except Exception:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
     gather(None)
     for _ in _on_each_disk(args):
-        if (staging / name).is_dir():
-            _write_manifest(staging / name, 1 + max((_number(own) for own in _by_age(folder)), default=0))
-            if (folder / name).exists():
-                (folder / name).rename(staging / "replaced")
-            (staging / name).rename(folder / name)
-            shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def staged(folder: Path, name: str, args: TrainingArguments, make_room: Callable[[Path, Path], None]) -> Iterator[Path]:
+    """Yields the folder in which to write the checkpoint `name`. `make_room` gets it when complete, and `folder`."""
+    with staging_in(folder, args) as staging:
+        yield staging
+        gather(None)
+        for _ in _on_each_disk(args):
+            if (staging / name).is_dir():
+                _write_manifest(staging / name, 1 + max((_number(own) for own in by_age(folder)), default=0))
+                make_room(staging / name, folder)
+                if (folder / name).exists():
+                    (folder / name).rename(staging / "replaced")
+                (staging / name).rename(folder / name)
+
+
+def best_beside(checkpoint: Path, best: str | None) -> str | None:
+    """The best checkpoint that `checkpoint` names. They may have moved, and another run may have that path now."""
+    stored = json.loads((checkpoint / "trainer_state.json").read_bytes()).get("best_model_checkpoint")
+    return str(beside) if stored and (beside := checkpoint.parent / Path(stored).name).is_dir() else best
 
 
 def rotate(folder: Path, limit: int | None, best: str | None) -> None:
     """Keeps the newest and the best, and others up to `limit`."""
-    found = _by_age(folder)
+    found = by_age(folder)
     kept = {*found[:1], *(own for own in found if best and own.name == Path(best).name)}
     for old in [own for own in found if own not in kept][max(0, limit - len(kept)) :] if limit and limit > 0 else ():
         shutil.rmtree(folder / STAGING, ignore_errors=True)
@@ -64,7 +84,7 @@ def to_resume(wanted: str | os.PathLike[str] | bool | None, output_dir: str) -> 
                 f"{wanted} is incomplete: {fault}. Pass resume_from_checkpoint=True for the last whole one."
             )
         return str(wanted)
-    found = gather(_by_age(Path(output_dir)))[0]
+    found = gather(by_age(Path(output_dir)))[0]
     chosen = next((path for path in found if not gather(damage(path))[0]), None)
     for path in found:
         if chosen is None or found.index(path) < found.index(chosen) or _step(path) > _step(chosen):
@@ -159,7 +179,7 @@ def _step(checkpoint: Path) -> int:
     return int(checkpoint.name.partition("-")[2])
 
 
-def _by_age(folder: Path) -> list[Path]:
+def by_age(folder: Path) -> list[Path]:
     """The newest first."""
     found = [
         path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir()

@@ -1,20 +1,22 @@
 """From a trainer's datasets to loaders of packs."""
 
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import TrainingArguments
 
 from hf_pack.core.options import PackingOptions
+from hf_pack.data.encode import Encoder
 from hf_pack.data.mixture import mix, named_datasets
 from hf_pack.data.notes import warnings_of
 from hf_pack.data.pairs import Pairs
 from hf_pack.data.preparation import Preparation
 from hf_pack.data.scan import reads_plainly
 from hf_pack.data.source import Corpus, Records, Source, Stream, is_stream
+from hf_pack.engine.batches import batch_size
 from hf_pack.engine.loaders import PackLoader, make_loader
 from hf_pack.engine.packer import Packer
 from hf_pack.planning.sampler import BY_PREFIX, Batching
@@ -69,12 +71,16 @@ class Inputs:
     keeps_batches: bool  # the loss may depend on which examples are in a batch together
     needs_targets: bool
     kept: Kept
+    resumed_order: Mapping[str, Any] = field(default_factory=dict)  # the data order of a checkpoint
+    saved_stops: tuple[int, ...] = ()  # training data is made to end with one of these
 
     def source(self, dataset: Any, name: str, every_row: bool = False) -> Source:
         """With `every_row`, overlong examples are not dropped."""
         preparation = self.preparation
         if every_row and preparation.overlong == "drop":
             preparation = replace(preparation, overlong="truncate")
+        if name != "evaluation":
+            preparation = replace(preparation, saved_stops=self.saved_stops)
         if name == "evaluation" and self.options.predict_with_generate:
             preparation = replace(preparation, schema=replace(preparation.schema, generates=True))
         if every_row and isinstance(preparation.schema, Pairs):
@@ -95,6 +101,17 @@ class Inputs:
             self.kept.corpora[id(dataset)] = key, corpus
         self.warn_of_losses(corpus, name)
         return corpus
+
+    def causal_encoders(self, datasets: Iterable[Any]) -> list[Encoder]:
+        """What will make a causal LM's tokens of these, judging by their first records."""
+        if not self.preparation.schema.traits.causal or self.preparation.tokenizer is None:
+            return []
+        encoders = []
+        for first in (self.kept.first_record(dataset) for dataset in datasets if dataset is not None):
+            with suppress(ValueError):  # reading the data will say what is wrong, and where
+                if isinstance(first, Mapping):
+                    encoders.append(self.preparation.reading(self.preparation.transformed(first)).encoder)
+        return [encoder for encoder in encoders if encoder is not None]
 
     def whole_examples(self, dataset: Any) -> Corpus:
         """To generate from: never cut, and with targets on the answers only."""
@@ -133,13 +150,11 @@ class Inputs:
             raise ValueError(f"weight_column is {column!r}, but the training data has no such column. Check its name.")
         if isinstance(source, Corpus) and not source.targets and self.needs_targets:
             raise ValueError(NO_TARGET)
-        examples = self._examples_in(args.per_device_train_batch_size)
-        if examples == 0:
-            ratio = self.options.packing_ratio
-            raise ValueError(f"packing_ratio={ratio} leaves no example in a batch. Raise it, or the batch size.")
+        size = batch_size(source, args, self.options, self.resumed_order)
         how = Batching(
-            capacity=source.row_length * args.per_device_train_batch_size,
-            examples=examples,
+            capacity=size.tokens,
+            examples=size.examples,
+            basis=size.basis,
             order=self._order(),
             seed=self.packer.seed or 0,
             drop_last=args.dataloader_drop_last,
@@ -154,10 +169,10 @@ class Inputs:
     def evaluation_loader(self, source: Source, most_tokens: int | None = None) -> PackLoader:
         """Consecutive examples. Nothing is padded, so nothing is gained by reordering them."""
         args, size = self.args, self.args.per_device_eval_batch_size
-        capacity, examples = source.row_length * size, self._examples_in(size) if self.keeps_batches else None
+        capacity, ratio = source.row_length * size, self.options.packing_ratio or 1
         how = Batching(
             min(capacity, most_tokens or capacity),
-            None if examples is None else max(1, examples),
+            max(1, round(ratio * size)) if self.keeps_batches and not isinstance(ratio, str) else None,
             order="sequential",
             rank=args.process_index,
             ranks=args.world_size,
@@ -202,7 +217,3 @@ class Inputs:
             if text not in self.kept.warned and self.args.process_index == 0:
                 self.kept.warned.add(text)
                 warnings.warn(f"hf_pack: {text}.", stacklevel=2)
-
-    def _examples_in(self, rows: int) -> int | None:
-        ratio = self.options.packing_ratio
-        return None if isinstance(ratio, str) else round(ratio * rows)

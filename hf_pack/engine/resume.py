@@ -2,18 +2,65 @@
 
 import json
 import warnings
+import zlib
+from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
+from safetensors import safe_open
+from torch import nn
+from transformers import TrainingArguments
 
 from hf_pack.core.ranks import gather
 from hf_pack.data.source import CORRECTED, Corpus
 from hf_pack.engine.loaders import PackLoader
+from hf_pack.model.adapters import adapter_config
+from hf_pack.model.families import is_for_media
 
 STATE_FILE = "packing_state.json"
 FORMAT_VERSION = 1
+SAMPLED = 1024  # numbers of each frozen matrix, for the digest
 _DATA = "the training data"
+_OPTIMIZER = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")  # a checkpoint's would overrule them
+_ADAPTER = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+_AFRESH = "load the checkpoint as the model, and train without resume_from_checkpoint"
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The checkpoint that a run goes on from, if any. Release 0.2.0 stored only the data order and the pass size."""
+
+    folder: Path | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: str | None) -> "Resumed":
+        """Every rank must ask."""
+        if checkpoint is None:
+            return cls()
+        file, state = Path(checkpoint, STATE_FILE), {}
+        if file.is_file():
+            state = {"written": date.fromtimestamp(file.stat().st_mtime).isoformat()} | json.loads(file.read_bytes())
+        if (state := gather(state)[0]).get("version", 0) > FORMAT_VERSION:
+            raise ValueError(f"{checkpoint} was written by a newer hf_pack. Upgrade to resume from it.")
+        return cls(Path(checkpoint), state)
+
+    @property
+    def order(self) -> dict[str, Any]:
+        return self.state.get("data_order", {})
+
+    @property
+    def date(self) -> str | None:
+        """What the chat template took for today."""
+        return self.state.get("date", self.state.get("written"))
+
+    @property
+    def teaches_stops(self) -> bool:
+        """A run keeps the tokens that it began with."""
+        return self.folder is None or self.state.get("teaches_stops", False)
 
 
 def data_order(loader: PackLoader) -> dict[str, Any]:
@@ -34,49 +81,62 @@ def data_order(loader: PackLoader) -> dict[str, Any]:
     }
 
 
-def save_state(checkpoint: Path, loader: PackLoader, tokens_per_forward: int) -> None:
+def save_state(
+    checkpoint: Path, loader: PackLoader, args: TrainingArguments, *, tokens_per_forward: int, **facts: Any
+) -> None:
     checkpoint.mkdir(parents=True, exist_ok=True)
     state = {"version": FORMAT_VERSION, "data_order": data_order(loader), "tokens_per_forward": tokens_per_forward}
+    state |= {"optimizer": {name: getattr(args, name) for name in _OPTIMIZER if not args.save_only_model}} | facts
     (checkpoint / STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
 
 
-def check_state(checkpoint: Path, loader: PackLoader, ignore_data_skip: bool, length_given: bool) -> int | None:
+def check_order(resumed: Resumed, loader: PackLoader, ignore_data_skip: bool, length_given: bool) -> int | None:
     """The pass size that the checkpoint's run had reached. Raises if this run would not continue that one."""
-    if not (checkpoint / STATE_FILE).is_file():
-        changes, state = ["it was not written by PackingTrainer"], {}
-    else:
-        state = json.loads((checkpoint / STATE_FILE).read_text())
-        if state["version"] > FORMAT_VERSION:
-            raise ValueError(f"{checkpoint} was written by a newer hf_pack. Upgrade to resume from it.")
-        before, now = state["data_order"], data_order(loader)
+    changes, before = ["it was not written by PackingTrainer"], dict(resumed.order)
+    if before:
+        now = data_order(loader)
         now[_DATA] = gather(now[_DATA])[0]  # each rank may have a stream of its own, and the first one's is stored
-        before |= _corrected(checkpoint, before, now, length_given)
+        sizes = ("examples per batch", "processes x gradient_accumulation_steps")
+        if (
+            loader.batching.basis == "chosen"
+            and len({order[sizes[0]] * order[sizes[1]] for order in (before, now)}) == 1
+        ):
+            before |= {name: now[name] for name in sizes}  # the same updates, on another number of processes
+        before |= _corrected(resumed, loader, now, length_given)
         changes = [
             f"{name} changed from {value} to {now[name]}" for name, value in before.items() if now[name] != value
         ]
     if changes:
-        message = f"The packs of {checkpoint} cannot be continued: {'; '.join(changes)}."
+        message = f"The packs of {resumed.folder} cannot be continued: {'; '.join(changes)}."
         if not ignore_data_skip:
             raise ValueError(
                 f"{message} Restore that, or set ignore_data_skip=True to go on from the start of an epoch."
             )
         warnings.warn(f"hf_pack: {message}", stacklevel=2)
         return None
-    return state["tokens_per_forward"]
+    return resumed.state["tokens_per_forward"]
 
 
-def _corrected(checkpoint: Path, before: dict[str, Any], now: dict[str, Any], length_given: bool) -> dict[str, Any]:
-    """The entries that may differ because this release reads the same data better than the one that wrote them."""
+def _corrected(resumed: Resumed, loader: PackLoader, now: dict[str, Any], length_given: bool) -> dict[str, Any]:
+    """The entries that may differ because of what the release that wrote them did, or did not record."""
+    before, checkpoint = resumed.order, resumed.folder
     then, fingerprint = before[_DATA], now[_DATA]
-    if then.endswith(CORRECTED) or not fingerprint.endswith(CORRECTED):
+    encoders = [part.reading.encoder for part in loader.source.parts.values()]
+    if then != fingerprint and "date" not in resumed.state and any(each and each.chat.date for each in encoders):
+        cause = "does not say which date its chat template wrote. Training resumes with the day of the checkpoint"
+    elif then.endswith(CORRECTED) or not fingerprint.endswith(CORRECTED):
         return {}
-    if then + CORRECTED == fingerprint and now["stream_buffer_size"] is None:  # a stream's says nothing of targets
+    elif then + CORRECTED == fingerprint and now["stream_buffer_size"] is None:  # a stream's says nothing of targets
         return {_DATA: fingerprint}
+    else:
+        cause = (
+            "was written by release 0.1.0, whose targets for data of this kind have since been corrected. Training "
+            "resumes with the corrected targets, so the loss may jump"
+        )
     warnings.warn(
-        f"hf_pack: {checkpoint} was written by release 0.1.0, whose targets for data of this kind have since been "
-        "corrected. Training resumes with the corrected targets, so the loss may jump. If that changes the length of "
-        "examples, the rest of this epoch is packed anew, and some may be seen twice or not at all in it. A change "
-        "that you made to the data cannot be told from the correction.",
+        f"hf_pack: {checkpoint} {cause}. If that changes the length of examples, the rest of this epoch is packed "
+        "anew, and some may be seen twice or not at all in it. A change that you made to the data cannot be told from "
+        "this.",
         stacklevel=2,
     )
     rows = [(own["tokens per batch"] or 0) // own["max_length"] for own in (before, now)]
@@ -84,36 +144,82 @@ def _corrected(checkpoint: Path, before: dict[str, Any], now: dict[str, Any], le
     return {name: now[name] for name in (_DATA, *follow)}
 
 
+def base_digest(model: nn.Module) -> str | None:
+    """Of the frozen weights beneath an adapter, in bf16 so that a load in either precision gives the same.
+
+    What a script may have drawn at random is left out: a pooler, the head that a trained copy stands in for, and added
+    rows, which come after those that are sampled.
+    """
+    if adapter_config(model) is None:
+        return None
+    samples = [
+        weight.detach().flatten()[:SAMPLED].to("cpu", torch.bfloat16).view(torch.int16).numpy().tobytes()
+        for name, weight in model.named_parameters()
+        if weight.ndim > 1 and not (weight.requires_grad or weight.is_meta or hasattr(weight, "to_local"))
+        if not any(part in name for part in ("original_module", "pooler", *getattr(model, "peft_config", ())))
+    ]
+    return gather(f"{zlib.crc32(b''.join(samples)):08x}" if samples else None)[0]
+
+
+def refuse_another_model(resumed: Resumed, model: nn.Module, digest: str | None) -> None:
+    assert resumed.folder is not None
+    config, file = adapter_config(model), resumed.folder / "adapter_config.json"
+    if config is None or not file.is_file():
+        if config is None and file.is_file():
+            raise ValueError(f"{resumed.folder} holds an adapter, and this model has none. Give it the same adapters.")
+        if config is not None and (resumed.folder / "config.json").is_file():
+            raise ValueError(f"{resumed.folder} holds a whole model, and this one has adapters. Leave them out.")
+        return
+    stored, now = json.loads(file.read_bytes()), config.to_dict()
+    changes = [
+        f"{name} was {stored[name]} and is {now[name]}"
+        for name in _ADAPTER
+        if name in stored and name in now and stored[name] != now[name]
+    ]
+    if untrained := _not_in(resumed.folder, model):
+        changes.append(f"the adapters are on other layers, such as {untrained}")
+    names = [str(values.get("base_model_name_or_path") or "") for values in (stored, now)]
+    if digest and resumed.state.get("base"):
+        if digest != resumed.state["base"]:
+            changes.append(f"the base model {names[1]} has other weights, or another quantisation, than {names[0]} had")
+    elif all(names) and Path(names[0]).resolve() != Path(names[1]).resolve():
+        changes.append(f"the base model was {names[0]} and is {names[1]} (if it has only moved, correct {file.name})")
+    if changes:
+        raise ValueError(
+            f"This would not continue the run of {resumed.folder}: {'; '.join(changes)}. Restore that, or {_AFRESH}."
+        )
+
+
+def _not_in(checkpoint: Path, model: nn.Module) -> str | None:
+    """A layer that has an adapter in only one of the two."""
+    if not (file := checkpoint / "adapter_model.safetensors").is_file() or not isinstance(model, PeftModel):
+        return None
+    with safe_open(file, "pt") as weights:
+        stored = {name.partition(".lora_")[0] for name in weights.keys() if ".lora_" in name}  # noqa: SIM118
+    now = {
+        name.partition(".lora_")[0] for name, _ in model.named_parameters() if ".lora_" in name and ".default" in name
+    }
+    return min((name for name in stored ^ now if not is_for_media(name)), default=None)  # 0.1.0 adapted towers too
+
+
 def learning_rates(optimizer: torch.optim.Optimizer) -> list[float | None]:
     return [group.get("initial_lr") for group in optimizer.param_groups]
 
 
-def warn_of_other_settings(
-    checkpoint: Path, model: torch.nn.Module, asked: list[float | None], restored: list[float | None]
-) -> None:
-    for new, old in [pair for pair in zip(asked, restored, strict=True) if all(pair) and pair[0] != pair[1]][:1]:
-        warnings.warn(
-            f"hf_pack: training goes on at the learning rate of {checkpoint}, {old:g}, not at {new:g}. For the new "
-            "one, load the checkpoint as the model and start without resume_from_checkpoint.",
-            stacklevel=2,
-        )
-    config = getattr(model, "peft_config", {}).get("default")
-    if config is None or not (file := checkpoint / "adapter_config.json").is_file():
-        return
-    stored = json.loads(file.read_bytes())
-    changes = [
-        f"{name} was {stored[name]} and is {now}"
-        for name in ("base_model_name_or_path", "lora_alpha", "lora_dropout", "use_rslora")
-        if (now := getattr(config, name, None)) is not None
-        and stored.get(name) is not None
-        and Path(str(now)).resolve() != Path(str(stored[name])).resolve()
-    ]
-    if changes:
-        warnings.warn(
-            f"hf_pack: this does not continue the run of {checkpoint}, unless only a name changed: "
-            f"{'; '.join(changes)}.",
-            stacklevel=2,
-        )
+def refuse_another_optimizer(resumed: Resumed, args: TrainingArguments) -> None:
+    for name, value in resumed.state.get("optimizer", {}).items():
+        if value != getattr(args, name):
+            raise ValueError(_overruled(resumed, name, value, getattr(args, name)))
+
+
+def refuse_another_rate(resumed: Resumed, asked: list[float | None], restored: list[float | None]) -> None:
+    for new, old in zip(asked, restored, strict=True):
+        if new and old and new != old:
+            raise ValueError(_overruled(resumed, "learning_rate", old, new))
+
+
+def _overruled(resumed: Resumed, name: str, old: float, new: float) -> str:
+    return f"{resumed.folder} goes on with {name}={old:g}, not {new:g}. Restore that; or, for the new one, {_AFRESH}."
 
 
 def without_idle_parameters(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

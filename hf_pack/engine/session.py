@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -45,18 +44,16 @@ class Session:
         backward: Callable[[torch.Tensor], None],
         state: TrainerState,
         steps: int,
-        checkpoint: str | None,
+        resumed: resume.Resumed,
         keeps_steps: bool,
     ) -> None:
         self._inputs, self._loss, self.loader = inputs, loss, loader
         self._model, self._wrapped, self._optimizer = model, wrapped, optimizer
         args, options = inputs.args, inputs.options
         resumed_tokens = None
-        if checkpoint:
-            resumed_tokens = resume.check_state(
-                Path(checkpoint), loader, args.ignore_data_skip, bool(options.max_length)
-            )
-        if checkpoint and isinstance(loader.dataset, StreamBatches) and not args.ignore_data_skip:
+        if resumed.folder:
+            resumed_tokens = resume.check_order(resumed, loader, args.ignore_data_skip, bool(options.max_length))
+        if resumed.folder and isinstance(loader.dataset, StreamBatches) and not args.ignore_data_skip:
             loader.dataset.resumed_batches = state.global_step * args.gradient_accumulation_steps
         self._awaits_targets = isinstance(loader.source, Stream) and not (
             state.global_step or loader.packer.schema.masks

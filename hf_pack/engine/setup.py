@@ -1,5 +1,7 @@
 """Changes that the options ask for in a model before it is trained."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from peft import PeftConfig
@@ -7,6 +9,8 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from hf_pack.core.options import PackingOptions
+from hf_pack.core.ranks import gather
+from hf_pack.data.chat.template import date_in
 from hf_pack.data.encode import ChatOptions
 from hf_pack.data.labels import label_names
 from hf_pack.data.mixture import named_datasets
@@ -25,10 +29,14 @@ def named_columns(options: PackingOptions) -> Columns:
     return Columns(**{part: getattr(options, f"{part}_column") for part in parts})
 
 
-def chat_options(options: PackingOptions, tokenizer: PreTrainedTokenizerBase | None, processor: Any) -> ChatOptions:
+def chat_options(
+    options: PackingOptions, tokenizer: PreTrainedTokenizerBase | None, processor: Any, date: str | None = None
+) -> ChatOptions:
+    """`date` is the day on which a resumed run began."""
     template = getattr(tokenizer, "chat_template", None) or getattr(processor, "chat_template", None)
-    kwargs = options.chat_template_kwargs
-    return ChatOptions(template, dict(kwargs) if isinstance(kwargs, dict) else {}, options.separate_turns)
+    kwargs, today = options.chat_template_kwargs, date_in(tokenizer, template)
+    today = today and (date or gather(today)[0])
+    return ChatOptions(template, dict(kwargs) if isinstance(kwargs, dict) else {}, options.separate_turns, today)
 
 
 def set_up_model(
@@ -50,9 +58,21 @@ def set_up_model(
         for backbone in backbones(unwrap(model)):
             backbone.get_input_embeddings().requires_grad_(False)
     if peft_config is not None:
-        model = add_adapters(model, peft_config, args.mixed_precision != "no", new_tokens)
+        revision = (getattr(args, "model_init_kwargs", None) or {}).get("revision")
+        model = add_adapters(model, peft_config, args.mixed_precision != "no", new_tokens, revision)
     prepare(model)
     return model
+
+
+@contextmanager
+def use_cache_kept(model: nn.Module | None, args: TrainingArguments) -> Iterator[None]:
+    """The stock Trainer turns it off in the config, and so in what is saved. A pack never makes a cache anyway."""
+    settings = getattr(getattr(model, "config", None), "__dict__", {})
+    before = settings.get("use_cache")
+    yield
+    if not args.use_cache:
+        settings.pop("use_cache", None)
+        settings.update({} if before is None else {"use_cache": before})
 
 
 def _adopt_label_names(model: nn.Module, dataset: Any, named: Columns) -> None:

@@ -5,11 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from hf_pack.attention.blocks import KEPT_SCORES
 from hf_pack.core.example import Example
+from hf_pack.core.host import free_host_bytes
 from hf_pack.core.ladder import Ladder, Rung
 from hf_pack.core.options import PackingOptions, memory_limit_bytes
 from hf_pack.core.ranks import gather
@@ -19,7 +21,6 @@ from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory import gauges, plan
 from hf_pack.engine.memory.budget import CPU_PASS, Budget
-from hf_pack.engine.memory.device import free_host_bytes
 from hf_pack.engine.memory.gauges import Step, Workload
 from hf_pack.engine.memory.search import worst_pack, worst_shared_pack
 from hf_pack.model.inspection import backbones, evaluating, unwrap
@@ -183,7 +184,10 @@ def _longest(loader: PackLoader) -> int:
 def _largest(loader: PackLoader, batches: int) -> int:
     """The most tokens that so many micro-batches hold."""
     how, sampler = loader.batching, loader.batch_sampler
-    tokens = int(
-        batches * how.capacity * (BALANCING_ROOM if how.ranks > 1 and how.balance and how.examples is None else 1)
+    room = BALANCING_ROOM if how.ranks > 1 and how.balance else 1
+    if not isinstance(sampler, PackSampler):
+        return int(batches * how.capacity * (room if how.examples is None else 1))
+    tokens = (
+        batches * how.capacity if how.examples is None else np.sort(sampler.lengths)[-batches * how.examples :].sum()
     )
-    return min(tokens, int(sampler.lengths.sum())) if isinstance(sampler, PackSampler) else tokens
+    return min(int(tokens * room), int(sampler.lengths.sum()))

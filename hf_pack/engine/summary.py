@@ -10,7 +10,6 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pack.core.example import Example
 from hf_pack.core.ladder import Rung
-from hf_pack.core.options import PackingOptions
 from hf_pack.core.sizes import format_size
 from hf_pack.data.causal import stop_tokens
 from hf_pack.data.mixture import MixedStream, Mixture
@@ -25,10 +24,12 @@ from hf_pack.engine.memory.plan import host_bytes
 from hf_pack.engine.savings import savings
 from hf_pack.model.verification.verify import Verification
 from hf_pack.objectives.usual import TargetLoss
+from hf_pack.planning.batch_size import ENOUGH_UPDATES
 from hf_pack.planning.profile import padded_share
 from hf_pack.planning.sampler import BY_PREFIX, PackSampler
 
 FEW_UPDATES = 30
+FULL_PASS = 2048  # tokens. With fewer, a GPU spends much of a pass waiting for the host to launch its kernels.
 
 
 def summary(
@@ -56,6 +57,8 @@ def summary(
     lines["passes"] = f"up to {budget.tokens:,} tokens ({budget.basis})"
     if unmerged and how.accumulation > 1:
         lines["passes"] += f"; within each micro-batch, as {unmerged}"
+    if speed := _speed_line(loader, args, whole_updates=not unmerged):
+        lines["speed"] = speed
     if memory := _memory_line(model, source, budget):
         lines["memory"] = memory
     if how.order == BY_PREFIX and not loader.packer.shares:
@@ -70,6 +73,36 @@ def summary(
     lines["kernel"] = str(report)
     return "\n".join(
         [f"hf_pack: {loss.objective._name(loss.traits)}", *(f"  {name:9}{text}" for name, text in lines.items())]
+    )
+
+
+def _packing(corpus: Corpus, sampler: PackSampler, rows: int) -> str:
+    how = sampler.batching
+    if how.examples is None:
+        packs, length = sampler.packs * rows, how.capacity // rows
+        return f"ratio {len(corpus) / packs:.2f} (auto): {packs:,} packs of {length:,} tokens, {rows} to a batch"
+    if how.basis == "chosen":
+        update = how.examples * how.ranks * how.accumulation
+        return (
+            f"ratio {update / rows:.2f} (chosen, as no batch size was given): {update:,} examples to an update, which "
+            f"grows with the data while {ENOUGH_UPDATES:,} updates are left"
+        )
+    basis = "as in the stock Trainer" if how.basis == "stock" else how.basis
+    return f"ratio {how.examples / rows:.2f} ({basis}): {how.examples:,} examples to a batch"
+
+
+def _speed_line(loader: PackLoader, args: TrainingArguments, whole_updates: bool) -> str | None:
+    """If it is the batch, and not memory, that keeps passes small."""
+    source, how = loader.source, loader.batching
+    length = float(source.lengths.mean()) if isinstance(source, Corpus) else source.first.tokens
+    per_batch = how.capacity if how.examples is None else how.examples * length
+    tokens = per_batch * (how.accumulation if whole_updates else 1)
+    if tokens >= FULL_PASS or (isinstance(source, Corpus) and source.lengths.sum() < FULL_PASS * how.ranks):
+        return None
+    rows = how.examples if how.basis == "chosen" and how.examples else args.per_device_train_batch_size
+    return (
+        f"passes hold about {tokens:,.0f} tokens, too few to fill a GPU; "
+        f"per_device_train_batch_size={ceil(rows * FULL_PASS / tokens)} would fill one, and make fewer, larger updates"
     )
 
 
@@ -132,24 +165,18 @@ def _corpus_lines(
     padding = padded_share(np.random.default_rng(0).permutation(corpus.lengths), rows)
     per_update = how.ranks * how.accumulation
     updates, unpacked = ceil(sampler.packs / per_update), ceil(examples / (rows * per_update))
+    grown = how.basis != "chosen" and updates != unpacked
     lines = {
         "data": f"{examples:,} {'pairs' if pairs else 'examples'}, {tokens:,} tokens{targets}{idle}",
-        "packing": (
-            f"ratio {examples / (sampler.packs * rows):.2f} ({'auto' if how.examples is None else 'given'}): "
-            f"{sampler.packs * rows:,} packs of {how.capacity // rows:,} tokens, {rows} to a batch; "
-            f"padded batches would be {padding:.0%} padding"
-        ),
+        "packing": f"{_packing(corpus, sampler, rows)}; padded batches would be {padding:.0%} padding",
         "updates": (
-            f"{examples / updates:,.1f} examples each, {updates:,} per epoch, {steps:,} in all "
-            f"(unpacked: {min(rows * per_update, examples):,} each, {unpacked:,} per epoch)"
+            f"{examples / updates:,.1f} examples each, {updates:,} per epoch, {steps:,} in all"
+            + f" (unpacked: {min(rows * per_update, examples):,} each, {unpacked:,} per epoch)" * grown
+            + f", at a learning rate of {args.learning_rate:g}"
         ),
         "overlong": _by_dataset(corpus, lambda part: part.removed.examples and part.overlong.describe(part.removed))
         or "none",
     }
-    if how.examples is None and updates != unpacked and not isinstance(args, PackingOptions):
-        lines["batches"] = (
-            "larger than your arguments say; PackingTrainer(..., packing_ratio=1) keeps them as they were"
-        )
     if how.drop_last and (left_out := examples - int(sampler.plan(0).totals(np.ones(examples, dtype=np.int64)).sum())):
         lines["dropped"] = f"dataloader_drop_last leaves out {left_out:,} examples of the first epoch"
     if corpus.without_target and needs_targets:
@@ -157,11 +184,11 @@ def _corpus_lines(
             f"hf_pack: {corpus.without_target:,} training examples have no target, or no weight, and teach nothing.",
             stacklevel=2,
         )
-    if args.max_steps <= 0 and steps < FEW_UPDATES and unpacked >= 2 * updates:
+    if grown and args.max_steps <= 0 and steps < FEW_UPDATES and unpacked >= 2 * updates:
         warnings.warn(
             f"hf_pack: packing leaves only {steps} updates, where the unpacked run has "
             f"{ceil(unpacked * args.num_train_epochs):,}. For more, lower per_device_train_batch_size, "
-            "gradient_accumulation_steps or max_length, or set packing_ratio=1 to keep the unpacked batches.",
+            "gradient_accumulation_steps or max_length, or leave packing_ratio out to keep the unpacked batches.",
             stacklevel=2,
         )
     return lines

@@ -15,6 +15,7 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from hf_pack.core.example import Example
+from hf_pack.core.host import free_host_bytes, local_processes
 from hf_pack.core.ladder import Ladder
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.ranks import gather
@@ -25,7 +26,7 @@ from hf_pack.engine.loaders import PackLoader
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.memory.budget import CPU_PASS, Budget
 from hf_pack.engine.memory.counting import tensor_bytes
-from hf_pack.engine.memory.device import capped, devices_of, free_host_bytes, local_processes, spare_bytes
+from hf_pack.engine.memory.device import capped, devices_of, spare_bytes
 from hf_pack.engine.packer import joined
 from hf_pack.evaluation import collect
 from hf_pack.evaluation.generation import Generation, settings_for

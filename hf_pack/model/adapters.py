@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from peft import PeftConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import check_target_module_exists
@@ -19,19 +20,36 @@ def add_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
     if tokenizer is None or isinstance(model, PeftModel):
         raise ValueError("add_tokens needs a tokenizer as processing_class, and adapters given as peft_config.")
     tokenizer.add_tokens([token for token in tokens if token not in tokenizer.get_added_vocab()])
-    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-        rows = model.get_input_embeddings().num_embeddings
-        model.resize_token_embeddings(len(tokenizer))
-        for module in model.modules():  # ESM's head keeps a bias beside its decoder, which transformers leaves short
-            bias = module._parameters.get("bias")
-            if bias is not None and bias.shape == (rows,) and model.get_output_embeddings() in module.children():
-                module.bias = nn.Parameter(nn.functional.pad(bias.data, (0, len(tokenizer) - rows)), bias.requires_grad)
+    grow_embeddings(model, len(tokenizer))
     return tokenizer.convert_tokens_to_ids(list(tokens))
 
 
+def grow_embeddings(model: PreTrainedModel, size: int) -> None:
+    if size <= (rows := model.get_input_embeddings().num_embeddings):
+        return
+    model.resize_token_embeddings(size)
+    for module in model.modules():  # ESM's head keeps a bias beside its decoder, which transformers leaves short
+        bias = module._parameters.get("bias")
+        if bias is not None and bias.shape == (rows,) and model.get_output_embeddings() in module.children():
+            module.bias = nn.Parameter(nn.functional.pad(bias.data, (0, size - rows)), bias.requires_grad)
+
+
+def adapter_config(model: nn.Module) -> PeftConfig | None:
+    """None unless what is saved of the model is an adapter."""
+    if not (isinstance(model, PeftModel) or getattr(model, "_hf_peft_config_loaded", False)):
+        return None
+    configs: Any = model.peft_config
+    return configs.get("default") or next(iter(configs.values()))
+
+
 def add_adapters(
-    model: PreTrainedModel, config: PeftConfig, mixed_precision: bool, new_tokens: Sequence[int] = ()
+    model: PreTrainedModel,
+    config: PeftConfig,
+    mixed_precision: bool,
+    new_tokens: Sequence[int] = (),
+    revision: str | None = None,
 ) -> PeftModel:
+    """The base model's `revision` is saved with the adapter, so that PEFT loads the same one."""
     if isinstance(model, PeftModel):
         raise ValueError("The model already has adapters. Pass either a PeftModel or peft_config, not both.")
     traits, config = read_traits(model), copy.deepcopy(config)
@@ -48,7 +66,7 @@ def add_adapters(
             module for backbone in backbones(model) for module in backbone.modules() if isinstance(module, nn.Linear)
         }
         config.target_modules = {name for name, module in model.named_modules() if module in inside}
-    model = get_peft_model(model, config)
+    model = get_peft_model(model, config, revision=config.revision or revision)
     for parameter in model.parameters():
         if mixed_precision and parameter.requires_grad:  # small updates vanish in half precision
             parameter.data = parameter.data.float()

@@ -13,7 +13,7 @@ from peft import (
     load_peft_weights,
     set_peft_model_state_dict,
 )
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 HEADS = {
     "causal": "CausalLM",
@@ -22,7 +22,9 @@ HEADS = {
     "sequence": "SequenceClassification",
     "token": "TokenClassification",
 }
-_ADAPTED = {"CAUSAL_LM": "causal", "SEQ_2_SEQ_LM": "seq2seq", "SEQ_CLS": "sequence", "TOKEN_CLS": "token"}
+BASE_OPTIONS = "base_model_options.json"  # beside an adapter: what `from_pretrained` needs for its head
+LOADED_FROM = "_hf_pack_loaded_from"  # on an adapter: its folder
+PEFT_HEADS = {"CAUSAL_LM": "causal", "SEQ_2_SEQ_LM": "seq2seq", "SEQ_CLS": "sequence", "TOKEN_CLS": "token"}
 
 
 def auto_class(config: transformers.PreTrainedConfig, task: str | None = None) -> Any:
@@ -32,13 +34,14 @@ def auto_class(config: transformers.PreTrainedConfig, task: str | None = None) -
     return getattr(transformers, f"AutoModelFor{HEADS[task]}")
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    """With the chat template of the model's processor, if only that has one."""
+def load_tokenizer(name: str, trust_remote_code: bool = False, **where: Any) -> Any:
+    """With the chat template of the model's processor, if only that has one. `where` may hold a revision or a token."""
     if Path(name).is_dir() and not Path(name, "tokenizer_config.json").is_file():
         name = base_of(name) or name
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **where)
     if not tokenizer.chat_template:
-        tokenizer.chat_template = transformers.ProcessorMixin.get_processor_dict(name)[0].get("chat_template")
+        template = transformers.ProcessorMixin.get_processor_dict(name, **where)[0].get("chat_template")
+        tokenizer.chat_template = tokenizer.init_kwargs["chat_template"] = template
     return tokenizer
 
 
@@ -66,11 +69,15 @@ def load_pretrained(
 ) -> Any:
     """A model, or an adapter on its base model."""
     base, remote = base_of(name), {"trust_remote_code": trust_remote_code}
-    config = transformers.AutoConfig.from_pretrained(base or name, **remote)
+    config = transformers.AutoConfig.from_pretrained(base or name, **remote, token=options.get("token"))
     adapter: Any = base and PeftConfig.from_pretrained(name)
-    task = task or (adapter and _ADAPTED.get(adapter.task_type))
+    task = task or (adapter and PEFT_HEADS.get(adapter.task_type))
     if task == "generates":
         task = "seq2seq" if config.is_encoder_decoder else "causal"
+    if base and PEFT_HEADS.get(adapter.task_type) == task:
+        options = _base_options(name) | options
+    if base and adapter.revision:
+        options = {"revision": adapter.revision} | options
     model = auto_class(config, task).from_pretrained(base or name, **remote, **options)
     if base is None:
         return model
@@ -78,9 +85,17 @@ def load_pretrained(
         size = len(transformers.AutoTokenizer.from_pretrained(name, **remote))
         if size > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(size)
-    if _ADAPTED.get(adapter.task_type, task) != task:
-        return _under_a_new_head(model, name, adapter, task)
-    return PeftModel.from_pretrained(model, name, is_trainable=trainable)
+    if PEFT_HEADS.get(adapter.task_type, task) != task:
+        model = _under_a_new_head(model, name, adapter, task)
+    else:
+        model = PeftModel.from_pretrained(model, name, is_trainable=trainable)
+    vars(model)[LOADED_FROM] = name
+    return model
+
+
+def _base_options(adapter: str) -> dict[str, Any]:
+    file = cached_file(adapter, BASE_OPTIONS, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(file).read_bytes()) if file else {}
 
 
 def _under_a_new_head(model: Any, name: str, adapter: Any, task: str | None) -> Any:

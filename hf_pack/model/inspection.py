@@ -163,16 +163,18 @@ def read_traits(model: nn.Module) -> Traits:
         arguments=tuple(parameters)[1:] if task is Task.CUSTOM else (),
         scalar=scalar,
         rescales_above=_rescales_above(config),
-        looks_back=task is Task.CAUSAL or _looks_back(backbone),
+        looks_back=task is Task.CAUSAL or _causality(backbone) == {True},
     )
 
 
-def _looks_back(backbone: nn.Module) -> bool:
-    named = backbone.named_modules()
-    said = [
-        vars(module)["is_causal"] for name, module in named if "is_causal" in vars(module) and not is_for_media(name)
-    ]
-    return bool(said) and all(said)
+def looks_ahead(model: nn.Module) -> bool:
+    """Whether all its attention says that it does."""
+    return _causality(model) == {False}
+
+
+def _causality(model: nn.Module) -> set[bool]:
+    said = ((name, vars(module).get("is_causal")) for name, module in model.named_modules())
+    return {bool(causal) for name, causal in said if causal is not None and not is_for_media(name)}
 
 
 def _task_by_name(model: nn.Module) -> Task | None:

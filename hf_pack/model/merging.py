@@ -1,39 +1,57 @@
 """A plain model with the adapters merged in, which is checked against the trained one."""
 
 import copy
+import math
 import re
+import tempfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 from peft import PeftModel, get_peft_model
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.integrations import dequantize_module_weight
 from torch import nn
+from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from hf_pack.core.host import free_host_bytes
 from hf_pack.model.inspection import evaluating, read_traits
 from hf_pack.model.verification.probe import logits_alone, probe_call, probe_examples, run_alone
 
-# Of the logits' size. In half precision, rounding the merged weights makes most of the difference.
+# Of the logits' size. In half precision, the trained model's own rounding makes most of the difference.
 TOLERANCE = {"single": 2e-3, "half": 0.1}
+MOST_ROUNDING = 0.05  # the error that half precision may add to the weights, as a share of what training changed
+MEMORY_SHARE = 0.7  # of the free RAM, that the merged weights may take
 _WRAPPER_NAMES = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 _INSTEAD = "Nothing was written. Save the adapter with save_model, and load it with PEFT."
 
 
-def merged_copy(model: PeftModel) -> PreTrainedModel:
-    """On the CPU. `model` is left as it is.
+def merged_bytes(model: PeftModel) -> int:
+    """The most that merging takes of the disk."""
+    size = 4 * sum(
+        math.prod(getattr(getattr(weight, "quant_state", None), "shape", weight.shape)) for weight in model.parameters()
+    )
+    return size if _fits_in_memory(size) else 2 * size
+
+
+def merged_copy(model: PeftModel, scratch: Path) -> PreTrainedModel:
+    """On the CPU, or in a file in `scratch` if it does not fit there. `model` is left as it is.
 
     Quantised weights are unpacked first and stay so: rounding the sum back to 4 bits would lose most of the finetune.
+    Half precision loses most of a short one too, so the sum is taken in fp32, and rounded only if that keeps it.
     """
     base = model.get_base_model()
     if not isinstance(base, PreTrainedModel):
         raise ValueError("Only a transformers model can be merged and saved. Use PEFT's merge_and_unload on this one.")
     kinds = " and ".join(type(model.peft_config[name]).__name__ for name in model.active_adapters)
     with torch.random.fork_rng([]):
-        twin = _twin(model, base)
+        twin = _twin(model, base, scratch)
     _untie_adapted(twin)
     try:
         merged = twin.merge_and_unload()
@@ -47,16 +65,18 @@ def merged_copy(model: PeftModel) -> PreTrainedModel:
     if hasattr(base, "generation_config"):
         merged.generation_config = base.generation_config
     _refuse_difference(base, merged, kinds)
+    _round_if_harmless(merged, base)
     return merged
 
 
-def _twin(model: PeftModel, base: PreTrainedModel) -> PeftModel:
+def _twin(model: PeftModel, base: PreTrainedModel, scratch: Path) -> PeftModel:
     config = copy.deepcopy(base.config)
     vars(config).pop("quantization_config", None)
     with no_init_weights():
-        plain = type(base)._from_config(config, dtype=base.get_input_embeddings().weight.dtype)
+        plain = type(base)._from_config(config, dtype=torch.float32)
     plain.tie_weights()
-    _copy_into(plain, base, lambda name: _WRAPPER_NAMES.sub("", name))
+    _place_in_a_file_if_needed(plain, scratch)
+    _copy_into(plain, _weights_of(base, _unwrapped))
     configs = {name: copy.deepcopy(model.peft_config[name]) for name in model.active_adapters}
     for own in configs.values():
         if isinstance(getattr(own, "init_lora_weights", None), str):  # PiSSA and its kin would change the base again
@@ -66,24 +86,81 @@ def _twin(model: PeftModel, base: PreTrainedModel) -> PeftModel:
     for name in others:
         twin.add_adapter(name, configs[name])
     twin.base_model.set_adapter(list(configs) if others else first)
-    _copy_into(twin.get_base_model(), base, str)
+    _copy_into(twin.get_base_model(), _weights_of(base, str))
     for name, layer in twin.get_base_model().named_modules():
         if isinstance(layer, BaseTunerLayer) and hasattr(layer, "scaling"):
             layer.scaling = copy.copy(base.get_submodule(name).scaling)
     return twin.eval()
 
 
-def _copy_into(target: nn.Module, source: nn.Module, rename: Callable[[str], str]) -> None:
-    weights = {rename(name): tensor for name, tensor in source.state_dict().items()}
-    quantised = {
-        rename(name) + ".weight": module
-        for name, module in source.named_modules()
+def _fits_in_memory(size: int) -> bool:
+    return size <= MEMORY_SHARE * free_host_bytes()
+
+
+def _place_in_a_file_if_needed(model: nn.Module, folder: Path) -> None:
+    """Its weights have not been touched yet, so they take no memory so far."""
+    sizes = [weight.numel() for weight in model.parameters()]
+    if not _fits_in_memory(4 * sum(sizes)):
+        with tempfile.TemporaryFile(dir=folder) as file:
+            numbers = np.memmap(file, np.float32, "w+", shape=sum(sizes))
+        for weight, part in zip(model.parameters(), np.split(numbers, np.cumsum(sizes)[:-1]), strict=True):
+            weight.data = torch.from_numpy(part).view(weight.shape)
+
+
+def _unwrapped(name: str) -> str:
+    return _WRAPPER_NAMES.sub("", name)
+
+
+def _weights_of(model: nn.Module, rename: Callable[[str], str]) -> dict[str, Callable[[], torch.Tensor]]:
+    """Quantised ones are unpacked when asked for, one at a time."""
+    weights = {rename(name): tensor.detach for name, tensor in model.state_dict().items()}
+    return weights | {
+        rename(name) + ".weight": partial(dequantize_module_weight, module)
+        for name, module in model.named_modules()
         if type(module).__module__.startswith("bitsandbytes")
     }
-    with torch.no_grad():
-        for name, tensor in target.state_dict().items():
-            if name in weights:
-                tensor.copy_(dequantize_module_weight(quantised[name]) if name in quantised else weights[name])
+
+
+@torch.no_grad()
+def _copy_into(target: nn.Module, weights: Mapping[str, Callable[[], torch.Tensor]]) -> None:
+    for name, tensor in target.state_dict().items():
+        if name in weights:
+            tensor.copy_(weights[name]())
+
+
+@torch.no_grad()
+def _round_if_harmless(merged: PreTrainedModel, base: PreTrainedModel) -> None:
+    dtypes = {weight.dtype for weight in base.parameters() if weight.is_floating_point() and not weight.requires_grad}
+    if (dtype := min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)).itemsize >= 4:
+        return
+    if not _survives_rounding(merged, base, dtype):
+        kind = str(dtype).removeprefix("torch.")
+        tqdm.write(f"hf_pack: the merged model is in float32, since {kind} would round away part of what was learned.")
+        return
+    for weight in merged.parameters():
+        weight.data = _in_the_place_of(weight.data.contiguous(), weight.to(dtype))
+    for config in (merged.config, *(getattr(merged.config, name) for name in merged.config.sub_configs)):
+        if config is not None:
+            config.dtype = dtype
+
+
+def _survives_rounding(merged: PreTrainedModel, base: PreTrainedModel, dtype: torch.dtype) -> bool:
+    """Each weight counts alike, or a new head's large change would hide the loss of all others."""
+    starts = [getattr(config, "init_lora_weights", True) for config in vars(base).get("peft_config", {}).values()]
+    if any(isinstance(start, str) and start != "gaussian" for start in starts):  # PiSSA's base is not the published one
+        return False
+    before, shares = _weights_of(base, _unwrapped), []
+    for name, weight in merged.named_parameters():
+        lost, changed = (float((weight - other.cpu()).norm()) for other in (weight.to(dtype), before[name]()))
+        if lost or changed:
+            shares.append(lost / max(lost, changed))
+    return not shares or float(np.sqrt(np.mean(np.square(shares)))) <= MOST_ROUNDING
+
+
+def _in_the_place_of(single: torch.Tensor, half: torch.Tensor) -> torch.Tensor:
+    """`half`, in the memory or the file that `single` has."""
+    start = torch.from_numpy(single.view(-1).view(torch.int16).numpy()[: half.numel()])
+    return start.view(half.dtype).view(half.shape).copy_(half)
 
 
 def _untie_adapted(twin: PeftModel) -> None:
@@ -104,7 +181,7 @@ def _refuse_difference(trained: PreTrainedModel, merged: PreTrainedModel, kinds:
         with evaluating(model, device):
             call = probe_call(model, model.forward, traits, examples, device)
             logits.append(logits_alone(call, run_alone(call)).float().cpu())
-    dtypes = {weight.dtype for weight in merged.parameters()}
+    dtypes = {weight.dtype for weight in trained.parameters() if weight.is_floating_point()}
     dtypes |= {getattr(module, "compute_dtype", None) or torch.float32 for module in trained.modules()}
     half = min(dtype.itemsize for dtype in dtypes) < 4
     error = float((logits[1] - logits[0]).norm() / logits[0].norm().clamp(min=1.0))

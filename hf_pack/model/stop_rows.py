@@ -4,42 +4,101 @@ Pretraining pushes all unused rows of the head the same way, so they end up near
 all together, and another of them wins where the stop token should.
 """
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper, set_additional_trainable_modules
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from hf_pack.model.adapters import add_tokens
+from hf_pack.model.adapters import adapter_config, grow_embeddings
+from hf_pack.model.inspection import unwrap
 
 # Of a row's length. In SmolLM2-135M the nearest row to <|im_end|> is at 0.014, and at 0.136 after instruction tuning.
 TWIN_DISTANCE = 0.05
 _ROWS_AT_ONCE = 4096
+_TRAINED_BY_PEFT = BaseTunerLayer | ModulesToSaveWrapper
 
 
 @torch.no_grad()
-def start_from_eos(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stops: Mapping[str, bool]) -> list[str]:
-    """Copies the head's row for EOS to those of `stops` that are new or unlearned, and returns these.
-
-    `stops` says of each whether it is new to the tokenizer.
-    """
-    known = model.get_input_embeddings().num_embeddings
-    rows = dict(zip(stops, add_tokens(model, tokenizer, list(stops)), strict=True))
-    if (eos := tokenizer.eos_token_id) is None or (head := _whole_head(model)) is None:
-        return []
-    crowded = unlearned(model, rows, eos)
-    started = [stop for stop, row in rows.items() if stops[stop] or row >= known or stop in crowded]
-    head[[rows[stop] for stop in started]] = head[eos].clone()
-    return started
-
-
-@torch.no_grad()
-def unlearned(model: nn.Module, stops: Mapping[str, int], eos: int | None) -> list[str]:
-    """Those whose row is nearly that of a token which does not stop generation."""
+def unlearned(model: nn.Module, stops: Mapping[str, int], ends: Collection[int]) -> list[str]:
+    """Those whose row is nearly that of a token which does not stop generation, as they and `ends` do."""
     if not stops or (head := _whole_head(model)) is None:
         return []
     rows = {stop: row for stop, row in stops.items() if row < len(head)}
-    return [stop for stop, row in rows.items() if _twins(head, row) - {*rows.values(), eos}]
+    return [stop for stop, row in rows.items() if _twins(head, row) - {*rows.values(), *ends}]
+
+
+def can_grow(model: nn.Module) -> bool:
+    """Whether the model can be given rows for more tokens, which are then trained and saved."""
+    base, config = unwrap(model), adapter_config(model)
+    if _whole_head(base) is None or any(isinstance(table, _TRAINED_BY_PEFT) for table in _tables(base)):
+        return False
+    return config is None or _takes_rows(model)
+
+
+@torch.no_grad()
+def make_trainable(model: nn.Module, rows: Sequence[int], vocabulary: int, like: int | None) -> bool:
+    """Sees to it that these rows exist, start in the head as the row `like`, and are saved with an adapter.
+
+    False if the head has an adapter of its own, which can tell the rows apart as they are.
+    """
+    base, config = unwrap(model), adapter_config(model)
+    if isinstance(head := base.get_output_embeddings(), BaseTunerLayer):
+        return False
+    frozen = config is not None and not isinstance(head, ModulesToSaveWrapper)
+    if frozen and not _takes_rows(model):
+        raise ValueError(
+            "The model has never learned the chat template's stop token, and these adapters cannot train its row, so "
+            "it would not stop. Add the head to modules_to_save, or train a single LoRA adapter."
+        )
+    for name, module in list(base.named_modules()) if frozen else ():
+        if isinstance(module, TrainableTokensWrapper):  # PEFT cannot add rows to one, so it is made anew
+            base.set_submodule(name, module.unload_and_optionally_merge_module(True, False, None))
+    if max(rows) >= len(base.get_output_embeddings().weight):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)  # new rows start alike in every run and on every rank
+            grow_embeddings(base, vocabulary)
+    if like is not None:
+        weight = base.get_output_embeddings().weight
+        weight[list(rows)] = weight[like].clone()
+    if frozen:
+        _train_rows(model, rows)
+    return True
+
+
+def trained_rows(indices: Mapping[str, list[int]] | list[int] | None) -> list[int]:
+    """Of PEFT's `trainable_token_indices`."""
+    lists = indices.values() if isinstance(indices, Mapping) else [indices or []]
+    return list(dict.fromkeys(row for rows in lists for row in rows))
+
+
+def _train_rows(model: nn.Module, rows: Sequence[int]) -> None:
+    base, ((name, config),) = unwrap(model), getattr(model, "peft_config", {}).items()
+    names = {module: path for path, module in base.named_modules()}
+    tables = [table for table in _tables(base) if not isinstance(table, _TRAINED_BY_PEFT)]
+    tables = tables[:1] if tables[0].weight is tables[-1].weight else tables  # PEFT follows a tie by itself
+    rows = list(dict.fromkeys([*trained_rows(config.trainable_token_indices), *rows]))
+    config.trainable_token_indices = {names[table]: rows for table in tables}
+    for table in tables:
+        table.requires_grad_(False)
+    only_rows = copy.copy(config)
+    only_rows.modules_to_save, only_rows.modules_to_tie, only_rows.inference_mode = None, None, False
+    set_additional_trainable_modules(base, only_rows, base.config.to_dict(), name)
+    for path, weight in base.named_parameters():
+        if "trainable_tokens_delta" in path:  # small updates vanish in half precision
+            weight.data = weight.data.float()
+
+
+def _takes_rows(model: nn.Module) -> bool:
+    return len(getattr(model, "peft_config", ())) == 1 and hasattr(adapter_config(model), "trainable_token_indices")
+
+
+def _tables(model: PreTrainedModel) -> list[Any]:
+    return [model.get_input_embeddings(), model.get_output_embeddings()]
 
 
 def _whole_head(model: nn.Module) -> torch.Tensor | None:

@@ -25,6 +25,7 @@ class Distillation(TargetLoss):
     ) -> None:
         super().__init__(traits, smoothing)
         self.teacher, self.temperature, self.hard_share = teacher, temperature, hard_share
+        self._teaches_text = bool(hard_share)
         _refuse_mismatch(traits, read_traits(teacher))
         if smoothing and not hard_share:
             raise ValueError("label_smoothing_factor applies to the labels' loss, and distillation_hard_share is 0.")

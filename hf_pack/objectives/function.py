@@ -21,7 +21,7 @@ class FunctionLoss(Objective):
     `num_items_in_batch` counts those rows' own targets, so it returns their mean whether it divides or averages.
     """
 
-    _mean_only = True
+    _mean_only = _teaches_text = True
 
     def __init__(self, function: Callable[..., torch.Tensor], traits: Traits) -> None:
         self.function, self._has_perplexity = function, not traits.classifies

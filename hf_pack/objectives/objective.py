@@ -62,6 +62,8 @@ class Objective:
     # The rest is not public.
 
     _built_in = False  # it is known not to couple examples, and to read no other column
+    _kind = "targets"  # which default learning rate suits it
+    _teaches_text = False  # it raises the likelihood of a reply, and so of the token that ends it
     _mean_only = False  # its terms are a mean that somebody else has taken
     _has_perplexity = False
     _has_metrics = False  # a built-in one has some to log

@@ -52,10 +52,12 @@ class Scores:
 class PairLoss(Objective):
     sequences = tuple(SIDES)
     _built_in = _has_metrics = True
+    _kind = "pairs"
 
     def __init__(self, options: PackingOptions) -> None:
         self.beta, self.margin = options.preference_beta, options.preference_margin
         self.sft_weight, self.centering = options.preference_sft_weight, options.preference_centering
+        self._teaches_text = self._teaches_text or bool(self.sft_weight)
 
     def count(self, example: Example) -> float:
         return len(example.sequences) // 2  # a single text is only scored
@@ -122,6 +124,8 @@ class IPO(DPO):
 
 
 class ORPO(PairLoss):
+    _teaches_text = True
+
     def of_answers(self, states: States, sums: torch.Tensor, means: torch.Tensor) -> Values:
         odds = _lead(means - torch.log(-torch.expm1(means.clamp(max=-1e-7))))
         own = {"nll_loss": -means[:, 0], "log_odds_ratio": F.logsigmoid(odds), "log_odds_chosen": odds}
@@ -136,6 +140,8 @@ class SimPO(PairLoss):
 
 
 class Reward(PairLoss):
+    _kind = "reward"
+
     """Bradley and Terry's model, for a head with one output. A column `margin` adds to the margin."""
 
     def loss(self, states: States) -> Values:

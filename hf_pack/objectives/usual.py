@@ -61,7 +61,7 @@ class NoLoss(ValueError):
 class TargetLoss(Objective):
     """Cross-entropy, as a mean over the targets: language modelling of every kind, and tagging."""
 
-    _built_in = True
+    _built_in = _teaches_text = True
 
     def __init__(self, traits: Traits, smoothing: float = 0.0) -> None:
         self.smoothing, self._has_perplexity = smoothing, not traits.classifies

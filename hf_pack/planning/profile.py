@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hf_pack.planning.batch_size import row_length
 from hf_pack.planning.binpack import Planner, checked_lengths
 
 MEGABATCH = 50  # batches that `group_by_length` sorts together
@@ -47,25 +48,29 @@ class PackingProfile:
         return "\n".join(lines)
 
 
-def profile_packing(lengths: ArrayLike, *, max_length: int, batch_size: int = 1) -> PackingProfile:
+def profile_packing(lengths: ArrayLike, *, max_length: int | None = None, batch_size: int = 1) -> PackingProfile:
     """Profiles batches of `batch_size` rows of `max_length` tokens. Longer examples count as truncated.
 
-    The result is the same in every process, and no global random state is used.
+    Without `max_length` nothing is truncated, and a row is as long as the longest example that is no outlier. The
+    result is the same in every process, and no global random state is used.
     """
     for name, value in (("max_length", max_length), ("batch_size", batch_size)):
         checked_lengths([], value, name)
-    kept = np.minimum(checked_lengths(lengths, None, ""), max_length)
+    kept = checked_lengths(lengths, None, "")
     if not len(kept):
         raise ValueError("There are no lengths to profile. Pass the token count of at least one example.")
+    kept = kept if max_length is None else np.minimum(kept, max_length)
+    max_length = max_length or row_length(kept, batch_size)
     capacity, tokens = max_length * batch_size, int(kept.sum())
-    held = np.cumsum(np.sort(Planner(kept, capacity).fills())[::-1])  # tokens in the n fullest batches
+    packed = np.minimum(kept, capacity)  # a longer one is a batch by itself
+    held = np.cumsum(np.sort(Planner(packed, capacity).fills())[::-1])  # tokens in the n fullest batches
     shuffled = np.random.default_rng(0).permutation(kept)
 
     def candidate(batches: int) -> Candidate:
         ratio, fitted = len(kept) / (batches * batch_size), int(held[min(batches, len(held)) - 1])
         drawn = np.add.reduceat(shuffled, np.arange(0, len(kept), max(1, round(ratio * batch_size))))
         return Candidate(
-            ratio, 1 - fitted / (batches * capacity), 1 - fitted / tokens, float((drawn > capacity).mean())
+            ratio, 1 - fitted / (batches * capacity), 1 - fitted / int(held[-1]), float((drawn > capacity).mean())
         )
 
     best = candidate(len(held))

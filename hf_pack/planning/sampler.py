@@ -28,6 +28,7 @@ class Batching:
     ranks: int = 1
     hidden_size: int | None = None
     balance: bool = True
+    basis: str = "given"  # how its size was decided, for the summary
 
     def examples_per_update(self, lengths: np.ndarray) -> int:
         """On average, where a batch is a number of tokens."""

@@ -1,90 +1,89 @@
-"""What a saved model needs beside its weights: its stop tokens, its chat template and its processor."""
+"""What a saved model needs beside its weights: its generation config, chat template, labels and processor."""
 
-import shutil
+import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from transformers import GenerationConfig
 from transformers.utils import cached_file
 
-from hf_pack.data.causal import stop_ids, stop_tokens
-from hf_pack.data.chat.saved import saved_template
+from hf_pack.data.chat.saved import saved_template, with_defaults
 from hf_pack.data.notes import Note
 from hf_pack.data.source import Source, Stream
+from hf_pack.model.auto import BASE_OPTIONS
 from hf_pack.model.families import is_for_media
-from hf_pack.model.inspection import unwrap
+from hf_pack.model.inspection import read_traits, unwrap
 from hf_pack.model.patches import Patch, patched
-from hf_pack.model.stop_rows import unlearned
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def adopt_stop_tokens(model: nn.Module, source: Source) -> None:
-    """`generate` is to stop where the model is taught to."""
-    if (config := getattr(unwrap(model), "generation_config", None)) is None:
+@contextmanager
+def with_generation_config(model: nn.Module, folder: Path | None) -> Iterator[None]:
+    """Writes it to `folder` as it is, after the save that is made inside.
+
+    PEFT saves none. transformers refuses settings that it has loaded, such as a temperature without `do_sample`, as
+    soon as anything else in the config has changed.
+    """
+    if (config := vars(model := unwrap(model)).get("generation_config")) is None:
+        yield
         return
-    known = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
-    taught: dict[str, int] = {}
-    eos = None
-    for encoder in (part.reading.encoder for part in source.parts.values()):
-        if encoder is not None and encoder.traits.causal:
-            ids, eos = stop_ids(encoder), encoder.tokenizer.eos_token_id
-            taught |= ids
-            if new := [own for own in ids.values() if own not in known]:
-                config.eos_token_id = known = [*known, *new]
-            if split := [token for token in stop_tokens(encoder) if token not in ids]:
-                warnings.warn(
-                    f"hf_pack: the chat template ends a reply with {split[0]!r}, which is not one token, so the "
-                    f"trained model will not stop there. Set add_tokens={split}.",
-                    stacklevel=2,
-                )
-    for token in unlearned(unwrap(model), taught, eos):
-        warnings.warn(
-            f"hf_pack: replies end with {token!r}, whose row in the model's head is nearly that of other "
-            "tokens, as in a base model. The trained model may not stop there. Before making the trainer, copy "
-            f"the row of the token that ended texts in pretraining to row {taught[token]} of "
-            f"model.get_output_embeddings().weight, and with adapters set add_tokens={[token]}. "
-            "`hf-pack train --chat_template FILE` does both for a stop token other than the tokenizer's EOS.",
-            stacklevel=2,
-        )
-
-
-def save_stop_tokens(model: nn.Module, folder: Path) -> None:
-    """PEFT saves no generation config with an adapter."""
-    if (config := getattr(unwrap(model), "generation_config", None)) is not None:
-        config.to_json_file(folder / "generation_config.json")
+    with patched([Patch(model, "generation_config", GenerationConfig())]):
+        yield
+    if folder is not None:
+        config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
 @contextmanager
 def with_saved_template(processing_class: Any, source: Source | None) -> Iterator[None]:
-    """Inside, the chat template writes tools and roles as they were written for training."""
+    """Inside, the chat template has the variables of training, and writes tools and roles as training did."""
+    parts = [] if source is None else list(source.parts.values())
+    encoders = [encoder for part in parts if (encoder := part.reading.encoder) and encoder.chat.template]
+    rewritten = any(
+        Note.REWRITTEN in part.notes or (isinstance(part, Stream) and Note.REWRITTEN in part.first_notes)
+        for part in parts
+    )
     patches = []
-    for part in () if source is None else source.parts.values():
-        encoder = part.reading.encoder
-        if encoder and (
-            Note.REWRITTEN in part.notes or (isinstance(part, Stream) and Note.REWRITTEN in part.first_notes)
-        ):
-            template = saved_template(encoder.tokenizer, encoder.chat.template, encoder.chat.kwargs)
-            patches = [
-                Patch(own, "chat_template", template)
-                for own in (processing_class, encoder.tokenizer)
-                if own is not None
-            ]
+    for tokenizer, chat in ((encoder.tokenizer, encoder.chat) for encoder in encoders[:1]):
+        if rewritten or chat.kwargs:
+            template = saved_template(tokenizer, chat.template, chat.kwargs) if rewritten else chat.template
+            holders = [holder for holder in (processing_class, tokenizer) if holder is not None]
+            patches = [Patch(holder, "chat_template", with_defaults(template, chat.kwargs)) for holder in holders]
     with patched(patches):
         yield
 
 
-def copy_processor(model: nn.Module, folder: Path) -> None:
-    """A model that can also see or hear needs these to be served, though it was trained with its tokenizer alone."""
+def save_base_options(model: nn.Module, folder: Path) -> dict[str, Any]:
+    """An adapter has no config of the model. These are the options of `from_pretrained` that give its head back."""
+    if not read_traits(model).classifies or (config := getattr(unwrap(model), "config", None)) is None:
+        return {}
+    options = {name: getattr(config, name, None) for name in ("num_labels", "id2label", "label2id", "problem_type")}
+    options["pad_token_id"] = getattr(config, "pad_token_id", None)  # a decoder's head finds the last token by it
+    options = {name: value for name, value in options.items() if value is not None}
+    (folder / BASE_OPTIONS).write_text(json.dumps(options, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    return options
+
+
+def processor_files(model: nn.Module, where: Mapping[str, Any]) -> dict[str, bytes]:
+    """A model that can also see or hear needs these to be served, though it is trained with its tokenizer alone.
+
+    `where` has the token, the revision and the cache that the model was loaded with, as far as they are known.
+    """
     model = unwrap(model)
     if not (origin := getattr(model, "name_or_path", None)) or not any(map(is_for_media, dict(model.named_modules()))):
-        return
-    for name in _PROCESSOR_FILES:
-        found = cached_file(
-            origin, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        return {}
+    options = {"revision": getattr(model.config, "_commit_hash", None), "_raise_exceptions_for_missing_entries": False}
+    try:
+        found = {name: cached_file(origin, name, **options | dict(where)) for name in _PROCESSOR_FILES}
+        return {name: Path(path).read_bytes() for name, path in found.items() if path}
+    except OSError as error:
+        warnings.warn(
+            f"hf_pack: the processor of {origin} cannot be read ({str(error).splitlines()[0]}), so it is not saved. To "
+            "save it, pass the processor as processing_class.",
+            stacklevel=2,
         )
-        if found and not (folder / name).exists():
-            shutil.copyfile(found, folder / name)
+        return {}

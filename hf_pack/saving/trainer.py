@@ -1,6 +1,7 @@
 """The part of `PackingTrainer` that writes models and checkpoints. Each override says why it exists."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -8,97 +9,206 @@ from typing import Any
 
 from peft import PeftModel
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
+from hf_pack.core.ranks import gather
 from hf_pack.data.source import Source
-from hf_pack.engine import checkpoints, resume
+from hf_pack.engine import checkpoints
+from hf_pack.engine.memory.optimizers import optimizer_bytes
 from hf_pack.engine.session import Session
+from hf_pack.model.adapters import adapter_config
+from hf_pack.model.auto import LOADED_FROM
+from hf_pack.model.inspection import backbones, unwrap
 from hf_pack.model.inventory import is_sharded
-from hf_pack.model.merging import merged_copy
+from hf_pack.model.merging import merged_bytes, merged_copy
 from hf_pack.model.patches import Patch, patched
-from hf_pack.saving.card import may_write_card, write_card
-from hf_pack.saving.companions import copy_processor, save_stop_tokens, with_saved_template
-from hf_pack.saving.leftovers import set_aside_the_other_kind
+from hf_pack.saving.card import CARD, adapter_usage, card_text
+from hf_pack.saving.companions import save_base_options, with_generation_config, with_saved_template
+from hf_pack.saving.disk import bytes_in, failures_named, refuse_full_disk
+from hf_pack.saving.earlier import CONFIG_TEXT, Outputs
+from hf_pack.saving.secrets import public_copy, public_uploads
+
+SHARD_SIZE = "5GB"  # of a merged model. Writing a shard may copy it.
 
 
 class SavingTrainer(Trainer):
+    args: TrainingArguments
     _session: Session | None
+    _is_training: bool
+    _outputs: Outputs
+    _processor_files: dict[str, bytes]
 
     def save_merged_model(self, output_dir: str | os.PathLike[str]) -> None:
         """Saves the model with its adapters merged in, for plain transformers to load. Training can go on."""
-        if not isinstance(self.model, PeftModel) or is_sharded(self.model):
-            raise ValueError("Merging needs an unsharded model with adapters. Use save_model, and PEFT to merge later.")
+        self._refuse_merging(folder := Path(output_dir))
         if self.args.should_save:
-            folder, merged = Path(output_dir), merged_copy(self.model)
-            set_aside_the_other_kind(folder, self.model, saving_adapter=False)
-            with (
-                self._described(folder, adapter=False),
-                with_saved_template(self.processing_class, self._trained_on),
-            ):
-                merged.save_pretrained(folder)
-                if self.processing_class is not None:
-                    self.processing_class.save_pretrained(folder)
-            copy_processor(self.model, folder)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Adds a model card."""
-        folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        with nullcontext() if _internal_call else self._described(folder, isinstance(self.model, PeftModel)):
-            super().save_model(output_dir, _internal_call)
+            with self._staged(folder, "model.safetensors") as staging:
+                merged = merged_copy(self.model, scratch=staging)
+                with with_saved_template(self.processing_class, self._trained_on):
+                    with with_generation_config(merged, staging):
+                        merged.save_pretrained(staging, max_shard_size=SHARD_SIZE)
+                    if self.processing_class is not None:
+                        self.processing_class.save_pretrained(staging)
+                self._add_companions(staging, folder.resolve().name, usage=None)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """With the chat template as training used it, the stop tokens and the processor."""
-        folder = Path(output_dir or self.args.output_dir)
-        adapter = isinstance(self.model, PeftModel) or getattr(self.model, "_hf_peft_config_loaded", False)
-        if self.args.should_save:
-            set_aside_the_other_kind(folder, self.model, adapter)
-        with with_saved_template(self.processing_class, self._trained_on):
-            super()._save(output_dir, *args, **kwargs)
-        if self.args.should_save:
-            copy_processor(self.model, folder)
-        if self.args.should_save and adapter:
-            save_stop_tokens(self.model, folder)
+        """Whole or not at all, over nothing earlier, without secrets, and with what the model needs beside it."""
+        folder, writes = Path(output_dir or self.args.output_dir), self.args.should_save
+        is_staged = checkpoints.STAGING in folder.parts
+        with self._staged(folder, self._weights_file) if writes and not is_staged else nullcontext(folder) as staging:
+            with (
+                with_saved_template(self.processing_class, self._trained_on),
+                with_generation_config(self.model, staging if writes else None),
+                patched([Patch(self, "args", public_copy(self.args))]),
+            ):
+                super()._save(str(staging), *args, **kwargs)
+            if writes:
+                name = Path(self.args.output_dir if is_staged else folder).resolve().name
+                self._add_companions(staging, name, self._adapter_usage(staging))
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """Adds what decides the packs, and makes the checkpoint appear whole."""
         args, state, folder = self.args, self.state, Path(self._get_output_dir(trial=trial))
         name = f"checkpoint-{state.global_step}"
-        with checkpoints.staged(folder, name, args) as staging:
+        with (
+            checkpoints.staged(folder, name, args, self._outputs.before_checkpoint) as staging,
+            failures_named(staging, folder / name, self._weights_file),
+        ):
             elsewhere = {"_get_output_dir": lambda trial: str(staging), "_push_from_checkpoint": lambda _: None}
             with patched(Patch(self, *item) for item in elsewhere.items()):
                 super()._save_checkpoint(model, trial)
-            best = f"checkpoint-{state.best_global_step}"  # if this run did not write it, it is an earlier attempt's
-            if best == name or (best == Path(state.best_model_checkpoint or "").name and (folder / best).is_dir()):
-                state.best_model_checkpoint = os.path.join(self._get_output_dir(trial=trial), best)
+            if state.best_global_step == state.global_step:
+                state.best_model_checkpoint = os.path.join(self._get_output_dir(trial=trial), name)
             if args.should_save:
                 state.save_to_json(str(staging / name / "trainer_state.json"))
                 self._save_packing(staging / name)
+        self._outputs.after_checkpoint(folder / name)
         if args.push_to_hub:
             self._push_from_checkpoint(str(folder / name))
         if args.should_save:
             checkpoints.rotate(folder, args.save_total_limit, state.best_model_checkpoint)
 
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Uploads no secret and nothing earlier. The card stays ours, unless this call has fields for the stock one."""
+        token, fields = token or self.args.hub_token, set(kwargs) - {"revision", "private"}
+        our_card = [] if fields else [Patch(self, "create_model_card", lambda **_: None)]
+        with public_uploads(token), patched(our_card):
+            return super().push_to_hub(commit_message, blocking, token, *args, **kwargs)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """It writes the model and the arguments into `output_dir` by itself."""
+        if not self.is_world_process_zero() or self.args.hub_strategy == "end":
+            return
+        self._outputs.before_push(Path(checkpoint_folder), Path(self.args.output_dir))
+        with (
+            public_uploads(self.args.hub_token),
+            with_saved_template(self.processing_class, self._trained_on),
+            patched([Patch(self, "args", public_copy(self.args))]),
+        ):
+            super()._push_from_checkpoint(checkpoint_folder)
+
     def _init_training_state(self, max_steps: int, per_epoch: int, epochs: int, *args: Any) -> tuple[int, int]:
         """Resumed at its last step, in the middle of an epoch, the stock loop would take one more."""
         done = super()._init_training_state(max_steps, per_epoch, epochs, *args)
+        if checkpoint := args[0]:
+            self.state.best_model_checkpoint = checkpoints.best_beside(
+                Path(checkpoint), self.state.best_model_checkpoint
+            )
         return (epochs, 0) if self.state.global_step >= max_steps else done
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Takes an optimizer of release 0.1.0 too, and says what differs from the checkpoint's run."""
-        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
-        excludes = any(getattr(own, "exclude_modules", None) for own in getattr(self.model, "peft_config", {}).values())
-        asked = resume.learning_rates(optimizer)
-        with optimizer.register_load_state_dict_pre_hook(resume.without_idle_parameters) if excludes else nullcontext():
-            super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint:
-            resume.warn_of_other_settings(Path(checkpoint), self.model, asked, resume.learning_rates(optimizer))
+    def _new_outputs(self, folder: str | None, checkpoint: str | None) -> Outputs:
+        """For a run in `folder`. With None, for a trainer that has not trained."""
+        names = [part.name_or_path for part in backbones(unwrap(self.model)) if part.name_or_path]
+        origins = {Path(name).resolve() for name in (*names, vars(self.model).get(LOADED_FROM)) if name}
+        bases = {Path(name).resolve() for name in names} if adapter_config(self.model) else set()
+        run = Path(folder).resolve() if folder else None
+        if run and (inside := [path for path in checkpoints.by_age(run) if path in bases]):
+            raise ValueError(
+                f"The adapter's base model is {inside[0]}, which this run's checkpoints would replace. Choose another "
+                "output_dir."
+            )
+        continues = checkpoint is not None and Path(checkpoint).resolve().parent == run
+        return Outputs(None if continues else run, origins, bases, getattr(self.args, CONFIG_TEXT, None))
+
+    def _rehearse_saving(self) -> None:
+        """Saves once where nobody looks, so that whatever would make a save fail shows before the first step."""
+        folder = Path(self.args.output_dir)
+        with checkpoints.staging_in(folder, self.args) as staging:
+            try:
+                with failures_named(staging, folder, self._weights_file):
+                    Trainer.save_model(self, str(staging / "rehearsal"), _internal_call=True)
+            except OSError:
+                raise
+            except Exception as error:
+                raise ValueError(
+                    f"The model could not be saved as it is, so training has not begun: {error}"
+                ) from error
+            size = bytes_in(staging)
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        state = 0 if self.args.save_only_model else optimizer_bytes(self.optimizer, self.model, trained)
+        if self.args.should_save:
+            refuse_full_disk(folder, size + (size + state) * (self.args.save_strategy != "no"), "What this run saves")
+        gather(None)
+
+    def _rehearse_merging(self, folder: Path) -> None:
+        """LoRA always merges. Whether another kind of adapter does is tried."""
+        self._refuse_merging(folder)
+        if self.model.active_peft_config.peft_type != "LORA":
+            with checkpoints.staging_in(Path(self.args.output_dir), self.args) as staging:
+                staging.mkdir(parents=True, exist_ok=True)
+                merged_copy(self.model, scratch=staging)
+
+    def _refuse_merging(self, folder: Path) -> None:
+        if not isinstance(self.model, PeftModel) or is_sharded(self.model) or self.is_fsdp_enabled:
+            raise ValueError("Merging needs an unsharded model with adapters. Use save_model, and PEFT to merge later.")
+        if folder.resolve() in self._outputs.bases:
+            raise ValueError(
+                f"{folder} is the base model of the adapter, which would be applied twice if the merged model took its "
+                "place. Choose another output_dir."
+            )
+        if self.args.should_save:
+            refuse_full_disk(folder, merged_bytes(self.model), "The merged model")
 
     @contextmanager
-    def _described(self, folder: Path, adapter: bool) -> Iterator[None]:
-        allowed = self.args.should_save and not self.args.push_to_hub and may_write_card(folder)
-        yield
-        if allowed and self._session is not None and folder.is_dir():
-            write_card(folder, self.model, self.args, self.state, self._session.summary, self.train_dataset, adapter)
+    def _staged(self, folder: Path, weights: str) -> Iterator[Path]:
+        existed, staging = folder.exists(), folder / checkpoints.STAGING / f"rank-{self.args.process_index}"
+        try:
+            shutil.rmtree(staging, ignore_errors=True)
+            with failures_named(staging, folder, weights):
+                staging.mkdir(parents=True)
+                yield staging
+            self._outputs.put_in_place(staging, folder, self._is_training)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+            for path in (staging.parent, *[folder] * (not existed)):
+                if path.is_dir() and not any(path.iterdir()):
+                    path.rmdir()
+
+    def _adapter_usage(self, staging: Path) -> str | None:
+        if (config := adapter_config(self.model)) is None:
+            return None
+        base = getattr(unwrap(self.model), "config", None)
+        options = save_base_options(self.model, staging)
+        return adapter_usage(config.task_type, options, getattr(base, "quantization_config", None)) if base else ""
+
+    def _add_companions(self, staging: Path, name: str, usage: str | None) -> None:
+        for file, content in self._processor_files.items():
+            if not (staging / file).exists():
+                (staging / file).write_bytes(content)
+        summary = "" if self._session is None else self._session.summary
+        text = card_text(name, self.model, self.args, self.state, summary, self.train_dataset, usage)
+        (staging / CARD).write_text(text, encoding="utf-8")
+
+    @property
+    def _weights_file(self) -> str:
+        return "adapter_model.safetensors" if adapter_config(self.model) else "model.safetensors"
 
     @property
     def _trained_on(self) -> Source | None:

@@ -10,6 +10,7 @@ from hf_pack.core.options import NOT_OFFERED, PackingOptions
 from hf_pack.model.auto import auto_class
 
 FIELDS = tuple(field.name for field in fields(PackingOptions))
+_WHERE = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 # Fields of TRL's SFTConfig that have no counterpart: the values that change nothing, and what to do instead.
 _SFT_ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
     "loss_type": (("nll", "chunked_nll"), "Write an Objective"),
@@ -48,11 +49,22 @@ def is_sft_config(args: TrainingArguments) -> bool:
     return any(kind.__name__ == "SFTConfig" for kind in type(args).__mro__)
 
 
+def hub_options(args: TrainingArguments) -> dict[str, Any]:
+    """Where the model's files are, for its config, its tokenizer and its processor too."""
+    given = {"token": args.hub_token} | (getattr(args, "model_init_kwargs", None) or {})
+    return {key: given[key] for key in _WHERE if given.get(key) is not None}
+
+
+def trusts_remote_code(args: TrainingArguments) -> bool:
+    return (getattr(args, "model_init_kwargs", None) or {}).get(
+        "trust_remote_code", getattr(args, "trust_remote_code", False)
+    )
+
+
 def load_model(name: str, args: TrainingArguments, objective: str) -> PreTrainedModel:
     """With the head that its config names, in fp32 unless `model_init_kwargs` says otherwise."""
-    remote = {"trust_remote_code": getattr(args, "trust_remote_code", False)}
-    options = {"dtype": "float32"} | remote | (getattr(args, "model_init_kwargs", None) or {})
-    where = {key: options[key] for key in ("trust_remote_code", "revision", "token", "cache_dir") if key in options}
+    where = hub_options(args) | {"trust_remote_code": trusts_remote_code(args)}
+    options = {"dtype": "float32"} | where | (getattr(args, "model_init_kwargs", None) or {})
     task = "causal" if is_sft_config(args) else None
     if objective == "reward":
         task, options = "sequence", {"num_labels": 1} | options

@@ -29,15 +29,17 @@ class Rendered(NamedTuple):
 
 
 class Chat:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, source: Any, separate: bool) -> None:
-        self._tokenizer, self._source, self._separate = tokenizer, source, separate
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, source: Any, separate: bool, date: str | None = None
+    ) -> None:
+        self._tokenizer, self._source, self._separate, self._date = tokenizer, source, separate, date
         self._templates: dict[str, Template] = {}
 
     def template(self, kwargs: Mapping[str, Any]) -> Template:
         if not self._source:
             raise ValueError(NO_TEMPLATE)
         if (key := json.dumps(kwargs, sort_keys=True, default=repr)) not in self._templates:
-            self._templates[key] = Template(self._tokenizer, self._source, kwargs)
+            self._templates[key] = Template(self._tokenizer, self._source, kwargs, self._date)
         return self._templates[key]
 
     def render(self, messages: list[Message], tools: Tools, kwargs: Mapping[str, Any]) -> Rendered:

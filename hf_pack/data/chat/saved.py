@@ -1,5 +1,6 @@
 """A chat template that does by itself what `rewriting.py` did to the training data, so that inference sees the same."""
 
+import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -32,10 +33,7 @@ def saved_template(tokenizer: PreTrainedTokenizerBase, source: Any, kwargs: dict
     opening = "{#- Added by hf_pack: writes into the text what this template has no form for. -#}\n"
     opening += f"{{%- set lacks = {lacks!r} -%}}\n{_PREAMBLE.read_text(encoding='utf-8').rstrip()}"
 
-    def extended(text: str) -> str:
-        return opening + "{{- '' }}" + text  # so that white space at its start stays
-
-    saved = extended(source) if isinstance(source, str) else {name: extended(text) for name, text in source.items()}
+    saved = _opened_with(opening, source)
     if not _writes_alike(tokenizer, source, saved, kwargs):
         warnings.warn(
             "hf_pack: the saved chat template does not write every tool conversation as training did. Compare "
@@ -43,6 +41,23 @@ def saved_template(tokenizer: PreTrainedTokenizerBase, source: Any, kwargs: dict
             stacklevel=2,
         )
     return saved
+
+
+def with_defaults(source: Any, kwargs: dict[str, Any]) -> Any:
+    """The variables that training gave the template hold unless a caller gives others."""
+    values = {name: json.loads(json.dumps(value, default=str)) for name, value in kwargs.items() if name.isidentifier()}
+    lines = [
+        f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif -%}}\n"
+        for name, value in values.items()
+    ]
+    opening = "{#- Added by hf_pack: the variables of training. -#}\n" + "".join(lines)
+    return _opened_with(opening, source) if lines and not str(source).startswith(opening) else source
+
+
+def _opened_with(opening: str, source: Any) -> Any:
+    if not isinstance(source, str):
+        return {name: _opened_with(opening, text) for name, text in source.items()}
+    return opening + "{{- '' }}" + source  # so that white space at its start stays
 
 
 def _writes_alike(tokenizer: PreTrainedTokenizerBase, source: Any, saved: Any, kwargs: dict[str, Any]) -> bool:

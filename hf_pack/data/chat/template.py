@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_pack.data.chat.messages import Message, Tools, as_json, turn
+from hf_pack.data.chat.messages import REASONING, Message, Tools, as_json, turn
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _SWITCH = r"/\w*think\b"  # a user's way to turn reasoning on or off
+_CLOCK = "strftime_now"
 _OURS = ("tools", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template", "messages")
 
 USER, REPLY = turn("user", "probe_question"), turn("assistant", "probe_reply")
@@ -45,11 +47,14 @@ class Stops(NamedTuple):
 
 
 class Template:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, source: Any, kwargs: Mapping[str, Any]) -> None:
-        """`source` is the Jinja text, or several by name."""
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, source: Any, kwargs: Mapping[str, Any], date: str | None = None
+    ) -> None:
+        """`source` is the Jinja text, or several by name. Given a `date`, that is its today."""
         if reserved := [name for name in kwargs if name in _OURS]:
             raise ValueError(f"chat_template_kwargs holds {reserved[0]!r}, which hf_pack sets itself. Remove it.")
         self.tokenizer, self._source, self.kwargs = tokenizer, source, kwargs
+        self._clock = {_CLOCK: datetime.fromisoformat(date).strftime} if date else {}
         self.text = source if isinstance(source, str) else "\n".join(source.values())
         named = [token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)]
         added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in self.text]
@@ -68,7 +73,13 @@ class Template:
         source = self._source
         if not isinstance(source, str):
             source = source.get("tool_use" if tools and "tool_use" in source else "default")
-        options = {"tools": tools, "chat_template": source, "add_generation_prompt": prompt, **self.kwargs}
+        options = {
+            "tools": tools,
+            "chat_template": source,
+            "add_generation_prompt": prompt,
+            **self._clock,
+            **self.kwargs,
+        }
         try:
             return self.tokenizer.apply_chat_template(list(map(self._shaped, messages)), tokenize=False, **options)
         except Exception as error:  # a template is a program, and fails as one
@@ -141,6 +152,13 @@ class Template:
         return Stops(reply, call, tuple(dict.fromkeys(filter(None, [*every, reply, call]))))
 
     @cached_property
+    def final_stops(self) -> tuple[str, ...]:
+        """Those at which generation may end. gpt-oss also closes its reasoning with `<|end|>`, and then goes on."""
+        reasoned = self._after("probe_thought", [USER, REPLY | dict.fromkeys(REASONING, "probe_thought")])
+        within = reasoned.rpartition("probe_reply")[0]
+        return tuple(stop for stop in self.stops.every if stop == self.stops.reply or stop not in within)
+
+    @cached_property
     def stop_pattern(self) -> re.Pattern[str]:
         return re.compile(_any_of(self.stops.every))
 
@@ -172,6 +190,13 @@ class Template:
             ]
             message = message | {"tool_calls": calls}
         return message
+
+
+def date_in(tokenizer: PreTrainedTokenizerBase | None, source: Any) -> str | None:
+    """Today, if the template asks for it."""
+    if tokenizer is None or _CLOCK not in str(source):
+        return None
+    return tokenizer.apply_chat_template([USER], chat_template=f"{{{{ {_CLOCK}('%Y-%m-%d') }}}}", tokenize=False)
 
 
 def _any_of(texts: Any) -> str:

@@ -5,16 +5,14 @@ error. So PyTorch's allocator is held to the memory that is really free, and wha
 """
 
 import gc
-import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
+from hf_pack.core.host import free_host_bytes
 from hf_pack.core.sizes import GIB
 from hf_pack.engine.memory.search import CUDA_CONTEXT, usable_bytes
 
@@ -40,20 +38,6 @@ def release_pinned_memory() -> None:
     """What offloading has pinned stays in a cache of PyTorch's, where it counts as taken."""
     if torch.cuda.is_initialized():
         (getattr(torch.accelerator, "empty_host_cache", None) or vars(torch._C)["_host_emptyCache"])()  # torch 2.11
-
-
-def local_processes() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def free_host_bytes() -> int:
-    """This process's share of the free RAM, within its container's limit."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # no container, or "max"
-        limit, usage = (Path("/sys/fs/cgroup", name).read_text().split() for name in ("memory.max", "memory.stat"))
-        taken = dict(zip(usage[::2], map(int, usage[1::2]), strict=True))
-        free = min(free, int(limit[0]) - taken["anon"] - taken["shmem"])
-    return max(0, free) // local_processes()
 
 
 def devices_of(model: nn.Module, main: torch.device) -> list[torch.device]:

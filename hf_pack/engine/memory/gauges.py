@@ -11,12 +11,13 @@ from math import inf
 import torch
 from torch import nn
 
+from hf_pack.core.host import free_host_bytes
 from hf_pack.core.ladder import Ladder, Rung
 from hf_pack.core.modes import random_state_kept
 from hf_pack.core.ranks import gather
 from hf_pack.core.sizes import format_size
 from hf_pack.engine.memory.counting import Counter, allocator_peak, tensor_bytes
-from hf_pack.engine.memory.device import devices_of, free_host_bytes, is_out_of_memory, release_memory, share_used
+from hf_pack.engine.memory.device import devices_of, is_out_of_memory, release_memory, share_used
 from hf_pack.engine.memory.optimizers import optimizer_bytes
 from hf_pack.engine.memory.search import usable_bytes
 from hf_pack.model.families import is_attention

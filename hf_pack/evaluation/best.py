@@ -1,0 +1,57 @@
+"""Which of two evaluations is the better one."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from transformers.trainer_utils import default_compute_objective
+
+from hf_pack.evaluation.metrics import BUILT_IN
+from hf_pack.evaluation.texts import EXACT_MATCH
+from hf_pack.objectives.objective import Objective
+
+# After `eval_` and perhaps a dataset's name. The stock arguments know only the first.
+_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|perplexity|mse|rmse|mae|wer|cer|(rewards|logps)/rejected)$")
+_UNASKED = re.compile(
+    r"_(examples|targets|perplexity|nll_loss|(rewards|logps)/\w+|log_odds_\w+|model_preparation_time)$"
+)
+
+
+def lower_is_better(metric: str | None) -> bool:
+    return bool(_LOWER_IS_BETTER.search(metric or ""))
+
+
+def search_objective(metrics: Mapping[str, float]) -> float:
+    """The stock default, which sums all metrics beside the loss, without those that we report unasked."""
+    return default_compute_objective({name: value for name, value in metrics.items() if not _UNASKED.search(name)})
+
+
+def foreseen(
+    metric: str, asked: Collection[str], objective: Objective, generates: bool, datasets: Collection[str]
+) -> list[str] | None:
+    """What an evaluation with built-in metrics only will report, as far as that decides whether it has `metric`."""
+    if (objective._has_metrics or generates) and not _built_in(metric):
+        return None
+    names = ["loss", *asked, "examples", "targets", "runtime", "samples_per_second", "steps_per_second"]
+    names += (
+        ["perplexity"] * objective._has_perplexity + [EXACT_MATCH] * generates + ["nll_loss"] * objective._has_metrics
+    )
+    return [f"eval_{prefix}{name}" for prefix in [f"{name}_" for name in datasets] or [""] for name in names]
+
+
+def refuse_missing_metric(metric: str, reported: Collection[str]) -> None:
+    """`reported` are the names that an evaluation gives, with `eval_`."""
+    names = [name.removeprefix("eval_") for name in reported if name.startswith("eval_")]
+    if (metric := metric.removeprefix("eval_")) in names:
+        return
+    known = _built_in(metric)
+    if by_dataset := [name for name in names if name.endswith(f"_{metric}") and not name.endswith("nll_loss")]:
+        advice = f"Each dataset has metrics of its own. Pass --metric_for_best_model {by_dataset[0]}."
+    elif known and known not in ("loss", "perplexity"):
+        advice = f"Ask for it with {'--predict_with_generate' if known == EXACT_MATCH else f'--eval_metrics {known}'}."
+    else:
+        advice = f"Choose from {', '.join(name for name in names if not name.endswith(('_runtime', '_second')))}."
+    raise ValueError(f"metric_for_best_model is {metric!r}, which the evaluation does not report. {advice}")
+
+
+def _built_in(metric: str) -> str | None:
+    return max((name for name in BUILT_IN if f"_{metric}".endswith(f"_{name}")), key=len, default=None)
