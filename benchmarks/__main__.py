@@ -1,6 +1,6 @@
 """Measures, stores the raw results in benchmarks/results, and rewrites the pages that show them.
 
-    python -m benchmarks --data FOLDER            everything; about two hours on two CPU cores
+    python -m benchmarks --data FOLDER            everything; about four hours on two CPU cores
     python -m benchmarks --data FOLDER headlines  the README's table; under half an hour
     python -m benchmarks --data FOLDER dolly      some parts
     python -m benchmarks pages                    only the pages, from the stored results
@@ -16,6 +16,7 @@ from typing import Any
 
 from benchmarks import (
     adapters,
+    batches,
     evaluation,
     host,
     long_tail,
@@ -44,6 +45,8 @@ NEED_NO_DATA: dict[str, Callable[[], Any]] = {
     "templates": templates.measure,
 }
 NEED_DATA: dict[str, Callable[[Path], Any]] = {
+    "default_batches": batches.measure_defaults,
+    "update_sizes": batches.measure_sizes,
     "long_tail": long_tail.measure,
     "pairs": pairs.measure,
     "techniques": techniques.measure,

@@ -181,7 +181,7 @@ def build(
         )
         collator = transformers.DataCollatorWithFlattening() if contender == "flattening" else collator
         return transformers.Trainer(model, args, collator, examples)
-    settings: dict[str, Any] = {**common, "max_length": MAX_LENGTH, **options}
+    settings: dict[str, Any] = {**common, "max_length": MAX_LENGTH, "packing_ratio": "auto", **options}
     return PackingTrainer(model, PackingArguments(**settings), train_dataset=examples, processing_class=tokenizer)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from benchmarks.batches import default_batches, update_sizes
 from benchmarks.harness import ROOT
 from benchmarks.long_tail import long_tail
 from benchmarks.markdown import stored, table
@@ -171,6 +172,7 @@ def filled(text: str) -> str:
         build.__name__: build
         for build in (machine, headlines, adapters, objectives, evaluation_memory, estimate, fits, support, templates)
     }
+    tables |= {build.__name__: build for build in (default_batches, update_sizes)}
     tables |= {name: partial(with_its_processor, name, build) for name, build in timed.items()}
     return re.sub(
         r"(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda at: f"{at[1]}{tables[at[2]]()}\n{at[3]}", text, flags=re.S

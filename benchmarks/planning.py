@@ -93,7 +93,7 @@ def start_up(rows: int) -> dict[str, Any]:
         next(
             iter(
                 PackingTrainer(
-                    model, PackingArguments(folder, use_cpu=True), train_dataset=dataset
+                    model, PackingArguments(folder, use_cpu=True, packing_ratio="auto"), train_dataset=dataset
                 ).get_train_dataloader()
             )
         )

@@ -552,7 +552,6 @@ class PackingTrainer(SavingTrainer):
             args.greater_is_better = not best.lower_is_better(metric)
         hooks = [
             self.evaluate,
-            self.evaluation_loop,
             self.log,
             *(each.on_evaluate for each in self.callback_handler.callbacks),
         ]

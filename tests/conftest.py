@@ -1,11 +1,14 @@
 import gc
 import os
 import tempfile
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+VERIFYING = ("test_verification", "test_precision", "test_rewiring", "test_gpu", "test_pretrained")
 
 
 def pytest_configure(config):
@@ -23,6 +26,11 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection, as after running out of memory, walks through all of torch and transformers
 
 
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()  # with what that test imported
+
+
 @pytest.fixture(autouse=True, scope="session")
 def scratch_folders(tmp_path_factory):
     """Output folders and dataset caches go where pytest cleans up."""
@@ -34,3 +42,13 @@ def scratch_folders(tmp_path_factory):
     except ImportError:  # the GPU tests need none
         return
     datasets.config.HF_DATASETS_CACHE = folder / "datasets"
+
+
+@pytest.fixture(autouse=True)
+def remembered_verification(request):
+    """Not where verification is what is tested, nor where a test changes what it would run."""
+    from remembered import remembering_verify
+
+    is_subject = request.module.__name__ in VERIFYING or "monkeypatch" in request.fixturenames
+    with nullcontext() if is_subject else mock.patch("hf_pack.model.runner.verify", remembering_verify):
+        yield

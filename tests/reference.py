@@ -97,6 +97,8 @@ def stock_arguments(**options):
 
 
 def trainer(model, train=None, *, given=None, kind=PackingTrainer, **options):
+    """With full rows, unless `options` say otherwise: they are the harder case."""
+    options = {"packing_ratio": "auto"} | options
     return kind(model=model, args=PackingArguments(**settings(**options)), train_dataset=train, **(given or {}))
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import time
 
 import pytest
 import torch
@@ -68,16 +69,24 @@ def test_the_gpu_command_saves_what_it_has_when_a_stage_fails(tmp_path, monkeypa
 
     monkeypatch.setitem(gpu.STAGES, "tests", stage)
     monkeypatch.setenv("PATH", "")  # no git
-    monkeypatch.setattr(
-        sys, "argv", ["gpu", "--miniature", "--output", str(tmp_path), "tests", "qlora-1b", "updates-1b"]
-    )
-    monkeypatch.setattr(speed, "CONTENDERS", {"hf_pack": (1,), "group_by_length": (4,)})
+    monkeypatch.setitem(gpu.STAGES, "job", lambda bench: iter([{"second": 2}]))
+    monkeypatch.setattr(sys, "argv", ["gpu", "--miniature", "--output", str(tmp_path), "tests", "job"])
     with pytest.raises(SystemExit, match="^Failed: tests$"):
         gpu.main()
-    failed, passed = (json.loads((tmp_path / f"{name}.json").read_text())["results"] for name in ("tests", "qlora-1b"))
-    assert "RuntimeError: the card" in failed[1]["failed"] and passed[-1]["hf_pack_against_the_fastest"] > 0
-    shared = json.loads((tmp_path / "updates-1b.json").read_text())["results"][0]
-    assert shared["passes"] == 1 and shared["computed"] < shared["tokens"] / 3
+    failed, passed = (json.loads((tmp_path / f"{name}.json").read_text())["results"] for name in ("tests", "job"))
+    assert "RuntimeError: the card" in failed[1]["failed"] and passed == [{"second": 2}]
+
+
+@pytest.mark.parametrize("stage", gpu.STAGES)
+def test_every_stage_of_the_gpu_command_is_rehearsed(stage, tmp_path):
+    """The first is `test_gpu.py`, as far as it can run on a CPU."""
+    passed = gpu.run(stage, Bench(True, time.monotonic() + 600), tmp_path)
+    results = json.loads((tmp_path / f"{stage}.json").read_text())["results"]
+    assert passed and results and not [result for result in results if "skipped" in result], results
+    if stage.startswith("updates"):
+        assert results[0]["passes"] == 1 and results[0]["computed"] < results[0]["tokens"] / 3
+    if "lora" in stage:
+        assert results[-1]["hf_pack_against_the_fastest"] > 0
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,11 @@ def test_killed_at_each_write_over_an_earlier_attempt(tmp_path):
     def resumes(copy):
         found = sorted(copy.glob("checkpoint-*"))
         assert [checkpoints.damage(own) for own in found] == [None] * len(found)
+        assert (
+            len([*copy.glob("_earlier/1/checkpoint-*"), *(own for own in found if checkpoints._number(own) <= 3)]) == 3
+        )
+        if not found:
+            return
         last = Path(checkpoints.to_resume(True, str(copy)))
         state = last.name, checkpoints._number(last), tuple(own.name for own in found)
         if state[1] > 3 and state not in states:  # this attempt has a checkpoint

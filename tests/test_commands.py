@@ -23,10 +23,14 @@ def saved(folder, family="llama", head="causal", **settings):
     return str(folder / "model")
 
 
+def written(path, records):
+    path.write_text("\n".join(map(json.dumps, records)))
+    return str(path)
+
+
 def pairs(folder):
     records = [{"prompt": "ab" * (1 + number % 9), "completion": "xyz"} for number in range(40)]
-    (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
-    return str(folder / "pairs.jsonl")
+    return written(folder / "pairs.jsonl", records)
 
 
 def test_help_does_not_import_torch():

@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
-from test_commands import ROOT, pairs, saved
+from test_commands import ROOT, pairs, saved, written
 from test_preference import turns
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -23,11 +23,6 @@ from hf_pack.flags import parse
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}<|end|>{% endfor %}{{ '[a]' if add_generation_prompt }}"
 )
-
-
-def written(path, records):
-    path.write_text("\n".join(map(json.dumps, records)))
-    return str(path)
 
 
 def test_one_file_goes_from_chats_to_a_merged_model_that_stops_and_repeats(tmp_path, monkeypatch):

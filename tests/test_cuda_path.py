@@ -208,6 +208,7 @@ def efficient_kernel(monkeypatch):
     stand_in = mock.Mock(always=False, cudnn=set(), strides=set())
     monkeypatch.setattr(F, "scaled_dot_product_attention", attend)
     monkeypatch.setattr(scores, "NATIVE_GQA", ())
+    torch.backends.cuda.enable_cudnn_sdp(True)
     check_sdpa.cache_clear()
     yield stand_in
     check_sdpa.cache_clear()

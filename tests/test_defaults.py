@@ -12,8 +12,7 @@ import transformers
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_commands import example, pairs, saved  # noqa: F401
-from test_config import written
+from test_commands import example, pairs, saved, written  # noqa: F401
 
 from hf_pack import PackingArguments, PackingTrainer, profile_packing
 from hf_pack.cli import main
@@ -86,7 +85,7 @@ def test_the_command_chooses_the_batch_only_where_none_is_given(flags, updates, 
 def test_the_summary_says_when_passes_cannot_fill_a_card(capsys):
     for size in (8, 103):
         reference.trainer(
-            tiny.model(), tiny.examples([20] * 200), per_device_train_batch_size=size, max_steps=1
+            tiny.model(), tiny.examples([20] * 200), packing_ratio=None, per_device_train_batch_size=size, max_steps=1
         ).train()
         said = "about 160 tokens, too few to fill a GPU; per_device_train_batch_size=103 would"
         assert (said in (printed := capsys.readouterr().out)) is (size == 8) is ("too few" in printed)
@@ -198,7 +197,8 @@ def train(tmp_path, monkeypatch, capsys):
 def test_the_switches_are_followed(train):
     assert "Held-out loss" in train("--do_train false") and not list(Path("out").iterdir())
     assert "40 examples" in (printed := train("--do_eval false")) and "eval_" not in printed
-    assert train("--eval_steps 1").count("eval_loss") == 4
+    train("--eval_steps 1")
+    assert Path("out/checkpoint-2/trainer_state.json").read_text().count("eval_loss") == 2
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_passes_fit_the_free_memory_though_the_driver_never_objects(enforces, mo
             card.reset_peak_memory_stats(None)
             assert card.fraction * card.total == pytest.approx(6 * MIB)
 
-    trainer = reference.trainer(model, LONG, given={"callbacks": [Watch]}, auto_checkpointing=False)
+    trainer = reference.trainer(model, LONG, max_length=128, given={"callbacks": [Watch]}, auto_checkpointing=False)
     with card:
         metrics = trainer.train().metrics
     assert 2 * MIB < card.peak <= 6 * MIB and "train_oom_recoveries" not in metrics and card.fraction == 1
@@ -117,7 +117,7 @@ def test_sizing_also_tries_a_pass_full_of_the_shortest_examples(monkeypatch):
                 raise torch.OutOfMemoryError("CUDA out of memory (injected)")
             return super().compute_loss(model, inputs, **kwargs)
 
-    trainer = reference.trainer(tiny.model(), LONG, kind=Crowded, auto_checkpointing=False)
+    trainer = reference.trainer(tiny.model(), LONG, max_length=128, kind=Crowded, auto_checkpointing=False)
     assert "train_oom_recoveries" not in trainer.train().metrics and 350 < trainer._session.updates.budget.tokens <= 400
 
 

@@ -210,7 +210,7 @@ def test_a_full_disk_is_named_and_leaves_no_partial_files(size, flags, file, tra
 def test_what_would_make_a_save_fail_stops_the_run_before_its_first_step(monkeypatch):
     trainer = reference.trainer(model := tiny.model(), tiny.examples(), save_strategy="epoch")
     model.config.max_length = 20
-    pytest.raises(ValueError, trainer.train).match("(?s)could not be saved .* generation_config")
+    pytest.raises(ValueError, trainer.train).match("(?s)could not be saved .*generation_config")
     del model.config.max_length
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=100_000))
     pytest.raises(OSError, trainer.train).match("will take about .* another output_dir")

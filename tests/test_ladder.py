@@ -189,7 +189,7 @@ def limit_that_holds(model, tokens):
 def test_one_long_example_does_not_make_the_others_recompute(capsys):
     model, stock, examples = deep(), deep(), tiny.examples([*(50 + 7 * number % 201 for number in range(100)), 3000])
     runs, limit = Runs(model), limit_that_holds(model, 1200)
-    reference.trainer(model, examples, given={"callbacks": [runs]}, memory_limit=str(limit)).train()
+    reference.trainer(model, examples, given={"callbacks": [runs]}, memory_limit=str(limit), max_length=3000).train()
     assert 1.05 < runs.per_token < 1.15 and 0.75 * limit < runs.peak < limit
     assert "1 examples over" in capsys.readouterr().out
     stock.set_attn_implementation("sdpa")
@@ -210,7 +210,9 @@ def test_examples_a_little_too_long_recompute_only_some_layers(gauge, monkeypatc
 )
 def test_a_limit_holds_for_models_whose_passes_need_values(build):
     runs = Runs(model := tiny.with_lora(build(num_hidden_layers=4), target_modules=["q_proj", "v_proj"]))
-    reference.trainer(model, LONG_TAIL[-9:], given={"callbacks": [runs]}, memory_limit="1600KiB").train()
+    reference.trainer(
+        model, LONG_TAIL[-9:], max_length=128, given={"callbacks": [runs]}, memory_limit="1600KiB"
+    ).train()
     assert runs.per_token > 1 and runs.peak < 1600 * 1024
 
 
@@ -220,7 +222,7 @@ def test_a_limit_holds_for_models_whose_passes_need_values(build):
 def test_a_users_checkpointing_is_kept_and_remarked_on(limit, says, capsys):
     runs = Runs(model := tiny.with_lora(tiny.model(num_hidden_layers=6)))
     options = {"memory_limit": limit, "gradient_checkpointing": True}
-    reference.trainer(model, LONG_TAIL[-9:], given={"callbacks": [runs]}, **options).train()
+    reference.trainer(model, LONG_TAIL[-9:], max_length=128, given={"callbacks": [runs]}, **options).train()
     assert runs.per_token == pytest.approx(2) and says in capsys.readouterr().out
 
 

@@ -93,7 +93,9 @@ def test_a_memory_limit_is_honoured_on_a_cpu(capsys):
     model = deep_model()
     stock, trainer = (
         copy.deepcopy(model),
-        reference.trainer(model, LONG, memory_limit="8MiB", auto_checkpointing=False, per_device_train_batch_size=16),
+        reference.trainer(
+            model, LONG, max_length=128, memory_limit="8MiB", auto_checkpointing=False, per_device_train_batch_size=16
+        ),
     )
     peaks = []
 
@@ -113,7 +115,7 @@ def test_a_memory_limit_is_honoured_on_a_cpu(capsys):
 
 
 def test_an_example_that_cannot_fit_is_refused_at_start_up():
-    trainer = reference.trainer(deep_model(), LONG, memory_limit="600KiB")
+    trainer = reference.trainer(deep_model(), LONG, max_length=128, memory_limit="600KiB")
     with pytest.raises(
         torch.OutOfMemoryError, match="longest example, 128 tokens, does not fit in 600.0 KiB.*Lower max_length"
     ):
@@ -125,11 +127,11 @@ def test_trying_on_the_device_finds_a_size_that_fits_and_leaves_no_trace(monkeyp
     monkeypatch.setattr(gauges, "Counted", gauges.Tried)  # what a GPU does
     options = {"optim": "adamw_torch", "learning_rate": 1e-2, "num_train_epochs": 2, "auto_checkpointing": False}
     model = tiny.model(num_hidden_layers=3, attention_dropout=0.1)
-    twin, trainer = copy.deepcopy(model), reference.trainer(model, LONG, **options)
+    twin, trainer = copy.deepcopy(model), reference.trainer(model, LONG, max_length=128, **options)
     with faults.SmallCard(model, 8 * 2**20):
         metrics = trainer.train().metrics
     tokens = trainer._session.updates.budget.tokens
-    reference.trainer(twin, LONG, max_tokens_per_forward=tokens, **options).train()
+    reference.trainer(twin, LONG, max_length=128, max_tokens_per_forward=tokens, **options).train()
     assert 128 < tokens < 1024 and "train_oom_recoveries" not in metrics
     assert_equal(reference.weights(model), reference.weights(twin), 0)
 
@@ -145,7 +147,7 @@ def test_passes_are_planned_again_when_the_backbone_unfreezes():
             sizes.append(trainer._session.updates.budget.tokens)
 
     trainer = reference.trainer(
-        model, LONG, given={"callbacks": [Unfreeze]}, memory_limit="8MiB", auto_checkpointing=False
+        model, LONG, max_length=128, given={"callbacks": [Unfreeze]}, memory_limit="8MiB", auto_checkpointing=False
     )
     trainer.train()
     assert sizes[0] == 1024 and sizes[1] < 800

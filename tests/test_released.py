@@ -14,7 +14,8 @@ import reference
 import tiny
 import torch
 from safetensors.torch import load_file
-from test_config import TEMPLATE, written
+from test_commands import written
+from test_config import TEMPLATE
 from test_preference import turns
 
 from hf_pack import PackingArguments
@@ -28,7 +29,7 @@ def run(folder, checkpoint=None, **options):
     """Two epochs of four updates, with automatic packs, accumulation and AdamW."""
     model = tiny.model(hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
     options |= {"optim": "adamw_torch", "learning_rate": 1e-2, "lr_scheduler_type": "linear", "num_train_epochs": 2}
-    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "packing_ratio": None}
     trainer = reference.trainer(model, EXAMPLES, output_dir=str(folder), **sizes, **options)
     trainer.train(checkpoint)
     return trainer
@@ -57,7 +58,7 @@ def run_chats(folder, template=OPEN_TURNS, checkpoint=None, **options):
     turns = [[("user", "a" * size), ("assistant", "b" * (size % 5 + 1))] for size in range(1, 25)]
     chats = [{"messages": [{"role": role, "content": text} for role, text in own]} for own in turns]
     given = {"processing_class": tiny.tokenizer(template, ["<|user|>", "<|assistant|>"])}
-    options |= {"output_dir": str(folder), "per_device_train_batch_size": 2, "max_steps": 4, "packing_ratio": "auto"}
+    options |= {"output_dir": str(folder), "per_device_train_batch_size": 2, "max_steps": 4}
     trainer = reference.trainer(tiny.model(vocab_size=128), chats, given=given, **options)
     trainer.train(checkpoint)
     return trainer

@@ -42,7 +42,7 @@ def assert_identical(trainer, other):
 
 @pytest.mark.parametrize(
     "options",
-    [{"packing_ratio": "auto"}, {}, {"data": lambda: iter(EXAMPLES), "max_steps": 10, "packing_ratio": "auto"}],
+    [{}, {"packing_ratio": None}, {"data": lambda: iter(EXAMPLES), "max_steps": 10}],
     ids=["auto", "stock", "stream"],
 )
 def test_any_checkpoint_leads_to_the_same_weights(options, tmp_path):
@@ -88,7 +88,7 @@ def test_a_killed_run_resumes_from_its_last_complete_checkpoint(tmp_path):
         ({"data": [{"input_ids": [7] * 3}, *EXAMPLES[1:]]}, "the training data changed"),
         ({"max_length": 20}, "max_length changed from 25 to 20"),
         ({"packing_ratio": 2}, "examples per batch changed"),
-        ({"packing_ratio": "auto"}, "tokens per batch changed"),
+        ({"per_device_train_batch_size": 4}, "tokens per batch changed"),
         ({"data_seed": 1}, "the data seed changed"),
     ],
 )

@@ -6,7 +6,8 @@ import reference
 import tiny
 import torch
 from peft import AutoPeftModelForCausalLM
-from test_config import TEMPLATE, written
+from test_commands import written
+from test_config import TEMPLATE
 from test_preference import turns
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -15,7 +16,7 @@ from hf_pack.cli import main
 from hf_pack.data.chat.template import Template
 
 CHATS = [{"messages": turns("q" * (1 + at % 4), "ok")} for at in range(20)]
-LEARNS = {"optim": "adamw_torch", "learning_rate": 2e-2, "max_steps": 25}
+LEARNS = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_steps": 30}
 
 
 def base(row, tied=False):

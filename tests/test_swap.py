@@ -72,15 +72,13 @@ def test_a_text_column_is_removed_before_a_collator_that_pads():
 
 
 @pytest.mark.parametrize("how", ["keyword", "attribute", "neither"])
-def test_a_packing_field_can_be_set_beside_plain_arguments(how, capsys):
+def test_a_packing_field_can_be_set_beside_plain_arguments(how):
     args = reference.stock_arguments(per_device_train_batch_size=2)
     if how == "attribute":
-        args.packing_ratio = 1
-    given = {"packing_ratio": 1} if how == "keyword" else {}
+        args.packing_ratio = 5
+    given = {"packing_ratio": 5} if how == "keyword" else {}
     steps = PackingTrainer(tiny.model(), args, train_dataset=tiny.examples([2] * 9 + [20]), **given).train().global_step
-    assert (steps, "PackingTrainer(..., packing_ratio=1)" in capsys.readouterr().out) == (
-        (1, True) if how == "neither" else (5, False)
-    )
+    assert steps == (5 if how == "neither" else 1)
 
 
 def test_an_sft_config_and_a_model_by_name(tmp_path):

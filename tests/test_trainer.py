@@ -45,7 +45,7 @@ def test_steps_schedule_and_counts_are_exact(capsys):
         "num_train_epochs": 3,
     }
     trainer = reference.trainer(tiny.model(), tiny.examples([16] * 96), lr_scheduler_type="linear", **options)
-    with pytest.warns(UserWarning, match="only 18 updates, where the unpacked run has 72.*packing_ratio=1"):
+    with pytest.warns(UserWarning, match="only 18 updates, where the unpacked run has 72.*leave packing_ratio out"):
         metrics = trainer.train().metrics
     state = trainer.state
     assert (state.global_step, state.epoch, state.num_input_tokens_seen) == (18, 3.0, 4608)

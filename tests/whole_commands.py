@@ -8,8 +8,7 @@ from unittest import mock
 import reference
 import tiny
 from safetensors.torch import load_file
-from test_commands import ROOT, saved
-from test_config import written
+from test_commands import ROOT, saved, written
 
 from hf_pack.scripts import held_out
 
@@ -22,7 +21,7 @@ COMMANDS = {
     "classify": "classify.py --model_name_or_path bert/model --dataset labelled.jsonl --lora",
     "proteins": "protein_mlm.py --model_name_or_path esm/model --dataset texts.jsonl",
     "quality": "quality_estimation.py --model_name_or_path bert/model --dataset scores.jsonl",
-    "embeddings": "embeddings.py --model_name_or_path bert/model --dataset scores.jsonl --per_device_train_batch_size 3",
+    "embeddings": "embeddings.py --model_name_or_path bert/model --dataset scores.jsonl --per_device_train_batch 3",
 }
 PLAIN_SGD = "--optim sgd --learning_rate 0.1 --lr_scheduler_type constant --max_grad_norm 0 --disable_tqdm true"
 

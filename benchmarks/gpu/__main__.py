@@ -75,7 +75,7 @@ def main() -> None:
         parser.error("This needs one CUDA device. Choose it with CUDA_VISIBLE_DEVICES, or rehearse with --miniature.")
     options.output.mkdir(parents=True, exist_ok=True)
     transformers.logging.set_verbosity_error()
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, which slows padded batches
+    torch.backends.cuda.enable_cudnn_sdp(False)  # for the rivals: hf_pack leaves it out by itself
     failed = []
     for stage in options.stages or STAGES:
         started = time.monotonic()

@@ -6,6 +6,7 @@ Nothing moves until the new files are complete, and only files with names that a
 import filecmp
 import json
 import shutil
+import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,8 +30,10 @@ _BY_THEIR_SIGN = {
         *("tokenizer*.json", "*.model", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
         *("chat_template.*", "additional_chat_templates", "*processor_config.json"),
     ),
-    "training_args.bin": ("estimator.json", "trainer_state.json", "*_results.json"),
+    "config.json": ("config.json",),
+    "adapter_config.json": ("config.json",),
 }
+_RESULTS = ("estimator.json", "trainer_state.json", "*_results.json")  # which scripts write before or after a save
 _OF_A_RUN = (RUN_CONFIG, RESUMED_CONFIG, "earlier_model", "earlier_adapter", ".unfinished")  # the last: release 0.2.0
 
 
@@ -50,6 +53,7 @@ class Outputs:
     origins: Collection[Path] = ()  # what the model was loaded from, which the command needs again to resume
     bases: Collection[Path] = ()  # of an adapter, which needs them for good
     config: str | None = None  # the run's resolved config, which waits until the earlier one has moved
+    _began: float = field(default_factory=time.time)
     _written: set[Path] = field(default_factory=set)
     _in_progress: set[Path] = field(default_factory=set)  # saves made while training, which the next one replaces
     _cards: dict[Path, bytes] = field(default_factory=dict)
@@ -113,10 +117,15 @@ class Outputs:
             return _matching(folder, _ADAPTER)
         if not weights_in(folder):
             return self._stale_merge(folder)
-        signs = {**_BY_THEIR_SIGN, "config.json": ("config.json",), "adapter_config.json": ("config.json",)}
-        replaced = [name for sign, names in signs.items() if (new / sign).exists() for name in names]
+        replaced = [name for sign, names in _BY_THEIR_SIGN.items() if (new / sign).exists() for name in names]
+        results = [path for path in _matching(folder, _RESULTS) if path.stat().st_mtime < self._began]
         card = [path for path in _matching(folder, [CARD]) if is_generated(path)]
-        return [*self._stale_merge(folder), *card, *_matching(folder, (*replaced, *_BESIDE, *_ADAPTER, *_MODEL))]
+        return [
+            *self._stale_merge(folder),
+            *card,
+            *results,
+            *_matching(folder, (*replaced, *_BESIDE, *_ADAPTER, *_MODEL)),
+        ]
 
     def _stale_merge(self, folder: Path) -> list[Path]:
         merged = folder / MERGED

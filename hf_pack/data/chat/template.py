@@ -53,8 +53,7 @@ class Template:
         """`source` is the Jinja text, or several by name. Given a `date`, that is its today."""
         if reserved := [name for name in kwargs if name in _OURS]:
             raise ValueError(f"chat_template_kwargs holds {reserved[0]!r}, which hf_pack sets itself. Remove it.")
-        self.tokenizer, self._source, self.kwargs = tokenizer, source, kwargs
-        self._clock = {_CLOCK: datetime.fromisoformat(date).strftime} if date else {}
+        self.tokenizer, self._source, self.kwargs = tokenizer, _on_day(source, date) if date else source, kwargs
         self.text = source if isinstance(source, str) else "\n".join(source.values())
         named = [token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)]
         added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in self.text]
@@ -77,7 +76,6 @@ class Template:
             "tools": tools,
             "chat_template": source,
             "add_generation_prompt": prompt,
-            **self._clock,
             **self.kwargs,
         }
         try:
@@ -197,6 +195,14 @@ def date_in(tokenizer: PreTrainedTokenizerBase | None, source: Any) -> str | Non
     if tokenizer is None or _CLOCK not in str(source):
         return None
     return tokenizer.apply_chat_template([USER], chat_template=f"{{{{ {_CLOCK}('%Y-%m-%d') }}}}", tokenize=False)
+
+
+def _on_day(source: Any, date: str) -> Any:
+    """transformers lets no function be passed to a template, so each call is replaced by its result."""
+    if not isinstance(source, str):
+        return {name: _on_day(text, date) for name, text in source.items()}
+    day = datetime.fromisoformat(date)
+    return re.sub(rf"""{_CLOCK}\(\s*(['"])(.*?)\1\s*\)""", lambda call: f"({day.strftime(call[2])!r})", source)
 
 
 def _any_of(texts: Any) -> str:

@@ -1,9 +1,5 @@
 """The steps of `hf-pack train` and of `examples/finetune.py`."""
 
-import ast
-import random
-import re
-import sysconfig
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,21 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, BitsAndBytesConfig, set_seed
+from transformers import AutoConfig, BitsAndBytesConfig, set_seed
 
 from hf_pack import flags as command_line
 from hf_pack.arguments import PackingArguments
-from hf_pack.core.options import PackingOptions
 from hf_pack.data.pairs import holds_pairs
-from hf_pack.data.parse import is_tokenised
-from hf_pack.data.shapes import LABEL, TEXT, normal_name
 from hf_pack.engine import checkpoints
 from hf_pack.engine.resume import Resumed
 from hf_pack.engine.setup import named_columns
 from hf_pack.evaluation.best import refuse_missing_metric
+from hf_pack.finetuning import refusals
+from hf_pack.finetuning.docstrings import docstring_pairs
 from hf_pack.io.files import load_examples
 from hf_pack.model.auto import base_of, load_pretrained, load_tokenizer
-from hf_pack.model.inspection import looks_ahead
 from hf_pack.saving.earlier import MERGED
 from hf_pack.scripts import held_out, load_held_out, weights_dtype
 from hf_pack.stock.arguments import hub_options
@@ -33,28 +27,7 @@ from hf_pack.trainer import PackingTrainer
 
 __all__ = ["Job"]
 
-DOCSTRING_EXAMPLES = 220
 _SHOWN = {"loss": "loss", "rewards/accuracies": "reward accuracy", "exact_match": "exact match"}
-# Flags, and the one without which each would do nothing.
-_NEEDS = {"eval_dataset_split": "eval_dataset"} | dict.fromkeys(
-    ["dataset_config", "dataset_split", "streaming"], "dataset"
-)
-_NEEDS |= {"stream_buffer_size": "streaming"} | dict.fromkeys(
-    ["merge", "push_to_hub", "resume_from_checkpoint"], "do_train"
-)
-_NEEDS |= dict.fromkeys(
-    ["eval_dataset", "eval_metrics", "eval_on_start", "predict_with_generate", "metric_for_best_model"], "do_eval"
-)
-_NOT_HERE = {"do_predict": "In a script, call trainer.save_predictions"}
-_NOT_HERE |= dict.fromkeys(
-    ["mlm_probability", "eval_mlm_probability", "mask_replace_prob", "random_replace_prob"],
-    "For a masked LM, use examples/protein_mlm.py",
-)
-_NOT_HERE |= dict.fromkeys(["label_column", "text_pair_column"], "For a classifier, use examples/classify.py")
-_NOT_A_GENERATOR = (
-    "{} {}, so it cannot be trained to write. For a classifier use examples/classify.py, and for a masked LM "
-    "examples/protein_mlm.py. hf-pack train makes a reward model of it, given preference pairs."
-)
 
 
 @dataclass
@@ -91,7 +64,7 @@ class Job:
         self._base = base_of(flags.model_name_or_path)
         if not flags.lora and (flags.load_in_4bit or flags.merge or self._base):
             raise ValueError("--load_in_4bit, --merge and an adapter as the model need adapters. Remove --no_lora.")
-        self._refuse_idle_flags()
+        refusals.refuse_idle_flags(flags, args)
         self.adapters = self._adapters()
         self._checkpoint = checkpoints.to_resume(args.resume_from_checkpoint, args.output_dir)
         self.tokenizer = load_tokenizer(flags.model_name_or_path, flags.trust_remote_code, **hub_options(args))
@@ -108,9 +81,9 @@ class Job:
         scores |= bool(self._base) and PeftConfig.from_pretrained(flags.model_name_or_path).task_type == "SEQ_CLS"
         self._scores = args.objective == "reward" or (pairs and args.objective == "auto" and scores)
         if not self._scores:
-            _refuse_model_that_cannot_generate(flags.model_name_or_path, config)
+            refusals.refuse_model_that_cannot_generate(flags.model_name_or_path, config)
         for first in firsts if not (pairs or args.text_column or config.is_encoder_decoder) else ():
-            _refuse_labelled_texts(first, args)
+            refusals.refuse_labelled_texts(first, args)
         args.preference_dropout |= pairs and flags.lora_dropout > 0
 
     def load_model(self) -> Any:
@@ -118,8 +91,8 @@ class Job:
         name = self.flags.model_name_or_path
         if not self._scores:
             model = self._load(name, "generates", self.flags.lora, trainable=True)
-            if not model.config.is_encoder_decoder and looks_ahead(model):
-                raise ValueError(_NOT_A_GENERATOR.format(name, "reads its text in both directions"))
+            if not model.config.is_encoder_decoder:
+                refusals.refuse_looking_ahead(name, model)
             return model
         model = self._load(name, "sequence", self.flags.lora, trainable=True, num_labels=1)
         config = model.config.get_text_config()
@@ -174,22 +147,6 @@ class Job:
         new = flags.lora and not self._base
         return LoraConfig(**sizes, target_modules=names[0] if names == ["all-linear"] else names) if new else None
 
-    def _refuse_idle_flags(self) -> None:
-        args, defaults = self.args, vars(Flags) | vars(PackingOptions)
-        values = args._flags | {"resume_from_checkpoint": args.resume_from_checkpoint}
-        needs = _NEEDS | {name: "predict_with_generate" for name in values if name.startswith("generation_")}
-        for name, needed in needs.items():
-            if values.get(name) not in (None, False, defaults.get(name)) and not values[needed]:
-                without = f"with --{needed} false" if needed.startswith("do_") else f"without --{needed}"
-                raise ValueError(f"--{name} does nothing {without}. Remove it, or change that.")
-        if args.do_eval and not values["do_eval"]:  # the stock arguments have turned it on again
-            raise ValueError("--eval_strategy and --eval_steps do nothing with --do_eval false. Remove either.")
-        if not (args.do_train or args.do_eval):
-            raise ValueError("With --do_train false and --do_eval false there is nothing to do. Remove either.")
-        for name, instead in _NOT_HERE.items():
-            if values[name] not in (None, False, defaults.get(name)):
-                raise ValueError(f"--{name} does nothing here. {instead}.")
-
     def _data(self) -> tuple[Any, ...]:
         """What to train on and what to evaluate. Several datasets are a dict, and each has a part held out."""
         flags, tokenizer = self.flags, self.tokenizer
@@ -223,33 +180,6 @@ class Job:
         return load_pretrained(name, task, self.flags.trust_remote_code, **hub_options(self.args), **options)
 
 
-def _refuse_model_that_cannot_generate(name: str, config: Any) -> None:
-    """Loaded as a language model, it would lose its own head, and perhaps get a random one."""
-    if head := re.search(
-        r"For\w*(Classification|QuestionAnswering|MultipleChoice|MaskedLM)", str(config.architectures)
-    ):
-        raise ValueError(_NOT_A_GENERATOR.format(name, f"has a head {head[0]}"))
-    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not (
-        config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    ):
-        raise ValueError(_NOT_A_GENERATOR.format(name, "is an encoder"))
-
-
-def _refuse_labelled_texts(record: Mapping[str, Any], args: PackingArguments) -> None:
-    """A text's label would be left out. Among other spare columns, a `category` is no label."""
-    if args.prompt_column or args.messages_column:
-        return
-    texts = [name for name in record if normal_name(name) in TEXT]
-    others = [name for name in record if name not in texts and normal_name(name) not in ("id", "idx", "index")]
-    labels = [name for name in others if normal_name(name) in (LABEL if len(others) == 1 else LABEL[:2])]
-    if texts and labels and not is_tokenised(record) and labels[0] != args.weight_column:
-        raise ValueError(
-            f"The data has texts with a {labels[0]!r}, which a language model would not be trained on. To have it "
-            f"write the label, pass --prompt_column {texts[0]} --completion_column {labels[0]}; to train on the texts "
-            f"alone, --text_column {texts[0]}. For a classifier, use examples/classify.py."
-        )
-
-
 def _report(trainer: PackingTrainer, *evaluations: Mapping[str, float]) -> None:
     """One evaluation, or those before and after training."""
     for ending, name in _SHOWN.items():
@@ -273,18 +203,3 @@ def main(words: Sequence[str]) -> None:
     job.run(
         PackingTrainer(job.load_model(), job.args, **data, peft_config=job.adapters, ref_model=job.load_reference())
     )
-
-
-def docstring_pairs() -> list[dict[str, str]]:
-    """Short functions of the standard library without their docstrings, and those docstrings."""
-    pairs = {}
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.FunctionDef) and len(node.body) > 1 and (docstring := ast.get_docstring(node)):
-                node.body = node.body[1:]
-                if len(code := ast.unparse(node)) < 900 and len(docstring) < 600:
-                    pairs[code] = {
-                        "instruction": f"Write the docstring of this function.\n\n{code}",
-                        "response": docstring,
-                    }
-    return random.Random(0).sample(list(pairs.values()), min(DOCSTRING_EXAMPLES, len(pairs)))
