@@ -56,7 +56,7 @@ def _longest(bench: Bench, shape: str, method: str) -> Result:
     if bench.seconds_left < SECONDS_PER_CASE:
         return {"skipped": OUT_OF_TIME}
     release_memory()
-    limit, dtype = 2**22 if bench.miniature else CAP, str(bench.dtype).removeprefix("torch.")
+    limit, dtype = 2**21 if bench.miniature else CAP, str(bench.dtype).removeprefix("torch.")
     fit = estimate_fit(bench.config(shape), limit, method=method, dtype=dtype, device=bench.device.type, compare=False)
     options: dict[str, Any] = {"bf16" if bench.dtype == torch.bfloat16 else "fp16": True, "use_cpu": bench.miniature}
     with tempfile.TemporaryDirectory() as folder:
