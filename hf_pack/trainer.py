@@ -23,7 +23,7 @@ from transformers import (
 from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
 
-from hf_pack.arguments import LEARNING_RATES, PackingArguments, gives_a_learning_rate
+from hf_pack.arguments import PackingArguments, gives_a_learning_rate, set_default_learning_rate
 from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
@@ -483,10 +483,10 @@ class PackingTrainer(SavingTrainer):
             and (self.train_dataset is not None or dataset is not None)
         ):
             raise ValueError("ref_model is for dpo and ipo on pairs, and this run has another objective. Remove it.")
-        if self.train_dataset is not None and not gives_a_learning_rate(args):
-            # Adapters that a script brings, with the stock arguments and the usual loss, train as in the stock Trainer.
-            ours = self._adds_adapters or isinstance(args, PackingArguments) or objective._kind != "targets"
-            args.learning_rate = LEARNING_RATES[objective._kind][not (ours and adapter_config(self.model))]
+        if self.train_dataset is not None:
+            set_default_learning_rate(
+                args, objective._kind, adapter_config(self.model) is not None, self._adds_adapters
+            )
         place_companions(objective, self.model, args.device)
         overridden = getattr(self.compute_loss, "__func__", None) is not PackingTrainer.compute_loss
         override, weighted = self._overridden_loss if overridden else None, options.weight_column is not None
@@ -542,25 +542,16 @@ class PackingTrainer(SavingTrainer):
             resume.refuse_another_optimizer(self._resumed, self.args)
 
     def _settle_best_metric(self) -> None:
-        args, metric, asked = self.args, self.args.metric_for_best_model, self._metrics[1]
-        if metric is None:
+        args, asked, objective = self.args, self._metrics[1], self._loss.objective
+        if (metric := args.metric_for_best_model) is None:
             return
-        # The stock arguments have taken any name but a loss's for higher-is-better, and do not say that they guessed.
-        if args.greater_is_better is None or (
-            best.lower_is_better(metric) and not isinstance(args, PackingArguments) and not metric.endswith("loss")
-        ):
-            args.greater_is_better = not best.lower_is_better(metric)
-        hooks = [
-            self.evaluate,
-            self.log,
-            *(each.on_evaluate for each in self.callback_handler.callbacks),
-        ]
-        only_ours = self._loss.objective._built_in and all(isinstance(name, str) for name in asked)
-        if only_ours and args.eval_strategy != "no" and not self.compute_metrics and all(map(is_library_code, hooks)):
-            datasets = self.eval_dataset if isinstance(self.eval_dataset, dict) else ()
+        datasets = self.eval_dataset if isinstance(self.eval_dataset, dict) else ()
+        best.settle_direction(args, datasets)
+        hooks = [self.evaluate, self.log, *(callback.on_evaluate for callback in self.callback_handler.callbacks)]
+        only_ours = objective._built_in and not self.compute_metrics and all(isinstance(name, str) for name in asked)
+        if only_ours and args.eval_strategy != "no" and all(map(is_library_code, hooks)):
             generates = self._inputs.options.predict_with_generate
-            if names := best.foreseen(metric, asked, self._loss.objective, generates, datasets):
-                best.refuse_missing_metric(metric, names)
+            best.refuse_unforeseen_metric(metric, asked, objective, generates, datasets)
 
     def _evaluator(self, dataset: Data | None = None) -> Evaluator:
         """With a `dataset`, a new evaluation begins."""

@@ -159,6 +159,10 @@ def test_the_best_checkpoint_has_the_lowest_perplexity(kind, metric, direction, 
     assert Path(trainer.state.best_model_checkpoint).name == f"checkpoint-{step}"
 
 
+def test_a_name_that_only_ends_like_one_of_ours_keeps_the_stock_direction():
+    assert PackingArguments(**reference.settings(metric_for_best_model="negative_mse")).greater_is_better
+
+
 @pytest.mark.parametrize(
     ("metric", "advice"),
     [("accuracy", "--eval_metrics accuracy"), ("exact_match", "--predict_with_generate"), ("lost", "Choose from loss")],

@@ -3,21 +3,28 @@
 import re
 from collections.abc import Collection, Mapping
 
+from transformers import TrainingArguments
 from transformers.trainer_utils import default_compute_objective
 
 from hf_pack.evaluation.metrics import BUILT_IN
 from hf_pack.evaluation.texts import EXACT_MATCH
 from hf_pack.objectives.objective import Objective
 
-# After `eval_` and perhaps a dataset's name. The stock arguments know only the first.
-_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|perplexity|mse|rmse|mae|wer|cer|(rewards|logps)/rejected)$")
+_LOWER_IS_BETTER = ("perplexity", "mse", "rmse", "mae", "wer", "cer", "rewards/rejected", "logps/rejected")
 _UNASKED = re.compile(
     r"_(examples|targets|perplexity|nll_loss|(rewards|logps)/\w+|log_odds_\w+|model_preparation_time)$"
 )
 
 
-def lower_is_better(metric: str | None) -> bool:
-    return bool(_LOWER_IS_BETTER.search(metric or ""))
+def settle_direction(args: TrainingArguments, datasets: Collection[str] = ()) -> None:
+    """The stock arguments take every name but a loss's for higher-is-better, and do not say when they have guessed."""
+    if not (metric := (args.metric_for_best_model or "").removeprefix("eval_")):
+        return
+    names = {metric, *(metric.removeprefix(f"{dataset}_") for dataset in datasets)}
+    if not names.isdisjoint(_LOWER_IS_BETTER) and not getattr(args, "_direction_given", False):
+        args.greater_is_better = False
+    elif args.greater_is_better is None:  # the metric was set later
+        args.greater_is_better = not metric.endswith("loss")
 
 
 def search_objective(metrics: Mapping[str, float]) -> float:
@@ -25,17 +32,18 @@ def search_objective(metrics: Mapping[str, float]) -> float:
     return default_compute_objective({name: value for name, value in metrics.items() if not _UNASKED.search(name)})
 
 
-def foreseen(
+def refuse_unforeseen_metric(
     metric: str, asked: Collection[str], objective: Objective, generates: bool, datasets: Collection[str]
-) -> list[str] | None:
-    """What an evaluation with built-in metrics only will report, as far as that decides whether it has `metric`."""
+) -> None:
+    """For a run with built-in metrics only, whose names are known before it evaluates."""
     if (objective._has_metrics or generates) and not _built_in(metric):
-        return None
+        return
     names = ["loss", *asked, "examples", "targets", "runtime", "samples_per_second", "steps_per_second"]
     names += (
         ["perplexity"] * objective._has_perplexity + [EXACT_MATCH] * generates + ["nll_loss"] * objective._has_metrics
     )
-    return [f"eval_{prefix}{name}" for prefix in [f"{name}_" for name in datasets] or [""] for name in names]
+    prefixes = [f"eval_{dataset}_" for dataset in datasets] or ["eval_"]
+    refuse_missing_metric(metric, [prefix + name for prefix in prefixes for name in names])
 
 
 def refuse_missing_metric(metric: str, reported: Collection[str]) -> None:
