@@ -62,7 +62,7 @@ from hf_pack.objectives.objective import Objective, models_of
 from hf_pack.objectives.preference import DPO
 from hf_pack.parts import are_pairs, collator_like, make_inputs, make_loss, place_companions
 from hf_pack.saving.companions import processor_files
-from hf_pack.saving.earlier import CONFIG_TEXT
+from hf_pack.saving.earlier import outputs_of
 from hf_pack.saving.secrets import nested_secrets_hidden
 from hf_pack.saving.trainer import SavingTrainer
 from hf_pack.stock.arguments import FIELDS, hub_options, load_model, options_of, trusts_remote_code
@@ -160,7 +160,7 @@ class PackingTrainer(SavingTrainer):
         given = (model, args, None, train_dataset, eval_dataset, processing_class, model_init, *trainer_args)
         with use_cache_kept(model, args):
             super().__init__(*given, **trainer_kwargs)
-        self._outputs = self._new_outputs(None, None)
+        self._outputs = outputs_of(self.model)
         has_processor = isinstance(processing_class, ProcessorMixin)
         self._processor_files = {} if has_processor else processor_files(self.model, hub_options(args))
         refuse_setup(args, self.accelerator, self.model)
@@ -171,6 +171,9 @@ class PackingTrainer(SavingTrainer):
         self._given_collator, self._shown_collator, self._metrics = data_collator, self.data_collator, ([], [])
         # Bad data is reported now, not after the first epoch.
         self._connect()
+        if stops.lacks_rows(self.model, self._inputs.causal_encoders(self._train_datasets())):
+            self._prepare_stop_tokens(self._resumed)
+            self._connect()
         if train_dataset is not None:
             self._training_loader()
         for dataset in self._eval_datasets():
@@ -287,10 +290,8 @@ class PackingTrainer(SavingTrainer):
             resumed=self._resumed,
             keeps_steps=getattr(self.training_step, "__func__", None) is not PackingTrainer.training_step,
         )
-        stops.adopt_stop_tokens(self.model, train_dataloader.source)
-        self._outputs = self._new_outputs(self._get_output_dir(self._trial), resume_from_checkpoint)
-        if self.args.save_strategy != "no" or self.args.push_to_hub or hasattr(self.args, CONFIG_TEXT):
-            self._rehearse_saving()
+        stops.adopt_stop_tokens(self.model, train_dataloader.source, self._inputs.preparation.tokenizer)
+        self._prepare_saving(resume_from_checkpoint)
         self._limits.training = self._session.updates.budget
         if isinstance(self._loss.objective, DPO):
             if not resume_from_checkpoint:
@@ -524,14 +525,17 @@ class PackingTrainer(SavingTrainer):
         self._resumed = resumed
         self._connect()
         encoders = self._inputs.causal_encoders(self._train_datasets())
-        # Other models, and an optimizer that exists already, have the rows that they have.
-        may_add = self._reference.given is None and self.optimizer is None and not models_of(self._loss.objective)
-        if resumed.folder and not resumed.teaches_stops:
+        # A teacher, and an optimizer that exists already, have the rows that they have.
+        may_add, before = self.optimizer is None and not models_of(self._loss.objective), set(self.model.parameters())
+        starts = resumed.teaches_stops and self._reference.given is None  # a given reference would not start alike
+        if starts and (started := stops.prepare_stop_tokens(self.model, encoders, may_add)):
+            names = ", ".join(started)
+            self.accelerator.print(f"hf_pack: the model has not learned {names}, so its row starts as that of EOS.")
+        if resumed.folder:
             stops.restore_stop_tokens(self.model, encoders, resumed.folder)
-        elif started := stops.prepare_stop_tokens(self.model, encoders, may_add):
-            self.accelerator.print(
-                f"hf_pack: the model has not learned {', '.join(started)}, so its row starts as that of EOS."
-            )
+        if self.optimizer is not None:
+            new = [weight for weight in self.model.parameters() if weight.requires_grad and weight not in before]
+            self.optimizer.param_groups[0]["params"] += new
 
     def _begin_run(self) -> None:
         """Once the model exists, and before a checkpoint is loaded into it."""

@@ -47,12 +47,14 @@ def logits(folder):
 def test_a_second_run_keeps_the_first_whole_and_apart(train):
     train("--merge")
     first = files("out")
-    Path("out/notes.txt").write_text("Mine.")
+    for name in (mine := ("notes.txt", "vocab.csv", "spam.model", "human_results.json", "config.json")):
+        Path("out", name).write_text("{}")
     train("--seed 1")
-    second = {name: content for name, content in files("out").items() if not name.startswith(("_earlier", "notes"))}
+    second = {name: content for name, content in files("out").items() if not name.startswith(("_earlier", *mine))}
     assert files("out/_earlier/1") == first and set(second) == {name for name in first if "merged" not in name}
     train("--no_lora --save_strategy no")
     assert files("out/_earlier/2") == second and files("out/_earlier/1") == first
+    assert files("out/_earlier/3") == {"config.json": b"{}"}  # the whole model needs that name
     assert not [*Path("out").glob("adapter*"), *Path("out").glob("checkpoint*")] and Path("out/notes.txt").exists()
     assert "lora: false" in Path("out/resolved_config.yaml").read_text()
 
@@ -72,10 +74,20 @@ def test_an_adapters_base_model_is_never_replaced(train):
         train("--model_name_or_path out/merged --merge")
     assert files("out") == before
     train("--model_name_or_path out/merged")
-    second = logits("out")
+    train("--model_name_or_path out/merged --output_dir out/inside")
+    second, inside = logits("out"), logits("out/inside")
     assert files("out/merged") == {name[7:]: before[name] for name in before if name.startswith("merged/")}
     train("--merge --seed 1")  # now the base moves too, and the adapter follows it
-    assert_equal(logits("out/_earlier/2"), second)
+    assert_equal([logits("out/_earlier/2"), logits("out/inside")], [second, inside])
+
+
+def test_a_run_never_replaces_or_moves_the_model_that_it_starts_from(train):
+    train("--merge")
+    for flags in ("--model_name_or_path out/checkpoint-2", "--output_dir model"):
+        pytest.raises(SystemExit, train, flags).match("starts from the model in .* another output_dir")
+    merged = files("out/merged")
+    train("--model_name_or_path out/merged --no_lora")
+    assert files("out/merged") == merged
 
 
 def test_a_model_that_is_trained_on_in_its_own_folder_stays_until_it_is_replaced(train, monkeypatch):
@@ -158,6 +170,7 @@ def hub(monkeypatch):
 
 def test_a_push_holds_the_new_model_and_no_secret_path_or_earlier_work(train, hub, tmp_path):
     train("--no_lora")
+    train("--no_lora --output_dir out/final")
     earlier = files("out")["model.safetensors"]
     train(f"--push_to_hub --hub_token {TOKEN} --hub_strategy checkpoint --save_steps 1 --merge --report_to tensorboard")
     assert len(hub) == 5 and {"adapter_model.safetensors", "merged/model.safetensors"} <= set(hub[-1])
@@ -172,6 +185,7 @@ def test_a_scripts_token_is_used_and_written_nowhere(hub, tmp_path):
     trl, name = pytest.importorskip("trl"), saved(tmp_path)
     options = reference.settings(output_dir=str(tmp_path / "out"), save_strategy="epoch", report_to="tensorboard")
     args = trl.SFTConfig(**options, bf16=False, hub_token=TOKEN, model_init_kwargs={"token": TOKEN})
+    args.judge_token, args.headers = TOKEN, {"Authorization": f"Bearer {TOKEN}"}
     (trainer := PackingTrainer(name, args, train_dataset=tiny.examples())).train()
     trainer.push_to_hub()
     assert hub and not [name for name, content in files(tmp_path / "out").items() if TOKEN.encode() in content]

@@ -69,7 +69,7 @@ def test_ratio_one_reproduces_the_padded_trainer_on_smollm():
     def model():
         torch.manual_seed(0)
         return get_peft_model(
-            load(transformers.AutoModelForCausalLM, SMOLLM, dtype="float32"),
+            load(transformers.AutoModelForCausalLM, SMOLLM, dtype="float32", num_hidden_layers=6),
             LoraConfig(r=16, target_modules="all-linear"),
         )
 
@@ -95,7 +95,7 @@ def test_smollms_template_gives_the_replies_as_targets():
 def test_dpo_follows_trls_curve_on_smollm():
     def build():
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32", num_hidden_layers=6)
         return get_peft_model(model, LoraConfig(r=8, target_modules="all-linear"))
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

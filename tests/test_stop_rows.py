@@ -12,6 +12,7 @@ from test_preference import turns
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.chats import tokenizer_for, trl_templates
+from hf_pack import PackingTrainer
 from hf_pack.cli import main
 from hf_pack.data.chat.template import Template
 
@@ -69,6 +70,7 @@ def test_the_row_is_left_alone_unless_some_reply_ends_with_it():
         ("crowded", True, {}),
         ("crowded", False, {"trainable_token_indices": [7]}),
         ("crowded", False, {"modules_to_save": ["lm_head"]}),
+        ("crowded", True, {"target_modules": ["embed_tokens", "q_proj", "v_proj", "up_proj", "down_proj"]}),
         ("missing", False, {}),
         ("learned", False, {}),
     ],
@@ -98,6 +100,8 @@ def test_the_command_gives_a_base_model_that_stops(row, objective, tmp_path, mon
     main(["train", *flags.split(), "--dataset", written(tmp_path / "a.jsonl", CHATS if objective == "auto" else pairs)])
     assert capsys.readouterr().out.count("has not learned <|end|>") == 1
     assert reply("out", AutoPeftModelForCausalLM) == "ok<|end|></s>" and reply("out/merged") == "ok<|end|>"
+    flags = "--model_name_or_path out --output_dir scorer --objective reward --max_steps 1"
+    main(["train", *flags.split(), "--dataset", written(tmp_path / "b.jsonl", pairs)])
 
 
 def test_a_stop_that_the_model_knows_as_several_tokens_is_followed_by_eos(tmp_path):
@@ -138,3 +142,39 @@ def test_adapters_that_cannot_train_the_row_are_refused():
 def test_a_token_that_also_closes_reasoning_does_not_stop_generation():
     template = Template(tokenizer_for(source := trl_templates()["gptoss"]), source, {})
     assert "<|end|>" in template.stops.every and template.final_stops == ("<|return|>", "<|call|>")
+
+
+@pytest.mark.parametrize("row", ["crowded", "missing", "spare"])
+def test_the_base_weights_stay_and_every_model_that_shares_the_tokenizer_gets_its_row(row):
+    model, tokenizer, stop = base(row)
+    before = model.lm_head.weight.clone()
+    for each in (model, base(row)[0]):
+        given = {"processing_class": tokenizer, "peft_config": tiny.lora_config()}
+        (trainer := reference.trainer(each, CHATS[:2], given=given, learning_rate=0)).train()
+        assert torch.equal(each.lm_head.weight[stop], before[tiny.EOS])
+        assert torch.equal(trainer.model.unload().lm_head.weight[: len(before)], before)
+
+
+def test_a_scripts_own_optimizer_trains_the_row(capsys):
+    model, tokenizer, stop = base("crowded")
+    optimizer = torch.optim.SGD((model := tiny.with_lora(model)).parameters(), 0.02)
+    given = {"processing_class": tokenizer, "optimizers": (optimizer, None)}
+    reference.trainer(model, CHATS[:2], given=given).train()
+    assert 0 < (model.lm_head.weight[stop] - model.lm_head.weight[tiny.EOS]).norm() < 0.1
+    assert "learning rate of 0.02" in capsys.readouterr().out
+
+
+def test_dpo_starts_at_a_given_reference():
+    (model, tokenizer, _), pairs = base("crowded"), [{"prompt": turns("q"), "chosen": "ok", "rejected": "no"}]
+    trainer = reference.trainer(model, pairs, given={"processing_class": tokenizer, "ref_model": base("crowded")[0]})
+    assert trainer.train().training_loss == pytest.approx(0.693147)
+
+
+def test_the_templates_stop_is_saved_without_raw_chats_too(tmp_path):
+    model, tokenizer, stop = base("learned")
+    PackingTrainer(tiny.with_lora(model), reference.stock_arguments(), processing_class=tokenizer).save_merged_model(
+        tmp_path
+    )
+    (trainer := reference.trainer(base("learned")[0], tiny.examples(), given={"processing_class": tokenizer})).train()
+    for model in (AutoModelForCausalLM.from_pretrained(tmp_path), trainer.model):
+        assert model.generation_config.eos_token_id == [tiny.EOS, stop]

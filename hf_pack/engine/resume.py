@@ -26,7 +26,7 @@ SAMPLED = 1024  # numbers of each frozen matrix, for the digest
 _DATA = "the training data"
 _OPTIMIZER = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")  # a checkpoint's would overrule them
 _ADAPTER = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
-_AFRESH = "load the checkpoint as the model, and train without resume_from_checkpoint"
+_AFRESH = "load the checkpoint as the model, and train into another output_dir without resume_from_checkpoint"
 
 
 @dataclass(frozen=True)

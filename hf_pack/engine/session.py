@@ -84,7 +84,8 @@ class Session:
         self.summary = ""
         if args.should_save or args.process_index == 0:
             unmerged = "training_step is overridden" if keeps_steps else loss.needs_batches(model)
-            self.summary = summary.summary(model, loader, loss, args, steps, budget, self.report, unmerged)
+            rate = (group := optimizer.param_groups[0]).get("initial_lr") or group.get("lr") or args.learning_rate
+            self.summary = summary.summary(model, loader, loss, args, steps, budget, self.report, unmerged, float(rate))
             self.summary += f"\n  {'dropout':9}off for pairs; preference_dropout=True keeps it on" * bool(
                 self._no_dropout
             )

@@ -17,27 +17,37 @@ from transformers.utils import cached_file
 
 from hf_pack.core.ranks import gather
 from hf_pack.data.causal import single_ids, stop_ids, stop_tokens
+from hf_pack.data.chat.template import Template
 from hf_pack.data.encode import Encoder
 from hf_pack.data.source import Source
 from hf_pack.model import stop_rows
 from hf_pack.model.adapters import adapter_config
-from hf_pack.model.inspection import unwrap
+from hf_pack.model.inspection import read_traits, unwrap
 
 _BASE_STOPS = "_hf_pack_base_stops"
+_ADDED = "_hf_pack_added_stops"  # on a tokenizer: those that we have added, by the name of the model that lacked them
+_STARTED = "_hf_pack_started_stops"  # on a model: those whose rows we have started
 
 
 def base_stops(model: nn.Module) -> tuple[int, ...]:
-    """Where the model stops as it is published. A script, or training, may have changed the config in memory."""
-    model = unwrap(model)
+    """Where the model stops as it is published. Every rank must ask."""
+    return gather(_published_stops(unwrap(model)))[0]
+
+
+def _published_stops(model: Any) -> tuple[int, ...]:
+    """A script, or training, may have changed the config in memory."""
     if _BASE_STOPS not in vars(model):
         ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         with suppress(OSError, ValueError, KeyError):
-            revision = getattr(model.config, "_commit_hash", None)
-            if file := cached_file(
-                model.name_or_path, "generation_config.json", revision=revision, local_files_only=True
+            where = {
+                "revision": getattr(getattr(model, "config", None), "_commit_hash", None),
+                "local_files_only": True,
+            }
+            if (name := getattr(model, "name_or_path", None)) and (
+                file := cached_file(name, "generation_config.json", **where)
             ):
-                ids = json.loads(Path(file).read_bytes())["eos_token_id"] if model.name_or_path else ids
-        vars(model)[_BASE_STOPS] = tuple(gather(_listed(ids))[0])
+                ids = json.loads(Path(file).read_bytes())["eos_token_id"]
+        vars(model)[_BASE_STOPS] = tuple(_listed(ids))
     return vars(model)[_BASE_STOPS]
 
 
@@ -58,24 +68,37 @@ def prepare_stop_tokens(model: nn.Module, encoders: Sequence[Encoder], may_add: 
     """
     if not (stops := _template_stops(encoders)):
         return []
-    tokenizer, new = encoders[0].tokenizer, []
-    if may_add and stop_rows.can_grow(model) and tokenizer.chat_template != tokenizer.init_kwargs.get("chat_template"):
-        new = [stop for stop in stops if not single_ids(tokenizer, [stop])]
-    known = single_ids(tokenizer, stops)
-    ends = [*base_stops(model), *_listed(tokenizer.eos_token_id)]
-    unlearned = gather(stop_rows.unlearned(unwrap(model), known, ends))[0]
-    if not (started := [*unlearned, *new]):
+    tokenizer, base, can_grow = encoders[0].tokenizer, unwrap(model), may_add and stop_rows.can_grow(model)
+    known, ends = single_ids(tokenizer, stops), [*base_stops(model), *_listed(tokenizer.eos_token_id)]
+    is_foreign = tokenizer.chat_template != tokenizer.init_kwargs.get("chat_template")
+    new = [stop for stop in stops if stop not in known and can_grow and is_foreign]
+    added = vars(tokenizer).get(_ADDED, {}).get(base.name_or_path, ())  # for another copy of this model
+    unlearned = [*gather(stop_rows.unlearned(base, known, ends))[0], *(stop for stop in added if stop in known)]
+    if not (
+        started := [stop for stop in dict.fromkeys([*unlearned, *new]) if stop not in vars(base).get(_STARTED, ())]
+    ):
         return []
-    unfit = gather(stop_rows.unlearned(unwrap(model), {str(token): token for token in ends}, ()))[0]
+    unfit = gather(stop_rows.unlearned(base, {str(token): token for token in ends}, ()))[0]
     if (learned := next((token for token in ends if str(token) not in unfit), None)) is None:
         return []
     tokenizer.add_tokens(new, special_tokens=True)
+    vars(tokenizer).setdefault(_ADDED, {})[base.name_or_path] = [*added, *new]
+    vars(base)[_STARTED] = [*vars(base).get(_STARTED, ()), *started]
     rows = list(single_ids(tokenizer, started).values())
     return started if stop_rows.make_trainable(model, rows, len(tokenizer), like=learned) else []
 
 
+def lacks_rows(model: nn.Module, encoders: Sequence[Encoder]) -> bool:
+    """Whether the tokenizer has a stop token beyond the model's vocabulary, as it may after an earlier run."""
+    if not encoders or len(tokenizer := encoders[0].tokenizer) <= (size := encoders[0].traits.vocab_size or 0):
+        return False
+    return (
+        stop_rows.can_grow(model) and max(single_ids(tokenizer, _template_stops(encoders)).values(), default=0) >= size
+    )
+
+
 def restore_stop_tokens(model: nn.Module, encoders: Sequence[Encoder], checkpoint: Path) -> None:
-    """For a run that release 0.2.0 or an earlier one began: gives the model the rows that its checkpoint has."""
+    """Gives the model the stop tokens and the trained rows that a checkpoint has, of whichever release."""
     if not (stops := _template_stops(encoders)) or not (checkpoint / "tokenizer_config.json").is_file():
         return
     tokenizer: PreTrainedTokenizerBase = encoders[0].tokenizer
@@ -84,20 +107,30 @@ def restore_stop_tokens(model: nn.Module, encoders: Sequence[Encoder], checkpoin
     rows = list(single_ids(tokenizer, stops).values())
     if (file := checkpoint / "adapter_config.json").is_file():
         trained = stop_rows.trained_rows(json.loads(file.read_bytes()).get("trainable_token_indices"))
-        rows = [row for row in trained if row in rows]
+        present = stop_rows.trained_rows(getattr(adapter_config(model), "trainable_token_indices", None))
+        rows = [row for row in trained if row in rows and row not in present]
+    elif adapter_config(model) is not None:
+        return
     if rows:
         stop_rows.make_trainable(model, rows, len(tokenizer), like=None)
 
 
-def adopt_stop_tokens(model: nn.Module, source: Source) -> None:
-    """`generate` is to stop where the model is taught to."""
-    if (config := getattr(unwrap(model), "generation_config", None)) is None:
+def adopt_stop_tokens(model: nn.Module, source: Source | None, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    """`generate` is to stop where the model is taught to. Without raw data that shows where, the template says it."""
+    if (config := getattr(unwrap(model), "generation_config", None)) is None or not read_traits(model).causal:
         return
-    for encoder in (part.reading.encoder for part in source.parts.values()):
-        if encoder is not None and encoder.traits.causal:
-            known = _listed(config.eos_token_id)
-            if new := [token for token in stop_ids(encoder).values() if token not in known]:
-                config.eos_token_id = [*known, *new]
+    _published_stops(unwrap(model))  # noted before the config changes
+    encoders = [None] if source is None else [part.reading.encoder for part in source.parts.values()]
+    taught = [token for encoder in encoders if encoder for token in stop_ids(encoder).values()]
+    if None in encoders and (template := getattr(tokenizer, "chat_template", None)):
+        taught += single_ids(tokenizer, Template(tokenizer, template, {}).final_stops).values()
+    if new := [token for token in dict.fromkeys(taught) if token not in _listed(config.eos_token_id)]:
+        config.eos_token_id = [*_listed(config.eos_token_id), *new]
+
+
+def stops_elsewhere_than_its_base(model: nn.Module) -> bool:
+    ids = getattr(getattr(unwrap(model), "generation_config", None), "eos_token_id", None)
+    return not set(_listed(ids)) <= set(_published_stops(unwrap(model)))
 
 
 def _template_stops(encoders: Sequence[Encoder]) -> list[str]:

@@ -41,12 +41,14 @@ def summary(
     budget: Budget,
     report: Verification,
     unmerged: str | None,
+    rate: float,
 ) -> str:
     """`unmerged` is why passes keep to their micro-batches, if they do."""
     source, how, reading = loader.source, loader.batching, loader.source.reading
     lines = _reading_lines(source)
     if isinstance(source, Corpus):
         lines |= _corpus_lines(source, loader, args, steps, isinstance(loss.objective, TargetLoss))
+        lines["updates"] += f", at a learning rate of {rate:g}"
         if loader.packer.shares:
             saved = savings(source, _sampler(loader), loader.packer, budget.tokens, not unmerged)
             lines |= {"prefixes": str(saved)} if saved.shared or saved.grouped != 0 else {}
@@ -172,7 +174,6 @@ def _corpus_lines(
         "updates": (
             f"{examples / updates:,.1f} examples each, {updates:,} per epoch, {steps:,} in all"
             + f" (unpacked: {min(rows * per_update, examples):,} each, {unpacked:,} per epoch)" * grown
-            + f", at a learning rate of {args.learning_rate:g}"
         ),
         "overlong": _by_dataset(corpus, lambda part: part.removed.examples and part.overlong.describe(part.removed))
         or "none",

@@ -101,6 +101,11 @@ def _base_options(adapter: str) -> dict[str, Any]:
 def _under_a_new_head(model: Any, name: str, adapter: Any, task: str | None) -> Any:
     """A language model's adapter, as the start of a scoring model."""
     weights = load_peft_weights(name, "cpu")
+    if isinstance(rows := getattr(adapter, "trainable_token_indices", None), dict):  # the head's go with the head
+        adapter.trainable_token_indices = {
+            table: indices for table, indices in rows.items() if table != "lm_head"
+        } or None
+        weights = {key: weight for key, weight in weights.items() if ".lm_head.token_adapter." not in key}
     if task != "sequence" or adapter.task_type != "CAUSAL_LM" or any(".lm_head." in key for key in weights):
         raise ValueError(
             f"{name} is an adapter for {adapter.task_type}, with a head that a {task} model has no place for. Train it "

@@ -25,11 +25,11 @@ _TRAINED_BY_PEFT = BaseTunerLayer | ModulesToSaveWrapper
 
 @torch.no_grad()
 def unlearned(model: nn.Module, stops: Mapping[str, int], ends: Collection[int]) -> list[str]:
-    """Those whose row is nearly that of a token which does not stop generation, as they and `ends` do."""
+    """Those whose row is missing, or nearly that of a token which does not stop generation, as they and `ends` do."""
     if not stops or (head := _whole_head(model)) is None:
         return []
-    rows = {stop: row for stop, row in stops.items() if row < len(head)}
-    return [stop for stop, row in rows.items() if _twins(head, row) - {*rows.values(), *ends}]
+    others = {*stops.values(), *ends}
+    return [stop for stop, row in stops.items() if row >= len(head) or _twins(head, row) - others]
 
 
 def can_grow(model: nn.Module) -> bool:
@@ -55,19 +55,42 @@ def make_trainable(model: nn.Module, rows: Sequence[int], vocabulary: int, like:
             "The model has never learned the chat template's stop token, and these adapters cannot train its row, so "
             "it would not stop. Add the head to modules_to_save, or train a single LoRA adapter."
         )
-    for name, module in list(base.named_modules()) if frozen else ():
+    if not frozen:
+        _grow(base, rows, vocabulary)
+        if like is not None:
+            weight = base.get_output_embeddings().weight
+            weight[list(rows)] = weight[like].clone()
+        return True
+    # The base model's weights stay as they are, since only the adapter is saved.
+    assert config is not None
+    earlier = trained_rows(config.trainable_token_indices)
+    starts = [table.weight[earlier] for table in _tables(base)]
+    source = None if like is None else head.weight[like].clone()
+    for name, module in list(base.named_modules()):
         if isinstance(module, TrainableTokensWrapper):  # PEFT cannot add rows to one, so it is made anew
-            base.set_submodule(name, module.unload_and_optionally_merge_module(True, False, None))
-    if max(rows) >= len(base.get_output_embeddings().weight):
+            base.set_submodule(name, module.original_module)
+    _grow(base, rows, vocabulary)
+    _train_rows(model, every := list(dict.fromkeys([*earlier, *rows])))
+    for table, start in zip(_tables(base), starts, strict=True):
+        for trained in _trained_part(table):
+            trained.data = trained.data.float()  # small updates vanish in half precision
+            trained[: len(earlier)] = start
+    if source is not None:
+        (trained,) = _trained_part(base.get_output_embeddings())
+        trained[[every.index(row) for row in rows]] = source.float()
+    return True
+
+
+def _trained_part(table: Any) -> list[nn.Parameter]:
+    is_wrapped = isinstance(table, TrainableTokensWrapper)
+    return list(table.token_adapter.trainable_tokens_delta.values()) if is_wrapped else []
+
+
+def _grow(model: PreTrainedModel, rows: Sequence[int], vocabulary: int) -> None:
+    if max(rows) >= len(model.get_output_embeddings().weight):
         with torch.random.fork_rng():
             torch.manual_seed(0)  # new rows start alike in every run and on every rank
-            grow_embeddings(base, vocabulary)
-    if like is not None:
-        weight = base.get_output_embeddings().weight
-        weight[list(rows)] = weight[like].clone()
-    if frozen:
-        _train_rows(model, rows)
-    return True
+            grow_embeddings(model, vocabulary)
 
 
 def trained_rows(indices: Mapping[str, list[int]] | list[int] | None) -> list[int]:
@@ -76,21 +99,17 @@ def trained_rows(indices: Mapping[str, list[int]] | list[int] | None) -> list[in
     return list(dict.fromkeys(row for rows in lists for row in rows))
 
 
-def _train_rows(model: nn.Module, rows: Sequence[int]) -> None:
+def _train_rows(model: nn.Module, rows: list[int]) -> None:
     base, ((name, config),) = unwrap(model), getattr(model, "peft_config", {}).items()
     names = {module: path for path, module in base.named_modules()}
     tables = [table for table in _tables(base) if not isinstance(table, _TRAINED_BY_PEFT)]
     tables = tables[:1] if tables[0].weight is tables[-1].weight else tables  # PEFT follows a tie by itself
-    rows = list(dict.fromkeys([*trained_rows(config.trainable_token_indices), *rows]))
     config.trainable_token_indices = {names[table]: rows for table in tables}
     for table in tables:
         table.requires_grad_(False)
     only_rows = copy.copy(config)
     only_rows.modules_to_save, only_rows.modules_to_tie, only_rows.inference_mode = None, None, False
     set_additional_trainable_modules(base, only_rows, base.config.to_dict(), name)
-    for path, weight in base.named_parameters():
-        if "trainable_tokens_delta" in path:  # small updates vanish in half precision
-            weight.data = weight.data.float()
 
 
 def _takes_rows(model: nn.Module) -> bool:

@@ -66,7 +66,7 @@ def card_text(
     return "\n".join(lines) + "\n"
 
 
-def adapter_usage(task_type: str | None, options: Mapping[str, Any], quantisation: Any) -> str:
+def adapter_usage(task_type: str | None, options: Mapping[str, Any], quantisation: Any, own_stops: bool) -> str:
     """The lines that load it, given its `folder`. `options` are those that its base model needs."""
     kind = "AutoPeftModel" + (f"For{HEADS[PEFT_HEADS[task_type]]}" if task_type in PEFT_HEADS else "")
     kind = "AutoPeftModelForQuestionAnswering" if task_type == "QUESTION_ANS" else kind
@@ -79,7 +79,13 @@ def adapter_usage(task_type: str | None, options: Mapping[str, Any], quantisatio
         lines.insert(1, "from transformers import BitsAndBytesConfig")
         lines += ["", f"quantisation = BitsAndBytesConfig(**{settings!r})  # as in training"]
         arguments += ", quantization_config=quantisation"
-    return "\n".join([*lines, "", f"model = {kind}.from_pretrained({arguments})"])
+    lines += ["", f"model = {kind}.from_pretrained({arguments})"]
+    if own_stops:
+        lines.insert(1, "from transformers import GenerationConfig")
+        lines.append(
+            "model.generation_config = GenerationConfig.from_pretrained(folder)  # ends at the template's token"
+        )
+    return "\n".join(lines)
 
 
 def _is_on_hub(name: str) -> bool:

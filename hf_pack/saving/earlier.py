@@ -12,10 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torch import nn
 from tqdm.auto import tqdm
 
 from hf_pack.engine import checkpoints
-from hf_pack.model.auto import BASE_OPTIONS
+from hf_pack.model.adapters import adapter_config
+from hf_pack.model.auto import BASE_OPTIONS, LOADED_FROM
+from hf_pack.model.inspection import backbones, unwrap
 from hf_pack.saving.card import CARD, is_generated
 
 EARLIER, MERGED = "_earlier", "merged"
@@ -24,16 +27,20 @@ CONFIG_TEXT = "_resolved_config"  # on a script's arguments: what that file is t
 _ADAPTER = ("adapter_config.json", BASE_OPTIONS, "adapter_model.*")
 _MODEL = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*")
 _BESIDE = ("generation_config.json", "training_args.bin")
-# A script may have written these for the new run, so they stay unless the new save brings its own.
-_BY_THEIR_SIGN = {
-    "tokenizer_config.json": (
-        *("tokenizer*.json", "*.model", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-        *("chat_template.*", "additional_chat_templates", "*processor_config.json"),
-    ),
-    "config.json": ("config.json",),
-    "adapter_config.json": ("config.json",),
-}
-_RESULTS = ("estimator.json", "trainer_state.json", "*_results.json")  # which scripts write before or after a save
+_TOKENIZER: tuple[str, ...] = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+)
+_TOKENIZER += ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece*.model")
+_TOKENIZER += ("chat_template.jinja", "chat_template.json", "additional_chat_templates", "*processor_config.json")
+_RESULTS = (
+    "estimator.json",
+    "trainer_state.json",
+    *(f"{part}_results.json" for part in ("all", "train", "eval", "test")),
+)
 _OF_A_RUN = (RUN_CONFIG, RESUMED_CONFIG, "earlier_model", "earlier_adapter", ".unfinished")  # the last: release 0.2.0
 
 
@@ -84,6 +91,8 @@ class Outputs:
             (staged / CARD).unlink(missing_ok=True)
         elif (staged / CARD).exists():
             self._cards[folder] = (staged / CARD).read_bytes()
+        if folder in self.bases:
+            (staged / "generation_config.json").unlink(missing_ok=True)
         new = list(dict.fromkeys([*weights_in(staged), *staged.iterdir()]))[::-1]  # the weights last
         if not again:
             others = [old for path in new if (old := folder / path.name).exists() and not _same(path, old)]
@@ -94,6 +103,11 @@ class Outputs:
             path.replace(folder / path.name)
         self._written.add(folder)
         self._in_progress = self._in_progress | {folder} if training else self._in_progress - {folder}
+
+    def earlier_subfolders(self, folder: Path) -> list[str]:
+        """Those into which another run has saved a model."""
+        cards = [card for card in _matching(folder.resolve(), [f"*/{CARD}"]) if weights_in(card.parent)]
+        return [card.parent.name for card in cards if card.parent not in self._written and is_generated(card)]
 
     def _replaces(self, staged: Path, folder: Path) -> bool:
         new = weights_in(staged)
@@ -107,7 +121,8 @@ class Outputs:
         self.untouched = None
         if holds_a_run(run):
             save = [] if run in self.origins else self._save_in(run, staged)
-            set_aside(run, [*_matching(run, _OF_A_RUN), *checkpoints.by_age(run), *self._stale_merge(run), *save])
+            older = [path for path in checkpoints.by_age(run) if path not in self.origins]
+            set_aside(run, [*_matching(run, _OF_A_RUN), *older, *self._stale_merge(run), *save])
         if self.config is not None:
             (run / RUN_CONFIG).write_text(self.config, encoding="utf-8")
 
@@ -117,19 +132,29 @@ class Outputs:
             return _matching(folder, _ADAPTER)
         if not weights_in(folder):
             return self._stale_merge(folder)
-        replaced = [name for sign, names in _BY_THEIR_SIGN.items() if (new / sign).exists() for name in names]
+        # A script may have written its tokenizer and its results for the new run already.
+        tokenizer = _matching(folder, _TOKENIZER if (new / "tokenizer_config.json").exists() else ())
+        config = [path for path in _matching(folder, ["config.json"]) if b'"model_type"' in path.read_bytes()]
         results = [path for path in _matching(folder, _RESULTS) if path.stat().st_mtime < self._began]
         card = [path for path in _matching(folder, [CARD]) if is_generated(path)]
         return [
             *self._stale_merge(folder),
             *card,
             *results,
-            *_matching(folder, (*replaced, *_BESIDE, *_ADAPTER, *_MODEL)),
+            *tokenizer,
+            *config,
+            *_matching(folder, (*_BESIDE, *_ADAPTER, *_MODEL)),
         ]
 
     def _stale_merge(self, folder: Path) -> list[Path]:
         merged = folder / MERGED
-        return [merged] if weights_in(merged) and merged not in {*self._written, *self.bases} else []
+        return [merged] if weights_in(merged) and merged not in {*self._written, *self.origins} else []
+
+
+def outputs_of(model: nn.Module) -> Outputs:
+    names = [part.name_or_path for part in backbones(unwrap(model)) if part.name_or_path]
+    origins = {Path(name).resolve() for name in (*names, vars(model).get(LOADED_FROM)) if name}
+    return Outputs(origins=origins, bases={Path(name).resolve() for name in names} if adapter_config(model) else ())
 
 
 def set_aside(folder: Path, paths: Iterable[Path]) -> None:
@@ -140,13 +165,14 @@ def set_aside(folder: Path, paths: Iterable[Path]) -> None:
     for path in paths:
         path.rename(aside / path.name)
     moved = {path: aside / path.name for path in paths} | ({folder: aside} if _matching(aside, _MODEL) else {})
-    for config in (folder / EARLIER).rglob("adapter_config.json"):
+    beside = _matching(folder, ["*/adapter_config.json", "*/*/adapter_config.json"])
+    for config in {*(folder / EARLIER).rglob("adapter_config.json"), *beside}:
         _follow_base(config, moved)
     tqdm.write(f"hf_pack: what {folder} held before is now in {aside}.")
 
 
 def _follow_base(config: Path, moved: dict[Path, Path]) -> None:
-    """An earlier adapter must not be loaded onto whatever takes its base model's place."""
+    """An adapter must not be loaded onto whatever takes its base model's place."""
     with suppress(ValueError):
         values = json.loads(config.read_bytes())
         if (base := values.get("base_model_name_or_path")) and (now := moved.get(Path(base).resolve())):

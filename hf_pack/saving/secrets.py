@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,10 +13,8 @@ from hf_pack.engine.checkpoints import STAGING
 from hf_pack.model.patches import Patch, patched
 from hf_pack.saving.earlier import CONFIG_TEXT, EARLIER, RESUMED_CONFIG, RUN_CONFIG
 
-# Not `eos_token` and its like, which are text.
-_SECRET = re.compile(
-    r"^token$|(^|_)((hub|hf|huggingface|auth|access|api|wandb)_token|(api|access|wandb)_key|password|secret)$"
-)
+_SECRET = re.compile(r"(^|[_-])(token|(api|access|secret|wandb)[_-]key|password|secret|authorization)$")
+_MARKUP = re.compile(r"<.*>|\[.*]")  # as in `eos_token`, which is text
 _LOCAL = ("_flags", CONFIG_TEXT)  # what a script was called with, which holds the paths of its data
 _NOT_UPLOADED = [
     f"*{RUN_CONFIG}",
@@ -33,7 +31,7 @@ def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: without_secrets(value) if type(value) is dict else value
         for name, value in values.items()
-        if not (isinstance(value, str) and _SECRET.search(str(name).lower()))
+        if not (isinstance(value, str) and _SECRET.search(str(name).lower()) and not _MARKUP.fullmatch(value))
     }
 
 
@@ -51,12 +49,12 @@ def nested_secrets_hidden(args: TrainingArguments) -> list[Patch]:
 
 
 @contextmanager
-def public_uploads(token: str | None) -> Iterator[None]:
+def public_uploads(token: str | None, earlier_models: Callable[[], list[str]]) -> Iterator[None]:
     """For the stock Trainer's pushes, which would take the token from the arguments and upload local paths."""
     upload = hf_api().upload_folder
 
     def upload_folder(**options: Any) -> Any:
-        ignored = [*(options.get("ignore_patterns") or ()), *_NOT_UPLOADED]
+        ignored = [*(options.get("ignore_patterns") or ()), *_NOT_UPLOADED, *(f"{name}/*" for name in earlier_models())]
         return upload(**options | {"token": options.get("token") or token, "ignore_patterns": ignored})
 
     with patched([Patch(hf_api(), "upload_folder", upload_folder)]):

@@ -13,19 +13,18 @@ from transformers import Trainer, TrainingArguments
 
 from hf_pack.core.ranks import gather
 from hf_pack.data.source import Source
-from hf_pack.engine import checkpoints
+from hf_pack.engine import checkpoints, stops
 from hf_pack.engine.memory.optimizers import optimizer_bytes
 from hf_pack.engine.session import Session
 from hf_pack.model.adapters import adapter_config
-from hf_pack.model.auto import LOADED_FROM
-from hf_pack.model.inspection import backbones, unwrap
+from hf_pack.model.inspection import unwrap
 from hf_pack.model.inventory import is_sharded
 from hf_pack.model.merging import merged_bytes, merged_copy
 from hf_pack.model.patches import Patch, patched
 from hf_pack.saving.card import CARD, adapter_usage, card_text
 from hf_pack.saving.companions import save_base_options, with_generation_config, with_saved_template
 from hf_pack.saving.disk import bytes_in, failures_named, refuse_full_disk
-from hf_pack.saving.earlier import CONFIG_TEXT, Outputs
+from hf_pack.saving.earlier import CONFIG_TEXT, Outputs, outputs_of
 from hf_pack.saving.secrets import public_copy, public_uploads
 
 SHARD_SIZE = "5GB"  # of a merged model. Writing a shard may copy it.
@@ -41,6 +40,10 @@ class SavingTrainer(Trainer):
     def save_merged_model(self, output_dir: str | os.PathLike[str]) -> None:
         """Saves the model with its adapters merged in, for plain transformers to load. Training can go on."""
         self._refuse_merging(folder := Path(output_dir))
+        if self._session is None:  # the adapter was trained elsewhere
+            stops.adopt_stop_tokens(
+                self.model, None, getattr(self.processing_class, "tokenizer", self.processing_class)
+            )
         if self.args.should_save:
             with self._staged(folder, "model.safetensors") as staging:
                 merged = merged_copy(self.model, scratch=staging)
@@ -99,7 +102,7 @@ class SavingTrainer(Trainer):
         """Uploads no secret and nothing earlier. The card stays ours, unless this call has fields for the stock one."""
         token, fields = token or self.args.hub_token, set(kwargs) - {"revision", "private"}
         our_card = [] if fields else [Patch(self, "create_model_card", lambda **_: None)]
-        with public_uploads(token), patched(our_card):
+        with public_uploads(token, self._earlier_models), patched(our_card):
             return super().push_to_hub(commit_message, blocking, token, *args, **kwargs)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
@@ -108,7 +111,7 @@ class SavingTrainer(Trainer):
             return
         self._outputs.before_push(Path(checkpoint_folder), Path(self.args.output_dir))
         with (
-            public_uploads(self.args.hub_token),
+            public_uploads(self.args.hub_token, self._earlier_models),
             with_saved_template(self.processing_class, self._trained_on),
             patched([Patch(self, "args", public_copy(self.args))]),
         ):
@@ -123,19 +126,21 @@ class SavingTrainer(Trainer):
             )
         return (epochs, 0) if self.state.global_step >= max_steps else done
 
-    def _new_outputs(self, folder: str | None, checkpoint: str | None) -> Outputs:
-        """For a run in `folder`. With None, for a trainer that has not trained."""
-        names = [part.name_or_path for part in backbones(unwrap(self.model)) if part.name_or_path]
-        origins = {Path(name).resolve() for name in (*names, vars(self.model).get(LOADED_FROM)) if name}
-        bases = {Path(name).resolve() for name in names} if adapter_config(self.model) else set()
-        run = Path(folder).resolve() if folder else None
-        if run and (inside := [path for path in checkpoints.by_age(run) if path in bases]):
-            raise ValueError(
-                f"The adapter's base model is {inside[0]}, which this run's checkpoints would replace. Choose another "
-                "output_dir."
-            )
-        continues = checkpoint is not None and Path(checkpoint).resolve().parent == run
-        return Outputs(None if continues else run, origins, bases, getattr(self.args, CONFIG_TEXT, None))
+    def _prepare_saving(self, checkpoint: str | None) -> None:
+        """For a run that is about to take its first step."""
+        args, run = self.args, Path(self._get_output_dir(self._trial)).resolve()
+        self._outputs = outputs = outputs_of(self.model)
+        outputs.config = getattr(args, CONFIG_TEXT, None)
+        saves = args.save_strategy != "no" or args.push_to_hub or outputs.config is not None
+        if checkpoint is None or Path(checkpoint).resolve().parent != run:
+            outputs.untouched, inputs = run, {*checkpoints.by_age(run)} & {*outputs.origins} | {run} & {*outputs.bases}
+            if saves and inputs:
+                raise ValueError(
+                    f"This run starts from the model in {min(inputs)}, whose files its own would replace. Choose "
+                    "another output_dir."
+                )
+        if saves:
+            self._rehearse_saving()
 
     def _rehearse_saving(self) -> None:
         """Saves once where nobody looks, so that whatever would make a save fail shows before the first step."""
@@ -196,7 +201,11 @@ class SavingTrainer(Trainer):
             return None
         base = getattr(unwrap(self.model), "config", None)
         options = save_base_options(self.model, staging)
-        return adapter_usage(config.task_type, options, getattr(base, "quantization_config", None)) if base else ""
+        quantisation, own_stops = (
+            getattr(base, "quantization_config", None),
+            stops.stops_elsewhere_than_its_base(self.model),
+        )
+        return adapter_usage(config.task_type, options, quantisation, own_stops) if base else ""
 
     def _add_companions(self, staging: Path, name: str, usage: str | None) -> None:
         for file, content in self._processor_files.items():
@@ -205,6 +214,9 @@ class SavingTrainer(Trainer):
         summary = "" if self._session is None else self._session.summary
         text = card_text(name, self.model, self.args, self.state, summary, self.train_dataset, usage)
         (staging / CARD).write_text(text, encoding="utf-8")
+
+    def _earlier_models(self) -> list[str]:
+        return self._outputs.earlier_subfolders(Path(self.args.output_dir))
 
     @property
     def _weights_file(self) -> str:
