@@ -32,7 +32,7 @@ LONG_TEXT, LONG_CHARACTERS = "wiki_demo.txt", 18_000
 _ALL_WEIGHTS = "--no_lora --learning_rate 5e-5"
 # The model, the data, further flags, and the examples per update.
 SWEEPS = [
-    (PRETRAINED, "Banking77", "", (2, 4, 8)),
+    (PRETRAINED, "Banking77", "", (2, 4)),
     (SMALL, "Banking77", "", (2, 4, 8, 16, 32)),
     (SMALL, "Dolly", "", (2, 4, 8)),
     (SMALL, "Glaive", "", (2, 4, 8)),
@@ -103,7 +103,7 @@ def measure_sizes(data: Path) -> list[dict[str, Any]]:
 def measure_default(data: Path, name: str, long: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         file = data / DATA[name][0]
-        if long:  # as the first record, which these files' held-out parts do not take
+        if long:  # as the first record
             records = [DATA[name][2]((data / LONG_TEXT).read_text()[:LONG_CHARACTERS]), *load_examples(str(file))]
             (file := Path(folder, "data.jsonl")).write_text("\n".join(map(json.dumps, records)))
         words = _words(small_model(Path(folder, "model")), name, file)

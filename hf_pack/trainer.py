@@ -27,7 +27,7 @@ from hf_pack.arguments import PackingArguments, gives_a_learning_rate, set_defau
 from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
-from hf_pack.core.ranks import set_timeout
+from hf_pack.core.ranks import gather, set_timeout
 from hf_pack.data.mixture import named_datasets
 from hf_pack.data.source import is_stream
 from hf_pack.engine import checkpoints, resume, stops
@@ -71,6 +71,7 @@ from hf_pack.stock.collators import Collator
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
 _OVERRIDDEN = (
     "_build_accelerator_args",
+    "_finalize_training",
     "_init_training_state",
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
@@ -387,6 +388,12 @@ class PackingTrainer(SavingTrainer):
         self._running.meter.stop(self._running.updates.counts, self._running.updates.metrics)
         self._unlogged = self._running.meter.recent_metrics() if self.control.should_log else {}
         super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any) -> TrainOutput:
+        """The stock `train_loss` takes the steps since the last log from this rank alone, which has only a share."""
+        losses = gather(self._tr_loss.item())
+        self._tr_loss.fill_(sum(losses) / len(losses))
+        return super()._finalize_training(*args)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._session is not None and "train_loss" in logs:

@@ -73,14 +73,13 @@ def whatever_ran_before_gradients_are_joined():
     examples = tiny.examples(FIVE)
     for before, precision in itertools.product(("evaluate", "predict", "another trainer"), ({}, {"bf16": True})):
         model, stock = tiny.with_lora(tiny.model()), tiny.with_lora(tiny.model())
-        trainer = reference.trainer(model, examples, **reference.in_order(3, **precision))
+        trainer = reference.trainer(model, examples, **reference.in_order(3, logging_steps=9, **precision))
         if before == "another trainer":
             (earlier := reference.trainer(model, examples, learning_rate=0, **precision)).train()
             assert earlier.model_wrapped is not model
         else:
             getattr(trainer, before)(examples)
-        trainer.train()
-        reference.descend(stock, [examples])
+        assert [trainer.train().training_loss] == pytest.approx(reference.descend(stock, [examples]), rel=0.01)
         assert_equal(reference.weights(model), reference.weights(stock), 3e-3 if precision else 1e-4)
         assert_equal(*gather(reference.weights(model)), 0)
 
