@@ -148,7 +148,7 @@ def test_a_token_that_also_closes_reasoning_does_not_stop_generation():
 def test_the_base_weights_stay_and_every_model_that_shares_the_tokenizer_gets_its_row(row):
     model, tokenizer, stop = base(row)
     before = model.lm_head.weight.clone()
-    for each in (model, base(row)[0]):
+    for each in (model, base(row)[0], *[model] * (row != "missing")):  # the last has had its adapter unloaded
         given = {"processing_class": tokenizer, "peft_config": tiny.lora_config()}
         (trainer := reference.trainer(each, CHATS[:2], given=given, learning_rate=0)).train()
         assert torch.equal(each.lm_head.weight[stop], before[tiny.EOS])

@@ -25,8 +25,8 @@ from hf_pack.model.adapters import adapter_config
 from hf_pack.model.inspection import read_traits, unwrap
 
 _BASE_STOPS = "_hf_pack_base_stops"
-_ADDED = "_hf_pack_added_stops"  # on a tokenizer: those that we have added, by the name of the model that lacked them
-_STARTED = "_hf_pack_started_stops"  # on a model: those whose rows we have started
+# On a tokenizer: the rows that the tokens we added to it had, by which another copy of that model is known.
+_SPARE_ROWS = "_hf_pack_spare_rows"
 
 
 def base_stops(model: nn.Module) -> tuple[int, ...]:
@@ -38,14 +38,9 @@ def _published_stops(model: Any) -> tuple[int, ...]:
     """A script, or training, may have changed the config in memory."""
     if _BASE_STOPS not in vars(model):
         ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        name, commit = getattr(model, "name_or_path", ""), getattr(getattr(model, "config", None), "_commit_hash", None)
         with suppress(OSError, ValueError, KeyError):
-            where = {
-                "revision": getattr(getattr(model, "config", None), "_commit_hash", None),
-                "local_files_only": True,
-            }
-            if (name := getattr(model, "name_or_path", None)) and (
-                file := cached_file(name, "generation_config.json", **where)
-            ):
+            if file := name and cached_file(name, "generation_config.json", revision=commit, local_files_only=True):
                 ids = json.loads(Path(file).read_bytes())["eos_token_id"]
         vars(model)[_BASE_STOPS] = tuple(_listed(ids))
     return vars(model)[_BASE_STOPS]
@@ -72,29 +67,26 @@ def prepare_stop_tokens(model: nn.Module, encoders: Sequence[Encoder], may_add: 
     known, ends = single_ids(tokenizer, stops), [*base_stops(model), *_listed(tokenizer.eos_token_id)]
     is_foreign = tokenizer.chat_template != tokenizer.init_kwargs.get("chat_template")
     new = [stop for stop in stops if stop not in known and can_grow and is_foreign]
-    added = vars(tokenizer).get(_ADDED, {}).get(base.name_or_path, ())  # for another copy of this model
-    unlearned = [*gather(stop_rows.unlearned(base, known, ends))[0], *(stop for stop in added if stop in known)]
-    if not (
-        started := [stop for stop in dict.fromkeys([*unlearned, *new]) if stop not in vars(base).get(_STARTED, ())]
-    ):
+    spare = vars(tokenizer).get(_SPARE_ROWS, {})
+    untouched = [stop for stop, row in known.items() if stop in spare and spare[stop] == stop_rows.sample(base, row)]
+    unlearned = gather([*stop_rows.unlearned(base, known, ends), *untouched])[0]
+    if not (started := list(dict.fromkeys([*unlearned, *new]))):
         return []
     unfit = gather(stop_rows.unlearned(base, {str(token): token for token in ends}, ()))[0]
     if (learned := next((token for token in ends if str(token) not in unfit), None)) is None:
         return []
     tokenizer.add_tokens(new, special_tokens=True)
-    vars(tokenizer).setdefault(_ADDED, {})[base.name_or_path] = [*added, *new]
-    vars(base)[_STARTED] = [*vars(base).get(_STARTED, ()), *started]
-    rows = list(single_ids(tokenizer, started).values())
-    return started if stop_rows.make_trainable(model, rows, len(tokenizer), like=learned) else []
+    rows = single_ids(tokenizer, started)
+    vars(tokenizer)[_SPARE_ROWS] = spare | {stop: stop_rows.sample(base, rows[stop]) for stop in new}
+    return started if stop_rows.make_trainable(model, list(rows.values()), len(tokenizer), like=learned) else []
 
 
 def lacks_rows(model: nn.Module, encoders: Sequence[Encoder]) -> bool:
     """Whether the tokenizer has a stop token beyond the model's vocabulary, as it may after an earlier run."""
     if not encoders or len(tokenizer := encoders[0].tokenizer) <= (size := encoders[0].traits.vocab_size or 0):
         return False
-    return (
-        stop_rows.can_grow(model) and max(single_ids(tokenizer, _template_stops(encoders)).values(), default=0) >= size
-    )
+    rows = single_ids(tokenizer, _template_stops(encoders)).values()
+    return max(rows, default=0) >= size and stop_rows.can_grow(model)
 
 
 def restore_stop_tokens(model: nn.Module, encoders: Sequence[Encoder], checkpoint: Path) -> None:

@@ -32,6 +32,11 @@ def unlearned(model: nn.Module, stops: Mapping[str, int], ends: Collection[int])
     return [stop for stop, row in stops.items() if row >= len(head) or _twins(head, row) - others]
 
 
+def sample(model: nn.Module, row: int) -> list[float]:
+    """Enough of a row of the head to know it again."""
+    return [] if (head := _whole_head(model)) is None else head[row : row + 1, :8].flatten().tolist()
+
+
 def can_grow(model: nn.Module) -> bool:
     """Whether the model can be given rows for more tokens, which are then trained and saved."""
     base, config = unwrap(model), adapter_config(model)

@@ -27,20 +27,12 @@ CONFIG_TEXT = "_resolved_config"  # on a script's arguments: what that file is t
 _ADAPTER = ("adapter_config.json", BASE_OPTIONS, "adapter_model.*")
 _MODEL = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*")
 _BESIDE = ("generation_config.json", "training_args.bin")
-_TOKENIZER: tuple[str, ...] = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
+_TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece*.model"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates", "*processor_config.json"),
 )
-_TOKENIZER += ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece*.model")
-_TOKENIZER += ("chat_template.jinja", "chat_template.json", "additional_chat_templates", "*processor_config.json")
-_RESULTS = (
-    "estimator.json",
-    "trainer_state.json",
-    *(f"{part}_results.json" for part in ("all", "train", "eval", "test")),
-)
+_RESULTS = ("estimator.json", "trainer_state.json", "all_results.json", "train_results.json", "eval_results.json")
 _OF_A_RUN = (RUN_CONFIG, RESUMED_CONFIG, "earlier_model", "earlier_adapter", ".unfinished")  # the last: release 0.2.0
 
 

@@ -133,10 +133,11 @@ class SavingTrainer(Trainer):
         outputs.config = getattr(args, CONFIG_TEXT, None)
         saves = args.save_strategy != "no" or args.push_to_hub or outputs.config is not None
         if checkpoint is None or Path(checkpoint).resolve().parent != run:
-            outputs.untouched, inputs = run, {*checkpoints.by_age(run)} & {*outputs.origins} | {run} & {*outputs.bases}
-            if saves and inputs:
+            outputs.untouched = run
+            endangered = [path for path in checkpoints.by_age(run) if path in outputs.origins]
+            if saves and (endangered or run in outputs.bases):
                 raise ValueError(
-                    f"This run starts from the model in {min(inputs)}, whose files its own would replace. Choose "
+                    f"This run starts from the model in {endangered[0] if endangered else run}, whose files its own would replace. Choose "
                     "another output_dir."
                 )
         if saves:
@@ -201,10 +202,8 @@ class SavingTrainer(Trainer):
             return None
         base = getattr(unwrap(self.model), "config", None)
         options = save_base_options(self.model, staging)
-        quantisation, own_stops = (
-            getattr(base, "quantization_config", None),
-            stops.stops_elsewhere_than_its_base(self.model),
-        )
+        quantisation = getattr(base, "quantization_config", None)
+        own_stops = stops.stops_elsewhere_than_its_base(self.model)
         return adapter_usage(config.task_type, options, quantisation, own_stops) if base else ""
 
     def _add_companions(self, staging: Path, name: str, usage: str | None) -> None:
