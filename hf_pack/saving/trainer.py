@@ -137,8 +137,8 @@ class SavingTrainer(Trainer):
             endangered = [path for path in checkpoints.by_age(run) if path in outputs.origins]
             if saves and (endangered or run in outputs.bases):
                 raise ValueError(
-                    f"This run starts from the model in {endangered[0] if endangered else run}, whose files its own would replace. Choose "
-                    "another output_dir."
+                    f"This run starts from the model in {endangered[0] if endangered else run}, whose files its own "
+                    "would replace. Choose another output_dir."
                 )
         if saves:
             self._rehearse_saving()
