@@ -153,7 +153,7 @@ def base_digest(model: nn.Module) -> str | None:
     if adapter_config(model) is None:
         return None
     samples = [
-        weight.detach().flatten()[:SAMPLED].to("cpu", torch.bfloat16).view(torch.int16).numpy().tobytes()
+        weight.detach().flatten()[:SAMPLED].to("cpu", torch.bfloat16, copy=True).view(torch.int16).numpy().tobytes()
         for name, weight in model.named_parameters()
         if weight.ndim > 1 and not (weight.requires_grad or weight.is_meta or hasattr(weight, "to_local"))
         if not any(part in name for part in ("original_module", "pooler", *getattr(model, "peft_config", ())))
