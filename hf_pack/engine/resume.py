@@ -19,6 +19,7 @@ from hf_pack.data.source import CORRECTED, Corpus
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.families import is_for_media
+from hf_pack.model.inventory import is_sharded
 
 STATE_FILE = "packing_state.json"
 FORMAT_VERSION = 1
@@ -148,12 +149,12 @@ def base_digest(model: nn.Module) -> str | None:
     """Of the frozen weights beneath an adapter, in bf16 so that a load in either precision gives the same.
 
     What a script may have drawn at random is left out: a pooler, the head that a trained copy stands in for, and added
-    rows, which come after those that are sampled.
+    rows, which come after those that are sampled. A sharded model has none: what is gathered depends on what ran last.
     """
-    if adapter_config(model) is None:
+    if adapter_config(model) is None or is_sharded(model):
         return None
     samples = [
-        weight.detach().flatten()[:SAMPLED].to("cpu", torch.bfloat16, copy=True).view(torch.int16).numpy().tobytes()
+        weight.detach().flatten()[:SAMPLED].to("cpu", torch.bfloat16).view(torch.int16).numpy().tobytes()
         for name, weight in model.named_parameters()
         if weight.ndim > 1 and not (weight.requires_grad or weight.is_meta or hasattr(weight, "to_local"))
         if not any(part in name for part in ("original_module", "pooler", *getattr(model, "peft_config", ())))
