@@ -37,7 +37,7 @@ def tokenizer_for(template: str, eos: str = "</s>") -> Any:
     )
 
 
-def corpus_of(records: Any, tokenizer: Any, separate: bool = False, **kwargs: Any) -> Corpus:
+def corpus_of(records: Any, tokenizer: Any, separate: bool | None = None, **kwargs: Any) -> Corpus:
     chat = ChatOptions(kwargs=kwargs, separate_turns=separate)
     return Corpus(records, Preparation(schema_for(Traits(Task.CAUSAL)), tokenizer, chat=chat, progress=False))
 

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.chats import CONVERSATIONS, corpus_of, tokenizer_for, trl_templates
 from benchmarks.markdown import stored, table
 from hf_pack.data.causal import stop_tokens
-from hf_pack.data.notes import Note, remarks_of, warnings_of
+from hf_pack.data.notes import Note, warnings_of
 
 
 def measure() -> list[dict[str, Any]]:
@@ -15,7 +15,7 @@ def measure() -> list[dict[str, Any]]:
 
 def row(name: str, source: str) -> dict[str, Any]:
     tokenizer = tokenizer_for(source, eos="EOS")
-    found: dict[str, list[str]] = {"stops": [], "rewritten": [], "warned": [], "refused": []}
+    found: dict[str, list[str]] = {"stops": [], "rewritten": [], "separated": [], "refused": []}
     for kind, record in CONVERSATIONS.items():
         try:
             corpus = corpus_of([record], tokenizer)
@@ -24,11 +24,10 @@ def row(name: str, source: str) -> dict[str, Any]:
             continue
         assert corpus.reading.encoder is not None
         found["stops"] = list(stop_tokens(corpus.reading.encoder))
-        found["rewritten"] += [kind] * bool(remarks_of(corpus.notes))
-        found["warned"] += [kind] * bool(warnings_of(corpus.notes) and Note.REASONING_HIDDEN not in corpus.notes)
-        found["warned"] += ["reasoning"] * (
-            Note.REASONING_HIDDEN in corpus.notes and "reasoning" not in found["warned"]
-        )
+        if warned := warnings_of(corpus.notes):
+            raise AssertionError(f"On {name}, the conversation {kind!r} is not trained as written: {warned[0]}.")
+        found["rewritten"] += [kind] * bool({Note.REWRITTEN, Note.CALLS_IN_TURN} & set(corpus.notes))
+        found["separated"] += [kind] * (Note.SEPARATED in corpus.notes)
     return {"template": name} | found
 
 
@@ -37,10 +36,10 @@ def templates() -> str:
     groups = defaultdict(list)
     for own in rows:
         stops = " ".join(f"`{stop}`".replace("|", "\\|") for stop in own["stops"])
-        groups[stops, *(", ".join(own[name]) for name in ("rewritten", "warned", "refused"))].append(own["template"])
+        groups[stops, *(", ".join(own[name]) for name in ("rewritten", "separated", "refused"))].append(own["template"])
     summary = (
         f"{len(rows)} templates and {len(CONVERSATIONS)} kinds of conversation: "
         f"{sum(len(own['refused']) for own in rows)} refusals."
     )
-    header = ["templates", "stop tokens", "rewritten", "counted in a warning", "refused"]
+    header = ["templates", "stop tokens", "rewritten", "a sequence for each reply", "refused"]
     return f"{summary}\n\n{table(header, [[', '.join(names), *cells] for cells, names in groups.items()])}"

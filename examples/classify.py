@@ -36,8 +36,8 @@ def main() -> None:
     flags, args = parse_flags(Flags, PackingArguments, output_dir="outputs/classify", num_train_epochs=1)
     refuse_switches(args)
     data = load_examples(flags.dataset)
-    tags_words, head = describe_labels(data, args)
-    train, evaluation = (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
+    tags_words, head = describe_labels(data, args, flags.model_name_or_path)
+    train, evaluation = (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data, args)
     kind = AutoModelForTokenClassification if tags_words else AutoModelForSequenceClassification
     set_seed(args.seed)  # for the new head
     model = kind.from_pretrained(flags.model_name_or_path, dtype=weights_dtype(args, frozen=flags.lora), **head)

@@ -71,7 +71,9 @@ def main() -> None:
     columns = [flags.query_column or data.column_names[0], flags.document_column or data.column_names[:2][-1]]
     if len(set(columns) & set(data.column_names)) < 2:
         raise ValueError(f"The columns are {data.column_names}. Name two with --query_column and --document_column.")
-    train, evaluation = (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
+    train, evaluation = (
+        (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data, args, by=columns[0])
+    )
     set_seed(args.seed)
     encoder = AutoModel.from_pretrained(flags.model_name_or_path, dtype=weights_dtype(args, frozen=flags.lora))
     trainer = PackingTrainer(

@@ -41,7 +41,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(flags.model_name_or_path)
     data = load_examples(flags.dataset, tokenizer=tokenizer)
     train, evaluation = (
-        (data, load_held_out(flags.eval_dataset, tokenizer=tokenizer)) if flags.eval_dataset else held_out(data)
+        (data, load_held_out(flags.eval_dataset, tokenizer=tokenizer)) if flags.eval_dataset else held_out(data, args)
     )
     set_seed(args.seed)
     trainer = PackingTrainer(

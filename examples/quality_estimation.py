@@ -8,7 +8,6 @@ example's texts are encoded separately, in the same pass. It prints Kendall, Spe
 With `--score`, it writes the rows of that file to `output_dir/scores.csv`, each with its `prediction`.
 """
 
-import csv
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +27,7 @@ from hf_pack.scripts import (
     plain_errors,
     refuse_switches,
     save_config,
+    save_with_column,
     weights_dtype,
 )
 
@@ -112,7 +112,7 @@ def train(flags: Flags, args: Any, dataset: str) -> None:
     data = load_examples(dataset)
     if not {"src", "mt", "score"} <= set(data.column_names):
         raise ValueError(f"The columns are {data.column_names}, but src, mt and score are needed.")
-    rows, evaluation = (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data)
+    rows, evaluation = (data, load_held_out(flags.eval_dataset)) if flags.eval_dataset else held_out(data, args)
     set_seed(args.seed)
     others = [name for name in ("src", "ref") if name in data.column_names]
     model = build(flags.model_name_or_path, others, weights_dtype(args, frozen=flags.lora))
@@ -150,10 +150,7 @@ def score(flags: Flags, args: Any, file: str) -> None:
     trainer = PackingTrainer(model, args, processing_class=AutoTokenizer.from_pretrained(folder))
     scores = trainer.predict(data.select_columns(["mt", *others])).predictions.tolist()
     if args.should_save:
-        with (path := Path(args.output_dir, "scores.csv")).open("w", newline="", encoding="utf-8") as table:
-            writer = csv.DictWriter(table, [*data.column_names, "prediction"])
-            writer.writeheader()
-            writer.writerows(row | {"prediction": value} for row, value in zip(data, scores, strict=True))
+        save_with_column(file, path := Path(args.output_dir, "scores.csv"), "prediction", scores)
         print(f"{len(scores):,} scores are in {path}.")
 
 

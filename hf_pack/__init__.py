@@ -6,7 +6,7 @@ Names load on first use, so that `import hf_pack` and `hf-pack --help` do not im
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from hf_pack.arguments import PackingArguments as PackingArguments

@@ -1,12 +1,9 @@
 """A script's flags, from the command line and from a config file, and the file that repeats its run."""
 
 import argparse
-import json
 import os
-import re
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from difflib import get_close_matches
@@ -17,10 +14,12 @@ from typing import Any
 import torch
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
+from transformers.hf_argparser import string_to_bool
 
 from hf_pack import __version__
 from hf_pack.core.launch import has_bf16, idle_cores, launched_with_a_precision
 from hf_pack.engine.batches import LEAST_BATCH
+from hf_pack.io.config import read_config
 from hf_pack.saving.earlier import CONFIG_TEXT, RESUMED_CONFIG, RUN_CONFIG, holds_a_run
 from hf_pack.saving.secrets import without_secrets
 
@@ -51,7 +50,7 @@ _PATHS: tuple[str, ...] = (
     "score",
 )
 _PATHS += ("output_dir",)
-_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
+_YES_OR_NO = {"true": "yes", "on": "yes", "false": "no", "off": "no"}
 
 
 @dataclass
@@ -99,7 +98,7 @@ def parse(
     if unknown:
         name = unknown[0].partition("=")[0]
         raise ValueError(f"{name} is no flag of this script.{_nearest(name.lstrip('-'), actions, '--')}")
-    values = vars(namespace)
+    _refuse_endless_numbers(values := vars(namespace))
     given = {*filed, *_typed(parser, words)}
     if "eval_steps" in given and values["eval_steps"] and "eval_strategy" not in {*given, *defaults}:
         values["eval_strategy"] = "steps"  # the stock arguments would not evaluate at all
@@ -175,37 +174,24 @@ def _plain(value: Any, is_path: bool) -> Any:
 
 
 def _read(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str, Any]:
-    try:
-        text = path.read_bytes()
-        if path.suffix.lower() == ".json":
-            values, keys = json.loads(text), [key for key, _ in json.loads(text, object_pairs_hook=list)]
-        else:
-            values = yaml.safe_load(text)
-            keys = [key.value for key, _ in yaml.compose(text).value] if isinstance(values, dict) else []
-    except (ValueError, TypeError, yaml.YAMLError) as error:
-        raise ValueError(f"{path} cannot be read: {error}") from None
-    if not isinstance(values, dict):
-        raise ValueError(f"{path} must hold flags and their values, as in `learning_rate: 0.0001`.")
-    if twice := [key for key, count in Counter(str(key).replace("-", "_") for key in keys).items() if count > 1]:
-        raise ValueError(f"{path} sets {twice[0]!r} twice. Keep one.")
-    values = {str(key).replace("-", "_"): value for key, value in values.items()}
+    values = read_config(path)
     if unknown := [key for key in values if key not in actions]:
-        raise ValueError(
-            " ".join(f"{path}: {key!r} is no key of this script.{_nearest(key, actions)}" for key in unknown)
-        )
+        named = [f"{path}: {key[:80]!r} is no key of this script.{_nearest(key[:80], actions)}" for key in unknown[:5]]
+        raise ValueError(" ".join(named) + (f" Nor are {len(unknown) - 5:,} more." if unknown[5:] else ""))
     return {key: _converted(value, actions[key], f"{path}: {key}") for key, value in values.items()}
 
 
 def _converted(value: Any, action: Any, where: str) -> Any:
-    """As the flag would be. YAML reads `1e-4` as text, and `no` as false."""
+    """As the flag would be, from the text that the file has."""
 
-    def one(item: Any) -> Any:
-        if isinstance(item, bool) and action.choices and (word := "yes" if item else "no") in action.choices:
-            return word
-        if isinstance(item, list | dict):
+    def one(text: Any) -> Any:
+        if not isinstance(text, str):
             raise ValueError
-        whole = action.type is int and not isinstance(item, bool) and float(item).is_integer()
-        result = action.type(str(int(float(item)) if whole else item))
+        if action.choices and text not in action.choices:
+            text = _YES_OR_NO.get(text.lower(), text)
+        if action.type is int and not text.lstrip("+-").isdigit() and float(text).is_integer():
+            text = str(int(float(text)))
+        result = action.type(_YES_OR_NO.get(text.lower(), text) if action.type is string_to_bool else text)
         if action.choices and result not in action.choices:
             raise ValueError
         return result
@@ -214,7 +200,7 @@ def _converted(value: Any, action: Any, where: str) -> Any:
         if value is None and not (action.default is None or action.nargs == "+"):
             raise ValueError
         if value is None or (isinstance(value, dict) and action.nargs != "+" and action.type not in (int, float)):
-            return _with_numbers(value)
+            return value
         if action.nargs == "+" or (
             isinstance(value, list) and action.dest in ("report_to", "fsdp", "debug", "optim_target_modules")
         ):
@@ -227,16 +213,15 @@ def _converted(value: Any, action: Any, where: str) -> Any:
             else _KINDS.get(action.type, "true or false")
         )
         raise ValueError(
-            f"{where} is {value!r}, but must be {wanted}{', or a list of such' * (action.nargs == '+')}."
+            f"{where} is {str(value)[:80]}, but must be {wanted}{', or a list of such' * (action.nargs == '+')}."
         ) from None
 
 
-def _with_numbers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_numbers(own) for key, own in value.items()}
-    if isinstance(value, list):
-        return [_with_numbers(own) for own in value]
-    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
+def _refuse_endless_numbers(values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        is_whole = isinstance(value, int) and abs(value) >= 2**63
+        if is_whole or (isinstance(value, float) and value != value):
+            raise ValueError(f"{name} must be a number{' of at most 18 digits' if is_whole else ', not nan'}.")
 
 
 def _nearest(name: str, actions: Mapping[str, argparse.Action], dashes: str = "") -> str:

@@ -21,12 +21,13 @@ from hf_pack.data.preparation import Preparation
 from hf_pack.engine.inputs import Inputs, Kept
 from hf_pack.engine.loss import Loss
 from hf_pack.engine.packer import Packer
+from hf_pack.engine.resume import Resumed
 from hf_pack.engine.setup import chat_options, named_columns
 from hf_pack.model.inspection import read_traits, unwrap
 from hf_pack.objectives.objective import Objective, held_by, models_of
 from hf_pack.objectives.preference import PairLoss
 from hf_pack.objectives.usual import TargetLoss, schema_for
-from hf_pack.stock.arguments import is_sft_config
+from hf_pack.stock.arguments import is_sft_config, trl_kind
 from hf_pack.stock.collators import CollatedAlone, Collator, models_language, only_pads
 
 GRAPH_MULTIPLE = 64  # a CUDA graph is recorded for each length
@@ -42,7 +43,7 @@ def make_inputs(
     kept: Kept,
     formatter: Callable[[Record], str] | None,
     mixes: bool,
-    date: str | None,
+    resumed: Resumed,
 ) -> Inputs:
     """`collator` is the user's. One that does more than pad is applied to each example alone."""
     objective, overridden = loss.objective, loss.override is not None
@@ -107,8 +108,10 @@ def make_inputs(
         progress=not args.disable_tqdm and args.local_process_index == 0,
         transforms=tuple(transforms),
         assistant_only=args.assistant_only_loss if is_sft_config(args) else None,
-        chat=chat_options(options, tokenizer, processor, date),
+        chat=chat_options(options, tokenizer, processor, resumed.date),
         one_of_several=mixes,
+        joins_prompts=bool(trl_kind(args)) or resumed.began_before_0_4,
+        as_before_0_4=resumed.began_before_0_4,
     )
     needs_targets = isinstance(objective, TargetLoss | PairLoss) or objective._mean_only
     return Inputs(args, options, preparation, packer, loss.may_couple, needs_targets, kept)

@@ -4,9 +4,13 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from hf_pack.core.text import printable
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -14,13 +18,14 @@ if TYPE_CHECKING:
 
     from hf_pack.arguments import PackingArguments
 
-MOST_HELD_OUT = 500
-
 
 @contextmanager
 def plain_errors(program: str) -> Iterator[None]:
     """A user's mistake ends in one message and exit status 1. HF_PACK_TRACEBACK=1 shows where it was raised."""
-    formatter, warnings.formatwarning = warnings.formatwarning, lambda message, *_, **__: f"warning: {message}\n"
+    formatter, warnings.formatwarning = (
+        warnings.formatwarning,
+        lambda message, *_, **__: f"warning: {printable(str(message))}\n",
+    )
     logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(_is_of_use)
     try:
         yield
@@ -28,7 +33,7 @@ def plain_errors(program: str) -> Iterator[None]:
         expected = isinstance(error, ValueError | OSError | ImportError) or type(error).__name__ == "OutOfMemoryError"
         if not expected or os.environ.get("HF_PACK_TRACEBACK"):
             raise
-        sys.exit(f"{program}: error: {error}")
+        sys.exit(f"{program}: error: {printable(str(error))}")
     finally:
         warnings.formatwarning = formatter
 
@@ -68,20 +73,24 @@ def weights_dtype(args: "TrainingArguments", frozen: bool) -> str:
     return {"bf16": "bfloat16", "fp16": "float16"}.get(args.mixed_precision, "float32") if frozen else "float32"
 
 
-def held_out(data: Any) -> tuple[Any, ...]:
-    """Training and evaluation data: a seeded random tenth is held out, or the head of a stream."""
-    import numpy as np
+def held_out(data: Any, args: "PackingArguments | None" = None, by: str | None = None) -> tuple[Any, ...]:
+    """Training and evaluation data, which share no prompt: a seeded random tenth is held out, or a stream's first.
 
-    if not hasattr(data, "__len__"):
-        found = len(list(data.take(MOST_HELD_OUT // 5 + 1)))
-        size = found - 1 if found > MOST_HELD_OUT // 5 else max(1, found // 10)
-        return data.skip(size), data.take(size)
-    if len(data) < 2:
-        raise ValueError("There is only one example, so none can be held out. Pass --eval_dataset.")
-    size = max(1, min(MOST_HELD_OUT, len(data) // 10))
-    order = np.random.default_rng(0).permutation(len(data))
-    parts = np.sort(order[size:]), np.sort(order[:size])
-    return tuple([data[row] for row in rows] if isinstance(data, list) else data.select(rows) for rows in parts)
+    `args` say which columns hold the prompt, unless `by` names one, and which checkpoint is resumed.
+    """
+    from hf_pack.data.holding_out import hold_out
+    from hf_pack.data.shapes import Columns
+    from hf_pack.engine.setup import named_columns
+
+    named = Columns(text=by) if by or args is None else named_columns(args)
+    return hold_out(data, named, by_prompt=args is None or not _began_before_0_4(args))
+
+
+def _began_before_0_4(args: "PackingArguments") -> bool:
+    from hf_pack.engine.checkpoints import to_resume
+    from hf_pack.engine.resume import Resumed
+
+    return Resumed.of(to_resume(args.resume_from_checkpoint, args.output_dir)).began_before_0_4
 
 
 def load_held_out(path_or_hub_name: str, split: str | None = None, **options: Any) -> Any:
@@ -105,27 +114,46 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     return auto.load_tokenizer(name, trust_remote_code)
 
 
-def describe_labels(data: "Dataset", args: "PackingArguments") -> tuple[bool, dict[str, Any]]:
-    """Whether the labels tag words, and the `from_pretrained` options for a head that fits them."""
+def describe_labels(data: "Dataset", args: "PackingArguments", model: str | None = None) -> tuple[bool, dict[str, Any]]:
+    """Whether the labels tag words, and the `from_pretrained` options for a head that fits them.
+
+    If `model` has a head for just these labels, they keep its order. A head of another size is replaced.
+    """
+    from transformers import AutoConfig
+
     from hf_pack.core.traits import Task, Traits
-    from hf_pack.data.labels import label_names
+    from hf_pack.data import labels
     from hf_pack.data.shapes import WORDS, normal_name
     from hf_pack.engine.setup import named_columns
     from hf_pack.objectives.usual import schema_for
 
-    names = [args.text_column] if args.text_column else WORDS
-    words = any(
-        isinstance(value, list) for name, value in data[0].items() if normal_name(name) in map(normal_name, names)
-    )
+    names = map(normal_name, [args.text_column] if args.text_column else WORDS)
+    first = {normal_name(name): value for name, value in data[0].items()}
+    words = any(isinstance(labels.read_label(first.get(name)), list) for name in names)
     schema = schema_for(Traits(Task.TOKENS if words else Task.SEQUENCE))
     column = schema.recognise(data.column_names, named_columns(args)).label
     if column is None:
         raise ValueError(f"None of the columns {data.column_names} is known as the label. Name it with label_column.")
-    values = [value for value in data[column] if value is not None]
-    if classes := label_names(values):
-        return words, {"id2label": dict(enumerate(classes)), "label2id": {name: at for at, name in enumerate(classes)}}
-    if words:
-        return True, {"num_labels": max(map(max, values)) + 1}
-    if isinstance(values[0], list):
-        return False, {"num_labels": len(values[0])}
-    return False, {"num_labels": 1 if any(isinstance(value, float) for value in values) else max(2, max(values) + 1)}
+    if _began_before_0_4(args):
+        return words, labels.head_before_0_4(data[column])
+    outputs, problem_type, classes = labels.describe(data[column], are_tags=words)
+    if declared := labels.class_names(data, column):
+        outputs, classes = len(declared), list(declared)
+    known = AutoConfig.from_pretrained(model).label2id or {} if model else {}
+    if classes and len(known) == outputs and labels.knows(Traits(Task.SEQUENCE, label2id=known), classes):
+        classes = sorted(known, key=known.__getitem__)
+    if outputs == 1 and classes:
+        raise ValueError(f"Every example has the label {classes[0]!r}, so there is nothing to tell apart.")
+    head = labels.head_for(classes or [f"LABEL_{index}" for index in range(outputs)])
+    return words, head | {"num_labels": outputs, "problem_type": problem_type, "ignore_mismatched_sizes": True}
+
+
+def save_with_column(source: str, path: "str | os.PathLike[str]", name: str, values: Sequence[Any]) -> None:
+    """The rows of `source` as they were written, each with its value in a new column. `path` says the format.
+
+    A file that is there already moves to `_earlier`.
+    """
+    from hf_pack.io.export import rows_as_written, with_column, write_rows
+    from hf_pack.saving.earlier import set_aside
+
+    write_rows(with_column(rows_as_written(source), name, values), Path(path), partial(set_aside, Path(path).parent))

@@ -28,7 +28,7 @@ from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
 from hf_pack.core.ranks import gather, set_timeout
-from hf_pack.data.mixture import named_datasets
+from hf_pack.data.mixture import named_datasets, without_frames
 from hf_pack.data.source import is_stream
 from hf_pack.engine import checkpoints, resume, stops
 from hf_pack.engine.finite import finite_or
@@ -138,6 +138,7 @@ class PackingTrainer(SavingTrainer):
         if isinstance(objective, str):
             self._keywords["objective"], objective = objective, None
         self._formatting_func = formatting_func
+        train_dataset, eval_dataset = without_frames(train_dataset), without_frames(eval_dataset)
         if isinstance(model, str):
             processing_class = processing_class or load_tokenizer(model, trusts_remote_code(args), **hub_options(args))
             model = load_model(model, args, options_of(args, self._keywords).objective)
@@ -175,10 +176,11 @@ class PackingTrainer(SavingTrainer):
         if stops.lacks_rows(self.model, self._inputs.causal_encoders(self._train_datasets())):
             self._prepare_stop_tokens(self._resumed)
             self._connect()
-        if train_dataset is not None:
-            self._training_loader()
-        for dataset in self._eval_datasets():
-            self._evaluator().loader(dataset, logits=False, sized=not is_stream(dataset))
+        if not resume.may_go_on_from_before_0_4(args):  # only train() knows how to read the data then
+            if train_dataset is not None:
+                self._training_loader()
+            for dataset in self._eval_datasets():
+                self._evaluator().loader(dataset, logits=False, sized=not is_stream(dataset))
         for callback in self.callback_handler.callbacks:  # an evaluation before training would log to ./runs
             if isinstance(callback, TensorBoardCallback) and getattr(callback, "logging_dir", "") is None:
                 callback.logging_dir = os.path.join(args.output_dir, default_logdir())
@@ -189,12 +191,12 @@ class PackingTrainer(SavingTrainer):
         With several processes, every one must iterate, and every one sees all examples.
         """
         self._place_model()
-        return self._evaluator(dataset).iter_predictions(dataset)
+        return self._evaluator(dataset := without_frames(dataset)).iter_predictions(dataset)
 
     def save_predictions(self, dataset: Data, path: str | os.PathLike[str]) -> None:
-        """Writes each example's loss and predictions to a Parquet file."""
+        """Writes each example's loss and predictions to a file: Parquet, CSV, TSV or JSON Lines, by its name."""
         self._place_model()
-        self._evaluator(dataset).save_predictions(dataset, Path(path))
+        self._evaluator(dataset := without_frames(dataset)).save_predictions(dataset, Path(path))
 
     # Loading. The stock loaders would shard packs a second time and repeat some to fill the last round.
 
@@ -310,6 +312,7 @@ class PackingTrainer(SavingTrainer):
             base=self._base_digest,
             date=self._inputs.preparation.chat.date,
             teaches_stops=self._resumed.teaches_stops,
+            began_before_0_4=self._resumed.began_before_0_4,
         )
         if isinstance(self._loss.objective, DPO):
             self._reference.save(checkpoint)
@@ -413,7 +416,7 @@ class PackingTrainer(SavingTrainer):
     ) -> dict[str, float]:
         """Takes settings for `generate`, as `Seq2SeqTrainer` does."""
         with self._generating(generation):
-            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+            return super().evaluate(without_frames(eval_dataset), ignore_keys, metric_key_prefix)
 
     def predict(
         self,
@@ -423,7 +426,7 @@ class PackingTrainer(SavingTrainer):
         **generation: Any,
     ) -> PredictionOutput:
         with self._generating(generation):
-            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+            return super().predict(without_frames(test_dataset), ignore_keys, metric_key_prefix)
 
     def _generating(self, settings: dict[str, Any]) -> AbstractContextManager[None]:
         if settings and not options_of(self.args, self._keywords).predict_with_generate:
@@ -514,7 +517,7 @@ class PackingTrainer(SavingTrainer):
             self._kept,
             self._formatting_func,
             named_datasets(self.train_dataset) is not None,
-            self._resumed.date,
+            self._resumed,
         )
         self.data_collator = self._shown_collator = collator_like(self._inputs, self.model)
         wanted, generates = [*(options.eval_metrics or ()), *self._given_metrics], options.predict_with_generate

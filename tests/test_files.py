@@ -42,7 +42,7 @@ def write(folder, name, content):
 
 def parse(name, content):
     with tempfile.TemporaryDirectory() as folder:
-        return list(READERS[name.rpartition(".")[2]](TextFile.open(write(folder, name, content))))
+        return [record for _, record in READERS[name.rpartition(".")[2]](TextFile.open(write(folder, name, content)))]
 
 
 VARIANTS = {
@@ -158,7 +158,7 @@ def test_any_bytes_give_records_or_a_message_that_names_the_file(content, extens
         ("a.csv", "text;score\na;1,234\n", "line 2: '1,234' could be a decimal"),
         ("a.csv", "text,Text\na,b\n", "names 'text' twice"),
         ("a.csv", "text,label\n", "holds no records"),
-        ("a.csv", "text,label\nпривет мир,1\n".encode("cp1251"), "neither UTF-8 nor Windows-1252"),
+        ("a.csv", "text,label\nпривет мир,1\n".encode("cp1251"), "line 2: this is not utf-8 text.*encoding="),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: this is not valid JSON"),
         ("a.jsonl", '{"text": "éé"}\n'.encode() + b'{"text": "\xe9"}\n', "line 2: this is not utf-8"),
         ("a.jsonl", '{"text": "a", "text": "b"}\n', "same key twice"),
@@ -181,7 +181,7 @@ def test_what_cannot_be_read_safely_is_named(name, content, message, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 def test_a_long_file_whose_first_accent_comes_late(encoding, tmp_path):
-    text = "a plain line of text\n" * 60_000 + "un café très noir\n"
+    text = "a plain line of text\n" * 60_000 + "un café noir\n"
     assert "".join(TextFile.open(write(tmp_path, "a.txt", text.encode(encoding))).lines()) == text
 
 

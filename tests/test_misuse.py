@@ -166,7 +166,9 @@ def test_a_list_that_changes_during_a_run_stops_it():
 @pytest.mark.parametrize("container", [list, Dataset.from_list])
 def test_a_search_trials_options_take_effect(container, monkeypatch):
     monkeypatch.setattr("transformers.integrations.hp_params", dict)  # it knows only installed backends
-    trainer = reference.trainer(None, container(tiny.examples([20] * 4)), given={"model_init": lambda: tiny.model()})
+    trainer = reference.trainer(
+        None, container(tiny.examples([20] * 4)), given={"model_init": lambda: tiny.model()}, overlong="truncate"
+    )
     trainer._get_output_dir = lambda trial: trainer.args.output_dir
     trainer.hp_search_backend = transformers.trainer_utils.HPSearchBackend.RAY
     assert trainer.train(trial={"max_length": 8}).metrics["train_tokens"] == 32

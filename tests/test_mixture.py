@@ -40,13 +40,9 @@ def test_weights_are_shares_and_no_example_is_left_out():
 
 
 def test_each_dataset_has_its_own_way_with_long_examples():
-    with pytest.warns(UserWarning) as caught:
-        lengths = Counter(own.dataset for own in seen(trainer_for([TEXTS, PAIRS], max_length=6)))
-    assert lengths[0] > len(TEXTS) and lengths[1] == len(PAIRS)
-    assert [("split" in str(own.message), "(0)" in str(own.message)) for own in caught] == [
-        (True, True),
-        (False, False),
-    ]
+    assert len(seen(trainer_for([TEXTS], max_length=6))) > len(TEXTS)
+    with pytest.raises(ValueError, match="In the dataset '1': Example 2: it has 7 tokens"):
+        trainer_for([TEXTS, PAIRS], max_length=6)
 
 
 @pytest.mark.parametrize("weights", [None, [1, 3]])

@@ -31,7 +31,7 @@ DOCUMENTS = [{"input_ids": list(range(10, 10 + length))} for length in (3, 8, 9,
         ("truncate", [3, 8, 8, 8], Removed(2, 13, 13)),
         ("split", [3, 8, 8, 1, 8, 8, 4], Removed(2, 0, 3)),
         ("auto", [3, 8, 8, 1, 8, 8, 4], Removed(2, 0, 3)),
-        ("drop", [3, 8], Removed(2, 29, 27)),
+        ("drop", [3, 8], Removed(2, 29, 27, dropped=2)),
     ],
 )
 def test_each_policy_counts_what_it_removes(policy, lengths, removed, container):
@@ -41,7 +41,7 @@ def test_each_policy_counts_what_it_removes(policy, lengths, removed, container)
 
 
 def test_the_error_policy_names_the_example():
-    with pytest.raises(ValueError, match="Example 2 has 9 tokens but max_length is 8"):
+    with pytest.raises(ValueError, match="Example 2: it has 9 tokens but max_length is 8"):
         corpus(DOCUMENTS, max_length=8, overlong="error")
 
 
@@ -51,7 +51,9 @@ def decoded(examples):
 
 def test_a_long_prompt_is_cut_at_the_front_so_that_a_target_is_left():
     result = corpus(
-        [{"prompt": "abcdefghijkl", "completion": "XY"}, {"prompt": "ab", "completion": "STUVWXYZ"}], max_length=8
+        [{"prompt": "abcdefghijkl", "completion": "XY"}, {"prompt": "ab", "completion": "STUVWXYZ"}],
+        max_length=8,
+        overlong="truncate",
     )
     assert decoded(result) == ["<s>ijklXY</s>", "<s>abSTUVW"]
     assert [example.targets for example in result] == [3, 5] and result.removed.prompts_cut == 1
@@ -59,7 +61,10 @@ def test_a_long_prompt_is_cut_at_the_front_so_that_a_target_is_left():
 
 def test_an_encoder_keeps_its_special_tokens():
     preparation = Preparation(
-        schema_for(Traits(Task.SEQUENCE, outputs=2, token_types=2)), tiny.tokenizer(frame="<s> $A </s>"), max_length=9
+        schema_for(Traits(Task.SEQUENCE, outputs=2, token_types=2)),
+        tiny.tokenizer(frame="<s> $A </s>"),
+        max_length=9,
+        overlong="truncate",
     )
     (pair,) = Corpus([{"text": "abcdefghij", "text_pair": "XY", "label": 1}], preparation)
     assert (

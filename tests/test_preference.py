@@ -246,16 +246,17 @@ def test_plain_texts_and_tokens_give_the_same_pair():
         {"chosen": "Q: a? yes", "rejected": "Q: a? no</s>"},
         {"prompt_ids": ids("<s>Q: a?"), "chosen_ids": ids(" yes</s>"), "rejected_ids": ids(" no</s>")},
     ):
-        assert shown([record]) == ["<s>Q: a?( yes</s>)", "<s>Q: a?( no</s>)"]
+        assert shown([record], pair_format="plain") == ["<s>Q: a?( yes</s>)", "<s>Q: a?( no</s>)"]
 
 
 def test_an_overlong_pair_keeps_both_answers_after_one_prompt():
     record = {"prompt": "abcdefghijklmnopqrst", "chosen": "YES", "rejected": "N" * 30}
+    cut = {"max_length": 12, "overlong": "truncate", "pair_format": "plain"}
     with pytest.warns(UserWarning, match="1 examples over 12 tokens truncated"):
-        assert shown([record], max_length=12) == ["<s>pqrst(YES</s>)", "<s>pqrst(NNNNNN)"]
-        assert shown([record], "sequence", max_length=12) == ["<s>pqrstYES</s>", "<s>pqrstNNNNN</s>"]
+        assert shown([record], **cut) == ["<s>pqrst(YES</s>)", "<s>pqrst(NNNNNN)"]
+        assert shown([record], "sequence", **cut) == ["<s>pqrstYES</s>", "<s>pqrstNNNNN</s>"]
     with pytest.warns(UserWarning, match="1 now have identical sides"):
-        shown([record | {"chosen": "N" * 29 + "Y"}], max_length=12)
+        shown([record | {"chosen": "N" * 29 + "Y"}], **cut)
     with pytest.warns(UserWarning, match="1 examples are pairs whose two sides are identical"):
         shown([record, record | {"rejected": "YES"}])
 
@@ -273,7 +274,9 @@ def test_a_reward_model_scores_new_texts_as_it_scored_the_sides():
     for own in (trainer, reference.trainer(model, given={"processing_class": tokenizer})):
         assert own.predict(chats).predictions.ravel() == pytest.approx(wanted, abs=1e-5)
     both = trainer.predict([{"prompt": "a", "chosen": "b", "rejected": "c"}]).predictions[0]
-    assert trainer.predict([{"text": "ab"}, {"text": "ac"}]).predictions.ravel() == pytest.approx(both, abs=1e-5)
+    assert trainer.predict([{"prompt": "a", "completion": side} for side in "bc"]).predictions.ravel() == pytest.approx(
+        both, abs=1e-5
+    )
 
 
 GOOD = {"prompt": "a", "chosen": "b", "rejected": "c"}
@@ -310,7 +313,7 @@ def test_a_mistake_names_the_record_and_the_fix(records, options, message):
 
 
 def test_named_columns_still_train_on_the_chosen_answers():
-    assert shown([GOOD], completion_column="chosen") == ["<s>a(b</s>)"]
+    assert shown([GOOD], completion_column="chosen") == ["[u]a</s>\n[a](b</s>)"]
 
 
 def test_profile_counts_a_prompt_once(tmp_path, capsys):

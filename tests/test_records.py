@@ -10,7 +10,6 @@ from datasets import Dataset
 from transformers import EsmTokenizer
 
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data.notes import Note
 from hf_pack.data.preparation import Preparation
 from hf_pack.data.shapes import Columns
 from hf_pack.data.source import Corpus
@@ -134,8 +133,8 @@ def test_plain_shapes_get_bos_and_eos_once(record, options, text, targets):
 def test_pairs_use_the_chat_template_unless_they_are_formatted_already():
     tokenizer = tiny.tokenizer(LLAMA, SPECIALS)
     assert read({"question": "a", "answer": "b"}, tokenizer)[1] == ["b<|eot|>"]
-    assert read({"prompt": "a", "answer": "b"}, tokenizer)[1] == ["b</s>"]
-    assert read({"prompt": "a", "answer": "b"}, tokenizer, pair_format="chat")[1] == ["b<|eot|>"]
+    assert read({"prompt": "a", "answer": "b"}, tokenizer)[1] == ["b<|eot|>"]
+    assert read({"prompt": "a", "answer": "b"}, tokenizer, pair_format="plain") == ("<s>ab</s>", ["b</s>"])
     assert read({"prompt": CHAT[:3], "completion": CHAT[3:]}, tokenizer)[1] == ["say hi<|eot|>"]
 
 
@@ -164,7 +163,7 @@ def test_a_new_classifier_takes_its_label_names_from_the_data():
     ("record", "message"),
     [
         ({"foo": "a", "bar": "b"}, r"\['foo', 'bar'\] fit no known shape.*prompt_column"),
-        ({"text": "a", "prompt": "b", "completion": "c"}, "more than one shape.*text_column"),
+        ({"text": "a", "prompt": "b", "completion": "c"}, "its 'text' holds text that would be left out"),
         ({"prompt": "a", "answer": "b", "response": "c"}, "could be the completion. Set completion_column"),
         ({"text": "a", "image": "b.png"}, "'image' cannot be packed"),
         ({"text": " "}, "Example 0: 'text' is empty"),
@@ -250,17 +249,3 @@ def test_words_are_tagged_with_a_tokenizer_that_has_no_offsets(tmp_path):
     )
     assert example.input_ids.tolist() == [0, 5, 6, 7, 3, 6, 2]
     assert example.labels.tolist() == [-100, 0, 1, -100, 1, 0, -100]
-
-
-@pytest.mark.parametrize(
-    ("record", "options", "note"),
-    [
-        ({"question": "a", "answer": "b", "history": "Smokes."}, {}, Note.HISTORY_UNREAD),
-        ({"prompt": "a", "answer": "b", "tools": [{"name": "f"}]}, {}, Note.NEEDS_TEMPLATE),
-        ({"messages": CHAT, "label": 0}, {}, Note.VERDICT),
-        ({"messages": [CHAT[0], CHAT[1] | {"loss": False}]}, {"completion_only": False}, Note.FLAG_OVERRULED),
-    ],
-)
-def test_what_has_no_effect_is_counted(record, options, note):
-    preparation = Preparation(schema_for(Traits(Task.CAUSAL)), tiny.tokenizer(CHATML, SPECIALS), **options)
-    assert set(Corpus([record], preparation).notes) - {Note.CORRECTED} == {note}

@@ -68,12 +68,13 @@ def test_a_checkpoint_whose_targets_have_been_corrected_resumes_with_a_warning(t
     run_chats(tmp_path, save_strategy="steps", save_steps=2)
     checkpoint = tmp_path / "checkpoint-2"
     shutil.copy(STORED / "chat_state.json", checkpoint / "packing_state.json")
-    with pytest.warns(UserWarning, match="release 0.1.0, whose targets .* have since been corrected"):
+    with pytest.warns(UserWarning, match="is of an earlier release, and the data does not give the tokens"):
         assert run_chats(tmp_path, checkpoint=str(checkpoint)).state.global_step == 4
     with pytest.raises(ValueError, match="the data seed changed"):
         run_chats(tmp_path, checkpoint=str(checkpoint), data_seed=1)
-    with pytest.raises(ValueError, match="the training data changed"):  # no correction applies to this data
-        run_chats(tmp_path, CLOSED_TURNS, str(checkpoint))
+    run_chats(tmp_path / "new", save_strategy="steps", save_steps=2)
+    with pytest.raises(ValueError, match="the training data changed"):
+        run_chats(tmp_path / "new", CLOSED_TURNS, str(tmp_path / "new" / "checkpoint-2"))
 
 
 def command(case, flags):

@@ -29,7 +29,7 @@ from benchmarks.chats import (
 from benchmarks.markdown import stored
 from hf_pack import load_examples
 from hf_pack.data.chat.template import Template
-from hf_pack.data.notes import Note, remarks_of, warnings_of
+from hf_pack.data.notes import Note, warnings_of
 
 pytest.importorskip("trl")
 TEMPLATES = trl_templates()
@@ -54,7 +54,7 @@ STOPS = {
 }
 
 
-def read(name, record, separate=False, container=list, **kwargs):
+def read(name, record, separate=None, container=list, **kwargs):
     tokenizer = tokenizer_for(TEMPLATES.get(name, name))
     return read_back(corpus_of(container([record]), tokenizer, separate, **kwargs), tokenizer)
 
@@ -63,23 +63,20 @@ def read(name, record, separate=False, container=list, **kwargs):
 def test_every_template_gets_the_right_targets(name):
     tokenizer = tokenizer_for(TEMPLATES[name])
     stops = tuple(next(own for start, own in STOPS.items() if name.startswith(start)))
-    for separate in (False, True):
+    for separate in (None, True):
         corpus = corpus_of(list(CONVERSATIONS.values()), tokenizer, separate)
+        assert not warnings_of(corpus.notes)
         for row, (kind, record) in enumerate(CONVERSATIONS.items()):
-            (texts, targets), notes = read_back(corpus, tokenizer, row), dict.fromkeys(Note(corpus[row].notes), 1)
-            warned = warnings_of(dict.fromkeys(Note, 0) | notes)
+            texts, targets = read_back(corpus, tokenizer, row)
             text, trained, case = "".join(texts), "".join(targets), (kind, separate, targets)
             for word in set(re.findall(r"[A-Z]{4,}\d", json.dumps(record))):
-                if not word.startswith(("REPLY", "THOUGHT", "ARGUMENT")):
-                    assert word in text and word not in trained, case
-                elif word in text or separate:
-                    assert trained.count(word) == 1, case
-                else:
-                    assert "separate_turns=True" in " ".join(warned), case
+                assert word in text and trained.count(word) == word.startswith(("REPLY", "THOUGHT", "ARGUMENT")), case
             assert len(targets) == sum(own["role"] == "assistant" for own in record["messages"]) or "call" in kind, case
-            ended = [own.endswith(stops) or (kind == "text beside a call" and own == "REPLY2") for own in targets]
-            assert all(ended) or (name.startswith("glm") and kind == "later system" and warned and not separate), case
-            if not (separate or remarks_of(dict.fromkeys(Note, 0) | notes)) and (own := rendered(tokenizer, record)):
+            assert all(own.endswith(stops) or (kind == "text beside a call" and own == "REPLY2") for own in targets), (
+                case
+            )
+            is_plain = not (separate or corpus[row].notes or "reasoning" in kind or "beside" in kind)
+            if is_plain and (own := rendered(tokenizer, record)):
                 assert text in (own, *(own.rstrip() + stop for stop in stops)) or "QUESTION1" not in own, case
 
 
@@ -104,13 +101,15 @@ def test_the_manuals_table_is_current():
 
 # docs/chat.md gives the reason for each.
 ONLY_TRLS = r"\n|\n?</s>|<think>|<\|channel>thought\n|<\|system\|>"
-ONLY_OURS = r"\n|</think>|<\|turn>model\n|(<think>\n)?THOUGHT\d\n</think>\s*"
+ONLY_OURS = r"\n|</think>|<\|turn>model\n|(<think>)?\n?THOUGHT\d\n</think>\s*"
 
 
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in ORIGINALS])
 def test_targets_agree_with_trls_training_templates(name):
     tokenizer, compared = tokenizer_for(TEMPLATES[name]), 0
-    for example, record in zip(corpus_of(list(CONVERSATIONS.values()), tokenizer), CONVERSATIONS.values(), strict=True):
+    for example, record in zip(
+        corpus_of(list(CONVERSATIONS.values()), tokenizer, False), CONVERSATIONS.values(), strict=True
+    ):
         messages = record["messages"]
         if name.startswith(("idefics", "llava", "smolvlm")):
             messages = [own | {"content": [{"type": "text", "text": own["content"]}]} for own in messages]
@@ -177,9 +176,9 @@ def test_a_template_without_a_stop_token_gets_eos():
     source = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
     )
-    assert read(source, CONVERSATIONS["multi-turn"])[1] == [" REPLY1", " REPLY2</s>"]
-    assert Note.NO_STOP in corpus_of([CONVERSATIONS["multi-turn"]], tokenizer_for(source)).notes
-    assert read(source, CONVERSATIONS["multi-turn"], separate=True)[1] == [" REPLY1</s>", " REPLY2</s>"]
+    assert read(source, CONVERSATIONS["multi-turn"], separate=False)[1] == [" REPLY1", " REPLY2</s>"]
+    assert Note.NO_STOP in corpus_of([CONVERSATIONS["multi-turn"]], tokenizer_for(source), False).notes
+    assert read(source, CONVERSATIONS["multi-turn"])[1] == [" REPLY1</s>", " REPLY2</s>"]
 
 
 @pytest.mark.parametrize("turns", [[ASK, REPLY], [call(1), result(1)]])
@@ -271,13 +270,13 @@ def test_separate_turns_train_as_each_alone_and_share_their_prefix(container, fu
 
 
 @pytest.mark.parametrize("container", [list, Dataset.from_list, iter])
-def test_what_is_hidden_is_counted_before_the_first_step(container):
+def test_what_the_user_lets_a_template_hide_is_counted_before_the_first_step(container):
     tokenizer = tokenizer_for(TEMPLATES["qwen3"])
     records, model = [CONVERSATIONS["reasoning"], CONVERSATIONS["plain"]] * 2, tiny.model(vocab_size=len(tokenizer))
     data = container(records)
     for _ in range(1 if container is iter else 2):  # the second time from the cache
-        with pytest.warns(UserWarning, match="2 examples have reasoning.*separate_turns=True"):
-            reference.trainer(model, data, given={"processing_class": tokenizer}, max_steps=1)
+        with pytest.warns(UserWarning, match="2 examples have reasoning.*separate_turns=False"):
+            reference.trainer(model, data, given={"processing_class": tokenizer}, max_steps=1, separate_turns=False)
 
 
 def test_a_template_that_only_the_processor_has_is_used(tmp_path):

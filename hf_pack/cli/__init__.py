@@ -52,9 +52,10 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("--split", default="train")
     profile.add_argument("--name", help="the configuration of a hub dataset")
     profile.add_argument("--format", help="such as csv, where the file's extension does not say")
-    profile.add_argument("--encoding", help="such as shift_jis; UTF-8, UTF-16 and Windows-1252 are detected")
+    profile.add_argument("--encoding", help="of files that are not Unicode, such as cp1252")
     profile.add_argument("--chat_template_kwargs", metavar="JSON", help='such as {"enable_thinking": false}')
-    profile.add_argument("--separate_turns", action="store_true", help="each reply in its context at inference")
+    profile.add_argument("--separate_turns", action=argparse.BooleanOptionalAction, help="default: where needed")
+    profile.add_argument("--unused_columns", nargs="+", help="columns to leave out, though they hold text")
     for column in COLUMNS:
         profile.add_argument(f"--{column}_column")
 
@@ -90,6 +91,7 @@ def _profile(options: argparse.Namespace) -> None:
     from hf_pack.cli.survey import survey
     from hf_pack.core.options import PackingOptions
     from hf_pack.io.files import load_examples
+    from hf_pack.io.origins import naming_lines
 
     tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code) if options.tokenizer else None
     reading = {name: getattr(options, name) for name in ("split", "name", "format", "encoding")}
@@ -99,18 +101,13 @@ def _profile(options: argparse.Namespace) -> None:
         "packing_ratio",
         "chat_template_kwargs",
         "separate_turns",
+        "unused_columns",
         *(f"{name}_column" for name in COLUMNS),
     )
     (packing := PackingOptions(**{name: getattr(options, name) for name in names})).validate()
-    result = survey(
-        dataset,
-        tokenizer,
-        packing,
-        options.task,
-        options.batch_size,
-        options.gradient_accumulation_steps,
-        options.preview,
-    )
+    sizes = options.batch_size, options.gradient_accumulation_steps
+    with naming_lines(dataset):
+        result = survey(dataset, tokenizer, packing, options.task, *sizes, options.preview)
     if options.plot:
         result.plot(options.plot)
     print(json.dumps(result.as_dict(), indent=2) if options.json else result)

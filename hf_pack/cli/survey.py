@@ -130,7 +130,8 @@ def survey(
     if not is_tokenised(names):
         if tokenizer is None:
             raise ValueError(f"The columns {names} hold no input_ids. Pass --tokenizer.")
-        dataset = dataset.select_columns(replace(schema.recognise(names, named), label=None).names())
+        label = schema.recognise(names, named).label  # only the model knows what its values mean
+        dataset = dataset.remove_columns([label] if label else [])
     elif not (shown or pairs):  # labels do not change lengths, and only the model knows their meaning
         dataset = dataset.select_columns([name for name in ("input_ids", "attention_mask") if name in names])
     dataset, preparation = Preparation(schema, tokenizer, named, chat=chat_options(options, tokenizer, None)).suited_to(
@@ -142,9 +143,9 @@ def survey(
     lengths = scan(dataset, schema).longest if pairs else scan(dataset, schema).tokens
     examples = [schema.parse(record, index) for index, record in enumerate(islice(dataset, shown or 0))]
     profile = profile_packing(lengths, max_length=max_length, batch_size=batch_size)
-    prefixes = None
+    prefixes, overlong = None, "split" if reading.running_text else "truncate"  # it only counts what would be cut
     if pairs or schema.traits.causal:
-        corpus = Corpus(dataset, replace(preparation, max_length=max_length), reading)
+        corpus = Corpus(dataset, replace(preparation, max_length=max_length, overlong=overlong), reading)
     if pairs:  # `max_length` limits each side, and a row holds the longest pair
         profile = profile_packing(corpus.lengths, max_length=max_length and corpus.row_length, batch_size=batch_size)
         for text in notes.warnings_of(corpus.notes):

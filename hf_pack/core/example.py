@@ -15,6 +15,7 @@ IGNORE = -100  # the label of a position that has no target
 START, END = 1, 2  # the labels of the two ends of a span; a span of one token has their sum
 MAIN = "input_ids"  # the name of an example's only sequence
 DECODER = "decoder"  # the name of the sequence that an encoder-decoder produces
+TURN = "turn_"  # begins the names of a chat's sequences, where each reply follows its own prompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,7 @@ class TokenSequence:
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """It is never divided between passes."""
+    """It is not divided between passes, unless it has turns that are too many for one."""
 
     sequences: dict[str, TokenSequence]
     label: np.ndarray | None = None  # a class, a score, or a vector of either
@@ -66,10 +67,16 @@ class Example:
     index: int = 0  # the row in the user's dataset; the pieces of a split example share it
     notes: int = 0  # what tokenising found in its record, as bits
     dataset: int = 0  # which of several it is from
+    positions: np.ndarray | None = None  # of a window's tokens in the whole text
+    whole: "Example | None" = None  # the chat whose turns these are some of
 
     @property
     def input_sequences(self) -> dict[str, TokenSequence]:
         return {name: sequence for name, sequence in self.sequences.items() if name != DECODER}
+
+    @property
+    def has_turns(self) -> bool:
+        return len(self.sequences) > 1 and next(iter(self.sequences)).startswith(TURN)
 
     @property
     def opening(self) -> np.ndarray:

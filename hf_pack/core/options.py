@@ -44,7 +44,8 @@ class PackingOptions:
     )
     overlong: str = _option(
         "auto",
-        "What to do with an example over max_length. 'auto' splits running text and truncates everything else.",
+        "What to do with an example over max_length. 'auto' splits running text, tagged words and a question's "
+        "context, and stops at anything else.",
         ("auto", "truncate", "split", "drop", "error"),
     )
     stream_buffer_size: int = _option(2048, "Examples of a stream that are read ahead and packed together.")
@@ -55,15 +56,16 @@ class PackingOptions:
 
     text_column: str | None = _option(None, "The column of text, or of words. For a custom module: a,b,c.")
     text_pair_column: str | None = _option(None, "The column of a pair's second text.")
-    prompt_column: str | None = _option(None, "The column of prompts, or of an encoder-decoder's sources.")
+    prompt_column: str | None = _option(None, "The column of prompts or sources. Several are joined in order: a,b.")
     completion_column: str | None = _option(None, "The column of completions.")
     messages_column: str | None = _option(None, "The column of conversations.")
     label_column: str | None = _option(None, "The column of labels, scores or tags.")
+    unused_columns: list[str] | None = _option(None, "Columns to leave out, though they hold text or a verdict.")
     completion_only_loss: bool = _option(True, "Train on completions and assistant turns only, not on prompts.")
     pair_format: str = _option(
         "auto",
-        "How a prompt and its completion are joined. 'auto' uses the chat template if there is one, unless the column "
-        "is called 'prompt', which is taken to be formatted already.",
+        "How a prompt and its completion are joined. 'auto' uses the chat template if there is one, unless the prompt "
+        "has been through it already.",
         ("auto", "chat", "plain"),
     )
     preview: int = _option(0, "Print this many packed examples, with their targets marked, before training.")
@@ -106,9 +108,10 @@ class PackingOptions:
     chat_template_kwargs: ObjectOrText | None = _option(
         None, 'Variables for the chat template, such as {"enable_thinking": false}. A column of this name adds to them.'
     )
-    separate_turns: bool = _option(
-        False,
-        "Train each reply in the context that it has at inference, with any reasoning that the template hides later.",
+    separate_turns: bool | None = _option(
+        None,
+        "Train each reply in the context that it has at inference. Default: where the template would otherwise hide "
+        "any of a reply, such as its reasoning.",
     )
     dataset_weights: list[float] | None = _option(
         None, "With several datasets: each one's share of the examples. Default: every example once an epoch."
@@ -168,7 +171,7 @@ class PackingOptions:
             raise ValueError(
                 f"dataset_weights must list a positive number for each dataset, in order, not {weights!r}."
             )
-        for name in ("eval_metrics", "add_tokens"):
+        for name in ("eval_metrics", "add_tokens", "unused_columns"):
             if isinstance(value := getattr(self, name), str):
                 setattr(self, name, [value])
 

@@ -1,21 +1,29 @@
 """Raw records to token ids and labels, a batch at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, pairwise
+from itertools import count, islice, pairwise
 from operator import or_
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
 from hf_pack.data import notes
-from hf_pack.data.labels import encode_class, encode_label
-from hf_pack.data.parse import PART_SUFFIX, TURN_LENGTHS, Record
-from hf_pack.data.shapes import Columns, normal_name
+from hf_pack.data.batching import in_batches, size_of
+from hf_pack.data.chat.messages import as_json
+from hf_pack.data.errors import BadExample
+from hf_pack.data.labels import encode_class, encode_label, read_label
+from hf_pack.data.long_texts import special_tokens_round, tokenise_texts
+from hf_pack.data.parse import PART_SUFFIX, TURNS, Record
+from hf_pack.data.shapes import Columns
+from hf_pack.data.unread import Unread
 
+LONGEST_WHOLE = 2**20  # characters of a record that has to be tokenised at once
 Tokenised = dict[str, list[Any]]
 Each = Callable[[Callable[[Record], Any]], list[Any]]  # applies a function to every record of the batch
 
@@ -24,7 +32,7 @@ Each = Callable[[Callable[[Record], Any]], list[Any]]  # applies a function to e
 class ChatOptions:
     template: str | dict[str, str] | None = None  # None: the tokenizer's
     kwargs: dict[str, Any] = field(default_factory=dict)
-    separate_turns: bool = False
+    separate_turns: bool | None = None
     date: str | None = None  # of the run's start, for a template that writes today's
 
 
@@ -43,57 +51,73 @@ class Encoder:
     listed: bool = False  # the first prompt is a list of messages
     generates: bool = False  # a record may lack its answer
     saved_stops: tuple[int, ...] = ()  # where the saved model will stop; the first follows a reply that ends otherwise
+    unread: Unread = field(default_factory=Unread)
+    class_names: tuple[str, ...] = ()  # what the dataset says that its label indices stand for
+    running_text: bool = False
 
     def __post_init__(self) -> None:
         self.chat = replace(self.chat, template=self.chat.template or getattr(self.tokenizer, "chat_template", None))
-        if self.pair_format == "auto":  # a column called "prompt" is taken to be formatted already
-            formatted = normal_name(self.columns.prompt or "") == "prompt"
-            self.pair_format = "plain" if formatted or not self.chat.template else "chat"
+        if self.pair_format == "auto":
+            self.pair_format = "chat" if self.chat.template else "plain"
 
     @property
     def templated(self) -> bool:
         columns = self.columns
-        return not columns.text and bool(columns.messages or self.pair_format == "chat" or self.listed)
+        has_turns = columns.messages or self.listed or (columns.prompt and self.pair_format == "chat")
+        return bool(has_turns) and not columns.text
 
     def describe(self) -> str:
-        names = ", ".join(name for name in self.columns.names() if name != self.columns.feedback)
+        names = ", ".join(self.columns.names())
         if not self.traits.causal or self.columns.text:
             return names
-        how = (
-            "chat template" + ", each turn in its own context" * self.chat.separate_turns
-            if self.templated
-            else "joined"
-        )
+        how = "chat template" if self.templated else "joined"
         return f"{names}; {how}; loss on {'replies' if self.completion_only else 'all tokens'}"
 
     def __call__(self, batch: Mapping[str, list[Any]], indices: Sequence[int]) -> Tokenised:
-        records = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+        return self.encode(
+            [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)], indices
+        )
 
-        def each(read: Callable[[Record], Any]) -> list[Any]:
-            values = []
-            for index, record in zip(indices, records, strict=True):
-                try:
-                    values.append(read(record))
-                except ValueError as error:
-                    raise ValueError(f"Example {index}: {error}") from None
-            return values
+    def encode(self, records: Sequence[Record], indices: Sequence[int]) -> Tokenised:
+        _each(records, indices, self._check)
+        result: Tokenised = defaultdict(list)
+        numbers = iter(indices)
+        for batch in in_batches(records, len(records)):
+            for name, values in self._encoded(partial(_each, batch, list(islice(numbers, len(batch))))).items():
+                result[name] += values
+        return dict(result)
 
+    def _check(self, record: Record) -> None:
+        if (
+            not self.running_text
+            and (size := size_of([record.get(name) for name in self.columns.names()])) > LONGEST_WHOLE
+        ):
+            raise ValueError(
+                f"it has {size:,} characters, and only running text may have over {LONGEST_WHOLE:,}. Shorten it."
+            )
+        self.unread.check(record, self.columns)
+
+    def _encoded(self, each: Each) -> Tokenised:
         if not self.columns.group:
             return self.how(self, each)
         result = self.labels(each)
         for name, column in self.columns.group:
-            alone = replace(self, columns=self.columns.only(column))
-            encoded = self.how(alone, each)
-            if any(len(lengths) > 1 for lengths in encoded.pop(TURN_LENGTHS, ())):
-                raise ValueError(f"separate_turns would make several sequences of {column!r}. Give it one reply.")
-            if own := encoded.pop(notes.COLUMN, None):
-                result[notes.COLUMN] = list(map(or_, own, result.get(notes.COLUMN, own)))
+            encoded = one_sequence_each(self.how(replace(self, columns=self.columns.only(column)), each), each, column)
+            if noted := encoded.pop(notes.COLUMN, None):
+                result[notes.COLUMN] = list(map(or_, noted, result.get(notes.COLUMN, noted)))
             result |= {f"{name}_{key}": values for key, values in encoded.items()}
         return result
 
     def prompt(self, record: Record) -> str:
-        context = record.get(self.columns.context or "")
-        return text_of(record, self.columns.prompt) + ("" if context in (None, "", []) else f"\n\n{context}")
+        """Its columns in order, with a blank line between. A passage that the prompt holds already is not repeated."""
+        columns, prompt = self.columns, text_of(record, self.columns.prompt)
+        lead, context = (
+            [_as_text(record.get(name)) for name in (names or "").split(",")]
+            for names in (columns.lead, columns.context)
+        )
+        history = [record[columns.history or ""]] if has_history_in_prose(record, columns) else []
+        lead = [text for text in (*history, *lead) if not (" " in text and text in prompt)]
+        return "\n\n".join(filter(None, [*lead, prompt, *context]))
 
     def translations(self, each: Each) -> Tokenised:
         result = {"input_ids": self.tokenizer(each(self.prompt), verbose=False)["input_ids"]}
@@ -105,6 +129,10 @@ class Encoder:
     def texts(self, each: Each) -> Tokenised:
         columns, result = self.columns, {}
         names = (columns.text or "").split(",")
+        if self.running_text:
+            ids = tokenise_texts(self.tokenizer, each(partial(text_of, column=columns.text)))
+            before, after = special_tokens_round(self.tokenizer)
+            return {"input_ids": [np.concatenate([before, text, after]) for text in ids]}
         for name in names:
             texts = [each(partial(text_of, column=column)) for column in (name, columns.text_pair) if column]
             encoded = self.tokenizer(*texts, verbose=False)
@@ -150,16 +178,25 @@ class Encoder:
 
     def labels(self, each: Each) -> Tokenised:
         column = self.columns.label
-        return {"labels": each(lambda record: encode_label(record.get(column), self.traits))} if column else {}
+        return (
+            {"labels": each(lambda record: encode_label(self._named(record.get(column)), self.traits))}
+            if column
+            else {}
+        )
+
+    def _named(self, label: Any) -> Any:
+        if self.class_names and isinstance(label, list):
+            return list(map(self._named, label))
+        return self.class_names[label] if label in range(len(self.class_names)) else label
 
     def tagged(self, each: Each) -> Tokenised:
         """A word's tag goes on its first token."""
 
         def words_and_tags(record: Record) -> tuple[list[str], list[int]]:
-            words, tags = record.get(self.columns.text or ""), record.get(self.columns.label or "")
+            words, tags = (read_label(record.get(name or "")) for name in (self.columns.text, self.columns.label))
             if not isinstance(words, list) or not words or (self.columns.label and len(tags or ()) != len(words)):
                 raise ValueError("token classification needs a non-empty list of words and one tag per word.")
-            return words, [encode_class(tag, self.traits) for tag in tags or ()]
+            return words, [encode_class(tag, self.traits) for tag in self._named(tags) or ()]
 
         words, tags = zip(*each(words_and_tags), strict=True)
         ids, owners = zip(*(self._word_tokens(own) for own in words), strict=True)
@@ -182,6 +219,42 @@ class Encoder:
         return encoded["input_ids"], [*[None] * opening, *owners, *[None] * len(encoded["input_ids"])][
             : len(encoded["input_ids"])
         ]
+
+
+def _each(records: Sequence[Record], indices: Sequence[int], read: Callable[[Record], Any]) -> list[Any]:
+    values = []
+    for index, record in zip(indices, records, strict=True):
+        try:
+            values.append(read(record))
+        except ValueError as error:
+            raise BadExample(index, str(error)) from None
+    return values
+
+
+def one_sequence_each(encoded: Tokenised, each: Each, column: str | None) -> Tokenised:
+    """For a text that is compared or scored as a whole."""
+    turns = iter(encoded.pop(TURNS, ()))
+
+    def check(_: Record) -> None:
+        if len(next(turns, ())) > 2:
+            raise ValueError(
+                f"{column!r} has several replies, which the chat template needs a sequence each for. Give it one "
+                "reply, or set separate_turns=False to train on what the template shows of them."
+            )
+
+    each(check)
+    return encoded
+
+
+def has_history_in_prose(record: Record, columns: Columns) -> bool:
+    return isinstance(history := record.get(columns.history or ""), str) and history.strip()[:1] not in ("", "[")
+
+
+def _as_text(value: Any) -> str:
+    """A list of passages or of choices has one to a line."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    return as_json(value) if isinstance(value, list | dict) else "" if value is None else str(value)
 
 
 def text_of(record: Record, column: str | None) -> str:

@@ -2,9 +2,12 @@
 
 import copy
 import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any
 
-from datasets import Json
+from datasets import Dataset, Json
 
 
 class ExactJson(Json):
@@ -22,11 +25,57 @@ class ExactJson(Json):
         return repr(Json(self.decode))
 
 
+class ExactDataset(Dataset):
+    """These methods of the stock class pass over the feature, and read or write JSON with ten digits."""
+
+    def to_list(self) -> list[Any]:
+        return list(self.with_format(None))
+
+    def to_dict(self, batch_size: int | None = None, batched: bool = False) -> Any:
+        rows = self.with_format(None)
+        return rows.iter(batch_size or 1000) if batched else rows[:]
+
+    def map(self, function: Any = None, *args: Any, **options: Any) -> Any:
+        features = options.get("features") or self.features
+        columns = [name for name, feature in features.items() if isinstance(feature, Json)]
+        if function and columns and not args and not iscoroutinefunction(function):
+            function = partial(_with_json_texts, function, columns, options.get("batched", False))
+        return read_exactly(super().map(function, *args, **options))
+
+    def select(self, *args: Any, **options: Any) -> Any:
+        """Shuffling, sorting and splitting all end here."""
+        return read_exactly(super().select(*args, **options))
+
+    def add_column(self, *args: Any, **options: Any) -> Any:
+        return read_exactly(super().add_column(*args, **options))
+
+
+def _with_json_texts(
+    function: Callable[..., Any], columns: list[str], batched: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """`datasets` stores a text that is JSON already as it is."""
+
+    def text(value: Any) -> Any:
+        return (
+            json.dumps(value, default=lambda array: array.tolist()) if isinstance(value, dict | list | float) else value
+        )
+
+    if not isinstance(result := function(*args, **kwargs), Mapping):
+        return result
+    row = next((given for given in args[:1] if isinstance(given, Mapping)), {})  # it may have been edited in place
+    values = {name: source[name] for source in (row, result) for name in columns if name in source}
+    for name, value in values.items():
+        (result if name in result else row)[name] = list(map(text, value)) if batched else text(value)  # type: ignore[index]
+    return result
+
+
 def read_exactly(dataset: Any) -> Any:
     """The same rows, sized or streamed, with every JSON feature decoded exactly."""
-    if not any(type(feature) is Json for feature in _parts(dataset.features)):
+    if not any(isinstance(feature, Json) for feature in _parts(dataset.features)):
         return dataset
     exact = copy.copy(dataset)
+    if type(exact) is Dataset:
+        exact.__class__ = ExactDataset
     exact._info = dataset.info.copy()
     for feature in _parts(exact._info.features):
         if type(feature) is Json:

@@ -1,48 +1,197 @@
-"""Labels as users write them (names, lists of names, numbers) turned into what a classifier takes."""
+"""Labels as users write them, turned into what a classifier takes.
+
+A label means the same however it is spelled: `Not Spam` and `not_spam`, `1` and `"1.0"`, `TRUE` and `true`, and a list
+as such or written into a cell. A whole number is a class's name if the classes are named by numbers, else its index.
+"""
 
 import re
-from collections.abc import Iterable
-from typing import Any
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
+from hf_pack.data.chat.messages import decoded
+
+_WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,17})(\.0*)?")
+_FRACTION = re.compile(r"[-+]?(\d*\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
+_NO_COMMA = re.compile(r"(?<=')\s+(?=')|(?<=[\d.])\s+(?=-?\d[-\d.\s]*\]\s*$)")  # as NumPy prints an array
+_JOINED = re.compile(r"\s*[,;|]\s*")
 
 
-def label_names(values: Iterable[Any]) -> list[str]:
-    """The distinct names among labels or lists of labels, sorted. Empty if the labels are numbers."""
-    names: set[Any] = set()
-    for value in values:
-        names.update(value if isinstance(value, list) else [value])
-    found = sorted({name.strip() for name in names if isinstance(name, str)} - {""})
-    others = [name for name in found if not re.fullmatch(r"[-+]?\d*[.,]\d+", name)]
-    if others and len(others) < len(found) / 2:  # one bad cell must not turn every score into a class
-        odd = next((name for name in others if not name.lstrip("+-").isdigit()), others[0])
+class Labels(NamedTuple):
+    """The head that a column of labels asks for."""
+
+    outputs: int
+    problem_type: str
+    names: list[str]  # empty for scores, vectors, and indices from zero
+
+
+def describe(values: Iterable[Any], are_tags: bool = False, are_classes: bool = False) -> Labels:
+    """Numbers with a decimal point are scores, unless they `are_classes` or all 0 or 1.
+
+    Classes are sorted: by value if they are numbers, else by their most frequent spelling.
+    """
+    labels = [read_label(value) for value in values if not _is_missing(value)]
+    if not labels:
+        raise ValueError("No example has a label. Check the label column.")
+    lists = [] if are_tags else [label for label in labels if isinstance(label, list)]
+    items = [item for label in labels for item in (label if isinstance(label, list) else [label])]
+    spellings = Counter(item.strip() if isinstance(item, str) else item for item in items if item != IGNORE)
+    numbers = [number for item in spellings if (number := _number(item)) is not None]
+    has_fractions = any(number != round(number) for number in numbers)
+    if len(numbers) == len(spellings):
+        if len(lists) == len(labels) and len(set(map(len, lists))) == 1 and (has_fractions or {*numbers} <= {0, 1}):
+            in_range = all(0 <= number <= 1 for number in numbers)
+            return Labels(len(lists[0]), "multi_label_classification" if in_range else "regression", [])
+        if has_fractions or not (
+            are_classes or {*numbers} <= {0, 1} or all("." not in str(item) for item in spellings)
+        ):
+            return Labels(len(lists[0]) if lists else 1, "regression", [])
+    elif has_fractions and len(numbers) > len(spellings) / 2:  # one bad cell must not turn every score into a class
+        odd = next(item for item in spellings if _number(item) is None)
         raise ValueError(f"The labels look like scores, but {odd!r} is not a number. Correct or remove that row.")
-    return found
+    classes: dict[Any, str] = {}
+    for item, _ in spellings.most_common():
+        classes.setdefault(key := _key(item), str(key if isinstance(key, int) else item))
+    problem_type = "multi_label_classification" if lists else "single_label_classification"
+    if classes.keys() == {"false", "true"}:
+        return Labels(2, problem_type, [classes["false"], classes["true"]])
+    if not all(isinstance(key, int) for key in classes):
+        _refuse_joined(list(classes.values()))
+        return Labels(len(classes), problem_type, sorted(classes.values()))
+    if not lists and sorted(classes) in (list(range(len(classes))), [1]):
+        return Labels(max(2, len(classes)), problem_type, [])
+    return Labels(len(classes), problem_type, [classes[key] for key in sorted(classes)])
+
+
+def head_for(names: Sequence[str]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
+
+
+def head_before_0_4(column: Iterable[Any]) -> dict[str, Any]:
+    """The head that a checkpoint of an earlier release has for these labels."""
+    values = [value for value in column if value is not None]
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    if names := sorted({item.strip() for item in items if isinstance(item, str)} - {""}):
+        return head_for(names)
+    if isinstance(values[0], list) and len(set(map(len, values))) == 1:
+        return {"num_labels": len(values[0])}
+    return {"num_labels": 1 if any(isinstance(item, float) for item in items) else max(2, max(items) + 1)}
+
+
+def class_names(dataset: Any, column: str | None) -> tuple[str, ...]:
+    """Of a `ClassLabel`, or a list of such."""
+    feature = (getattr(dataset, "features", None) or {}).get(column)
+    return tuple(getattr(getattr(feature, "feature", feature), "names", None) or ())
+
+
+def read_label(value: Any) -> Any:
+    """A list that is written into a cell becomes one. `[NAME]` is a name."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str) and value.strip().startswith("["):
+        with suppress(ValueError):
+            return decoded(_NO_COMMA.sub(", ", value), "a label")
+    return list(value) if isinstance(value, tuple) else value
 
 
 def encode_label(value: Any, traits: Traits) -> Any:
     """One example's label: a class index, a score, or a vector with one entry per output."""
-    if value is None or (isinstance(value, str) and not value.strip()):
+    if _is_missing(value):
         raise ValueError("it has no label. Give it one, or remove it.")
+    value = read_label(value)
     if isinstance(value, list):
-        if value and not any(isinstance(item, str) for item in value):
-            return [float(item) for item in value]
-        chosen = {encode_class(name, traits) for name in value}
-        return [float(index in chosen) for index in range(traits.outputs or 0)]
-    if traits.outputs == 1 or traits.outputs is None:
-        try:
-            return float(value) if traits.outputs == 1 or isinstance(value, str) else value
-        except ValueError:
-            raise ValueError(f"its label {value!r} is not a number, which this model needs.") from None
-    return encode_class(value, traits)
+        return _encode_list(value, traits)
+    if traits.outputs in (None, 1):
+        if (number := _number(value)) is None and not isinstance(value, bool):
+            raise ValueError(f"its label {value!r} is not a number, which this model needs.")
+        return value if traits.outputs is None and not isinstance(value, str) else float(number or value is True)
+    several = traits.problem_type == "multi_label_classification"
+    return _encode_list([value], traits) if several else encode_class(value, traits)
 
 
-def encode_class(value: Any, traits: Traits) -> Any:
-    if not isinstance(value, str):
-        return int(value) if isinstance(value, bool) else value
-    if (value := value.strip()) not in traits.label2id:
+def encode_class(value: Any, traits: Traits) -> int:
+    if isinstance(value, str) and value in traits.label2id:
+        return traits.label2id[value]
+    key, classes = _key(value), _by_key(tuple(traits.label2id.items()))
+    if key in classes:
+        return classes[key]
+    index = int(key == "true") if key in ("false", "true") else key
+    if isinstance(index, int) and (index == IGNORE or not _are_numbers(classes)):
+        return index
+    if isinstance(key, str) and _FRACTION.fullmatch(key):
+        raise ValueError(f"its label {value} is no class index. For regression, load the model with num_labels=1.")
+    raise ValueError(
+        f"its label {value!r} is not one of the model's ({', '.join(map(str, list(traits.label2id)[:8]))}, ...). "
+        "Load the model with an id2label that lists every label as the data writes it."
+    )
+
+
+def knows(traits: Traits, names: Iterable[str]) -> bool:
+    """Whether each of these is the name of one of the model's classes."""
+    return set(map(_key, names)) <= set(_by_key(tuple(traits.label2id.items())))
+
+
+def _encode_list(values: list[Any], traits: Traits) -> list[float]:
+    """A value for each output, or the classes that apply."""
+    numbers = [number for value in values if (number := _number(value)) is not None]
+    if values and len(numbers) == len(values):
+        if traits.outputs in (None, 1) or traits.problem_type == "regression":
+            return numbers
+        in_range = all(0 <= number <= 1 for number in numbers)
+        names_both = sorted(numbers) == [0, 1] and _are_numbers(_by_key(tuple(traits.label2id.items())))
+        if len(numbers) == traits.outputs and in_range and not names_both:
+            return numbers
+    if not (chosen := {encode_class(value, traits) for value in values}) <= set(range(traits.outputs or 0)):
         raise ValueError(
-            f"its label {value!r} is not one of the model's ({', '.join(list(traits.label2id)[:8])}, ...). "
-            "Load the model with an id2label that lists every label."
+            f"its labels {values} are not among the model's {traits.outputs} classes. Load it with a larger "
+            "num_labels, or, if they are scores, with problem_type='regression'."
         )
-    return traits.label2id[value]
+    return [float(index in chosen) for index in range(traits.outputs or 0)]
+
+
+def _key(label: Any) -> int | str:
+    """What its spellings have in common. The case of a single letter counts, as in notes and protein structures."""
+    text = unicodedata.normalize("NFKC", str(label)).replace("\u2212", "-").strip()
+    if _WHOLE.fullmatch(text):
+        return int(text.partition(".")[0])
+    return text if len(text) == 1 else re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)", " ", text.casefold())
+
+
+@lru_cache(maxsize=8)
+def _by_key(classes: tuple[tuple[str, int], ...]) -> dict[int | str, int]:
+    return {_key(name): index for name, index in classes}
+
+
+def _are_numbers(classes: Iterable[int | str]) -> bool:
+    return bool(classes) and all(isinstance(key, int) for key in classes)
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, str):
+        return float(value) if _WHOLE.fullmatch(value.strip()) or _FRACTION.fullmatch(value.strip()) else None
+    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def _is_missing(value: Any) -> bool:
+    return (
+        value is None or (isinstance(value, str) and not value.strip()) or (isinstance(value, float) and value != value)
+    )
+
+
+def _refuse_joined(names: Sequence[str]) -> None:
+    """`a,b` may be one class or two. It is taken for one unless the other labels speak against that."""
+    known, orders = set(map(_key, names)), Counter[frozenset[Any]]()
+    for name in names:
+        parts, words = (frozenset(map(_key, filter(None, split))) for split in (_JOINED.split(name), name.split()))
+        orders[parts if len(parts) > 1 else words] += 1
+        are_numbers = len(parts) > 1 and all(isinstance(part, int) for part in parts)
+        has_known = (len(parts) > 1 and parts & known) or (len(words) > 1 and words <= known)
+        if are_numbers or has_known or orders[parts if len(parts) > 1 else words] > 1:
+            raise ValueError(
+                f"The label {name!r} may be one class or several. Write several as a list, such as "
+                f"{list(filter(None, _JOINED.split(name) if len(parts) > 1 else name.split()))}; or rename it."
+            )

@@ -42,6 +42,31 @@ def named_datasets(given: Any) -> dict[str, Any] | None:
     return named
 
 
+def without_frames(given: Any) -> Any:
+    """A pandas DataFrame becomes its rows, with None in empty cells, also as one of several datasets."""
+    if _is_frame(given):
+        rows = given.astype(object).where(given.notna(), None).to_dict("records")
+        return [{str(name): _listed(value) for name, value in row.items()} for row in rows]
+    if isinstance(given, Mapping) and any(map(_is_frame, given.values())):
+        return {name: without_frames(part) for name, part in given.items()}
+    if isinstance(given, list | tuple) and given and _is_dataset(given[0]) and any(map(_is_frame, given)):
+        return list(map(without_frames, given))
+    return given
+
+
+def _is_frame(value: Any) -> bool:
+    return hasattr(value, "iloc") and hasattr(value, "columns")
+
+
+def _listed(value: Any) -> Any:
+    """pandas reads a list as an array, at any depth."""
+    if isinstance(value, dict):
+        return {key: _listed(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return list(map(_listed, value)) if value.dtype == object else value.tolist()
+    return value
+
+
 def _is_dataset(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return not value or isinstance(value[0], Mapping)

@@ -1,12 +1,15 @@
 """What happens to an example that is longer than `max_length`, and the count of what that cost."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_pack.core.example import IGNORE, MAIN, Example, TokenSequence
+from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, TokenSequence
+from hf_pack.data.errors import BadExample
+from hf_pack.data.windows import answer_windows, with_its_answer
 from hf_pack.planning.sharing import common_length
 
 Cut = slice | np.ndarray  # the positions that one piece keeps of a sequence
@@ -18,6 +21,7 @@ class Removed:
     tokens: int = 0
     targets: int = 0  # no longer trained on; a split loses the target that opens each later piece
     prompts_cut: int = 0  # shortened at the front, because cutting the end would have left no target
+    dropped: int = 0
     made_alike: int = 0  # pairs whose sides differed only in what was cut
 
 
@@ -28,13 +32,39 @@ class Overlong:
     frame_ids: tuple[int, ...] = ()  # BOS, EOS, CLS and SEP, where a tokenizer is known
     cuts_alike: bool = True  # an example's sequences answer one prompt, so they all lose the same part of it
     pairs: bool = False
+    spans: bool = False  # a split is into windows on a context, each after the question
+    chosen: bool = False  # by us, so nothing may be lost
+    labelled: bool = False  # a token without a label is then part of a prompt
+    turn_ids: tuple[int, ...] = ()  # a text that opens with one is a chat
+    context: int | None = None  # of the model
+    evaluates: bool = False  # what fits the model then runs whole rather than be refused
+
+    def refuses(self, example: Example) -> bool:
+        return self._cannot_shorten(example) and not self._runs_whole(example)
+
+    def refusal(self, first: Example, lengths: Sequence[int], among: str) -> BadExample:
+        """`lengths` are of all that it refuses."""
+        longest, by_model = max(lengths), self.context and max(lengths) > self.context
+        limit = f"max_length is {self.limit:,}"
+        if self.context and (self.evaluates or self.limit == self.context) and first.longest > self.context:
+            limit = f"the model reads at most {self.context:,}"
+        fixes = [] if by_model else [f"max_length={longest} fits them all"]
+        fixes.append("overlong='drop' leaves them out")
+        cut = "and with it any stop token" if self._generates(first) else "where a tokenizer would"
+        return BadExample(
+            first.index,
+            f"it has {first.longest:,} tokens but {limit}. Too long: {len(lengths):,} {among}, the longest with "
+            f"{longest:,} tokens. "
+            f"{'; '.join(fixes)}; overlong='truncate' cuts text off, {cut}.",
+        )
 
     def pieces(self, example: Example, removed: Removed) -> list[Example]:
         """What is left of `example`. Adds what is not to `removed`."""
-        if example.longest <= self.limit:
+        if example.longest <= self.limit or self._runs_whole(example):
             return [example]
-        cuts = self.cuts(example)
-        pieces = [take(example, cut) for cut in cuts]
+        cuts = [] if self.refuses(example) else self.cuts(example)
+        pieces = [self.take(example, cut) for cut in cuts]
+        removed.dropped += not cuts
         removed.examples += 1
         removed.tokens += max(0, example.tokens - sum(piece.tokens for piece in pieces))
         removed.targets += max(0, example.targets - sum(piece.targets for piece in pieces))
@@ -47,19 +77,18 @@ class Overlong:
         return pieces
 
     def truncated(self, example: Example) -> Example:
-        return replace(self, policy="truncate").pieces(example, Removed())[0]
+        return replace(self, policy="truncate", chosen=False).pieces(example, Removed())[0]
 
     def cuts(self, example: Example) -> list[dict[str, Cut]]:
         """For each piece, what it keeps of each sequence."""
-        if self.policy == "error":
-            raise ValueError(
-                f"Example {example.index} has {example.longest} tokens but max_length is {self.limit}. "
-                "Raise max_length, or set overlong to 'truncate', 'split' or 'drop'."
-            )
+        if self._runs_whole(example):
+            return [dict.fromkeys(example.sequences, slice(None))]
         if self.policy == "drop":
             return []
         if self.policy == "split":
             sequence = example.sequences[MAIN]
+            if self.spans:
+                return [{MAIN: window} for window in answer_windows(sequence, self.limit, self.frame_ids)]
             return [{MAIN: self.piece(sequence.input_ids, sequence.causal, at)} for at in range(self._count(sequence))]
         sequences = example.sequences
         if self.pairs and len(sequences) == 2:
@@ -74,19 +103,50 @@ class Overlong:
             {
                 name: self._keep_a_target(sequence, skipped if self.cuts_alike else self._to_skip(sequence))
                 if sequence.causal
+                else slice(self.limit)  # with its EOS, a cut target would teach to stop in mid-text
+                if name == DECODER
                 else self._keep_frame(sequence.input_ids)
                 for name, sequence in sequences.items()
             }
         ]
 
     def describe(self, removed: Removed) -> str:
-        verb = {"truncate": "truncated", "split": "split", "drop": "dropped"}[self.policy]
+        verb = {"truncate": "truncated", "split": "split"}.get(self.policy, "dropped")
+        verb += f" ({removed.dropped:,} dropped)" if self.policy == "split" and removed.dropped else ""
         text = (
             f"{removed.examples:,} examples over {self.limit:,} tokens {verb}: "
             f"{removed.tokens:,} tokens and {removed.targets:,} targets lost"
         )
         text += f"; {removed.prompts_cut:,} cut at the front to keep a target" * bool(removed.prompts_cut)
         return text + f"; {removed.made_alike:,} now have identical sides" * bool(removed.made_alike)
+
+    def take(self, example: Example, cut: dict[str, Cut]) -> Example:
+        piece = take(example, cut)
+        if self.policy != "split" or self._runs_whole(example) or (whole := example.sequences[MAIN]).causal:
+            return piece
+        piece = replace(piece, positions=np.arange(len(whole))[cut[MAIN]])
+        return replace(piece, sequences={MAIN: with_its_answer(piece.sequences[MAIN], whole)}) if self.spans else piece
+
+    def _cannot_shorten(self, example: Example) -> bool:
+        if example.longest <= self.limit or self.policy != "split":
+            return example.longest > self.limit and self.policy == "error"
+        if example.has_turns:
+            return True
+        sequence = example.sequences[MAIN]
+        if self.spans:
+            return not answer_windows(sequence, self.limit, self.frame_ids)
+        has_prompt = self.labelled and sequence.targets < len(sequence) - 1
+        return (
+            self.chosen and sequence.causal and bool(has_prompt or np.isin(sequence.input_ids[:2], self.turn_ids).any())
+        )
+
+    def _runs_whole(self, example: Example) -> bool:
+        fits = example.longest <= (self.context or example.longest)
+        return self.chosen and self.evaluates and fits and self._cannot_shorten(example)
+
+    @staticmethod
+    def _generates(example: Example) -> bool:
+        return any(name == DECODER or sequence.causal for name, sequence in example.sequences.items())
 
     def _of_a_pair(self, sides: dict[str, TokenSequence]) -> dict[str, Cut]:
         """Both lose the same front of the prompt, until the answers fit or have half of the limit."""

@@ -10,12 +10,15 @@ from typing import Any
 
 from hf_pack.core.example import IGNORE
 from hf_pack.data import causal, notes
-from hf_pack.data.chat.messages import Message, read_history, read_messages
+from hf_pack.data.chat.messages import Message, as_turns, read_history, read_messages
 from hf_pack.data.chat.render import Chat, Rendered
-from hf_pack.data.encode import Each, Encoder, Tokenised, text_of
+from hf_pack.data.conversations import render
+from hf_pack.data.encode import Each, Encoder, Tokenised, has_history_in_prose, one_sequence_each, text_of
 from hf_pack.data.notes import Note
-from hf_pack.data.parse import TURN_LENGTHS, Record
+from hf_pack.data.parse import Record
 from hf_pack.data.shapes import SIDES
+from hf_pack.data.spans import Text
+from hf_pack.planning.sharing import common_length
 
 DIFFERS = "its prompt differs between the sides{}. Give both the same prompt, or remove the pair."
 _RETOKENISED = 4  # so many of a prompt's last tokens may depend on how the answer begins
@@ -42,17 +45,17 @@ def encode_pairs(encoder: Encoder, each: Each) -> Tokenised:
         chat, waiting = causal.chat_of(encoder), iter(pairs)
         rendered = each(lambda record: next(waiting).rendered(encoder, chat, record))
         sides = [causal.tokenise_rendered(encoder, list(own)) for own in zip(*rendered, strict=True)]
-        if any(len(lengths) > 1 for own in sides for lengths in own.pop(TURN_LENGTHS, ())):
-            raise ValueError(
-                "separate_turns would make several sequences of a side. Give each one reply, or turn it off."
-            )
+        sides = [
+            one_sequence_each(side, each, name)
+            for side, name in zip(sides, (columns.chosen, columns.rejected), strict=True)
+        ]
         if encoder.traits.causal:
             _start_together(*sides)
         else:
             sides = list(map(causal.without_targets, sides))
     noted = [own.pop(notes.COLUMN, [0] * len(pairs)) for own in sides]
     result = {f"{side}_{key}": values for side, own in zip(SIDES, sides, strict=True) for key, values in own.items()}
-    return result | {notes.COLUMN: [note & ~int(Note.CORRECTED) for note in map(or_, *noted)]}
+    return result | {notes.COLUMN: list(map(or_, *noted))}
 
 
 def _as_sentences(encoder: Encoder, pairs: list["_Pair"], side: int) -> Tokenised:
@@ -64,8 +67,8 @@ def _as_sentences(encoder: Encoder, pairs: list["_Pair"], side: int) -> Tokenise
 def _start_together(*sides: Tokenised) -> None:
     """A token may span the end of the prompt on one side only. The answers start where either leaves the prompt."""
     for row in range(len(sides[0]["labels"])):
-        starts = [next((at for at, label in enumerate(own["labels"][row]) if label != IGNORE), 0) for own in sides]
-        same = len(commonprefix([own["input_ids"][row] for own in sides]))
+        starts = [int((side["labels"][row] != IGNORE).argmax()) for side in sides]
+        same = common_length(*(side["input_ids"][row] for side in sides))
         first = same if 0 < min(starts) - same <= _RETOKENISED else min(starts)
         for own, start in zip(sides, starts, strict=True):
             own["labels"][row][first:start] = own["input_ids"][row][first:start]
@@ -81,7 +84,7 @@ class _Pair:
     def of(cls, encoder: Encoder, record: Record) -> "_Pair":
         columns = encoder.columns
         sides = [_side(encoder, record, column) for column in (columns.chosen, columns.rejected)]
-        prompt: Any = record.get(columns.prompt or "")
+        prompt: Any = as_turns(record.get(columns.prompt or ""), columns.prompt)
         prompt = read_messages(prompt, columns.prompt in encoder.padded) if isinstance(prompt, list) else prompt
         turns = record.get(columns.messages or "")
         turns = turns and read_messages(turns, columns.messages in encoder.padded)
@@ -97,7 +100,9 @@ class _Pair:
             prompt = text_of(record, columns.prompt or columns.messages)
         if prompt is None and any(isinstance(side, list) for side in sides):
             raise ValueError("it has answers but no prompt. Add a column 'prompt', or name yours with prompt_column.")
-        if prompt is None and (beside := [own for own in (columns.system, columns.history) if record.get(own or "")]):
+        if prompt is None and (
+            beside := [own for own in (columns.system, columns.history, columns.tools) if record.get(own or "")]
+        ):
             raise ValueError(f"its sides are whole texts, with no place for {beside[0]!r}. Write it into both.")
         return cls(prompt, sides, record)
 
@@ -107,8 +112,8 @@ class _Pair:
 
     def context(self, encoder: Encoder) -> str:
         system, history = (self.record.get(own or "") for own in (encoder.columns.system, encoder.columns.history))
-        in_prose = isinstance(history, str) and history.strip()[:1] not in ("", "[")
-        earlier = [history] if in_prose else [own["content"] for own in read_history(history)]
+        rounds = [] if has_history_in_prose(self.record, encoder.columns) else read_history(history)
+        earlier = [message["content"] for message in rounds]
         return "\n\n".join(filter(None, (system, *earlier, encoder.prompt(self.record))))
 
     def rendered(self, encoder: Encoder, chat: Chat, record: Record) -> list[Rendered]:
@@ -117,17 +122,26 @@ class _Pair:
             if not start and encoder.traits.causal:
                 raise ValueError(DIFFERS.format(": the texts have no common start, and no column holds a prompt"))
             return [
-                Rendered([(text, [(start, len(text))] * (start < len(text)))], templated=False) for text in self.sides
+                Rendered([Text(text, [(start, len(text))] * (start < len(text)))], templated=False)
+                for text in self.sides
             ]
         name = encoder.columns.prompt or "prompt"
         alone = copy(encoder)
         alone.columns = replace(encoder.columns, prompt=name, completion="chosen", messages=None)
-        records = ({**record, name: self.prompt, "chosen": side} for side in self.sides)
-        return [causal.render(alone, chat, own, trains_history=False) for own in records]
+        records = [{**record, name: self.prompt, "chosen": side} for side in self.sides]
+        sides = [render(alone, chat, side, trains_history=False) for side in records]
+        thinks = [Note.THINKING_ON in Note(side.notes) for side in sides]
+        if sides[0].separated == sides[1].separated and thinks[0] == thinks[1]:
+            return sides
+        # Only one side has reasoning, and the other has to follow the same prompt.
+        switch = chat.template(alone.chat.kwargs).thinking_switch if any(thinks) else {}
+        alone.chat = replace(alone.chat, kwargs=alone.chat.kwargs | switch)
+        again = [render(alone, chat.separating(), side, trains_history=False) for side in records]
+        return [side._replace(notes=side.notes | Note.THINKING_ON * any(thinks)) for side in again]
 
 
 def _side(encoder: Encoder, record: Record, column: str | None) -> str | list[Message]:
-    value = record.get(column or "")
+    value = as_turns(record.get(column or ""), column)
     if not value or not isinstance(value, list | Mapping):
         return text_of(record if value or value == 0 else {}, column)
     messages = read_messages(value if isinstance(value, list) else [value], column in encoder.padded)

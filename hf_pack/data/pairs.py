@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import IGNORE, MAIN, Example, TokenSequence
 from hf_pack.data import parse, shapes
 from hf_pack.data.chat.messages import read_messages
+from hf_pack.data.errors import BadExample
 from hf_pack.data.notes import Note
 from hf_pack.data.pair_texts import DIFFERS, encode_pairs
 from hf_pack.data.parse import PART_SUFFIX, Record
@@ -22,12 +24,13 @@ from hf_pack.planning.sharing import common_length, distinct_tokens
 
 MARGIN = "margin"
 _PROMPT_IDS = ("prompt_ids", "prompt_input_ids")
+_COMPARED, _CHARACTERS_PER_TOKEN = 60, 10  # the latter at most
 _NAMES = {name for side, names in SIDES.items() for name in (*names, f"{side}_ids", side + PART_SUFFIX)}
 
 
 def holds_pairs(record: Mapping[str, Any], named: Columns) -> bool:
     """Unless the user has named the columns of ordinary examples. A conversation that awaits a reply is a prompt."""
-    present = {normal_name(name): value for name, value in record.items()}
+    present = {normal: record[name] for normal, name in Found(list(record), named).by_name.items()}
     if present.keys().isdisjoint(_NAMES):
         return False
     turns = present.get(normal_name(named.messages or ""))
@@ -73,8 +76,8 @@ class Pairs(Schema):
     def _columns(self, found: Found) -> Columns:
         sides = {side: found.one(side, names) for side, names in SIDES.items()}
         if self.predicts and not (self.traits.causal or any(sides.values())):
-            return replace(shapes.prompt_and_answer(found, "a reward model", decoder=False), feedback=None)
-        if not any(sides.values()) and found.beside_turns()["feedback"]:
+            return shapes.prompt_and_answer(found, "a reward model", decoder=False)
+        if not any(sides.values()) and found.has(("label", "kto_tag")):
             raise ValueError(
                 f"The columns {found.columns} are unpaired feedback, as for KTO, which hf_pack does not train. Give "
                 "each prompt a 'chosen' and a 'rejected' answer."
@@ -84,13 +87,31 @@ class Pairs(Schema):
                 f"Example 0: it has no {missing[0]!r}, only {found.columns}. A pair needs the columns 'chosen' and "
                 "'rejected'. Add or rename them."
             )
-        first = next(([name] for name in ("prompt", "instruction") if found.has([name])), None)
-        prompt = found.one("prompt", first or (name for name in shapes.PROMPT if name not in ("source", "src")))
-        context = (
-            found.one("context", shapes.CONTEXT) if normal_name(prompt or "") in ("instruction", "question") else None
-        )
-        beside: dict[str, Any] = found.beside_turns() | {"feedback": None} | sides
-        return Columns(prompt=prompt, context=context, messages=found.one("messages", shapes.MESSAGES), **beside)
+        parts: dict[str, Any] = found.prompt(never=("source", "src")) | found.beside_turns() | sides
+        return Columns(messages=found.one("messages", shapes.MESSAGES), **parts)
+
+    def check_tokenised(self, record: Record, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        """A prompt that is still text has to be in the ids too."""
+        texts = {name: record[name] for name in record if normal_name(name) in ("prompt", "instruction", "question")}
+        if not any(texts.values()) or any(record.get(name) is not None for name in _PROMPT_IDS):
+            return
+        name, prompt = next(item for item in texts.items() if item[1])
+        prompt = read_messages(prompt, True)[-1]["content"] if isinstance(prompt, list) else str(prompt)
+        chosen, *others = (side.input_ids for side in self.parse(record, 0).sequences.values())
+        rejected = others[0] if others else chosen
+        if tokenizer is None:
+            holds_it = common_length(chosen, rejected) > len(prompt) / _CHARACTERS_PER_TOKEN
+        else:  # either end may have been cut
+            prompt_ids = tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]
+            wanted, text = ("".join(tokenizer.decode(ids).split()) for ids in (prompt_ids, chosen))
+            holds_it = wanted[:_COMPARED] in text or wanted[-_COMPARED:] in text
+        if not holds_it:
+            raise BadExample(
+                0,
+                f"its {name!r} is text that the ids of its sides do not begin with, so they would be trained without "
+                f"it. Add its tokens as 'prompt_ids', or give the answers as text too; or set "
+                f"unused_columns=[{name!r}].",
+            )
 
     def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
         if self.predicts and not self.traits.causal and _NAMES.isdisjoint(fields):

@@ -15,7 +15,8 @@ TARGET_MASKS = ("completion_mask", "assistant_masks")
 PER_TOKEN = ("attention_mask", "token_type_ids", "special_tokens_mask", *TARGET_MASKS)
 LABELS = ("labels", "label", "label_ids")
 PART_SUFFIX = "_input_ids"
-TURN_LENGTHS = "hf_pack_turn_lengths"  # of the sequences that stand end to end in a record's input_ids
+# For each sequence of a chat: the tokens that it begins with of the one before, and the tokens that input_ids add.
+TURNS = "hf_pack_turns"
 
 _MEDIA = "hf_pack packs text only. Use the stock Trainer for images, video and audio"
 _PREFERENCE = (

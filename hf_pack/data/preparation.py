@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, islice
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -12,15 +11,22 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pack import __version__
 from hf_pack.core.ranks import world_size
+from hf_pack.data.batching import in_batches
+from hf_pack.data.causal import turn_ids
+from hf_pack.data.chat.messages import spells_turns
 from hf_pack.data.encode import ChatOptions, Encoder
+from hf_pack.data.errors import BadExample
+from hf_pack.data.labels import class_names, knows
 from hf_pack.data.overlong import Overlong, frame_ids
 from hf_pack.data.pairs import Pairs
 from hf_pack.data.parse import LABELS, TARGET_MASKS, Record, is_tokenised
-from hf_pack.data.scan import is_arrow, reads_plainly
+from hf_pack.data.scan import is_arrow, is_of_datasets, reads_plainly
 from hf_pack.data.schemas import Schema
-from hf_pack.data.shapes import Columns
+from hf_pack.data.shapes import Columns, normal_name
+from hf_pack.data.unread import Unread
 
 RECORDS_AT_A_TIME = 256
+MAPPED_BYTES = 2**25  # of the records that `datasets` hands over at a time
 SAMPLED_RECORDS = 32  # to tell which columns have a value per token
 
 
@@ -39,6 +45,7 @@ class Reading:
     running_text: bool
     passed_on: tuple[str, ...]  # columns that stay beside what the encoder makes
     unused_columns: tuple[str, ...]
+    labelled: bool = False  # it came with its labels
 
 
 @dataclass(frozen=True)
@@ -59,14 +66,19 @@ class Preparation:
     one_of_several: bool = False  # the named columns may be meant for another dataset
     padded: tuple[str, ...] = ()  # see `Encoder`
     saved_stops: tuple[int, ...] = ()  # see `Encoder`
+    class_names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by column
+    evaluates: bool = False
+    joins_prompts: bool = False  # a text in the column `prompt` goes through no template, as in TRL
+    as_before_0_4: bool = False  # a run that is resumed keeps the defaults that it began with
 
     def suited_to(self, dataset: Any) -> tuple[Any, "Preparation"]:
         """For a dataset of `datasets`, whose storage changes some values unless they are read with care."""
-        if not type(dataset).__module__.startswith("datasets.") or not getattr(dataset, "features", None):
+        if not is_of_datasets(dataset) or not getattr(dataset, "features", None):
             return dataset, self
         from hf_pack.data.exact import padded_columns, read_exactly
 
-        return read_exactly(dataset), replace(self, padded=padded_columns(dataset.features))
+        classes = {column: names for column in dataset.features if (names := class_names(dataset, column))}
+        return read_exactly(dataset), replace(self, padded=padded_columns(dataset.features), class_names=classes)
 
     def transformed(self, record: Record) -> Record:
         for transform in self.transforms:
@@ -82,59 +94,93 @@ class Preparation:
         splits = schema.models_text and not schema.grouped
         if is_tokenised(names):
             schema.refuse_unpackable(names, schema.traits.uncarried)
+            if not self.as_before_0_4:
+                kept = {name: record[name] for name in names if name not in self.columns.unused}
+                schema.check_tokenised(kept, self.tokenizer)
             labelled = any(name in names for name in (*LABELS, *TARGET_MASKS))
             unused = tuple(name for name in names if not schema.reads(name))
-            return Reading(schema.fitted_to(sample) if sample else schema, None, splits and not labelled, (), unused)
-        columns = schema.recognise(names, self.columns.among(names) if self.one_of_several else self.columns)
+            running_text = splits and not (labelled and self.as_before_0_4)
+            return Reading(schema.fitted_to(sample) if sample else schema, None, running_text, (), unused, labelled)
+        named = self.columns.among(names) if self.one_of_several else self.columns
+        columns = schema.recognise(names, named)
         if self.tokenizer is None:
             raise ValueError(f"The columns {names} hold no input_ids. Pass a tokenizer as processing_class.")
-        how = type(schema).encode
-        only = self.assistant_only if columns.messages and self.assistant_only is not None else self.completion_only
-        if self.chat.separate_turns and not only:
-            raise ValueError(
-                "separate_turns repeats each prompt, so only replies can be targets. Turn either option off."
+        if schema.traits.causal and not named.text and spells_turns(record.get(columns.text)):
+            raise BadExample(
+                0,
+                f"its {columns.text!r} holds a conversation's turns. To read them so, set messages_column="
+                f"{columns.text!r}; to train on that text, text_column={columns.text!r}.",
             )
-        padded, listed = (
-            tuple(name for name in self.padded if name in columns.names()),
-            any(isinstance(record.get(name), list | Mapping) for name in (columns.prompt, columns.chosen)),
-        )
-        encoder = Encoder(
-            how,
-            self.tokenizer,
-            schema.traits,
-            columns,
-            only,
-            self.pair_format,
-            self.chat,
-            padded,
-            listed,
-            schema.generates,
-            self.saved_stops,
-        )
         schema = replace(schema, unlabelled_id=None)  # the collator would not have taken raw records
-        others = [name for name in names if name not in columns.names() or name == columns.feedback]
+        others = [name for name in names if name not in columns.names()]
         passed_on = tuple(name for name in others if name == schema.weight_column or schema.carries(name))
+        unused = tuple(name for name in others if name not in passed_on)
         running_text = splits and columns.text is not None and columns.text_pair is None
-        return Reading(
-            schema, encoder, running_text, passed_on, tuple(name for name in others if name not in passed_on)
+        teaches_replies = schema.models_text and not columns.text
+        classes = self.class_names.get(columns.label or "", ())
+        is_joined = self.joins_prompts and (self.pair_format, normal_name(columns.prompt or "")) == ("auto", "prompt")
+        encoder = Encoder(
+            how=type(schema).encode,
+            tokenizer=self.tokenizer,
+            traits=schema.traits,
+            columns=columns,
+            completion_only=self.assistant_only
+            if columns.messages and self.assistant_only is not None
+            else self.completion_only,
+            pair_format="plain" if is_joined else self.pair_format,
+            chat=self.chat,
+            padded=tuple(name for name in self.padded if name in columns.names()),
+            listed=any(_holds_turns(record.get(name)) for name in (columns.prompt, columns.chosen)),
+            generates=schema.generates,
+            saved_stops=self.saved_stops,
+            unread=Unread.of(unused, named, teaches_replies or schema.traits.has_decoder),
+            class_names=classes if knows(schema.traits, classes) else (),
+            running_text=running_text,
+        )
+        return Reading(schema, self._as_it_began(encoder), running_text, passed_on, unused)
+
+    def _as_it_began(self, encoder: Encoder) -> Encoder:
+        if not self.as_before_0_4:
+            return encoder
+        columns, prompt = encoder.columns, normal_name(encoder.columns.prompt or "")
+        context = columns.context if prompt in ("instruction", "question") else None
+        system = columns.system if normal_name(columns.system or "") == "system" else None
+        return replace(
+            encoder,
+            columns=replace(columns, lead=None, context=context, system=system, reasoning=None),
+            chat=replace(self.chat, separate_turns=bool(self.chat.separate_turns)),
+            unread=Unread(),
         )
 
     def policy(self, reading: Reading, longest: int | None = None) -> Overlong:
-        context = self.schema.traits.context
+        schema, context = self.schema, self.schema.traits.context
         if self.max_length and context and self.max_length > context and (longest is None or longest > context):
             raise ValueError(f"max_length is {self.max_length} but the model reads at most {context} tokens. Lower it.")
         limit = self.max_length or min(filter(None, [longest, context]), default=None)
         if limit is None:
             raise ValueError("Neither the stream nor the model says how long an example can be. Set max_length.")
-        policy = ("split" if reading.running_text else "truncate") if self.overlong == "auto" else self.overlong
-        if policy == "split" and self.chat.separate_turns and not reading.running_text:
-            raise ValueError(
-                "overlong='split' would part a turn from its context, which separate_turns keeps. Use 'truncate'."
-            )
-        if policy == "split" and (self.schema.grouped or not self.schema.labels_tokens):
+        splits = not schema.grouped and (schema.labels_tokens or schema.traits.spans)
+        policy, chosen = self.overlong, self.overlong == "auto" and not self.as_before_0_4
+        if chosen:
+            policy = "split" if reading.running_text or (splits and not schema.traits.causal) else "error"
+        elif policy == "auto":
+            policy = "split" if reading.running_text else "truncate"
+        if policy == "split" and not splits:
             raise ValueError("overlong='split' needs a label per token, and one sequence per example. Use 'truncate'.")
         return Overlong(
-            policy, limit, frame_ids(self.tokenizer), bool(self.schema.sequences), isinstance(self.schema, Pairs)
+            policy,
+            limit,
+            frame_ids(self.tokenizer),
+            cuts_alike=bool(schema.sequences),
+            pairs=isinstance(schema, Pairs),
+            spans=schema.traits.spans,
+            chosen=chosen,
+            labelled=reading.labelled,
+            turn_ids=turn_ids(self.tokenizer, self.chat)
+            if chosen and policy == "split" and schema.traits.causal
+            else (),
+            context=context,
+            evaluates=self.evaluates,
         )
 
     def tokenised(self, dataset: Any) -> tuple[Any, Reading]:
@@ -157,20 +203,22 @@ class Preparation:
     def encoded(self, records: Iterable[Record]) -> Iterator[Record]:
         """The columns are recognised again for each chunk, because a later record may bring an optional one."""
         names: dict[str, None] = {}
-        records = iter(records)
-        for start in count(step=RECORDS_AT_A_TIME):
-            if not (chunk := list(islice(records, RECORDS_AT_A_TIME))):
-                return
+        first: dict[str, Any] = {}
+        start = 0
+        for chunk in in_batches(records, RECORDS_AT_A_TIME):
             names |= {name: None for record in chunk for name in record}
-            reading = self.reading(names)
+            reading = self.reading(names | (first := first or dict(chunk[0])))
             if reading.encoder is None:
                 raise ValueError("Some examples are tokenised and others are not. Give them all in one form.")
-            batch = {name: [record.get(name) for record in chunk] for name in reading.encoder.columns.names()}
-            encoded = reading.encoder(batch, range(start, start + len(chunk)))
+            encoded = reading.encoder.encode(chunk, range(start, start := start + len(chunk)))
             for row, record in enumerate(chunk):
                 yield {name: record.get(name) for name in reading.passed_on} | {
                     key: encoded[key][row] for key in encoded
                 }
+
+
+def _holds_turns(value: Any) -> bool:
+    return isinstance(value, list | Mapping) or spells_turns(value)
 
 
 class _Transformed:
@@ -189,7 +237,7 @@ def _mapped(dataset: Any, encoder: Encoder, passed_on: tuple[str, ...]) -> Any:
     from datasets import config
     from datasets.fingerprint import Hasher
 
-    encoder({name: [dataset[0][name]] for name in encoder.columns.names()}, [0])  # settles the tokenizer's state
+    encoder.encode([dataset[0]], [0])  # settles the tokenizer's state
     fingerprint, cache_file = Hasher.hash([__version__, dataset._fingerprint, encoder, passed_on]), None
     if not dataset.cache_files and world_size() > 1:
         os.makedirs(config.HF_DATASETS_CACHE, exist_ok=True)
@@ -197,9 +245,19 @@ def _mapped(dataset: Any, encoder: Encoder, passed_on: tuple[str, ...]) -> Any:
     return dataset.map(
         encoder,
         batched=True,
+        batch_size=(size := _records_at_a_time(dataset.data.table)),
+        writer_batch_size=size,
         with_indices=True,
         remove_columns=[name for name in dataset.column_names if name not in passed_on],
         new_fingerprint=fingerprint,
         cache_file_name=cache_file,
         desc="Tokenising",
     )
+
+
+def _records_at_a_time(table: Any) -> int:
+    """The most whose batches all stay within `MAPPED_BYTES`."""
+    for size in (1000, 250, 64, 16, 4):
+        if all(table.slice(start, size).nbytes <= MAPPED_BYTES for start in range(0, len(table), size)):
+            return size
+    return 1

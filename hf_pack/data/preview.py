@@ -7,6 +7,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, TokenSequence
+from hf_pack.core.text import one_line
 from hf_pack.core.traits import Traits
 
 SHOWN_CHARACTERS = 400  # of one stretch of text; a longer one loses its middle
@@ -14,7 +15,7 @@ SHOWN_CHARACTERS = 400  # of one stretch of text; a longer one loses its middle
 
 def preview(examples: Sequence[Example], traits: Traits, tokenizer: PreTrainedTokenizerBase | None) -> str:
     def text(ids: np.ndarray) -> str:
-        shown = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids.tolist()).replace("\n", "\\n")
+        shown = " ".join(map(str, ids)) if tokenizer is None else one_line(tokenizer.decode(ids.tolist()))
         half = SHOWN_CHARACTERS // 2
         return shown if len(shown) <= SHOWN_CHARACTERS else f"{shown[:half]} ... {shown[-half:]}"
 

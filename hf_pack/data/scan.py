@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
 from hf_pack.data.notes import Note
-from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, TURN_LENGTHS
+from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, TURNS
 from hf_pack.data.schemas import Schema
 
 ROWS_AT_A_TIME = 8192
@@ -27,6 +27,11 @@ class Sizes(NamedTuple):
     longest: np.ndarray
     targets: np.ndarray
     checksums: np.ndarray
+
+
+def is_of_datasets(dataset: Any) -> bool:
+    """Sized or streamed, and recognised without importing `datasets`."""
+    return any(kind.__module__.startswith("datasets.") for kind in type(dataset).__mro__)
 
 
 def is_arrow(dataset: Any) -> bool:
@@ -49,7 +54,6 @@ def scan(dataset: Any, schema: Schema, *, progress: bool = True, notes: Counter[
             and schema.plain
             and not (schema.grouped or schema.per_token)
             and "input_ids" in dataset.column_names
-            and TURN_LENGTHS not in dataset.column_names
         ):
             table, doubtful = _scan_arrow(dataset, schema, bar)
             one_by_one = np.flatnonzero(doubtful)
@@ -107,6 +111,8 @@ def _measure_batch(batch: pa.RecordBatch, schema: Schema) -> tuple[np.ndarray, n
     kept = columns["attention_mask"][0] != 0 if "attention_mask" in columns else np.ones(len(ids), dtype=bool)
     tokens = longest = _row_sums(kept, lengths)
     unsure = (tokens == 0) | (_row_sums((ids < 0) | (ids >= (traits.vocab_size or np.inf)), lengths) > 0)
+    if TURNS in names:
+        unsure |= _lengths(batch[TURNS]) > 2
     targets = tokens if schema.masks else np.zeros_like(tokens)
     if traits.causal or "labels" in columns:
         labels = columns["labels"][0] if "labels" in columns else ids

@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
-from hf_pack.core.example import DECODER, END, IGNORE, MAIN, START, Example, TokenSequence
+from hf_pack.core.example import DECODER, END, IGNORE, MAIN, START, TURN, Example, TokenSequence
 from hf_pack.core.traits import Traits
 from hf_pack.data import notes, parse, shapes
 from hf_pack.data.causal import encode_causal, encode_scored
 from hf_pack.data.encode import Each, Encoder, Tokenised
-from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURN_LENGTHS, Record
+from hf_pack.data.errors import BadExample
+from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURNS, Record
 from hf_pack.data.shapes import Columns, Found
+from hf_pack.planning.sharing import distinct_tokens
 
-_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURN_LENGTHS, notes.COLUMN})
+_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURNS, notes.COLUMN})
 _ENDS = ("start_positions", "end_positions")
 _OF_A_SEQUENCE = ("input_ids", "labels", *PER_TOKEN)
 
@@ -73,7 +75,7 @@ class Schema:
                 int(fields.get(notes.COLUMN, 0)),
             )
         except ValueError as error:
-            raise ValueError(f"Example {index}: {error}") from None
+            raise BadExample(index, str(error)) from None
 
     @property
     def shares_prompts(self) -> bool:
@@ -100,6 +102,9 @@ class Schema:
         parse.refuse_unpackable(
             (name for name in names if name.removesuffix(PART_SUFFIX) not in self.sequences), uncarried
         )
+
+    def check_tokenised(self, record: Record, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        """Raises if the first of a dataset's tokenised records shows that its ids lack part of it."""
 
     def fitted_to(self, records: Sequence[Record]) -> "Schema":
         """With the columns that have a value per token in all of these tokenised records."""
@@ -141,12 +146,13 @@ class Completions(Schema):
 
     encode, labels_tokens, models_text = encode_causal, True, True
 
+    def size(self, example: Example) -> int:
+        turns = [sequence.inputs for sequence in example.sequences.values()] if example.has_turns else ()
+        return distinct_tokens(turns) if turns else example.tokens
+
     def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
-        if len(lengths := fields.get(TURN_LENGTHS, ())) > 1:
-            whole = super()._sequences(fields)[MAIN]
-            return {
-                f"turn_{at}": whole.take(slice(*ends)) for at, ends in enumerate(pairwise(np.r_[0, np.cumsum(lengths)]))
-            }
+        if len(fields.get(TURNS, ())) > 2:
+            return _turns(super()._sequences(fields)[MAIN], np.reshape(fields[TURNS], (-1, 2)))
         if self.unlabelled_id is None or self.sequences:
             return super()._sequences(fields)
         plain = {name: value for name, value in fields.items() if name not in (*LABELS, *parse.TARGET_MASKS)}
@@ -160,11 +166,21 @@ class Completions(Schema):
             bare = self.generates and not found.has((*shapes.COMPLETION, *shapes.MESSAGES, *shapes.TEXT))
             if bare and not (found.named.completion or found.named.messages or found.named.text):
                 return replace(shapes.prompt_and_answer(found, self.traits.task, decoder=True), **found.beside_turns())
-            columns = shapes.prompt_and_answer(found, self.traits.task, decoder=False)
-            return replace(columns, feedback=None) if self.carries_all else columns  # the user's loss may read it
-        prompt = found.one("prompt", (name for name in shapes.PROMPT if name not in self.sequences))
-        beside = found.beside_turns() | {"feedback": None, "history": None} if prompt else {}
-        return Columns(prompt=prompt, group=self._group(found), **beside)
+            return shapes.prompt_and_answer(found, self.traits.task, decoder=False)
+        prompt = found.prompt(never=self.sequences)
+        prompt |= {part: None for part in ("lead", "context") if not found.named.prompt}  # the objective's to read
+        beside: dict[str, Any] = found.beside_turns() | {"history": None} if prompt["prompt"] else {}
+        return Columns(group=self._group(found), **prompt, **beside)
+
+
+def _turns(stored: TokenSequence, sizes: np.ndarray) -> dict[str, TokenSequence]:
+    """What a turn has of the one before is no target again."""
+    turns, positions = {}, np.zeros(0, np.int64)
+    for number, ((kept, added), end) in enumerate(zip(sizes, np.cumsum(sizes[:, 1]), strict=True)):
+        positions = np.r_[positions[:kept], end - added : end]
+        turns[f"{TURN}{number}"] = turn = stored.take(positions)
+        np.asarray(turn.labels)[:kept] = IGNORE
+    return turns
 
 
 class MaskedTexts(Schema):
@@ -204,9 +220,7 @@ class LabelledTexts(Schema):
         answers = found.has(shapes.PROMPT) and found.has(set(shapes.COMPLETION) - {shapes.normal_name(label or "")})
         if not texts and (named.messages or named.completion or answers or found.has(shapes.MESSAGES)):
             others = Found([name for name in found.columns if name != label], named)
-            return replace(
-                shapes.prompt_and_answer(others, self.traits.task, decoder=False), label=label, feedback=None
-            )
+            return replace(shapes.prompt_and_answer(others, self.traits.task, decoder=False), label=label)
         return shapes.text_or_pair(found, label)
 
     def _label(self, fields: Record) -> np.ndarray | None:

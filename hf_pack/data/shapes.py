@@ -7,9 +7,17 @@ from functools import lru_cache
 from typing import Any
 
 TEXT = ("text", "content", "sentence", "sequence", "document", "body")
-PROMPT = ("prompt", "instruction", "question", "query", "problem", "input", "source", "src", "article", "document")
+# Of several that could be the prompt, the earliest group has it.
+_PROMPTS = (
+    ("instruction",),
+    ("prompt", "question", "query", "problem"),
+    ("input", "article", "document"),
+    ("source", "src"),
+)
+PROMPT = sum(_PROMPTS, ())
 COMPLETION = ("completion", "response", "answer", "output", "target", "tgt", "solution", "summary")
 CONTEXT = ("input", "context")  # Alpaca's and Dolly's second half of an instruction
+REASONING = ("reasoning", "reasoning_content", "thinking", "thought", "cot", "complex_cot", "chain_of_thought")
 MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog")
 PAIRS = (
     ("text", "text_pair"),
@@ -28,16 +36,16 @@ SIDES = {
     "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_completion"),
 }
 WORDS = ("tokens", "words")
-TAGS = ("tags", "ner_tags", "labels", "label")
-_BESIDE_TURNS = {
-    "system": ("system",),
+TAGS = ("tags", "ner_tags", "ner", "labels", "label")
+BESIDE_TURNS = {
+    "system": ("system", "system_prompt", "system_message", "system_instruction"),
     "tools": ("tools", "functions"),
     "history": ("history",),
     "template_kwargs": ("chat_template_kwargs",),
-    "feedback": ("label", "kto_tag"),
 }
 TEXT_COLUMNS = frozenset(
-    {*TEXT, *PROMPT, *COMPLETION, *CONTEXT, *sum(PAIRS, ()), "ref", "system", *sum(SIDES.values(), ())} - {"target"}
+    {*TEXT, *PROMPT, *COMPLETION, *CONTEXT, *sum(PAIRS, ()), "ref", *BESIDE_TURNS["system"], *sum(SIDES.values(), ())}
+    - {"target"}
 )
 
 
@@ -51,15 +59,17 @@ class Columns:
     completion: str | None = None
     messages: str | None = None
     label: str | None = None
-    context: str | None = None
+    lead: str | None = None  # one or several whose texts come before the prompt's
+    context: str | None = None  # and after it
+    reasoning: str | None = None
     system: str | None = None
     tools: str | None = None
     history: str | None = None
     template_kwargs: str | None = None
-    feedback: str | None = None  # read only to refuse a verdict on the replies
     chosen: str | None = None
     rejected: str | None = None
     group: tuple[tuple[str, str], ...] = ()  # the name and the column of each sequence that an objective asks for
+    unused: tuple[str, ...] = ()  # which the user has said to leave out
 
     def names(self) -> list[str]:
         named = [name for value in vars(self).values() if isinstance(value, str) for name in value.split(",") if name]
@@ -68,10 +78,8 @@ class Columns:
     def among(self, names: Iterable[str]) -> "Columns":
         """Without the names that a dataset lacks, which are meant for another."""
         present = set(map(normal_name, names))
-        absent = (
-            part for part, own in vars(self).items() if own and not present >= set(map(normal_name, own.split(",")))
-        )
-        cleared = {*absent}
+        given = {part: value for part, value in vars(self).items() if isinstance(value, str)}
+        cleared = {part for part, value in given.items() if not present >= set(map(normal_name, value.split(",")))}
         cleared |= {"prompt", "completion"} if cleared & {"prompt", "completion"} else set()
         return replace(self, **dict.fromkeys(cleared))  # type: ignore[arg-type]
 
@@ -99,18 +107,16 @@ def text_or_pair(found: "Found", label: str | None = None) -> Columns:
 
 
 def prompt_and_answer(found: "Found", purpose: str, decoder: bool) -> Columns:
-    """Or, unless the answer is for a `decoder`, plain text or a conversation."""
+    """Or, unless the answer is for a `decoder`, a conversation or plain text. Where a record has several of these
+    shapes, the richest is read, and `unread.py` sees to it that the others only repeat it.
+    """
     named = found.named
-    wanted = {
-        "messages": named.messages is not None,
-        "prompt": named.prompt is not None or named.completion is not None,
-        "text": named.text is not None,
-    }
-    if not any(wanted.values()):
+    wanted = {"messages": named.messages, "prompt": named.prompt or named.completion, "text": named.text}
+    readings = [reading for reading, name in wanted.items() if name]
+    if not readings:
         pair = found.has(PROMPT) and (found.has(COMPLETION) or decoder)
-        text = found.has(name for name in TEXT if not (pair and name in PROMPT))
-        wanted = {"messages": found.has(MESSAGES), "prompt": pair, "text": text}
-    readings = [reading for reading, possible in wanted.items() if possible]
+        possible = {"messages": found.has(MESSAGES) and not decoder, "prompt": pair, "text": found.has(TEXT)}
+        readings = [reading for reading, fits in possible.items() if fits][:1]
     if len(readings) != 1 or (decoder and readings != ["prompt"]):
         flags = "prompt_column and completion_column"
         flags += "" if decoder else ", text_column, or messages_column"
@@ -118,29 +124,44 @@ def prompt_and_answer(found: "Found", purpose: str, decoder: bool) -> Columns:
         raise ValueError(f"The columns {found.columns} {cause} for {purpose}. Name them with {flags}.")
     if readings == ["text"]:
         return Columns(text=found.need("text", TEXT))
-    beside = found.beside_turns() if not decoder else {}
+    beside = {} if decoder else found.beside_turns()
     if readings == ["messages"]:
         return Columns(messages=found.need("messages", MESSAGES), **beside)
-    prompt = found.need("prompt", ("instruction",) if found.has(["instruction"]) else PROMPT)
-    context = found.one("context", CONTEXT) if normal_name(prompt) in ("instruction", "question") else None
     completion = (found.one if decoder else found.need)("completion", COMPLETION)
-    return Columns(prompt=prompt, completion=completion, context=context, **beside)
+    if not (prompt := found.prompt(completion))["prompt"]:
+        found.need("prompt", ())
+    reasoning = None if decoder else found.spare(REASONING)
+    return Columns(completion=completion, reasoning=reasoning, **prompt, **beside)
 
 
 class Found:
     """A record's columns, beside those that the user has named."""
 
     def __init__(self, columns: list[str], named: Columns) -> None:
-        self.columns, self.named = columns, named
-        self.by_name = {normal_name(column): column for column in columns}
+        unused = set(map(normal_name, named.unused))
+        self.columns, self.named = [column for column in columns if normal_name(column) not in unused], named
+        self.by_name = {normal_name(column): column for column in self.columns}
 
     def beside_turns(self) -> dict[str, Any]:
         """The optional columns of a conversation or a pair."""
-        taken = self.named.names()
-        return {
-            part: next((own for name in names if (own := self.by_name.get(name)) and own not in taken), None)
-            for part, names in _BESIDE_TURNS.items()
-        }
+        return {part: self.spare(names) for part, names in BESIDE_TURNS.items()}
+
+    def spare(self, synonyms: Iterable[str]) -> str | None:
+        """The first that is there, and that the user has not named as something else."""
+        taken = set(map(normal_name, self.named.names()))
+        return next((self.by_name[name] for name in synonyms if name in self.by_name and name not in taken), None)
+
+    def prompt(self, completion: str | None = None, never: Iterable[str] = ()) -> dict[str, Any]:
+        """The columns that make the prompt. Those that the user has named do so in that order."""
+        answer = normal_name(completion or "")
+        groups = ([name for name in group if name != answer and name not in never] for group in _PROMPTS)
+        *lead, prompt = (self.one("prompt", next(filter(self.has, groups), ())) or "").split(",")
+        sources = ("source", "src") if answer in ("target", "tgt") else ()  # elsewhere, a source is a provenance
+        context = [column for name in (*CONTEXT, *sources) if (column := self.spare([name])) not in (None, prompt)]
+        if normal_name(prompt) == "prompt":  # it may end where the answer begins
+            lead, context = context + lead, []
+        parts = {"lead": ",".join(lead), "prompt": prompt, "context": ",".join(context)}
+        return {part: (columns or None) if prompt else None for part, columns in parts.items()}
 
     def has(self, synonyms: Iterable[str]) -> bool:
         return any(name in self.by_name for name in synonyms)

@@ -5,6 +5,8 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
@@ -19,16 +21,17 @@ from hf_pack.core.example import Example
 from hf_pack.core.pack import positions_of
 from hf_pack.data import notes
 from hf_pack.data.notes import Note, count_notes
-from hf_pack.data.overlong import Overlong, Removed, stretched, take
-from hf_pack.data.parse import LABELS, PER_TOKEN, TURN_LENGTHS, Record
+from hf_pack.data.overlong import Overlong, Removed, stretched
+from hf_pack.data.parse import LABELS, PER_TOKEN, Record
 from hf_pack.data.preparation import SAMPLED_RECORDS, Preparation, Reading, column_values
-from hf_pack.data.scan import reads_plainly, scan
+from hf_pack.data.scan import is_of_datasets, reads_plainly, scan
 from hf_pack.planning.prefixes import Chunk, Hashes
 
-CORRECTED = "+corrected"  # ends the fingerprint of data that release 0.1.0 may have read differently
-NOTED_IN_A_STREAM = 64  # examples at its head, whose notes are reported before the first step
+CHECKED_IN_A_STREAM = 64  # examples at its head, before the first step
 TOKENS_AT_A_TIME = 2**19
 SHORT_IN_A_STREAM = 20  # tokens; a stream's shortest examples are not known beforehand
+
+Naming = Callable[[Any], AbstractContextManager[Any]]
 
 
 def is_stream(dataset: Any) -> bool:
@@ -87,12 +90,21 @@ class Corpus(Source):
 
         too_long = np.flatnonzero(sizes.longest > overlong.limit)
         self._overlong_lengths = dict(zip(too_long.tolist(), sizes.tokens[too_long].tolist(), strict=True))
+        self._has_turns = sizes.tokens != sizes.longest
         counts, piece_lengths, piece_targets = np.ones(self._rows, dtype=np.int64), [], []
+        self._cut_rows, refused = set[int](), []
         for row in tqdm(too_long.tolist(), desc="Shortening long examples", delay=2, disable=not preparation.progress):
-            pieces = overlong.pieces(self._read(row), self.removed)
+            if overlong.refuses(example := self._read(row)):
+                refused.append(row)
+                continue
+            pieces = overlong.pieces(example, self.removed)
             counts[row] = len(pieces)
+            self._cut_rows.update([row] if pieces != [example] else ())
             piece_targets += [sizes.targets[row] and schema.targets(piece) for piece in pieces]
             piece_lengths += [schema.size(piece) for piece in pieces]
+        if refused:
+            among = f"of {self._rows:,} examples"
+            raise overlong.refusal(self._read(refused[0]), sizes.longest[refused].tolist(), among)
         if not counts.any():
             raise ValueError(f"Every example is longer than {overlong.limit} and was dropped. Raise max_length.")
         self._row, self._piece = np.repeat(np.arange(self._rows), counts), positions_of(counts)
@@ -100,8 +112,7 @@ class Corpus(Source):
         shortened = sizes.longest[self._row] > overlong.limit
         self.lengths[shortened], self.target_counts[shortened] = piece_lengths, piece_targets
         self.without_target = int(np.count_nonzero(sizes.targets[counts > 0] == 0))
-        digest = hashlib.sha256(b"".join(column.tobytes() for column in sizes)).hexdigest()[:16]
-        self.fingerprint = digest + CORRECTED * (Note.CORRECTED in self.notes)
+        self.fingerprint = hashlib.sha256(b"".join(column.tobytes() for column in sizes)).hexdigest()[:16]
         several = schema.grouped or schema.traits.has_decoder
         self.row_length = max(overlong.limit, int(self.lengths.max()) * several)
 
@@ -110,7 +121,7 @@ class Corpus(Source):
 
     def __getitem__(self, position: int) -> Example:
         row = int(self._row[position])
-        is_split = self.overlong.policy == "split" and row in self._overlong_lengths
+        is_split = self.overlong.policy == "split" and row in self._cut_rows and not self.overlong.spans
         if is_split and (piece := self._read_piece(row, int(self._piece[position]))) is not None:
             return piece
         example = self._read(row)
@@ -121,7 +132,7 @@ class Corpus(Source):
                 f"Example {example.index} has another length each time it is read, and is now over the limit of "
                 f"{self.overlong.limit}. Set a max_length that the dataset's transform never exceeds."
             )
-        return take(example, self.overlong.cuts(example)[self._piece[position]])
+        return self.overlong.take(example, self.overlong.cuts(example)[self._piece[position]])
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -151,7 +162,11 @@ class Corpus(Source):
         bounds = np.flatnonzero(np.diff(np.cumsum(self.lengths[positions]) // TOKENS_AT_A_TIME)) + 1
         for part in np.split(positions, bounds) if len(positions) else ():
             rows, whole = self._row[part], None
-            if reads_plainly(self._dataset) and self._overlong_lengths.keys().isdisjoint(rows.tolist()):
+            if (
+                reads_plainly(self._dataset)
+                and self._cut_rows.isdisjoint(rows.tolist())
+                and not self._has_turns[rows].any()
+            ):
                 whole = _whole_rows(self._dataset, rows, self.lengths[part])
             if whole is None:
                 openings = [self[position].opening for position in part.tolist()]
@@ -184,12 +199,14 @@ class Corpus(Source):
         kept = {
             name: record[name][cut] if isinstance(cut, slice) else [record[name][at] for at in cut] for name in names
         }
-        return schema.parse({**record, **kept}, row)
+        piece = schema.parse({**record, **kept}, row)
+        positions = np.arange(cut.start, cut.start + piece.tokens) if isinstance(cut, slice) else cut
+        return piece if schema.traits.causal else replace(piece, positions=positions)
 
 
 def _whole_rows(dataset: Any, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray | None:
     """Their input_ids end to end, if those are all that the examples hold."""
-    if "input_ids" not in dataset.column_names or TURN_LENGTHS in dataset.column_names:
+    if "input_ids" not in dataset.column_names:
         return None
     ranged = rows[-1] - rows[0] + 1 == len(rows) and (np.diff(rows) == 1).all()
     table = dataset.with_format("arrow", columns=["input_ids"])[
@@ -228,7 +245,7 @@ class Records:
         return self._rest is None and not isinstance(self.source, Iterator)
 
     def head(self, count: int) -> list[Record]:
-        if type(self.source).__module__.startswith("datasets."):  # these always start again
+        if is_of_datasets(self.source):  # these always start again
             return list(islice(self.source, count))
         self._rest = self._rest or iter(self)
         self._head += islice(self._rest, max(0, count - len(self._head)))
@@ -246,7 +263,13 @@ class Records:
 
 
 class Stream(Source):
-    def __init__(self, records: Records, preparation: Preparation) -> None:
+    """Its head is checked like a `Corpus`. A later example that cannot be shortened is too late to refuse, so unless
+    the user has asked for errors, training leaves it out and counts it.
+    """
+
+    def __init__(self, records: Records, preparation: Preparation, naming: Naming = nullcontext) -> None:
+        """Errors about its examples are raised inside `naming` of the dataset."""
+        self._naming = naming
         records.source, preparation = preparation.suited_to(records.source)
         self.records, self.preparation, self.removed, self.notes = records, preparation, Removed(), Counter()
         if not (head := records.head(SAMPLED_RECORDS if preparation.schema.carries_all else 1)):
@@ -254,10 +277,12 @@ class Stream(Source):
         sample = list(map(preparation.transformed, head))
         self.reading = preparation.reading(sample[0], sample)
         self.overlong = preparation.policy(self.reading)
-        first, *others = self._parsed(records.head(NOTED_IN_A_STREAM) if self.reading.encoder else head[:1])
-        self.first_notes = count_notes(example.notes for example in (first, *others))
-        digest = f"stream-{zlib.crc32(first.input_ids.tobytes()):08x}"
-        self.fingerprint = digest + CORRECTED * (Note.CORRECTED in self.first_notes)
+        first, *_ = examples = list(self._parsed(records.head(CHECKED_IN_A_STREAM)))
+        if refused := list(filter(self.overlong.refuses, examples)):
+            among = f"of the stream's first {len(examples)} examples"
+            raise self.overlong.refusal(refused[0], [example.longest for example in refused], among)
+        self.first_notes = count_notes(example.notes for example in examples)
+        self.fingerprint = f"stream-{zlib.crc32(first.input_ids.tobytes()):08x}"
         self._first = self.overlong.truncated(first)
         self.row_length = self.overlong.limit * (len(first.sequences) if self.reading.schema.grouped else 1)
 
@@ -278,11 +303,15 @@ class Stream(Source):
         return [self.overlong.truncated(example) for example in self._parsed(self.records.head(count))]
 
     def whole_examples(self) -> Iterator[Example]:
-        return self._parsed(self.records)
+        with self._naming(self.records.source):
+            yield from self._parsed(self.records)
 
     def shortened(self, examples: Iterable[Example]) -> Iterator[Example]:
         for example in examples:
             self.notes.update(Note(example.notes))
+            if (self.overlong.evaluates or not self.overlong.chosen) and self.overlong.refuses(example):
+                with self._naming(self.records.source):
+                    raise self.overlong.refusal(example, [example.longest], "example so far")
             yield from self.overlong.pieces(example, self.removed)
 
     @property

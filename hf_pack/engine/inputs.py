@@ -9,16 +9,18 @@ from typing import Any
 from transformers import TrainingArguments
 
 from hf_pack.core.options import PackingOptions
+from hf_pack.core.text import printable
 from hf_pack.data.encode import Encoder
 from hf_pack.data.mixture import mix, named_datasets
 from hf_pack.data.notes import warnings_of
 from hf_pack.data.pairs import Pairs
 from hf_pack.data.preparation import Preparation
-from hf_pack.data.scan import reads_plainly
+from hf_pack.data.scan import is_of_datasets, reads_plainly
 from hf_pack.data.source import Corpus, Records, Source, Stream, is_stream
 from hf_pack.engine.batches import batch_size
 from hf_pack.engine.loaders import PackLoader, make_loader
 from hf_pack.engine.packer import Packer
+from hf_pack.io.origins import naming_lines
 from hf_pack.planning.sampler import BY_PREFIX, Batching
 
 NO_TARGET = (
@@ -52,7 +54,7 @@ class Kept:
         if any(dataset is kept for kept in self.datasets):
             self.firsts[id(dataset)] = next(iter(self.records_of(dataset).head(1)), self.firsts.get(id(dataset)))
             return self.firsts[id(dataset)]
-        return next(iter(dataset), None) if type(dataset).__module__.startswith("datasets.") else None
+        return next(iter(dataset), None) if is_of_datasets(dataset) else None
 
     def records_of(self, stream: Any) -> Records:
         """A generator that is evaluated again and again has to be kept whole."""
@@ -76,7 +78,11 @@ class Inputs:
 
     def source(self, dataset: Any, name: str, every_row: bool = False) -> Source:
         """With `every_row`, overlong examples are not dropped."""
-        preparation = self.preparation
+        with naming_lines(dataset):
+            return self._source(dataset, name, every_row)
+
+    def _source(self, dataset: Any, name: str, every_row: bool) -> Source:
+        preparation = replace(self.preparation, evaluates=name == "evaluation")
         if every_row and preparation.overlong == "drop":
             preparation = replace(preparation, overlong="truncate")
         if name != "evaluation":
@@ -87,7 +93,7 @@ class Inputs:
             preparation = replace(preparation, schema=replace(preparation.schema, predicts=True))
         is_kept = any(dataset is kept for kept in self.kept.datasets)
         if is_stream(dataset):
-            stream = Stream(self.kept.records_of(dataset) if is_kept else Records(dataset), preparation)
+            stream = Stream(self.kept.records_of(dataset) if is_kept else Records(dataset), preparation, naming_lines)
             self._warn(f"at the start of the {name} data, {text}" for text in warnings_of(stream.first_notes))
             return stream
         unchanging = reads_plainly(dataset) and not preparation.transforms
@@ -140,7 +146,8 @@ class Inputs:
 
     def warn_of_losses(self, source: Source, name: str) -> None:
         for label, part in source.parts.items():
-            texts = [part.overlong.describe(part.removed)] if part.removed.examples else []
+            loses = part.removed.examples if part.overlong.policy != "split" else part.removed.dropped
+            texts = [part.overlong.describe(part.removed)] if loses else []
             where = f"{name} ({label})" if label else name
             self._warn(f"in the {where} data, {text}" for text in texts + warnings_of(part.notes))
 
@@ -216,4 +223,4 @@ class Inputs:
         for text in texts:
             if text not in self.kept.warned and self.args.process_index == 0:
                 self.kept.warned.add(text)
-                warnings.warn(f"hf_pack: {text}.", stacklevel=2)
+                warnings.warn(f"hf_pack: {printable(text)}.", stacklevel=2)

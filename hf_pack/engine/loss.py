@@ -21,7 +21,6 @@ from hf_pack.core.ranks import gather
 from hf_pack.core.traits import Traits
 from hf_pack.engine import trials
 from hf_pack.engine.forward import Request
-from hf_pack.engine.memory.device import is_out_of_memory
 from hf_pack.engine.packer import Packer
 from hf_pack.model.inspection import routes, unwrap
 from hf_pack.model.inventory import is_sharded
@@ -122,7 +121,7 @@ class Loss:
     def passes(self, model: nn.Module, batch: Batch, packer: Packer, limit: int, training: bool = True) -> list[Batch]:
         """The calls that a batch takes. Under FSDP, every rank must ask."""
         foreign = self.may_couple or (training and _has_own_loss(model))  # evaluation gives that loss single examples
-        passes = [batch] if self.whole else packer.passes(batch, limit, self.weighted and self.takes_means)
+        passes = [batch] if self.whole else packer.passes(batch, limit, self.weighted and self.takes_means, not foreign)
         regroups = len(passes) > 1 or (self.objective._mean_only and len(batch["pack"]) > 1 and not self.traits.pooled)
         if foreign and not (self.whole or self._tried) and (any(gather(regroups)) if is_sharded(model) else regroups):
             self._try_dividing(model, batch["pack"], packer, limit)
@@ -183,12 +182,9 @@ class Loss:
         except Exception as problem:
             if is_sharded(model):
                 raise
-            self.whole = not self.takes_means or is_out_of_memory(problem)
-            outcome = (
-                "Each batch is given to it whole" if self.whole else "Batches are divided, which is right only if not"
-            )
+            self.whole = True
             message = f"whether the loss couples the examples of a batch is unknown, as a trial {raised(problem)}"
-            warnings.warn(f"hf_pack: {message}. {outcome}.", stacklevel=2)
+            warnings.warn(f"hf_pack: {message}. Each batch is given to it whole.", stacklevel=2)
             return
         self._independent = not self.whole and len(examples) > 1
         if self.whole:

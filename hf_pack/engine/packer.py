@@ -1,7 +1,7 @@
 """Examples to batches: masks, shared prefixes, dummy batches, and the passes of a batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from math import inf
 
@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from hf_pack.core.example import Example
+from hf_pack.core.example import Example, TokenSequence
 from hf_pack.core.pack import Batch, Pack, PackedIds
 from hf_pack.core.row import column_of, row_tensors
 from hf_pack.data.masking import Masker, MaskingRates
 from hf_pack.data.overlong import Overlong
 from hf_pack.data.schemas import Schema
 from hf_pack.planning.passes import split_into_passes
-from hf_pack.planning.sharing import distinct_tokens, find_sharing
+from hf_pack.planning.sharing import common_length, distinct_tokens, find_sharing
 
 DUMMY_TOKENS = 8
 
@@ -83,14 +83,32 @@ class Packer:
         causal = self.schema.traits.causal and self.model_shares and not self.inputs_vary
         return example.up_to_last_target() if causal and not self._rescales(example) else example
 
-    def passes(self, batch: Batch, limit: int, by_weight: bool = False) -> list[Batch]:
-        """With `by_weight`, the examples of a pass all have the same weight. A batch may be a bare pack."""
+    def passes(self, batch: Batch, limit: int, by_weight: bool = False, divides: bool = False) -> list[Batch]:
+        """With `by_weight`, the examples of a pass all have the same weight. A batch may be a bare pack.
+
+        If the loss `divides`, as a sum over tokens does, the turns of one chat may take several passes.
+        """
         if (pack := batch["pack"]).weightless:
             return [batch]
-        passes = self.plan(pack.examples, limit, by_weight)
+        examples = [part for whole in pack.examples for part in self.parts(whole, limit)] if divides else pack.examples
+        passes = self.plan(examples, limit, by_weight)
         if len(passes) == 1 and len(batch) > 1 and (pack.computed_tokens <= limit or len(pack.sequences) == 1):
             return [batch]
         return [self.batch(members, limit=limit) for members in passes]
+
+    def parts(self, example: Example, limit: int) -> list[Example]:
+        """Runs of a chat's turns that each compute at most `limit` tokens, or are one turn."""
+        if not example.has_turns or self.tokens(example) <= limit:
+            return [example]
+        runs: list[dict[str, TokenSequence]] = []
+        tokens, before = limit, np.zeros(0, np.int64)
+        for name, turn in example.sequences.items():
+            tokens += len(turn) - (common_length(before, turn.inputs[:-1]) if self.shares else 0)
+            if tokens > limit:
+                runs.append({})
+                tokens = len(turn)
+            runs[-1][name], before = turn, turn.inputs
+        return [replace(example, sequences=run, whole=example.whole or example) for run in runs]
 
     def plan(self, examples: Sequence[Example], limit: int, by_weight: bool = False) -> list[list[Example]]:
         def kind(example: Example) -> tuple[int, float]:

@@ -15,10 +15,10 @@ from torch import nn
 from transformers import TrainingArguments
 
 from hf_pack.core.ranks import gather
-from hf_pack.data.source import CORRECTED, Corpus
+from hf_pack.data.source import Corpus
 from hf_pack.engine.loaders import PackLoader
 from hf_pack.model.adapters import adapter_config
-from hf_pack.model.families import is_for_media
+from hf_pack.model.families import bypassed_layers, is_for_media
 from hf_pack.model.inventory import is_sharded
 
 STATE_FILE = "packing_state.json"
@@ -63,6 +63,18 @@ class Resumed:
         """A run keeps the tokens that it began with."""
         return self.folder is None or self.state.get("teaches_stops", False)
 
+    @property
+    def began_before_0_4(self) -> bool:
+        """That release changed the defaults for reading records, for long examples and for what is held out."""
+        return bool(self.order) and self.state.get("began_before_0_4", True)
+
+
+def may_go_on_from_before_0_4(args: TrainingArguments) -> bool:
+    """By the checkpoint that the arguments name, or else those in their `output_dir`."""
+    named = Path(str(args.resume_from_checkpoint), STATE_FILE)
+    files = [named] if named.is_file() else Path(args.output_dir).glob(f"checkpoint-*/{STATE_FILE}")
+    return any(gather(any(b'"began_before_0_4": false' not in file.read_bytes() for file in files)))
+
 
 def data_order(loader: PackLoader) -> dict[str, Any]:
     """Everything that decides which examples make which update."""
@@ -103,7 +115,7 @@ def check_order(resumed: Resumed, loader: PackLoader, ignore_data_skip: bool, le
             and len({order[sizes[0]] * order[sizes[1]] for order in (before, now)}) == 1
         ):
             before |= {name: now[name] for name in sizes}  # the same updates, on another number of processes
-        before |= _corrected(resumed, loader, now, length_given)
+        before |= _read_otherwise(resumed, loader, now, length_given)
         changes = [
             f"{name} changed from {value} to {now[name]}" for name, value in before.items() if now[name] != value
         ]
@@ -118,26 +130,17 @@ def check_order(resumed: Resumed, loader: PackLoader, ignore_data_skip: bool, le
     return resumed.state["tokens_per_forward"]
 
 
-def _corrected(resumed: Resumed, loader: PackLoader, now: dict[str, Any], length_given: bool) -> dict[str, Any]:
-    """The entries that may differ because of what the release that wrote them did, or did not record."""
-    before, checkpoint = resumed.order, resumed.folder
-    then, fingerprint = before[_DATA], now[_DATA]
-    encoders = [part.reading.encoder for part in loader.source.parts.values()]
-    if then != fingerprint and "date" not in resumed.state and any(each and each.chat.date for each in encoders):
-        cause = "does not say which date its chat template wrote. Training resumes with the day of the checkpoint"
-    elif then.endswith(CORRECTED) or not fingerprint.endswith(CORRECTED):
+def _read_otherwise(resumed: Resumed, loader: PackLoader, now: dict[str, Any], length_given: bool) -> dict[str, Any]:
+    """The entries that may differ because an earlier release wrote them, which made other tokens of some records."""
+    before = resumed.order
+    if before[_DATA].removesuffix("+corrected") == now[_DATA]:  # a mark of releases 0.2 and 0.3
+        return {_DATA: now[_DATA]}
+    if "began_before_0_4" in resumed.state or not any(part.reading.encoder for part in loader.source.parts.values()):
         return {}
-    elif then + CORRECTED == fingerprint and now["stream_buffer_size"] is None:  # a stream's says nothing of targets
-        return {_DATA: fingerprint}
-    else:
-        cause = (
-            "was written by release 0.1.0, whose targets for data of this kind have since been corrected. Training "
-            "resumes with the corrected targets, so the loss may jump"
-        )
     warnings.warn(
-        f"hf_pack: {checkpoint} {cause}. If that changes the length of examples, the rest of this epoch is packed "
-        "anew, and some may be seen twice or not at all in it. A change that you made to the data cannot be told from "
-        "this.",
+        f"hf_pack: {resumed.folder} is of an earlier release, and the data does not give the tokens that it recorded. "
+        "Either that release read some records otherwise, or the data has changed. Training resumes with the data as "
+        "it is now. If its lengths differ, some examples may be seen twice or not at all in the rest of this epoch.",
         stacklevel=2,
     )
     rows = [(own["tokens per batch"] or 0) // own["max_length"] for own in (before, now)]
@@ -200,7 +203,8 @@ def _not_in(checkpoint: Path, model: nn.Module) -> str | None:
     now = {
         name.partition(".lora_")[0] for name, _ in model.named_parameters() if ".lora_" in name and ".default" in name
     }
-    return min((name for name in stored ^ now if not is_for_media(name)), default=None)  # 0.1.0 adapted towers too
+    idle = set(bypassed_layers(model))  # which earlier releases adapted, as they did towers
+    return min((name for name in (stored ^ now) - idle if not is_for_media(name)), default=None)
 
 
 def learning_rates(optimizer: torch.optim.Optimizer) -> list[float | None]:

@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.ranks import gather
+from hf_pack.data import labels
 from hf_pack.data.chat.template import date_in
 from hf_pack.data.encode import ChatOptions
-from hf_pack.data.labels import label_names
 from hf_pack.data.mixture import named_datasets
 from hf_pack.data.parse import is_tokenised
 from hf_pack.data.preparation import column_values
@@ -26,7 +26,8 @@ from hf_pack.objectives.usual import schema_for
 
 def named_columns(options: PackingOptions) -> Columns:
     parts = ("text", "text_pair", "prompt", "completion", "messages", "label")
-    return Columns(**{part: getattr(options, f"{part}_column") for part in parts})
+    named = {part: getattr(options, f"{part}_column") for part in parts}
+    return Columns(**named, unused=tuple(options.unused_columns or ()))
 
 
 def chat_options(
@@ -78,21 +79,34 @@ def use_cache_kept(model: nn.Module | None, args: TrainingArguments) -> Iterator
 def _adopt_label_names(model: nn.Module, dataset: Any, named: Columns) -> None:
     """Gives a classifier whose labels are still LABEL_0, LABEL_1, ... the names that the training data uses."""
     traits = read_traits(model)
-    if not traits.classifies or traits.outputs in (None, 1) or traits.spans:
+    if not traits.classifies or traits.outputs in (None, 1) or traits.spans or traits.choices:
+        return
+    if traits.problem_type == "regression" or not all(name.startswith("LABEL_") for name in traits.label2id):
         return
     several = None if dataset is None else named_datasets(dataset)
     values: list[Any] = []
+    declared = set()
     for part in several.values() if several else [dataset]:
         if part is not None and not is_stream(part) and len(part) and not is_tokenised(part[0]):
             column = schema_for(traits).recognise(part[0], named.among(part[0]) if several else named).label
+            declared.add(labels.class_names(part, column))
             values += column_values(part, column) if column else []
-    names = label_names(values)
-    if set(names) <= set(traits.label2id) or not all(name.startswith("LABEL_") for name in traits.label2id):
-        return
-    if len(names) != traits.outputs:
-        raise ValueError(
-            f"{column!r} holds {len(names)} different labels but the model has {traits.outputs} outputs. Load "
-            f"it with num_labels={len(names)}."
-        )
     config = unwrap(model).config
-    config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
+    if len(declared) == 1 and (names := list(declared.pop())):
+        names = names if len(names) == traits.outputs else []  # its indices are the model's in any case
+    elif any(value is not None for value in values):
+        _, problem_type, names = labels.describe(values, are_tags=not traits.pooled, are_classes=True)
+        config.problem_type = config.problem_type or (problem_type if problem_type.startswith("multi") else None)
+        are_indices = all(name.isdecimal() and int(name) < traits.outputs for name in names)
+        if labels.knows(traits, names) or (are_indices and len(names) < traits.outputs):
+            return
+    else:
+        return
+    if names and len(names) != traits.outputs:
+        raise ValueError(
+            f"{column!r} holds {len(names)} different labels ({', '.join(names[:8])}{', ...' * (len(names) > 8)}), "
+            f"counting those once that differ only in spelling, but the model has {traits.outputs} outputs. Load it "
+            f"with num_labels={len(names)}."
+        )
+    if names:
+        config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}

@@ -61,10 +61,11 @@ def size_passes(
     agreed: Callable[..., Any] = (
         (lambda how, value: how(gather(value))) if is_sharded(model) else lambda _, value: value
     )
-    longest = agreed(max, _longest(loader))
+    longest, whole = agreed(max, _longest(loader, loss)), loader.packer.schema.size(loader.source.longest())
     batch = _largest(loader, 1 if loss.whole else loader.batching.accumulation)
     wanted = agreed(
-        max, min(given, batch) if given else max(longest, min(batch, CPU_PASS if device.type == "cpu" else batch))
+        max,
+        min(given, batch) if given else max(longest, whole, min(batch, CPU_PASS if device.type == "cpu" else batch)),
     )
     work = Workload(model, optimizer, device, memory_limit_bytes(options), longest, models_of(loss.objective))
     host = agreed(min, int(HOST_SHARE * free_host_bytes())) if plan.has_host(device) else 0
@@ -107,6 +108,8 @@ def _shapes(model: nn.Module, loader: PackLoader, loss: Loss) -> tuple[list[Step
     each, and keep their scores where no kernel is fused. Shared prefixes are gathered for each sequence.
     """
     source, packer, longest = loader.source, loader.packer, loader.source.longest()
+    if longest.has_turns and not loss.may_couple:
+        longest = max(packer.parts(longest, 0), key=lambda part: part.tokens)
     uncompiled = [Patch(runner, "dry_run", True) for runner in runners_in(model)]
 
     def step(make: Callable[[int], list[Example]], shares: bool = False) -> Step:
@@ -173,9 +176,11 @@ def _too_long(work: Workload, ladder: Ladder, host: int | None) -> str:
     )
 
 
-def _longest(loader: PackLoader) -> int:
-    """The most tokens that one example computes. A pair counts its prompt once, which may not be shared after all."""
+def _longest(loader: PackLoader, loss: Loss) -> int:
+    """The most tokens that have to run together. A pair counts its prompt once, which may not be shared after all."""
     example, size = loader.source.longest(), loader.packer.schema.size
+    if example.has_turns:
+        return loader.packer.tokens(example) if loss.may_couple else min(size(example), loader.source.overlong.limit)
     if loader.packer.shares or size(example) == example.tokens:
         return size(example)
     return 2 * min(size(example), loader.source.overlong.limit)

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from hf_pack.core.example import Example
 from hf_pack.core.ladder import Rung
 from hf_pack.core.sizes import format_size
+from hf_pack.core.text import one_line, printable
 from hf_pack.data.causal import stop_tokens
 from hf_pack.data.mixture import MixedStream, Mixture
 from hf_pack.data.notes import remarks_of
@@ -73,9 +74,8 @@ def summary(
     if loss.whole:
         lines["loss"] = "sees each batch of a process whole; a batch of several passes runs forward twice"
     lines["kernel"] = str(report)
-    return "\n".join(
-        [f"hf_pack: {loss.objective._name(loss.traits)}", *(f"  {name:9}{text}" for name, text in lines.items())]
-    )
+    heading = f"hf_pack: {loss.objective._name(loss.traits)}"
+    return printable("\n".join([heading, *(f"  {name:9}{text}" for name, text in lines.items())]))
 
 
 def _packing(corpus: Corpus, sampler: PackSampler, rows: int) -> str:
@@ -147,11 +147,12 @@ def _reading_lines(source: Source) -> dict[str, str]:
 
 def _by_dataset(source: Source, describe: Callable[[Source], object]) -> str:
     texts = {name: text for name, part in source.parts.items() if (text := describe(part))}
-    return f"\n{'':11}".join(f"{name}: {text}" if name else str(text) for name, text in texts.items())
+    return f"\n{'':11}".join(one_line(f"{name}: {text}" if name else str(text)) for name, text in texts.items())
 
 
 def _overlong_in_a_stream(part: Source) -> str:
-    return f"{part.overlong.policy} at {part.overlong.limit:,} tokens; counted at the end"
+    policy = "drop" if part.overlong.chosen and part.overlong.policy == "error" else part.overlong.policy
+    return f"{policy} at {part.overlong.limit:,} tokens; counted at the end"
 
 
 def _corpus_lines(

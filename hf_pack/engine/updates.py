@@ -202,7 +202,8 @@ class Updates:
         elif len(pack) > 1 and not self.skips:
             self._failure = whole_batch_failure(pack)
         elif self.skips:
-            self._skipped.append(longest := max(pack.examples, key=lambda example: example.tokens))
+            longest = max(pack.examples, key=lambda example: example.tokens)
+            self._skipped.append(longest.whole or longest)
             warnings.warn(
                 f"hf_pack: example {longest.index} ({longest.tokens:,} tokens) does not fit in memory and is skipped.",
                 stacklevel=2,

@@ -32,7 +32,7 @@ from hf_pack.evaluation import collect
 from hf_pack.evaluation.generation import Generation, settings_for
 from hf_pack.evaluation.loop import Evaluation
 from hf_pack.evaluation.metrics import Metrics, is_of_texts
-from hf_pack.evaluation.parquet import write_predictions
+from hf_pack.evaluation.predictions import refuse_other_formats, write_predictions
 from hf_pack.evaluation.prompts import Prompts
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Keep, Prediction, Result
@@ -120,6 +120,7 @@ class Evaluator:
         )
 
     def save_predictions(self, dataset: Any, path: Path) -> None:
+        refuse_other_formats(path)
         loader = self.loader(dataset, logits=False, every_row=True)
         results, texts = self._results(loader, Keep(predicted=True)), None
         if loader.prompts is not None:
@@ -184,7 +185,7 @@ class Evaluator:
         args, compute, room = self.inputs.args, self.compute_metrics, self._room
         assert isinstance(loader.source, Corpus)
         rows = groupby(map(loader.packer.masked, loader.source), key=lambda example: example.index)
-        lengths = [sum(keep.rows(piece, self.loss.traits) for piece in pieces) for _, pieces in rows]
+        lengths = [keep.rows(list(pieces), self.loss.traits) for _, pieces in rows]
         whole = predicting or not args.batch_eval_metrics
         if whole and keep.preprocess is None:
             room.check(sum(lengths) * keep.bytes_per_row(self.loss.traits.outputs or 1))

@@ -1,9 +1,11 @@
 """Running the batches of an evaluation: every rank ends up with every example's result, in dataset order."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import islice
+from operator import itemgetter
 
 import torch
 from torch import nn
@@ -20,7 +22,7 @@ from hf_pack.engine.memory.device import is_out_of_memory, release_memory
 from hf_pack.engine.memory.gauges import on_ladder
 from hf_pack.engine.packer import examples_of, joined
 from hf_pack.evaluation.reader import Reader
-from hf_pack.evaluation.results import Result, rejoined
+from hf_pack.evaluation.results import Result, end_to_end, rejoined
 from hf_pack.model.inspection import evaluating
 from hf_pack.model.inventory import is_sharded
 from hf_pack.model.runner import runners_in
@@ -44,7 +46,7 @@ class Evaluation:
         """Joining pieces looks one example ahead, and so would hold its logits through the next batch."""
         source = self.loader.source
         whole = source.overlong.policy != "split" or (isinstance(source, Corpus) and not source.removed.examples)
-        return self._pieces() if whole else rejoined(self._pieces())
+        return self._pieces() if whole else rejoined(self._pieces(), self.reader.joined_windows)
 
     def _pieces(self) -> Iterator[Result]:
         batches = iter(self.loader)
@@ -88,12 +90,16 @@ class Evaluation:
         waiting = self._passes(batch)
         if sharded:  # every FSDP pass communicates
             waiting += [packer.dummy(self.loader.source.first) for _ in range(max(gather(len(waiting))) - len(waiting))]
-        results: dict[int, Result] = {}
+        results: defaultdict[int, list[tuple[int, Result]]] = defaultdict(
+            list
+        )  # by example, with the first turn of each part
         while waiting:
             inputs = waiting.pop()
             pack = inputs["pack"]
             try:
-                results.update(zip(map(id, pack.examples), self._forward(inputs), strict=True))
+                for example, result in zip(pack.examples, self._forward(inputs), strict=True):
+                    whole = example.whole or example
+                    results[id(whole)].append((list(whole.sequences).index(next(iter(example.sequences))), result))
                 continue
             except RuntimeError as error:
                 if not is_out_of_memory(error) or sharded or not self.recovers:
@@ -105,7 +111,8 @@ class Evaluation:
                 alone = f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone."
                 return f"{alone} Lower max_length." if len(pack) == 1 else whole_batch_failure(pack)
             waiting += self._passes(inputs)
-        return [] if batch["pack"].weightless else [results[id(example)] for example in batch["pack"].examples]
+        parts = (sorted(results[id(example)], key=itemgetter(0)) for example in examples_of([batch]))
+        return [end_to_end([result for _, result in ordered]) for ordered in parts]
 
     def _passes(self, batch: Batch) -> list[Batch]:
         return self.loss.passes(self.model, batch, self.loader.packer, self.budget.tokens, training=False)

@@ -1,6 +1,5 @@
 """What a text is generated from, and what it is compared with."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,11 +30,11 @@ class Prompts:
             )
         rows = [_source(own, overlong) if traits.has_decoder else _before_the_last_answer(own) for own in corpus]
         if traits.causal and traits.context and (long := sum(len(own.ids) >= traits.context for own in rows)):
-            warnings.warn(
-                f"hf_pack: {long:,} prompts fill the model's context of {traits.context:,} tokens, and are cut at the "
-                "front to half of it.",
-                stacklevel=2,
-            )
+            if overlong.chosen or overlong.policy == "error":
+                raise ValueError(
+                    f"{long:,} prompts fill the model's context of {traits.context:,} tokens, so nothing can be "
+                    "generated from them. Shorten them, or set overlong='truncate' to generate from their ends."
+                )
             rows = [
                 own if len(own.ids) < traits.context else Prompt(own.ids[-(traits.context // 2) :], own.answer)
                 for own in rows
@@ -45,14 +44,15 @@ class Prompts:
 
 
 def _source(example: Example, overlong: Overlong) -> Prompt:
-    source, answer = overlong.truncated(example).sequences[MAIN].input_ids, example.sequences.get(DECODER)
+    source = (example if overlong.chosen else overlong.truncated(example)).sequences[MAIN].input_ids
+    answer = example.sequences.get(DECODER)
     return Prompt(source, None if answer is None else answer.input_ids[answer.input_ids != IGNORE])
 
 
 def _before_the_last_answer(example: Example) -> Prompt:
     """Of a pair, the chosen side; of a chat's separate turns, the last."""
     names = list(example.sequences)
-    sequence = example.sequences[names[-1 if names[0].startswith("turn_") else 0]]
+    sequence = example.sequences[names[-1 if example.has_turns else 0]]
     labels = sequence.target_labels
     if not len(targets := np.flatnonzero(labels != IGNORE)):
         return Prompt(sequence.input_ids, None)

@@ -13,7 +13,7 @@ from hf_pack.core.pack import on_device, starts_of
 from hf_pack.core.row import span_ends
 from hf_pack.evaluation.heap import Heap
 from hf_pack.evaluation.offload import Offloader
-from hf_pack.evaluation.results import Keep, Result
+from hf_pack.evaluation.results import Keep, Result, sums_of
 from hf_pack.model.states import States
 from hf_pack.objectives.objective import Objective, terms_of
 from hf_pack.objectives.preference import PairLoss
@@ -31,7 +31,10 @@ class Reader:
 
     def __call__(self, states: States) -> list[Result]:
         examples, wanted = states.pack.examples, self.keep.logits or self.keep.predicted
-        results = [Result(row.index, row.input_ids, self.keep.labels(row), row.weight) for row in examples]
+        results = [
+            Result(row.index, row.input_ids, self.keep.labels(row), row.weight, positions=row.positions)
+            for row in examples
+        ]
         walk: Iterator[tuple[torch.Tensor, slice]] = iter(())
         if states.traits.spans:
             self._keep_spans(states, results)
@@ -69,9 +72,33 @@ class Reader:
             results, states.values.float().cpu().split(list(states.lengths)), span_ends(states.pack), strict=True
         ):
             result.labels = result.expected = None if result.labels is None else ends
-            result.predicted, result.two_labels = scores.argmax(0).numpy(), True
-            if self.keep.logits:
-                result.logits = self._preprocessed(scores.to(self.keep.dtype)[None].unbind(-1), result, scores.device)
+            if result.positions is None:
+                self._keep_span(scores, result)
+            else:
+                result.span_scores = scores
+
+    def _keep_span(self, scores: torch.Tensor, result: Result) -> None:
+        result.predicted, result.two_labels = scores.argmax(0).numpy(), True
+        if self.keep.logits:
+            result.logits = self._preprocessed(scores.to(self.keep.dtype)[None].unbind(-1), result, scores.device)
+
+    def joined_windows(self, windows: list[Result]) -> Result:
+        """A token gets its highest scores, but the first its lowest: "no answer" has to hold of every window."""
+        positions = np.concatenate([np.asarray(window.positions) for window in windows])
+        given = torch.cat([torch.as_tensor(window.span_scores) for window in windows])
+        index = torch.from_numpy(positions)[:, None].expand_as(given)
+        scores = given.new_full((positions.max() + 1, 2), -torch.inf).scatter_reduce(0, index, given, "amax")
+        scores[0] = given[positions == 0].amin(0)
+        ids = np.concatenate([window.input_ids for window in windows])[np.unique(positions, return_index=True)[1]]
+        ends = [
+            np.where(own.labels < 0, IGNORE, np.asarray(own.positions)[np.maximum(own.labels, 0)])
+            for own in windows
+            if own.labels is not None
+        ]
+        labels = np.max(ends, axis=0) if ends else None
+        result = Result(windows[0].index, ids, labels, windows[0].weight, expected=labels, **sums_of(windows))
+        self._keep_span(scores, result)
+        return result
 
     def _walk(self, states: States, results: list[Result]) -> Iterator[tuple[torch.Tensor, slice]]:
         """Keeps what is wanted of each chunk of logits, and yields its rows at targets with their place among those."""

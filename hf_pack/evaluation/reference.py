@@ -3,7 +3,6 @@
 Datasets that have a size are scored once, before the first step. Any other pair is scored just before it is needed.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
@@ -55,8 +54,11 @@ class Reference:
         self._lost, scores.fixed = None, True
         self._digest = gather(self._start.digest if self._start else "")[0]
         if checkpoint and not Path(checkpoint, FILE).is_file():
-            warnings.warn(f"hf_pack: {checkpoint} is not from DPO or IPO, so the objective changes here.", stacklevel=2)
-        elif checkpoint:
+            raise ValueError(
+                f"{checkpoint} is not from DPO or IPO, so this would not continue its run. Load it as the model, and "
+                "train into another output_dir without resume_from_checkpoint."
+            )
+        if checkpoint:
             at_hand = self._digest
             self._load(Path(checkpoint, FILE))
             self._check(evaluator, loader, checkpoint, same_weights=at_hand == self._digest)

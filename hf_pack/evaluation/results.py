@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from hf_pack.core.example import IGNORE, Example
 from hf_pack.core.traits import Traits
@@ -25,10 +25,15 @@ class Keep:
     preprocess: Callable[[Any, Any], Any] | None = None
     predicted: bool = False  # the most likely class at each target, or everywhere if there are no labels
 
-    def rows(self, example: Example, traits: Traits) -> int:
-        """Positions whose logits are kept."""
-        supervised = self.supervised_only and example.labels is not None
-        return 1 if traits.pooled else example.targets if supervised else sum(traits.output_lengths(example))
+    def rows(self, pieces: list[Example], traits: Traits) -> int:
+        """Positions whose logits are kept, of one example."""
+        if traits.pooled:
+            return 1
+        if self.supervised_only and pieces[0].labels is not None and not traits.spans:
+            return sum(piece.targets for piece in pieces)
+        if (positions := pieces[-1].positions) is not None:
+            return int(positions[-1]) + 1
+        return sum(sum(traits.output_lengths(piece)) for piece in pieces)
 
     def bytes_per_row(self, width: int) -> int:
         return min(self.top_k, width) * (self.dtype.itemsize + 8) if self.top_k else width * self.dtype.itemsize
@@ -54,6 +59,8 @@ class Result:
     expected: np.ndarray | None = None  # what `predicted` is compared with
     two_labels: bool = False  # `labels` are a span's ends, which the stock Trainer hands out as two arrays
     logits: Any = None  # CPU tensors with a leading axis of 1, perhaps nested
+    positions: np.ndarray | None = None  # of a window's tokens in the whole text
+    span_scores: torch.Tensor | None = None  # [positions, 2], of a window on a question's context
 
     @property
     def mean_loss(self) -> float | None:
@@ -75,23 +82,37 @@ class Prediction:
     metrics: dict[str, float] = field(default_factory=dict)  # the objective's, such as a pair's rewards
 
 
-def rejoined(results: Iterable[Result]) -> Iterator[Result]:
-    """One result per row of the dataset: the pieces of a split example are put end to end again."""
+def rejoined(results: Iterable[Result], join_windows: Callable[[list[Result]], Result]) -> Iterator[Result]:
+    """One result per row of the dataset, as if a split example had run whole."""
     for _, group in groupby(results, key=lambda result: result.index):
-        first, *others = pieces = list(group)
-        if not others:
-            yield first
-            continue
-        arrays: dict[str, Any] = {
-            name: np.concatenate([getattr(piece, name) for piece in pieces])
-            for name in ("input_ids", "labels", "predicted", "expected")
-            if getattr(first, name) is not None
-        }
-        sums: dict[str, Any] = {name: sum(getattr(piece, name) for piece in pieces) for name in ("count", "loss")}
-        names = {name for piece in pieces for name in piece.metrics}
-        sums["metrics"] = {name: sum(piece.metrics.get(name, 0.0) for piece in pieces) for name in names}
-        logits = first.logits if first.logits is None else tree_map(_joined, *(piece.logits for piece in pieces))
-        yield replace(first, logits=logits, **arrays, **sums)
+        pieces = list(group)
+        yield end_to_end(pieces) if pieces[0].span_scores is None else join_windows(pieces)
+
+
+def end_to_end(pieces: list[Result]) -> Result:
+    """Of the tokens that several pieces have, as an encoder's opening and closing ones, the first is kept."""
+    if len(pieces) == 1:
+        return pieces[0]
+    first = pieces[0]
+    values: dict[str, Any] = {
+        name: np.concatenate([getattr(piece, name) for piece in pieces])
+        for name in ("input_ids", "labels", "predicted", "expected", "positions")
+        if getattr(first, name) is not None
+    }
+    logits = first.logits if first.logits is None else tree_map(_joined, *(piece.logits for piece in pieces))
+    if (positions := values.pop("positions", None)) is not None:
+        kept = np.unique(positions, return_index=True)[1]
+        values = {name: array[kept] if len(array) == len(positions) else array for name, array in values.items()}
+        logits = tree_map_only(
+            torch.Tensor, lambda rows: rows[:, kept] if rows.shape[1:2] == positions.shape else rows, logits
+        )
+    return replace(first, logits=logits, positions=None, **values, **sums_of(pieces))
+
+
+def sums_of(pieces: list[Result]) -> dict[str, Any]:
+    names = {name for piece in pieces for name in piece.metrics}
+    metrics = {name: sum(piece.metrics.get(name, 0.0) for piece in pieces) for name in names}
+    return {name: sum(getattr(piece, name) for piece in pieces) for name in ("count", "loss")} | {"metrics": metrics}
 
 
 def _joined(*pieces: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """The steps of `hf-pack train` and of `examples/finetune.py`."""
 
-import warnings
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,13 +40,16 @@ class Flags:
     dataset_split: str = "train"
     eval_dataset: str | None = field(default=None, metadata={"help": "Default: a tenth of the data, at most 500."})
     eval_dataset_split: str | None = field(default=None, metadata={"help": "Default: validation, or else test."})
+    encoding: str | None = field(default=None, metadata={"help": "Of files that are not Unicode, such as cp1252."})
     streaming: bool = field(default=False, metadata={"help": "Read the data as a stream. Needs --max_steps."})
     chat_template: str | None = field(default=None, metadata={"help": "A Jinja file to use as the chat template."})
     lora: bool = field(default=True, metadata={"help": "--no_lora trains all weights."})
     lora_r: int = 16
     lora_alpha: int = 32
     lora_dropout: float = 0.0
-    lora_target_modules: list[str] | None = field(default=None, metadata={"help": "Default: all linear layers."})
+    lora_target_modules: list[str] | None = field(
+        default=None, metadata={"help": "Names, or a pattern. Default: all-linear."}
+    )
     load_in_4bit: bool = field(default=False, metadata={"help": "QLoRA. Needs the qlora extra."})
     merge: bool = field(default=False, metadata={"help": "Also save a plain model, in output_dir/merged."})
     trust_remote_code: bool = False
@@ -94,7 +97,9 @@ class Job:
             if not model.config.is_encoder_decoder:
                 refusals.refuse_looking_ahead(name, model)
             return model
-        model = self._load(name, "sequence", self.flags.lora, trainable=True, num_labels=1)
+        model = self._load(
+            name, "sequence", self.flags.lora, trainable=True, num_labels=1, ignore_mismatched_sizes=True
+        )
         config = model.config.get_text_config()
         if config.pad_token_id is None:  # without one, the saved model could score only one text at a time
             config.pad_token_id = self.tokenizer.pad_token_id
@@ -131,7 +136,9 @@ class Job:
     def _adapters(self) -> LoraConfig | None:
         flags = self.flags
         sizes = {"r": flags.lora_r, "lora_alpha": flags.lora_alpha, "lora_dropout": flags.lora_dropout}
-        names = [name for given in flags.lora_target_modules or ["all-linear"] for name in given.split(",") if name]
+        given = flags.lora_target_modules or ["all-linear"]
+        is_pattern = len(given) == 1 and re.search(r"[*|(\\^]", given[0])
+        names = given if is_pattern else re.findall(r"[^\s,\[\]'\"]+", " ".join(given))
         if "all-linear" in names and len(names) > 1:
             raise ValueError("--lora_target_modules takes all-linear alone, or the names of layers. Keep either.")
         changed = [
@@ -145,25 +152,38 @@ class Job:
         if changed and not flags.lora:
             raise ValueError(f"--{changed[0]} does nothing with --no_lora. Remove either.")
         new = flags.lora and not self._base
-        return LoraConfig(**sizes, target_modules=names[0] if names == ["all-linear"] else names) if new else None
+        return (
+            LoraConfig(**sizes, target_modules=names[0] if is_pattern or names == ["all-linear"] else names)
+            if new
+            else None
+        )
 
     def _data(self) -> tuple[Any, ...]:
         """What to train on and what to evaluate. Several datasets are a dict, and each has a part held out."""
         flags, tokenizer = self.flags, self.tokenizer
         names, config = flags.dataset or [], flags.dataset_config
         where = {"name": config, "split": flags.dataset_split, "streaming": flags.streaming, "tokenizer": tokenizer}
+        where["encoding"] = flags.encoding
         train: dict[str, Any] = {name: load_examples(name, **where) for name in names} or {
             "docstrings": docstring_pairs()
         }
         if name := flags.eval_dataset:
             config = config if name in names else None
-            evaluation = {name: load_held_out(name, flags.eval_dataset_split, name=config, tokenizer=tokenizer)}
-            if name in names and next(iter(evaluation[name])) == next(iter(train[name])):
-                warnings.warn(f"{name} is both trained on and evaluated.", stacklevel=2)
+            evaluation = {
+                name: load_held_out(
+                    name, flags.eval_dataset_split, name=config, tokenizer=tokenizer, encoding=flags.encoding
+                )
+            }
+            is_trained = name in names and next(iter(evaluation[name])) == next(iter(train[name]))
+            if is_trained and not flags.eval_dataset_split:
+                raise ValueError(
+                    f"{name} would be both trained on and evaluated. Leave out --eval_dataset, and a part is held out; "
+                    f"or, if that is meant, pass --eval_dataset_split {flags.dataset_split}."
+                )
         elif not self.args.do_eval:
             evaluation = {"": None}
         else:
-            parts = {name: held_out(data) for name, data in train.items()}
+            parts = {name: held_out(data, self.args) for name, data in train.items()}
             train, evaluation = ({name: part[side] for name, part in parts.items()} for side in (0, 1))
         return tuple(_by_short_names(own) if len(own) > 1 else own.popitem()[1] for own in (train, evaluation))
 

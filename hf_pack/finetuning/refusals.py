@@ -15,7 +15,7 @@ from hf_pack.model.inspection import looks_ahead
 
 # Flags, and the one without which each would do nothing.
 _NEEDS = {"eval_dataset_split": "eval_dataset"} | dict.fromkeys(
-    ["dataset_config", "dataset_split", "streaming"], "dataset"
+    ["dataset_config", "dataset_split", "streaming", "encoding"], "dataset"
 )
 _NEEDS |= {"stream_buffer_size": "streaming"} | dict.fromkeys(
     ["merge", "push_to_hub", "resume_from_checkpoint"], "do_train"
@@ -68,6 +68,7 @@ def refuse_labelled_texts(record: Mapping[str, Any], args: PackingArguments) -> 
     """A text's label would be left out. Among other spare columns, a `category` is no label."""
     if args.prompt_column or args.messages_column:
         return
+    record = {name: value for name, value in record.items() if name not in (args.unused_columns or ())}
     texts = [name for name in record if normal_name(name) in TEXT]
     others = [name for name in record if name not in texts and normal_name(name) not in ("id", "idx", "index")]
     labels = [name for name in others if normal_name(name) in (LABEL if len(others) == 1 else LABEL[:2])]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -14,13 +15,20 @@ NUMERIC_COLUMNS = (
     "score",
     "weight",
 )  # where 1 among fractions is 1.0; elsewhere it may be an answer
+MAX_MISSING_KEYS = 256  # that even the widest record lacks
 _SCALARS = {str: "string", bool: "bool", int: "int64", float: "float64"}
 
 
-def infer_kinds(records: Iterable[dict[str, Any]]) -> Kinds:
+def infer_kinds(records: Iterable[dict[str, Any]], path: Path) -> Kinds:
     """Per column: whether it holds lists, and the type of its values ("json" for objects and mixtures)."""
     seen: dict[str, set[tuple[bool, type]]] = {}
+    widest = 0
     for record in records:
+        if len(seen) > MAX_MISSING_KEYS + (widest := max(widest, len(record))):
+            raise ValueError(
+                f"The records of {path} have {len(seen):,} different keys so far, such as {next(reversed(seen))!r}, "
+                "and each would be a column. Put the keys that vary inside one object, such as 'meta'."
+            )
         for name, value in record.items():
             kinds = seen.setdefault(name, set())
             if isinstance(value, list) and value and type(value[0]) is int and _too_large(value):

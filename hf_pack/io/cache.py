@@ -6,7 +6,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,17 @@ import pyarrow as pa
 from datasets import Dataset, config
 from filelock import FileLock
 
+from hf_pack.data.batching import in_batches
 from hf_pack.data.exact import read_exactly
 from hf_pack.io.arrow import Kinds, features_of, infer_kinds, table_of
-from hf_pack.io.formats import Record, read_json
+from hf_pack.io.formats import Record, Records, read_json
 from hf_pack.io.textfile import TextFile
 from hf_pack.io.uniform import NotUniform, read_uniform
 
 FORMAT_VERSION = 1
 RECORDS_AT_A_TIME = 1000
-Reader = Callable[[TextFile], Iterator[Record]]
+CHARACTERS_AT_A_TIME = 2**24
+Reader = Callable[[TextFile], Records]
 
 
 def load_parsed(paths: list[Path], encoding: str | None, read: Reader, fingerprint: str) -> Dataset:
@@ -46,16 +47,16 @@ def _parse(files: list[TextFile], read: Reader, target: Path) -> None:
     if read is read_json:
         with suppress(NotUniform):
             return _write(*read_uniform(files), target)
-    records = (record for file in files for record in read(file))
+    records = (record for file in files for _, record in read(file))
     with tempfile.TemporaryFile(dir=target.parent) as spill:  # a column's type is known only at the end
         sizes = []
 
         def spilled() -> Iterator[Record]:
-            while batch := list(islice(records, RECORDS_AT_A_TIME)):
+            for batch in in_batches(records, RECORDS_AT_A_TIME, CHARACTERS_AT_A_TIME):
                 sizes.append(spill.write(marshal.dumps(batch)))
                 yield from batch
 
-        if not (kinds := infer_kinds(spilled())):
+        if not (kinds := infer_kinds(spilled(), files[0].path)):
             raise ValueError(f"{files[0].path} holds no records.")
         spill.seek(0)
         return _write(kinds, (table_of(marshal.loads(spill.read(size)), kinds) for size in sizes), target)

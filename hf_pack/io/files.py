@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hf_pack import __version__
 from hf_pack.data.splits import splits_named_by
-from hf_pack.io.formats import read_conll, read_conllu, read_fasta, read_json, read_text
+from hf_pack.io.formats import Records, read_conll, read_conllu, read_fasta, read_json, read_text
 from hf_pack.io.shards import read_shards
 from hf_pack.io.splits import MissingSplit, files_of_split
 from hf_pack.io.tables import read_table
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
     from transformers import PreTrainedTokenizerBase
 
-READERS: dict[str, Callable[[TextFile], Iterator[dict[str, Any]]]] = {
+READERS: dict[str, Callable[[TextFile], Records]] = {
     **dict.fromkeys(["jsonl", "ndjson", "json"], read_json),
     **dict.fromkeys(["csv", "tsv"], read_table),
     **dict.fromkeys(["txt", "text"], read_text),
@@ -49,7 +49,7 @@ def load_examples(
         split: Which split of a hub dataset, a saved `DatasetDict`, or files that are named as splits.
         name: Which configuration of a hub dataset.
         format: A file extension such as "csv", for files whose own says nothing.
-        encoding: For text that is none of UTF-8, UTF-16, UTF-32 and Windows-1252.
+        encoding: For text that is not Unicode.
         tokenizer: Needed for token shards only, which are cut at its EOS.
     """
     import datasets
@@ -62,7 +62,7 @@ def load_examples(
     elif not (paths := _find_files(source, split)):
         return _load_from_hub(source, name, split, streaming)
     elif (kind := _format_of(paths, format)) == "parquet":
-        return _load_parquet(paths, streaming)
+        return _from_files(_load_parquet(paths, streaming), paths, kind, None)
     elif kind == "bin":
         if tokenizer is None or tokenizer.eos_token_id is None:
             raise ValueError(f"{source} is cut into documents at EOS. Pass a tokenizer that has an EOS token.")
@@ -70,8 +70,17 @@ def load_examples(
             read_shards(paths, tokenizer.eos_token_id), fingerprint=_fingerprint(paths, tokenizer.eos_token_id)
         )
     else:
-        return _load_text_files(paths, kind, encoding, streaming)
+        return _from_files(_load_text_files(paths, kind, encoding, streaming), paths, kind, encoding)
     return dataset.to_iterable_dataset() if streaming else dataset
+
+
+def _from_files(dataset: Any, paths: list[Path], kind: str, encoding: str | None) -> Any:
+    """Notes them where `datasets` notes its own sources, which a shuffled, filtered or mapped dataset keeps."""
+    dataset.info.download_checksums = {
+        str(path): {"num_bytes": path.stat().st_size, "checksum": None, "format": kind, "encoding": encoding}
+        for path in paths
+    }
+    return dataset
 
 
 def _extension(path: Path) -> str:
@@ -84,6 +93,8 @@ def _find_files(source: str, split: str) -> list[Path]:
     if path.is_file():
         return [path]
     files = _in_folder(path) if path.is_dir() else _data_files(map(Path, glob.glob(source, recursive=True)))
+    if path.is_dir():
+        _refuse_unread_subfolder(path, files)
     if not files and (
         path.is_dir() or _extension(path) in FORMATS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
     ):
@@ -98,6 +109,18 @@ def _in_folder(folder: Path) -> list[Path]:
     splits = [own for own in inner if splits_named_by(own.name)]
     files = _data_files(folder.iterdir()) + [file for own in splits for file in _data_files(own.iterdir())]
     return files or (_in_folder(folder / "data") if folder / "data" in inner else [])
+
+
+def _refuse_unread_subfolder(folder: Path, read: list[Path]) -> None:
+    """It may hold more of the data, or another version of it."""
+    parents = {folder, *(file.parent for file in read)}
+    for name in glob.iglob("**/*.*", root_dir=folder, recursive=True):  # which passes over hidden folders
+        if (file := folder / name).parent not in parents and _extension(file) in FORMATS and _data_files([file]):
+            raise ValueError(
+                f"{folder} has data in its subfolder {Path(name).parent}, such as {file.name}. Say with a glob which "
+                f"files are meant: '{folder / '**' / ('*' + file.suffix)}' takes all, and "
+                f"'{(read[0] if read else file).with_stem('*')}' those of one folder."
+            )
 
 
 def _data_files(found: Iterable[Path]) -> list[Path]:
@@ -127,7 +150,7 @@ def _fingerprint(paths: list[Path], *options: Any) -> str:
 
 def _records(files: tuple[TextFile, ...], kind: str) -> Iterator[dict[str, Any]]:
     for file in files:
-        yield from READERS[kind](file)
+        yield from (record for _, record in READERS[kind](file))
 
 
 def _load_text_files(paths: list[Path], kind: str, encoding: str | None, streaming: bool) -> Any:

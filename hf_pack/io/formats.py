@@ -1,4 +1,4 @@
-"""Readers for JSON, JSON Lines, plain text, FASTA and CoNLL. Each yields one dict per record."""
+"""Readers for JSON, JSON Lines, plain text, FASTA and CoNLL. A record comes with the line that it starts on."""
 
 import json
 import re
@@ -16,25 +16,26 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _CONLLU = (None, "tokens", "lemmas", "tags", "xpos", "feats", None, "deprel", None, None)
 
 Record = dict[str, Any]
+Records = Iterator[tuple[int, Record]]
 
 
 class _CutShort(ValueError):
     """The text ends inside a JSON value."""
 
 
-def read_text(file: TextFile) -> Iterator[Record]:
+def read_text(file: TextFile) -> Records:
     """One example per line. Blank lines only separate."""
-    return ({"text": line.removesuffix("\n")} for line in file.lines() if line.strip())
+    return ((number, {"text": line.removesuffix("\n")}) for number, line in enumerate(file.lines(), 1) if line.strip())
 
 
-def read_fasta(file: TextFile) -> Iterator[Record]:
+def read_fasta(file: TextFile) -> Records:
     header, header_line, size = None, 0, 0
     residues: list[str] = []
 
-    def record() -> Record:
+    def record() -> tuple[int, Record]:
         if not (sequence := "".join(residues).upper().removesuffix("*")):
             raise file.error(header_line, f"the entry {header!r} has no sequence. Remove it.")
-        return {"id": header, "sequence": sequence}
+        return header_line, {"id": header, "sequence": sequence}
 
     for number, line in enumerate(map(str.strip, file.lines()), start=1):
         if line.startswith(">"):
@@ -51,7 +52,7 @@ def read_fasta(file: TextFile) -> Iterator[Record]:
         yield record()
 
 
-def read_conll(file: TextFile) -> Iterator[Record]:
+def read_conll(file: TextFile) -> Records:
     """A word in the first column and its tag in the last; a blank line between sentences."""
     first = next((line for line in file.lines() if line.strip() and not line.startswith("#")), "")
     if re.match(r"(1|1-\d+|0\.1)\t", first) and first.strip().count("\t") == len(_CONLLU) - 1:
@@ -59,7 +60,7 @@ def read_conll(file: TextFile) -> Iterator[Record]:
         return
     for is_sentence, group in groupby(enumerate(file.lines(), start=1), key=lambda item: bool(item[1].strip())):
         words: list[str] = []
-        tags, size = [], 0
+        tags, size, first_line = [], 0, 0
         for number, line in group if is_sentence else ():
             if line.startswith("-DOCSTART-") or (not words and re.match(r"# ?[\w.]+ ?=|# id ", line)):
                 continue
@@ -68,16 +69,17 @@ def read_conll(file: TextFile) -> Iterator[Record]:
                 raise file.error(number, f"expected a word and its tag, but found {line.strip()[:40]!r}.")
             if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
                 raise file.too_long(number)
+            first_line = first_line or number
             words.append(cells[0])
             tags.append(cells[-1].strip())
         if words:
-            yield {"tokens": words, "tags": tags}
+            yield first_line, {"tokens": words, "tags": tags}
 
 
-def read_conllu(file: TextFile) -> Iterator[Record]:
+def read_conllu(file: TextFile) -> Records:
     """Universal Dependencies' ten columns. Contractions (1-2) and empty nodes (1.1) stand beside the words."""
     for is_sentence, group in groupby(enumerate(file.lines(), start=1), key=lambda item: bool(item[1].strip())):
-        rows, size = [], 0
+        rows, size, first_line = [], 0, 0
         for number, line in group if is_sentence else ():
             if line.startswith("#"):
                 continue
@@ -88,26 +90,32 @@ def read_conllu(file: TextFile) -> Iterator[Record]:
                 )
             if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
                 raise file.too_long(number)
+            first_line = first_line or number
             rows += [cells] * cells[0].isdigit()
         if rows:
-            yield {name: list(column) for name, column in zip(_CONLLU, zip(*rows, strict=True), strict=True) if name}
+            columns = zip(_CONLLU, zip(*rows, strict=True), strict=True)
+            yield first_line, {name: list(column) for name, column in columns if name}
 
 
-def read_json(file: TextFile) -> Iterator[Record]:
+def read_json(file: TextFile, as_written: bool = False) -> Records:
     """JSON Lines, or a document that holds a list of records. The contents decide which, not the file's name."""
-    return _read_json_lines(file) if is_json_lines(file) else _read_json_document(file)
+    for line, written in _read_json_lines(file) if is_json_lines(file) else _read_json_document(file):
+        record = written if as_written else {normal_name(key): value for key, value in written.items()}
+        if len(record) < len(written):
+            raise file.error(line, f"the keys {list(written)} differ only in case or spacing. Rename one.")
+        yield line, record
 
 
-def _read_json_lines(file: TextFile) -> Iterator[Record]:
+def _read_json_lines(file: TextFile) -> Records:
     for number, line in enumerate(file.lines(), start=1):
         if line.strip():
             value, end = _decode(file, line, _skip_space(line, 0), number)
             if line[end:].strip():
                 raise file.error(number, "more follows the record on its line. Put one record on each line.")
-            yield _record(file, value, number, line.count("[") + line.count("{"))
+            yield number, _record(file, value, number, line.count("[") + line.count("{"))
 
 
-def _read_json_document(file: TextFile) -> Iterator[Record]:
+def _read_json_document(file: TextFile) -> Records:
     """Through a window that always holds the longest record allowed."""
     pieces, text, position, first_line = file.lines(in_pieces=True), "", 0, 1
     line, counted = 1, 0
@@ -134,7 +142,7 @@ def _read_json_document(file: TextFile) -> Iterator[Record]:
             raise
         if end - position > MAX_RECORD_CHARACTERS:
             raise file.too_long(line)
-        yield _record(file, value, line)
+        yield line, _record(file, value, line)
         advance(end)
         advance(position + text.startswith(",", position))
     if "".join(text[position:].split()) != "]" * in_list + "}" * bool(wrapper):
@@ -214,7 +222,4 @@ def _record(file: TextFile, value: Any, line: int, brackets: int = MAX_NESTING) 
             break
     else:
         raise file.error(line, f"the record is nested more than {MAX_NESTING} levels deep.")
-    record = {normal_name(key): item for key, item in value.items()}
-    if len(record) < len(value):
-        raise file.error(line, f"the keys {list(value)} differ only in case or spacing. Rename one.")
-    return record
+    return value

@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+from hf_pack.data.batching import in_batches
 from hf_pack.data.shapes import TEXT_COLUMNS, normal_name
+from hf_pack.io.formats import Records
 from hf_pack.io.textfile import MAX_RECORD_CHARACTERS, TextFile
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
@@ -26,11 +28,20 @@ _ASCII_FORMS = {ord(char) + 0xFEE0: char for char in "0123456789.,+-"} | {0x2212
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
 
-def read_table(file: TextFile) -> Iterator[dict[str, Any]]:
+def read_table(file: TextFile) -> Records:
     table = _Table(file)
     converters = _converters(table)
-    for _, cells in table.body():
-        yield {name: convert(cell) for name, convert, cell in zip(table.names, converters, cells, strict=True) if name}
+    for line, cells in table.body():
+        parts = zip(table.names, converters, cells, strict=True)
+        yield line, {name: convert(cell) for name, convert, cell in parts if name}
+
+
+def read_cells(file: TextFile) -> Records:
+    """The same rows, with every heading and every cell as it was written."""
+    table = _Table(file)
+    for line, cells in table.body():
+        parts = zip(table.names, table.header, cells, strict=True)
+        yield line, {heading: cell for name, heading, cell in parts if name}
 
 
 class _Table:
@@ -53,24 +64,41 @@ class _Table:
             raise file.error(self.header_line, f"the header names {repeated[0]!r} twice. Rename one column.")
         if self.names and not self.names[0]:
             self.names[0] = "unnamed"  # the index that pandas writes
+        self.width = max((column + 1 for column, name in enumerate(self.names) if name), default=0)
         self.literal = self.delimiter == "\t" and self._quotes_are_text()
 
     def body(self) -> Iterator[Row]:
-        named = max((column + 1 for column, name in enumerate(self.names) if name), default=0)
         for line, cells in self._plain_rows() if self.literal else _csv_rows(self.file, self.delimiter, strict=True):
             if line <= self.header_line:
                 continue
-            if [cell.strip() for cell in cells] == self.header and named > 1:
+            if [cell.strip() for cell in cells] == self.header and self.width > 1:
                 warnings.warn(f"{self.file.path}, line {line} repeats the header and is skipped.", stacklevel=2)
                 continue
             names = self.names + [""] * (len(cells) - len(self.names))
-            if len(cells) < named or any(cell.strip() for name, cell in zip(names, cells, strict=False) if not name):
+            if len(cells) < self.width or any(
+                cell.strip() for name, cell in zip(names, cells, strict=False) if not name
+            ):
                 raise self.file.error(
                     line,
                     f"this row has {len(cells)} cells but the header names {_filled(self.names)}. "
                     f"Put quotes round any cell that holds {self.delimiter!r} or a line break.",
                 )
+            if self.delimiter == "\t" and any(self._holds_rows(cell) for cell in cells):
+                raise self.file.error(
+                    line,
+                    "a quote opens here and closes in a later row, so the rows between would become one cell. If that "
+                    "is meant, save the file as CSV; if not, give every row the header's number of cells.",
+                )
             yield line, (cells + [""] * len(self.names))[: len(self.names)]
+
+    def _holds_rows(self, cell: str) -> bool:
+        """Whether the cell starts with the rest of a row, and any line inside it is a whole one."""
+        first, *others = cell.split("\n")
+        return (
+            bool(others)
+            and self.width > 1
+            and all(text.count("\t") == self.width - 1 for text in (first, *others[:-1]))
+        )
 
     def _plain_rows(self) -> Iterator[Row]:
         for line, text in enumerate(self.file.lines(), start=1):
@@ -83,7 +111,7 @@ class _Table:
         for line, cells in self._plain_rows():
             if line < self.header_line:
                 continue
-            if len(cells) != len(self.header):
+            if len(cells) < self.width or _filled(cells[len(self.header) :]):
                 return False
             for cell in (cell for cell in cells if '"' in cell):
                 stray |= not _QUOTED.fullmatch(cell)
@@ -115,7 +143,7 @@ def _sniff(file: TextFile) -> tuple[str, int]:
     usual = "\t" if ".tsv" in file.path.name.lower() else ","
     best, best_score = (usual, 1), 0.0
     for delimiter in dict.fromkeys([usual, "\t", ";", ",", "|"]):
-        rows = [cells for _, cells in islice(_csv_rows(file, delimiter, strict=False), SAMPLED_ROWS)]
+        rows = next(in_batches((cells for _, cells in _csv_rows(file, delimiter, False)), SAMPLED_ROWS, 2**24), [])
         if delimiter == usual and rows and len(rows[0]) == 1 and normal_name(rows[0][0]) in TEXT_COLUMNS:
             return best
         # A row may end in delimiters that the header lacks, or the other way round.

@@ -3,7 +3,6 @@
 import gzip
 import io
 import re
-import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,12 +13,11 @@ from typing import Any, ClassVar
 import pyarrow as pa
 from charset_normalizer import from_bytes
 
-MAX_RECORD_CHARACTERS = 64 * 2**20
+MAX_RECORD_CHARACTERS = 2**24
 _BLOCK = 2**20
 _SNIFFED_BLOCKS = 1024
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_SAY_WHICH = "Save the file as UTF-8, or give its encoding, as in encoding='cp1252' or --encoding cp1252."
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class TextFile:
                     if "\x00" in line:
                         raise self.error(number, "there is a NUL character, as in a binary file. Remove it.")
                     if not line.isascii() and _UNDECODED.search(line):
-                        raise self.error(number, f"this is not {self.encoding} text. Save the file as UTF-8.")
+                        raise self.error(number, f"this is not {self.encoding} text. {_SAY_WHICH}")
                     yield line.removeprefix("\ufeff")  # joined files carry a mark at each seam
                     number += line.endswith("\n")
             except (UnicodeError, *self.DAMAGE) as error:
@@ -74,17 +72,15 @@ def _open_bytes(path: Path) -> Any:
 
 
 def _detect_encoding(path: Path) -> str:
-    """UTF-8 is not up for guessing: a few short texts in it look more like Windows-1252 to the library."""
-    with io.TextIOWrapper(_open_bytes(path), "utf-8", errors="surrogateescape", newline="") as file:
-        blocks = islice(iter(lambda: file.read(_BLOCK), ""), _SNIFFED_BLOCKS)
-        text = next((block for block in blocks if not block.isascii() or "\x00" in block), "")
-    if text.count("\x00") < 2 and len(_UNDECODED.findall(text)) <= len(_BEYOND_ASCII.findall(text)):
-        return "utf-8"  # `lines` names the line of any stray byte
-    sample = text.encode(errors="surrogateescape")
-    sample = sample[: len(sample) // 4 * 4] if len(text) == _BLOCK else sample
-    match = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if match is None:
-        raise ValueError(f"{path} is neither UTF-8 nor Windows-1252. Save it as UTF-8, or pass its encoding.")
-    if match.encoding == "cp1252":
-        warnings.warn(f"{path} is not UTF-8, so it is read as Windows-1252.", stacklevel=2)
-    return match.encoding
+    """The library's guess, where that is Unicode or reads as Windows-1252 does. It mistakes the others for each other.
+
+    Anything else is read as UTF-8, so `lines` names the first line that is not.
+    """
+    with _open_bytes(path) as file:
+        blocks = islice(iter(lambda: file.read(_BLOCK), b""), _SNIFFED_BLOCKS)
+        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
+    match = from_bytes(sample, preemptive_behaviour=False).best()
+    if match and match.encoding.startswith(("utf_16", "utf_32")) and b"\0" in sample:
+        return match.encoding
+    is_western = match and str(match) == sample.decode("cp1252", "replace")
+    return "cp1252" if is_western and sample.decode(errors="ignore").isascii() and not sample.isascii() else "utf-8"

@@ -9,7 +9,6 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
 
+from hf_pack.data.batching import in_batches
 from hf_pack.data.shapes import TEXT_COLUMNS
 from hf_pack.io.arrow import NUMERIC_COLUMNS, Kinds, infer_kinds, storage_schema
 from hf_pack.io.formats import is_json_lines, read_json
@@ -24,7 +24,7 @@ from hf_pack.io.textfile import TextFile
 
 SAMPLED_RECORDS = 256
 BLOCK_BYTES = 2**21
-LINE_BYTES = 2**24  # under the limit on a record, so a longer line is left to the careful reader
+LINE_BYTES = 2**23  # under the limit on a record, so a longer line is left to the careful reader
 MOST_THREADS = 8
 
 
@@ -36,8 +36,8 @@ def read_uniform(files: list[TextFile]) -> tuple[Kinds, Iterator[pa.Table]]:
     """Raises `NotUniform`, now or while the tables are read."""
     if not all(file.encoding == "utf-8" and is_json_lines(file) for file in files):
         raise NotUniform
-    sample = list(islice(read_json(files[0]), SAMPLED_RECORDS))
-    kinds = infer_kinds(sample)
+    sample = next(in_batches((record for _, record in read_json(files[0])), SAMPLED_RECORDS), [])
+    kinds = infer_kinds(sample, files[0].path)
     try:
         schema = pa.schema(list(pa.array(sample).type))
     except (pa.ArrowException, OverflowError):

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_pack.core.traits import Traits
-from hf_pack.model.families import is_for_media
+from hf_pack.model.families import bypassed_layers, is_an_expert_layer, is_for_media
 from hf_pack.model.inspection import PEFT_TASKS, backbones, read_traits
 
 
@@ -59,8 +59,11 @@ def add_adapters(
         config.modules_to_save = sorted({*(config.modules_to_save or ()), *_heads(model, traits)})
     if new_tokens and not getattr(config, "trainable_token_indices", None):
         config.trainable_token_indices = dict.fromkeys(_frozen_tables(model, config), list(new_tokens)) or None
-    if (media := _media_parts(model, config)) and not getattr(config, "exclude_modules", True):
-        config.exclude_modules = rf"(.*\.)?({'|'.join(map(re.escape, media))})(\..*)?"
+    if not (is_all := str(targets := getattr(config, "target_modules", None)).lower() == "all-linear"):
+        _refuse_unmatched_targets(model, targets)
+    idle = _media_parts(model, config) + (bypassed_layers(model) if is_all else [])
+    if idle and not getattr(config, "exclude_modules", True):
+        config.exclude_modules = rf"(.*\.)?({'|'.join(map(re.escape, idle))})(\..*)?"
     if traits.takes_pack and config.target_modules == "all-linear":  # PEFT would adapt the user's head too
         inside = {
             module for backbone in backbones(model) for module in backbone.modules() if isinstance(module, nn.Linear)
@@ -71,6 +74,26 @@ def add_adapters(
         if mixed_precision and parameter.requires_grad:  # small updates vanish in half precision
             parameter.data = parameter.data.float()
     return model
+
+
+def _refuse_unmatched_targets(model: nn.Module, targets: Any) -> None:
+    """PEFT is content if any one name matches."""
+    modules = dict(model.named_modules())
+    names = [*modules, *(name for name, _ in model.named_parameters())]
+    if isinstance(targets, str):
+        unmatched = [] if any(re.fullmatch(targets, name) for name in names) else [targets]
+    else:
+        unmatched = [target for target in targets or () if not any(f".{name}".endswith(f".{target}") for name in names)]
+    if unmatched := [target for target in unmatched if not is_an_expert_layer(target, names)]:
+        layers = {
+            name.rpartition(".")[2]
+            for name, module in modules.items()
+            if type(module).__name__.startswith(("Linear", "Conv1D"))
+        }
+        raise ValueError(
+            f"The target module {min(unmatched)!r} matches no layer of this model, whose linear layers are "
+            f"{', '.join(sorted(layers))}. Name some of those, or use all-linear."
+        )
 
 
 def _frozen_tables(model: PreTrainedModel, config: PeftConfig) -> list[str]:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,8 @@ from transformers import PreTrainedModel
 from hf_pack.attention.segments import Segments
 from hf_pack.core.pack import on_device
 from hf_pack.model.patches import Patch, override
+
+_OUT_PROJ_IN_A_KERNEL = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 # These switch to blocked or hashed attention on long inputs only, where a short probe cannot follow them.
 ALWAYS_ALONE = frozenset({"big_bird", "bigbird_pegasus", "reformer", "longt5", "pegasus_x", "nystromformer"})
@@ -169,3 +171,18 @@ def _neftune(forward: Callable[..., Any], alpha: float, segments: Segments, ids:
 def _without_zero_bias(forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """T5's cross-attention would allocate zeros of [heads, target row, source row]. An empty bias stands for them."""
     return forward(hidden, *args, **kwargs | {"position_bias": hidden.new_zeros(0)})
+
+
+def bypassed_layers(model: nn.Module) -> list[str]:
+    """Those of Mamba mixers whose weight is read without a call, so that an adapter on them would never learn."""
+    refused_by_peft = getattr(getattr(model, "config", None), "model_type", None) in _OUT_PROJ_IN_A_KERNEL
+    layers = ("dt_proj", "out_proj") if refused_by_peft else ("dt_proj",)
+    mixers = {name: module for name, module in model.named_modules() if hasattr(module, "A_log")}
+    return [f"{name}.{layer}" for name, mixer in mixers.items() for layer in layers if hasattr(mixer, layer)]
+
+
+def is_an_expert_layer(target: str, names: Sequence[str]) -> bool:
+    """A mixture stacks its experts' weights, and PEFT finds them by the names that they had as layers."""
+    return target.rpartition(".")[2] in ("gate_proj", "up_proj", "w1", "w2", "w3") and any(
+        name.endswith("experts.gate_up_proj") for name in names
+    )

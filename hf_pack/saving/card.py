@@ -9,6 +9,7 @@ from torch import nn
 from transformers import TrainerState, TrainingArguments
 
 from hf_pack import __version__
+from hf_pack.core.text import code_block, in_markdown
 from hf_pack.model.auto import BASE_OPTIONS, HEADS, PEFT_HEADS
 from hf_pack.model.inspection import backbones, unwrap
 
@@ -56,13 +57,17 @@ def card_text(
         if (metric.startswith("eval_") or metric == "train_loss")
         and not metric.endswith(("runtime", "second", "_time"))
     }
-    lines = [f"---\n{yaml.safe_dump(header)}---", "", f"# {name}", ""]
-    lines += ["## Loading", "", "```python", usage, "```", ""] if usage else []
-    lines += [_MARK, "", *(f"- {fact}: {value}" for fact, value in facts.items() if value)]
-    lines += ["", "The objective, the data and its packing:", "", "```text", summary, "```"] if summary else []
+    lines = [f"---\n{yaml.safe_dump(header)}---", "", f"# {in_markdown(name)}", ""]
+    lines += ["## Loading", "", code_block(usage, "python"), ""] if usage else []
+    lines += [_MARK, "", *(f"- {fact}: {in_markdown(str(value))}" for fact, value in facts.items() if value)]
+    lines += ["", "The objective, the data and its packing:", "", code_block(summary, "text")] if summary else []
     if results:
         lines += ["", "## Results", "", "As last logged.", "", "| Metric | Value |", "|---|---|"]
-        lines += [f"| {metric} | {value:.5g} |" for metric, value in results.items() if isinstance(value, int | float)]
+        lines += [
+            f"| {in_markdown(metric)} | {value:.5g} |"
+            for metric, value in results.items()
+            if isinstance(value, int | float)
+        ]
     return "\n".join(lines) + "\n"
 
 

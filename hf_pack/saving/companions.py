@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 from hf_pack.data.chat.saved import saved_template, with_defaults
+from hf_pack.data.chat.template import Template
 from hf_pack.data.notes import Note
 from hf_pack.data.source import Source, Stream
 from hf_pack.model.auto import BASE_OPTIONS
@@ -43,16 +44,16 @@ def with_saved_template(processing_class: Any, source: Source | None) -> Iterato
     """Inside, the chat template has the variables of training, and writes tools and roles as training did."""
     parts = [] if source is None else list(source.parts.values())
     encoders = [encoder for part in parts if (encoder := part.reading.encoder) and encoder.chat.template]
-    rewritten = any(
-        Note.REWRITTEN in part.notes or (isinstance(part, Stream) and Note.REWRITTEN in part.first_notes)
-        for part in parts
-    )
+    notes = {note for part in parts for note in (*part.notes, *(part.first_notes if isinstance(part, Stream) else ()))}
     patches = []
-    for tokenizer, chat in ((encoder.tokenizer, encoder.chat) for encoder in encoders[:1]):
-        if rewritten or chat.kwargs:
-            template = saved_template(tokenizer, chat.template, chat.kwargs) if rewritten else chat.template
+    if encoders:
+        tokenizer, template, kwargs = encoders[0].tokenizer, encoders[0].chat.template, encoders[0].chat.kwargs
+        if Note.THINKING_ON in notes:
+            kwargs = kwargs | Template(tokenizer, template, kwargs).thinking_switch
+        if Note.REWRITTEN in notes or kwargs:
+            template = saved_template(tokenizer, template, kwargs) if Note.REWRITTEN in notes else template
             holders = [holder for holder in (processing_class, tokenizer) if holder is not None]
-            patches = [Patch(holder, "chat_template", with_defaults(template, chat.kwargs)) for holder in holders]
+            patches = [Patch(holder, "chat_template", with_defaults(template, kwargs)) for holder in holders]
     with patched(patches):
         yield
 

@@ -23,6 +23,7 @@ _NOT_UPLOADED = [
     f"*/{STAGING}/*",
     "earlier_*/*",
     ".unfinished/*",
+    *(f"*.{kind}" for kind in ("csv", "tsv", "jsonl", "ndjson", "parquet")),  # data, and predictions that hold it
 ]
 
 

@@ -38,11 +38,17 @@ def options_of(args: TrainingArguments, keywords: Mapping[str, Any]) -> PackingO
     values = {name: value for name in FIELDS if (value := getattr(args, name, None)) is not None}
     if is_sft_config(args):
         values = _from_sft_config(args, values)
-    elif kinds := [kind.__name__ for kind in type(args).__mro__ if kind.__module__.startswith("trl.")]:
-        values = _from_pair_config(args, kinds[0].removesuffix("Config").lower(), values)
+    elif kind := trl_kind(args):
+        values = _from_pair_config(args, kind, values)
     options = PackingOptions(**values | dict(keywords))
     options.validate()
     return options
+
+
+def trl_kind(args: TrainingArguments) -> str | None:
+    """Such as "dpo", for one of TRL's configs."""
+    names = (kind.__name__ for kind in type(args).__mro__ if kind.__module__.startswith("trl."))
+    return next((name.removesuffix("Config").lower() for name in names), None)
 
 
 def is_sft_config(args: TrainingArguments) -> bool:
@@ -67,7 +73,7 @@ def load_model(name: str, args: TrainingArguments, objective: str) -> PreTrained
     options = {"dtype": "float32"} | where | (getattr(args, "model_init_kwargs", None) or {})
     task = "causal" if is_sft_config(args) else None
     if objective == "reward":
-        task, options = "sequence", {"num_labels": 1} | options
+        task, options = "sequence", {"num_labels": 1, "ignore_mismatched_sizes": True} | options
     return auto_class(AutoConfig.from_pretrained(name, **where), task).from_pretrained(name, **options)
 
 
@@ -102,6 +108,7 @@ def _from_pair_config(args: Any, kind: str, values: dict[str, Any]) -> dict[str,
     meant: dict[str, Any] = {"packing_ratio": 1, "preference_dropout": not args.disable_dropout}
     if kind == "dpo":
         meant |= {"objective": "ipo" if losses == ["ipo"] else "dpo", "preference_beta": args.beta}
+        meant["overlong"] = "truncate"  # as its truncation_mode says
     else:
         meant |= {"objective": kind, "overlong": "drop", "preference_centering": args.center_rewards_coefficient or 0}
     return meant | {name: value for name, value in values.items() if (name, value) != ("pad_to_multiple_of", "auto")}

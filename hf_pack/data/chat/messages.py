@@ -1,7 +1,11 @@
 """Turns as people store them, read into OpenAI-style messages whose content is one string."""
 
+import ast
 import json
+import re
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 Message = dict[str, Any]
@@ -13,6 +17,11 @@ _SYNONYMS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "
 _SYNONYMS |= dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool")
 _CONTENT = ("value", "text", "message", "parts", "refusal")
 _LOSS_FLAGS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+_TRUTHS = {"true": 1, "false": 0, "1": 1, "0": 0}
+_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join([*ROLES, *_SYNONYMS])})["']""", re.IGNORECASE)
+_OPENS_A_TURN = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_SAYS = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
+_LONGEST_LITERAL = 2**21
 
 
 def read_messages(value: Any, padded: bool = False) -> list[Message]:
@@ -25,6 +34,19 @@ def read_messages(value: Any, padded: bool = False) -> list[Message]:
         raise ValueError("a conversation must be a non-empty list of {role, content} or {from, value} objects.")
     turns = without_nulls(turns) if padded or is_padded(turns) else turns
     return [_read_turn({key: item for key, item in turn.items() if item is not None}) for turn in turns]
+
+
+def spells_turns(value: Any) -> bool:
+    """Whether it is a text that spells out turns, as a CSV's cell does."""
+    return isinstance(value, str) and bool(
+        _OPENS_A_TURN.match(value) and _SPEAKER.search(value) and _SAYS.search(value)
+    )
+
+
+def as_turns(value: Any, column: str | None) -> Any:
+    """A list, if the value is one turn or several in any spelling. Any other value stays as it is."""
+    value = decoded(value, repr(column)) if spells_turns(value) else value
+    return [value] if isinstance(value, Mapping) and not {"role", "from"}.isdisjoint(value) else value
 
 
 def read_history(value: Any) -> list[Message]:
@@ -61,6 +83,11 @@ def stray_keys(message: Message) -> list[str]:
     ]
 
 
+def has_reasoning(message: Message) -> bool:
+    thought, closing, _ = message["content"].rpartition("</think>")
+    return bool(message.get(REASONING[0]) or (closing and thought.replace("<think>", "").strip()))
+
+
 def is_target(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
 
@@ -95,9 +122,16 @@ def without_nulls(value: Any) -> Any:
 
 
 def decoded(value: Any, what: str) -> Any:
+    """A text is read as JSON, or in Python's spelling, which pandas writes into a CSV."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(value, strict=False) if isinstance(value, str) else value
     except (json.JSONDecodeError, RecursionError) as error:
+        with (
+            suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            if len(value) <= _LONGEST_LITERAL and isinstance(literal := ast.literal_eval(value.strip()), list | dict):
+                return literal
         raise ValueError(f"{what} is a string that is not valid JSON ({error}).") from None
 
 
@@ -155,10 +189,10 @@ def _read_flags(given: Message) -> Message:
     if given.get("train_detail") or given.get("training_detail"):
         raise ValueError("a turn has loss flags for parts of its text. Flag whole turns, or give input_ids and labels.")
     flags = {name: given.pop(name) for name in (*_LOSS_FLAGS, "masked") if name in given}
-    flags |= {name: given.pop(name) for name in ("label", "mask") if isinstance(given.get(name), bool)}
+    flags |= {name: given.pop(name) for name in ("label", "mask") if str(given.get(name)).lower() in _TRUTHS}
     trained = []
     for name, value in flags.items():
-        meant = {"true": 1, "false": 0, "1": 1, "0": 0}.get(value.lower()) if isinstance(value, str) else value
+        meant = _TRUTHS.get(value.lower()) if isinstance(value, str) else value
         if meant not in (0, 1):
             raise ValueError(
                 f"a turn has {name}={value!r}, but a turn is a target or it is not. Write 0 or 1, and weight whole "

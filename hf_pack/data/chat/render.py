@@ -2,38 +2,54 @@
 
 import json
 from collections.abc import Mapping
+from copy import copy
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_pack.data.chat.messages import REASONING, ROLES, Message, Tools, is_target, stray_keys
-from hf_pack.data.chat.replies import Replies, Span
+from hf_pack.data.chat.messages import ROLES, Message, Tools, has_reasoning, is_target, stray_keys
+from hf_pack.data.chat.replies import NotFound, Replies
 from hf_pack.data.chat.rewriting import Conversation, rewritings
 from hf_pack.data.chat.template import Refusal, Template
 from hf_pack.data.chat.tracing import Kind, Trace
 from hf_pack.data.chat.turns import separate_turns
 from hf_pack.data.notes import Note
+from hf_pack.data.quoting import quoted
+from hf_pack.data.spans import Text
 
 NO_TEMPLATE = (
     "The data holds conversations, but the tokenizer has no chat template. Use an instruction-tuned model, or set "
     "tokenizer.chat_template."
 )
-_HIDDEN = {Kind.REASONING: Note.REASONING_HIDDEN, Kind.TEXT: Note.TEXT_HIDDEN}
+_LEFT_OUT = "the chat template leaves out a message or a tool call, however it is put. Use another chat_template."
 
 
 class Rendered(NamedTuple):
-    sequences: list[tuple[str, list[Span]]]
+    sequences: list[Text]
     notes: Note = Note(0)
     templated: bool = True  # the chat template wrote the special tokens
-    open: bool = False  # it is a prompt, so no EOS closes it
+    open: bool = False  # no EOS is to close it
+    separated: bool = False  # each reply follows its generation prompt
 
 
 class Chat:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, source: Any, separate: bool, date: str | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        source: Any,
+        separate: bool | None,
+        date: str | None = None,
+        trains_all: bool = False,
     ) -> None:
-        self._tokenizer, self._source, self._separate, self._date = tokenizer, source, separate, date
+        """Unless `separate` says, turns are separated where the whole conversation would lose any part of a reply."""
+        self._tokenizer, self._source, self._date = tokenizer, source, date
+        self.separate, self._trains_all = separate, trains_all
         self._templates: dict[str, Template] = {}
+
+    def separating(self) -> "Chat":
+        chat = copy(self)
+        chat.separate = True
+        return chat
 
     def template(self, kwargs: Mapping[str, Any]) -> Template:
         if not self._source:
@@ -51,42 +67,55 @@ class Chat:
             raise ValueError(
                 f"a message has no content, but {stray[0]!r}, which is not read. Rename that to 'content'."
             )
-        notes = Note.FLAG_IGNORED * any(own.get("weight") and own["role"] != "assistant" for own in messages)
-        notes |= Note.KWARGS_UNREAD * (not all(map(template.names, kwargs)))
-        trace, notes = _fitted(template, Conversation(messages, tools, Note(notes)))
-        sequences, own = separate_turns(trace) if self._separate else ([], Note(0))
-        if not sequences:
-            sequences, own = _whole(trace)
-        return Rendered(
-            sequences,
-            notes | own | Note.CORRECTED * bool(tools or kwargs or not _is_plain(template, messages, sequences)),
-        )
+        if not self._trains_all and any(
+            message.get("weight") and message["role"] != "assistant" for message in messages
+        ):
+            raise ValueError(
+                "a turn that is not the assistant's asks for a loss. Set completion_only_loss=False to train on all "
+                "turns, or remove that flag."
+            )
+        notes = Note(Note.KWARGS_UNREAD * (not all(map(template.names, kwargs))))
+        if any(is_target(message) and has_reasoning(message) for message in messages) and template.thinking_switch:
+            template, notes = self.template({**kwargs, **template.thinking_switch}), notes | Note.THINKING_ON
+        messages, tools = quoted([messages, tools], template.control_pattern)
+        trace, notes = _fitted(template, Conversation(messages, tools, notes))
+        try:
+            text, lost = (None, Note.HIDDEN) if self.separate else _whole(trace, self._trains_all)
+        except NotFound:
+            if self.separate is False:
+                raise
+            text, lost = None, Note.HIDDEN
+        if lost and self.separate is not False:
+            sequences, remarks = separate_turns(trace, self._trains_all)
+            if sequences:
+                return Rendered(sequences, notes | remarks | Note.SEPARATED * (len(sequences) > 1), separated=True)
+        text, lost = (text, lost) if text else _whole(trace, self._trains_all)
+        return Rendered([text], notes | lost)
 
 
 def _fitted(template: Template, given: Conversation) -> tuple[Trace, Note]:
     """The least rewriting under which the template shows every message and every call."""
-    refusal, lossy = None, None
+    causes = []
     for messages, tools, notes in rewritings(template, given):
         try:
             trace = Trace(template, messages, tools)
         except Refusal as error:
-            refusal = refusal or error
+            causes.append(str(error))
             continue
         if not any(kind in (Kind.CONTEXT, Kind.CALL) for _, kind in trace.lost):
             return trace, Note(notes)
-        lossy = lossy or (trace, notes | Note.LEFT_OUT)
-    if lossy is None:
-        raise ValueError(str(refusal))
-    return lossy
+        causes.append(_LEFT_OUT)
+    raise ValueError(causes[0])
 
 
-def _whole(trace: Trace) -> tuple[list[tuple[str, list[Span]]], Note]:
+def _whole(trace: Trace, trains_all: bool) -> tuple[Text, Note]:
+    """And what its replies lose in one text."""
     text, messages, stops = trace.text, trace.messages, trace.template.stops
-    replies, spans, notes = Replies(trace), [], Note(0)
-    for turn, kind in trace.lost:
-        notes |= _HIDDEN.get(kind, Note(0)) if is_target(messages[turn]) else Note(0)
+    replies, spans, barred = Replies(trace), [], []
+    notes = Note(Note.HIDDEN * any(is_target(messages[turn]) for turn, _ in trace.lost))
     for turn, message in enumerate(messages):
         if not is_target(message):
+            barred += replies.find(turn).spans if trains_all and message["role"] == "assistant" else []
             continue
         reply = replies.find(turn)
         (start, end), stop = reply.spans[-1], stops.call if "tool_calls" in message else stops.reply
@@ -96,21 +125,6 @@ def _whole(trace: Trace) -> tuple[list[tuple[str, list[Span]]], Note]:
             notes |= Note.NO_STOP
         generated = "".join(text[start:end] for start, end in reply.spans)
         if any(call["function"]["name"] not in generated for call in message.get("tool_calls", ())):
-            notes |= Note.LEFT_OUT
+            raise ValueError(_LEFT_OUT)
         spans += reply.spans
-    return [(text, spans)], notes
-
-
-def _is_plain(template: Template, messages: list[Message], sequences: list[tuple[str, list[Span]]]) -> bool:
-    """Whether the targets are just each reply's text and the token after it, which every release agrees on."""
-    (text, spans), replies = sequences[0], [own for own in messages if own["role"] == "assistant"]
-    usual = all(
-        own["role"] in ("system", "user", "assistant") and not {"tool_calls", "weight", REASONING[0]} & set(own)
-        for own in messages
-    )
-    if not usual or len(spans) != len(replies) or any(own["role"] == "system" for own in messages[1:]):
-        return False
-    return template.closes_turns and all(
-        template.stop_pattern.sub("", text[start:end]) in (reply["content"], reply["content"].strip())
-        for (start, end), reply in zip(spans, replies, strict=True)
-    )
+    return Text(text, spans, barred), notes

@@ -16,8 +16,11 @@ from typing import NamedTuple
 
 from hf_pack.data.chat.template import REPLY, Refusal
 from hf_pack.data.chat.tracing import Anchor, Kind, Trace
+from hf_pack.data.spans import Span
 
-Span = tuple[int, int]
+
+class NotFound(ValueError):
+    pass
 
 
 class Reply(NamedTuple):
@@ -97,9 +100,9 @@ class Replies:
         between = range(trace.stretch(last).turn + 1 if last else 0, turns)
         unanchored = any(at not in self._last_of and trace.messages[at]["role"] != "assistant" for at in between)
         if prompt and unanchored and self._in_history(tail[matched:], turns):
-            raise ValueError(
-                f"the chat template rewrites earlier turns, and message {turns} cannot be found in its text. Set "
-                "separate_turns=True."
+            raise NotFound(
+                f"the chat template rewrites earlier turns, and message {turns} cannot be found in its text. Leave "
+                "separate_turns unset, or use another template."
             )
         return position + matched, tail[matched:]
 

@@ -54,8 +54,7 @@ def _rewritten(template: Template, given: Conversation, roles: int, calls: int) 
         opening = list(takewhile(lambda own: own["role"] == "system", messages if roles == ONE_SYSTEM else ()))
         system_text = "\n\n".join(own["content"] for own in opening)
         messages = [turn("system", system_text)] * bool(opening) + _as_user(messages[len(opening) :], "system")
-    notes |= Note.REWRITTEN * (roles >= RENAMED or (messages, tools) != before)
-    return Conversation(messages, tools, notes | Note.FORM_REFUSED * (calls >= RESULTS_AS_TEXT))
+    return Conversation(messages, tools, notes | Note.REWRITTEN * (roles >= RENAMED or (messages, tools) != before))
 
 
 def _as_user(messages: list[Message], role: str, form: str = "{}", separator: str = "\n\n") -> list[Message]:

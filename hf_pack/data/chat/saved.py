@@ -7,12 +7,10 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_pack.data.chat.messages import turn
 from hf_pack.data.chat.render import Chat
-from hf_pack.data.chat.template import REPLY, RESULT, TOOLS, USER, Refusal, Template, calling
+from hf_pack.data.chat.template import REPLY, RESULT, SYSTEM, TOOLS, USER, Template, calling
 
 _PREAMBLE = Path(__file__).with_name("preamble.jinja")
-_SYSTEM = turn("system", "probe_system")
 
 
 def saved_template(tokenizer: PreTrainedTokenizerBase, source: Any, kwargs: dict[str, Any]) -> Any:
@@ -24,9 +22,9 @@ def saved_template(tokenizer: PreTrainedTokenizerBase, source: Any, kwargs: dict
         "argument objects": not (template.takes_calls and template.arguments_as_text),
         "results": template.takes_results,
         "text": not template.in_parts,
-        "system": template.shows("probe_system", [_SYSTEM, USER, REPLY]),
-        "later system": template.shows("probe_system", [USER, REPLY, _SYSTEM, USER, REPLY]),
-        "developer": template.shows("probe_system", [_SYSTEM | {"role": "developer"}, USER, REPLY]),
+        "system": template.shows("probe_system", [SYSTEM, USER, REPLY]),
+        "later system": template.shows("probe_system", [USER, REPLY, SYSTEM, USER, REPLY]),
+        "developer": template.shows("probe_system", [SYSTEM | {"role": "developer"}, USER, REPLY]),
     }
     if not (lacks := [name for name, taken in takes.items() if not taken]):
         return source
@@ -61,9 +59,9 @@ def _opened_with(opening: str, source: Any) -> Any:
 
 
 def _writes_alike(tokenizer: PreTrainedTokenizerBase, source: Any, saved: Any, kwargs: dict[str, Any]) -> bool:
-    messages = [_SYSTEM, USER, calling("probe_value"), RESULT, REPLY]
+    messages = [SYSTEM, USER, calling("probe_value"), RESULT, REPLY]
     try:
-        ((trained, _),) = Chat(tokenizer, source, False).render(messages, TOOLS, kwargs).sequences
-        return trained.startswith(Template(tokenizer, saved, kwargs).render(messages, TOOLS))
-    except Refusal:
+        (trained,) = Chat(tokenizer, source, False).render(messages, TOOLS, kwargs).sequences
+        return trained.text.startswith(Template(tokenizer, saved, kwargs).render(messages, TOOLS))
+    except ValueError:
         return False

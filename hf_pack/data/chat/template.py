@@ -12,11 +12,14 @@ from hf_pack.data.chat.messages import REASONING, Message, Tools, as_json, turn
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _SWITCH = r"/\w*think\b"  # a user's way to turn reasoning on or off
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+CLOSED_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*\Z")
+_ENDS_ANY_TEXT = re.compile(r"<\|(end_?of_?text|eom_id)\|>")
 _CLOCK = "strftime_now"
 _OURS = ("tools", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template", "messages")
 
 USER, REPLY = turn("user", "probe_question"), turn("assistant", "probe_reply")
-_NEXT = turn("user", "probe_next")
+SYSTEM, _NEXT = turn("system", "probe_system"), turn("user", "probe_next")
 _PARAMETERS = {
     "type": "object",
     "properties": {"key": {"type": "string", "description": "A key."}},
@@ -160,6 +163,69 @@ class Template:
     def stop_pattern(self) -> re.Pattern[str]:
         return re.compile(_any_of(self.stops.every))
 
+    @cached_property
+    def controls(self) -> tuple[str, ...]:
+        """The tokens that begin or end a turn or a text. Those of reasoning and of calls belong inside a reply."""
+        added, named = self.tokenizer.get_added_vocab(), self.tokenizer.special_tokens_map
+        opened = [SYSTEM, USER] if self.shows("probe_system", [SYSTEM, USER]) else [USER]
+        tokens = {
+            *self._token.findall(self._try(opened).partition("probe_")[0])[:2],
+            *self._token.findall(self._before_reply + self._after_reply),
+            *self.stops.every,
+            *(named.get(f"{name}_token", "") for name in ("bos", "eos", "pad")),
+            *filter(_ENDS_ANY_TEXT.fullmatch, added),
+        }
+        return tuple(sorted(token for token in tokens if token in added and token[2:] and "think" not in token.lower()))
+
+    @cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        return re.compile(_any_of(self.controls))
+
+    @cached_property
+    def boundaries(self) -> tuple[str, ...]:
+        """The control tokens that the tokenizer cuts a text at before it does anything else."""
+        added = self.tokenizer.added_tokens_decoder.values() if getattr(self.tokenizer, "is_fast", False) else ()
+        return tuple(
+            token.content
+            for token in added
+            if token.content in self.controls and not (token.normalized or token.single_word)
+        )
+
+    def has_formatted(self, prompt: str) -> bool:
+        """Whether the prompt has a user's turn in this template's form, and also begins or ends as that form does."""
+        between = _squeezed(self._after_reply)
+        opening = self.stop_pattern.split(between)[-1].removeprefix(self.tokenizer.bos_token or "") or between
+        header, text = (re.sub("(</?think>)+$", "", _squeezed(part)) for part in (self._before_reply, prompt))
+        if not opening or opening not in text:
+            return False
+        return bool(text.startswith((opening, *self.controls)) or (header and text.endswith(header)))
+
+    @cached_property
+    def closing(self) -> str:
+        """What follows the last reply, up to and with its stop token."""
+        before, stop, _ = self._after("probe_reply", [USER, REPLY]).partition(self.stops.reply or "\0")
+        return before + stop if stop else self.stops.reply or ""
+
+    @cached_property
+    def thinking_switch(self) -> dict[str, bool]:
+        """The variable that turns reasoning on, if the generation prompt leaves no room for it otherwise."""
+        prompt = self._after("probe_question", [USER], prompt=True)
+        reasoned = self._after("probe_question", [USER, REPLY | dict.fromkeys(REASONING, "probe_thought")])
+        if CLOSED_THOUGHT.search(prompt) or not reasoned.startswith(prompt.rstrip()):
+            for name in (name for name in _THINKING_SWITCHES if name not in self.kwargs and self.names(name)):
+                switched = Template(self.tokenizer, self._source, {**self.kwargs, name: True})
+                if switched._after("probe_question", [USER], prompt=True) != prompt:
+                    return {name: True}
+        return {}
+
+    @cached_property
+    def _before_reply(self) -> str:
+        return self._after("probe_question", [USER, REPLY, _NEXT]).partition("probe_reply")[0]
+
+    @cached_property
+    def _after_reply(self) -> str:
+        return self._after("probe_reply", [USER, REPLY, _NEXT]).partition("probe_next")[0]
+
     def _endings(self, word: str, reply: Message, following: Message) -> tuple[list[str], list[str]]:
         """The special tokens after `reply`: when it is last, and up to the text of a message that follows."""
         tools = TOOLS if reply is _CALL else None
@@ -167,16 +233,16 @@ class Template:
         return self._token.findall(self._after(word, [USER, reply], tools)), self._token.findall(middle)
 
     def _after(self, word: str, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        try:
-            return "".join(re.split(word, self.render(messages, tools, prompt), maxsplit=1, flags=re.IGNORECASE)[1:])
-        except Refusal:
-            return ""
+        return "".join(re.split(word, self._try(messages, tools, prompt), maxsplit=1, flags=re.IGNORECASE)[1:])
 
     def shows(self, word: str, messages: list[Message], tools: Tools = None) -> bool:
+        return word in self._try(messages, tools).lower()
+
+    def _try(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         try:
-            return word in self.render(messages, tools).lower()
+            return self.render(messages, tools, prompt)
         except Refusal:
-            return False
+            return ""
 
     def _shaped(self, message: Message) -> Message:
         if self.in_parts:
@@ -203,6 +269,10 @@ def _on_day(source: Any, date: str) -> Any:
         return {name: _on_day(text, date) for name, text in source.items()}
     day = datetime.fromisoformat(date)
     return re.sub(rf"""{_CLOCK}\(\s*(['"])(.*?)\1\s*\)""", lambda call: f"({day.strftime(call[2])!r})", source)
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
 
 
 def _any_of(texts: Any) -> str:

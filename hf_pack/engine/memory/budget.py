@@ -21,6 +21,8 @@ class Budget:
         """Whether smaller passes are worth another try. A lone example gets a second chance too."""
         if failed.passes is not None:
             return self.tokens > max(example.tokens for example in failed.examples)
+        if failed.examples[0].has_turns and self.tokens > failed.examples[0].longest:
+            return True
         return len(failed) > 1 or 1 < failed.tokens <= self.tokens
 
     def shrink(self, failed_tokens: int) -> None:

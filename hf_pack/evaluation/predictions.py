@@ -1,9 +1,9 @@
-"""Per-example losses and predictions as a Parquet file."""
+"""Per-example losses and predictions as a file."""
 
-import os
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from hf_pack.evaluation.results import Result
 from hf_pack.evaluation.texts import Texts
+from hf_pack.io.export import TEXT_FORMATS, replacing, write_rows
 
 FORMAT_VERSION = 1  # columns after the first five may be added without a new one
 ROWS_AT_A_TIME = 1024
@@ -19,7 +20,6 @@ ROWS_AT_A_TIME = 1024
 def write_predictions(
     results: Iterator[Result], path: Path, whole_example: bool, with_metrics: bool, texts: Texts | None
 ) -> None:
-    """The file appears under its name only when it is complete."""
     values = pa.list_(pa.float32() if whole_example else pa.int64())
     head = list(islice(results, 1))
     names, results = list(head[0].mean_metrics) if head and with_metrics else [], chain(head, results)
@@ -33,24 +33,21 @@ def write_predictions(
     def flat(array: np.ndarray | None) -> np.ndarray | None:
         return None if array is None else array.reshape(-1).astype(np.float32 if whole_example else np.int64)
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with pq.ParquetWriter(partial, schema) as writer:
-            while chunk := list(islice(results, ROWS_AT_A_TIME)):
-                rows = [
-                    (
-                        row.index,
-                        row.mean_loss,
-                        round(row.count),
-                        flat(row.predicted),
-                        flat(row.expected),
-                        *map(row.mean_metrics.get, names),
-                        *((texts.text(row.index), texts.reference(row.index)) if texts else ()),
-                    )
-                    for row in chunk
-                ]
-                writer.write_table(pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema))
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    def row(result: Result) -> dict[str, Any]:
+        text = (texts.text(result.index), texts.reference(result.index)) if texts else ()
+        numbers = result.index, result.mean_loss, round(result.count), flat(result.predicted), flat(result.expected)
+        return dict(zip(schema.names, (*numbers, *map(result.mean_metrics.get, names), *text), strict=True))
+
+    if path.suffix.lower() in TEXT_FORMATS:
+        return write_rows(map(row, results), path)
+    with replacing(path) as partial, pq.ParquetWriter(partial, schema) as writer:
+        while chunk := list(map(row, islice(results, ROWS_AT_A_TIME))):
+            writer.write_table(pa.Table.from_pylist(chunk, schema))
+    return None
+
+
+def refuse_other_formats(path: Path) -> None:
+    if path.suffix.lower() not in ("", ".parquet", ".pq", *TEXT_FORMATS):
+        raise ValueError(
+            f"Predictions are not written as {path.suffix}. End the name in .parquet or {', '.join(TEXT_FORMATS)}."
+        )

@@ -1,0 +1,34 @@
+"""Users' text made safe to show, so that it stays text in a terminal, in Markdown and in a spreadsheet."""
+
+import re
+
+# Control characters but the line break, and those that turn the direction of the text round.
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKDOWN = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
+_FORMULA = re.compile(r"\s*[-=+@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?%?\s*")
+
+
+def printable(text: str) -> str:
+    """With control characters as Python would write them."""
+    return _CONTROLS.sub(lambda character: ascii(character[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def in_markdown(text: str) -> str:
+    """On one line, with nothing that would be taken as a link, a tag, emphasis or a table's border."""
+    return _MARKDOWN.sub(r"\\\g<0>", one_line(text)).replace("&", "&amp;").replace("<", "&lt;")
+
+
+def code_block(text: str, language: str) -> str:
+    """Its fence is longer than any run of backticks inside."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
+
+
+def in_a_spreadsheet(cell: str) -> str:
+    """A leading apostrophe keeps a text from being run as a formula. A signed number needs none."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

@@ -1,0 +1,108 @@
+"""Every column is used, known to be harmless, or named in an error.
+
+A column that a record's shape does not read is harmless if it holds no more than numbers, labels or identifiers, if its
+name says that it is about the record, or if it only repeats what is read.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hf_pack.data.parse import Record
+from hf_pack.data.shapes import BESIDE_TURNS, CONTEXT, REASONING, Columns, normal_name
+
+PROSE_WORDS = 6  # a shorter value may be a label
+NEW_WORDS = 0.1  # the share that a repetition may have
+# However short, these are part of the example. The first are so even where the user has named the columns to read.
+_OF_ANY_PROMPT = {*CONTEXT, *BESIDE_TURNS["system"], *BESIDE_TURNS["tools"], "history"}
+_OF_AN_EXAMPLE = re.compile(
+    r"(.*_)?(context|passage|paragraph|document|article|background|evidence|knowledge|fact|schema|table|choice|option"
+    rf"|hint|instruction|question|prompt|query|text|response|completion|output|{'|'.join(REASONING)})s?"
+)
+_ABOUT_A_RECORD = re.compile(
+    r"(meta|original).*|(.*_)?(id|source|url|title|name|category|topic|tags|keywords|author|licen[cs]e|date|metadata|ref)"
+)
+_VERDICTS = ("label", "kto_tag", "weight", "correct", "is_correct", "desirable", "is_good", "accepted", "verdict")
+_BAD = {"false", "0", "0.0", "-1", "-1.0", "no", "bad", "negative", "rejected", "incorrect", "wrong", "undesirable"}
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|\w+")  # some scripts have no spaces
+_SPACED_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
+
+
+@dataclass(frozen=True)
+class Unread:
+    """The columns that a dataset's records are checked for."""
+
+    least_words: tuple[tuple[str, int], ...] = ()  # from how many on a column's text counts
+    verdicts: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, names: Iterable[str], named: Columns, teaches_replies: bool) -> "Unread":
+        """`names` are not read. A user who has `named` the columns has passed over the others."""
+        unused = set(map(normal_name, named.unused))
+        spare = {name: normal for name in names if (normal := normal_name(name)) not in unused}
+        has_chosen = named.text or named.prompt or named.messages
+        least_words = []
+        for name, normal in spare.items():
+            if normal in _OF_ANY_PROMPT and not named.text:
+                least_words.append((name, 1))
+            elif not (has_chosen or _ABOUT_A_RECORD.fullmatch(normal)):
+                least_words.append((name, 1 if _OF_AN_EXAMPLE.fullmatch(normal) else PROSE_WORDS))
+        verdicts = [name for name, normal in spare.items() if normal in _VERDICTS and teaches_replies]
+        return cls(tuple(least_words), tuple(verdicts))
+
+    def check(self, record: Record, columns: Columns) -> None:
+        for name in self.verdicts:
+            verdict, is_feedback = str(record.get(name)).strip().lower(), normal_name(name) in _VERDICTS[:2]
+            if (verdict in _BAD or (is_feedback and verdict == "true")) and verdict != _answer(record, columns):
+                raise ValueError(_of_a_verdict(name, record[name]))
+        for name, least in self.least_words:
+            texts = list(_texts(record.get(name)))
+            if any(len(_SPACED_WORD.findall(text[:1000])) >= least for text in texts):
+                read = [text for column in columns.names() for text in _texts(record.get(column))]
+                if not _repeats(" ".join(texts), read):
+                    raise ValueError(_of_a_text(name, texts[0], columns))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and value.strip() not in ("", "[]", "{}"):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+
+
+def _repeats(text: str, read: list[str]) -> bool:
+    """It is a part of what is read, or all of that in a template's frame."""
+    words, known = set(_WORD.findall(text.casefold())), set(_WORD.findall(" ".join(read).casefold()))
+    if len(words - known) <= NEW_WORDS * len(words):
+        return True
+    return len(read) > 1 and all(part.strip() in text for part in read if " " in part.strip() or len(read) < 4)
+
+
+def _answer(record: Record, columns: Columns) -> str:
+    return str(record.get(columns.completion or "")).strip().lower()
+
+
+def _of_a_verdict(name: str, value: Any) -> str:
+    if normal_name(name) == "weight":
+        return f"its {name!r} is {value}, but it would be trained on like the rest. Set weight_column={name!r}."
+    return (
+        f"its {name!r} is {value}, which is unpaired feedback, as for KTO. Training on all records would teach the bad "
+        f"replies too. Keep the good ones and remove the column; or, if it is no verdict, set "
+        f"unused_columns=[{name!r}]."
+    )
+
+
+def _of_a_text(name: str, text: str, columns: Columns) -> str:
+    prompt = ",".join(filter(None, (name, columns.lead, columns.prompt, columns.context)))
+    if columns.prompt:
+        use = f"To put it into the prompt, set prompt_column={prompt!r}"
+    elif columns.messages or columns.chosen:
+        use = "To train on it, write it into the turns"
+    else:
+        use = "To train on it, name it as a column to read, or join it to the text"
+    return (
+        f"its {name!r} holds text that would be left out: {text[:60]!r}. {use}; to leave it out, set "
+        f"unused_columns=[{name!r}]."
+    )
