@@ -19,6 +19,7 @@ from benchmarks import (
     batches,
     evaluation,
     host,
+    limits,
     long_tail,
     memory,
     objectives,
@@ -41,6 +42,7 @@ NEED_NO_DATA: dict[str, Callable[[], Any]] = {
     "adapters": adapters.measure,
     "estimate": memory.accuracy,
     "fits": memory.what_fits,
+    "limits": limits.measure,
     "support": support.measure,
     "templates": templates.measure,
 }

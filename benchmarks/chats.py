@@ -68,6 +68,16 @@ def result(number: int) -> dict[str, Any]:
     return say("tool", f"RESULT{number}", tool_call_id=f"call0000{number}", name=f"tide_{number}")
 
 
+def reasoning_chat(turns: int, calls: int = 0) -> dict[str, Any]:
+    """Each reply has reasoning, and follows so many calls."""
+    messages = []
+    for turn in range(turns):
+        messages.append(say("user", f"QUESTION{turn:03}"))
+        messages += [call(1, reasoning_content=f"PLAN{turn:03}"), result(1)] * calls
+        messages.append(say("assistant", f"REPLY{turn:03}", reasoning_content=f"THOUGHT{turn:03}"))
+    return {"messages": messages} | ({"tools": TOOLS} if calls else {})
+
+
 _PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}, "required": ["port"]}
 TOOLS = [
     {"type": "function", "function": {"name": f"tide_{own}", "description": f"TOOL{own}", "parameters": _PORT}}

@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks.batches import default_batches, update_sizes
 from benchmarks.harness import ROOT
+from benchmarks.limits import limits
 from benchmarks.long_tail import long_tail
 from benchmarks.markdown import stored, table
 from benchmarks.pairs import pairs
@@ -166,7 +167,7 @@ def filled(text: str) -> str:
     timed: dict[str, Callable[[], str]] = {name: partial(training, name) for name in WORKLOADS}
     timed |= {
         build.__name__: build
-        for build in (techniques, overheads, host, one_line, evaluation, planning, reading, long_tail, pairs)
+        for build in (techniques, overheads, host, one_line, evaluation, planning, reading, limits, long_tail, pairs)
     }
     tables: dict[str, Callable[[], str]] = {
         build.__name__: build

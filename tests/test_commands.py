@@ -154,7 +154,7 @@ def test_finetune_brings_its_own_data(flags, example, tmp_path):
 
 @pytest.mark.parametrize("flags", [[], ["--lora", "--max_tokens_per_forward", 40]], ids=str)
 def test_embeddings_learn_to_find_their_documents(flags, example, tmp_path):
-    rows = [f"{letter * 3},{letter.upper() * 5}" for _ in range(8) for letter in "abcdefghijklmnop"]
+    rows = [f"{letter * 3}{at},{letter.upper() * 5}" for at in range(8) for letter in "abcdefghijklmnop"]
     (table := tmp_path / "a.csv").write_text("\n".join(["question,answer", *rows]))
     flags = [
         "--dataset",
@@ -190,7 +190,10 @@ def test_protein_metrics_do_not_depend_on_the_batch_size(example, tmp_path):
 @pytest.mark.parametrize(("columns", "flags"), [("src,mt,ref", []), ("src,mt", ["--lora"])])
 def test_quality_estimation_learns_after_its_encoder_unfreezes(columns, flags, example, tmp_path):
     rows = [
-        ",".join(["good " * (number % 5) + "bad " * (5 - number % 5)] * len(columns.split(",")) + [str(number % 5 / 4)])
+        ",".join(
+            ["good " * (number % 5) + "bad " * (5 - number % 5) + str(number)] * len(columns.split(","))
+            + [str(number % 5 / 4)]
+        )
         for number in range(100)
     ]
     (table := tmp_path / "a.csv").write_text("\n".join([f"{columns},score", *rows]))
@@ -200,7 +203,10 @@ def test_quality_estimation_learns_after_its_encoder_unfreezes(columns, flags, e
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.csv", "text,category\n" + "aaa,first\nzzz,second\n" * 40), ("a.conll", "a O\nz B-x\n\n" * 80)],
+    [
+        ("a.csv", "text,category\n" + "".join(f"aaa{at},first\nzzz{at},second\n" for at in range(40))),
+        ("a.conll", "".join(f"a O\nz B-x\n{at} O\n\n" for at in range(80))),
+    ],
     ids=["texts", "words"],
 )
 def test_classify_learns_labels_by_name(name, content, example, tmp_path):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import yaml
 from safetensors.torch import load_file
@@ -17,8 +18,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from benchmarks.shapes import SHAPES
 from hf_pack import PackingArguments, PackingTrainer, estimate_fit
 from hf_pack.cli import main
-from hf_pack.finetuning import Flags
+from hf_pack.finetuning import Flags, Job
 from hf_pack.flags import parse
+from hf_pack.model.adapters import add_adapters
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}<|end|>{% endfor %}{{ '[a]' if add_generation_prompt }}"
@@ -162,3 +164,60 @@ def test_a_reward_model_starts_from_an_sft_adapter_and_goes_on_as_one(tmp_path):
     main(["train", "--model_name_or_path", first, *data, "--output_dir", second])
     before, after, last = (load_file(f"{own}/adapter_model.safetensors") for own in (sft, first, second))
     assert all(after[name].equal(before[name]) for name in before) and last.keys() == after.keys() > before.keys()
+
+
+def test_text_stays_as_it_was_written(tmp_path):
+    text = "output_dir: 2026_01_05\nrun_name: 1.10\ndataset_config: no\nadd_tokens: [yes, null, 010]\nseed: 010\nmax_length:\n"
+    flags, args = parsed(tmp_path, text + "<<: {lora: off, seed: 3}\nsave_strategy: false")
+    assert (args.output_dir, args.run_name, flags.dataset_config) == ("2026_01_05", "1.10", "no")
+    assert (args.add_tokens, args.seed, args.max_length, flags.lora) == (["yes", "null", "010"], 10, None, False)
+    assert parsed(tmp_path, '{"run_name": 1.10, "lora": false}', name="a.json")[1].run_name == "1.10"
+
+
+ALIASES = "".join(f"  k{at + 1}: &k{at + 1} [{', '.join([f'*k{at}'] * 9)}]\n" for at in range(9))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", f"chat_template_kwargs:\n  k0: &k0 [a]\n{ALIASES}", "over 65,536 values"),
+        ("a.yaml", "- {text: a}\n" * 900_000, "too large for a config"),
+        ("a.yaml", "".join(f"k{at}: 1\n" for at in range(2000)), "Nor are 1,995 more"),
+        ("a.yaml", "seed: " + "[" * 600 + "]" * 600, "nested more than 32"),
+        ("a.json", '{"seed": ' + "[" * 600 + "]" * 600 + "}", "nested more than 32"),
+        ("a.yaml", "chat_template_kwargs: &a {b: *a}", "holds itself"),
+        ("a.yaml", "max_steps: " + "9" * 400, "at most 18 digits"),
+    ],
+    ids=range(7),
+)
+def test_a_config_has_limits(name, text, message, tmp_path):
+    with pytest.raises(ValueError, match=message) as error:
+        parsed(tmp_path, text, name=name)
+    assert len(str(error.value)) < 1000
+
+
+@pytest.mark.parametrize("names", ["q_proj, v_proj", "'[q_proj,v_proj]'", ".*\\.(q|v)_proj"])
+def test_every_spelling_of_target_modules_adapts_them_all(names, tmp_path):
+    (config := tmp_path / "a.yaml").write_text(f"lora_target_modules: {names}")
+    job = Job(["--config", str(config), "--model_name_or_path", saved(tmp_path), "--dataset", pairs(tmp_path)])
+    model = add_adapters(job.load_model(), job.adapters, False)
+    assert {name.split(".")[-4] for name, _ in model.named_parameters() if "lora_" in name} == {"q_proj", "v_proj"}
+
+
+@pytest.mark.parametrize("names", [["q_proj", "v_prj"], ["all"], ".*v_prj"])
+def test_a_target_that_matches_no_layer_is_named(names):
+    with pytest.raises(ValueError, match="(v_prj|all)' matches no layer .* down_proj, gate_proj.*all-linear"):
+        add_adapters(tiny.model(), tiny.lora_config(target_modules=names), False)
+
+
+@pytest.mark.parametrize("family", ["mamba", "mamba2", "jamba"])
+def test_every_default_adapter_learns(family):
+    settings = (
+        {"num_key_value_heads": 2, "num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1}
+        if family == "jamba"
+        else {}
+    )
+    model = add_adapters(tiny.model(family, **settings), tiny.lora_config(), False)
+    model(ids := torch.tensor([[5, 6, 7, 8]]), labels=ids).loss.backward()
+    gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
+    assert gradients and all(gradient is not None and gradient.any() for gradient in gradients)

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections import namedtuple
+from contextlib import nullcontext
 
 import numpy as np
 import psutil
@@ -210,7 +211,7 @@ def test_predict_gives_one_row_per_unlabelled_example_in_order(overlong, wrap):
     model = tiny.model("bert", "token")
     examples = [{"input_ids": own["input_ids"]} for own in tiny.examples((*LENGTHS, 6, 6))]
     examples[12] = examples[11]
-    with pytest.warns(UserWarning, match="1 examples over 50 tokens"):
+    with pytest.warns(UserWarning, match="1 examples over 50 tokens") if overlong != "split" else nullcontext():
         output = reference.trainer(model, max_length=50, overlong=overlong, per_device_eval_batch_size=1).predict(
             wrap(examples)
         )

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import tempfile
 import tracemalloc
 from pathlib import Path
@@ -391,3 +392,55 @@ def test_a_hub_dataset_is_evaluated_on_a_held_out_split(monkeypatch):
 def test_a_number_that_is_an_answer_keeps_its_spelling(tmp_path):
     path = write(tmp_path, "a.jsonl", "".join(f'{{"answer": {own}}}\n' for own in ("0.5", "2.50", "1e3", "18")))
     assert list(map(str, load_examples(path)["answer"])) == ["0.5", "2.50", "1e3", "18"]
+
+
+def test_a_subfolder_is_not_passed_over(tmp_path):
+    (tmp_path / "more").mkdir()
+    write(tmp_path, "a.txt", "one")
+    write(tmp_path, "more/b.txt", "two")
+    with pytest.raises(ValueError, match="has data in its subfolder more") as error:
+        load_examples(tmp_path)
+    every, top = re.findall("'(.*?)'", str(error.value))
+    assert load_examples(every)["text"] == ["one", "two"] and load_examples(top)["text"] == ["one"]
+
+
+def test_a_row_of_another_width_does_not_let_a_quote_join_rows():
+    rows = 'text\tlabel\n"Open quote\ta\nsecond\tb\nthird"\tc\n'
+    assert [row["label"] for row in parse("a.tsv", rows + "fourth\td\t\n")] == list("abcd")
+    with pytest.raises(ValueError, match="line 2: a quote opens here"):
+        parse("a.tsv", rows + '"two\nlines"\td\n')
+
+
+@pytest.mark.parametrize("others", [0, 3, 100])
+@pytest.mark.parametrize(("text", "encoding"), [("Işık çok güzel değil", "cp1254"), ("Příliš žluťoučký", "cp1250")])
+def test_a_code_page_that_could_be_another_is_asked_for(text, encoding, others, tmp_path):
+    path = write(
+        tmp_path, "a.csv", ("text,label\n" + "How do I get my card,a\n" * others + f"{text},1\n").encode(encoding)
+    )
+    with pytest.raises(ValueError, match="a.csv, line .*encoding="):
+        load_examples(path)
+    assert load_examples(path, encoding=encoding)[-1]["text"] == text
+
+
+def test_numbers_stay_as_written_through_map_and_to_list(tmp_path):
+    records = [
+        {"text": "a", "meta": {"x": value, str(at): [value]}}
+        for at, value in enumerate([0.3, 0.123456789012345, 1e-12])
+    ]
+    data = load_examples(write(tmp_path, "a.jsonl", "\n".join(map(json.dumps, records))))
+
+    def edit(record):
+        record["meta"]["x"] = record["meta"]["x"]
+        return record
+
+    assert data.to_list() == records and data.to_dict()["meta"] == [record["meta"] for record in records]
+    data = data.select([0, 1, 2]).filter(bool)
+    for function in (edit, lambda record: {"meta": record["meta"]}, lambda record: {"text": record["meta"] and "a"}):
+        assert data.map(function).to_list() == records
+    assert data.map(lambda batch: {"meta": batch["meta"]}, batched=True).to_list() == records
+
+
+def test_a_key_for_each_record_is_refused_early(tmp_path):
+    path = write(tmp_path, "a.jsonl", "".join(f'{{"text": "a", "k{at}": 1}}\n' for at in range(4000)))
+    with pytest.raises(ValueError, match="a.jsonl have 259 different keys"):
+        load_examples(path)

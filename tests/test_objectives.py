@@ -561,7 +561,7 @@ def test_answers_keep_the_same_part_of_a_long_prompt():
 
     given = {"objective": Lengths(), "processing_class": tiny.tokenizer()}
     with pytest.warns(UserWarning, match="cut at the front"):
-        metrics = reference.trainer(tiny.model(), given=given, max_length=12).evaluate(
+        metrics = reference.trainer(tiny.model(), given=given, max_length=12, overlong="truncate").evaluate(
             [{"prompt": "p" * 30, "chosen": "a", "rejected": "b" * 20}]
         )
     assert (metrics["eval_loss"], metrics["eval_prompt"]) == (0, 6)
@@ -573,7 +573,7 @@ def test_an_override_cannot_leave_the_teacher_out():
 
 
 def test_examples_are_held_to_the_teachers_context():
-    with pytest.warns(UserWarning, match="1 examples over 16 tokens truncated"):
+    with pytest.raises(ValueError, match="it has 30 tokens but the model reads at most 16"):
         reference.trainer(
             tiny.model(), tiny.examples([30]), given={"teacher": tiny.model("gpt2", max_position_embeddings=16)}
         ).train()

@@ -122,7 +122,7 @@ def test_every_template_that_we_write_into_is_saved_so_that_it_writes_the_same()
     for name, source in trl_templates().items():
         tokenizer = tokenizer_for(source)
         for messages in (CHAT, [*CHAT[1:2], calling("a"), RESULT, CHAT[-1], *turns("More?", "No.")]):
-            ((text, _),), notes, *_ = Chat(tokenizer, source, False).render(messages, TOOLS, {})
+            ((text, *_),), notes, *_ = Chat(tokenizer, source, False).render(messages, TOOLS, {})
             if Note.REWRITTEN in notes and Note.CALLS_IN_TURN not in notes:
                 template, rewritten = saved_template(tokenizer, source, {}), rewritten + 1
                 written = tokenizer.apply_chat_template(messages, tools=TOOLS, chat_template=template, tokenize=False)

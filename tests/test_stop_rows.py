@@ -59,7 +59,7 @@ def test_only_a_row_that_was_never_learned_starts_from_eos(row):
 
 def test_the_row_is_left_alone_unless_some_reply_ends_with_it():
     model, tokenizer, _ = base("crowded")
-    before, data = model.lm_head.weight.clone(), [{"prompt": "q", "completion": "ok"}]
+    before, data = model.lm_head.weight.clone(), [{"text": "ok"}]
     reference.trainer(model, data, given={"processing_class": tokenizer}, learning_rate=0).train()
     assert torch.equal(model.lm_head.weight, before)
 

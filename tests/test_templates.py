@@ -21,6 +21,7 @@ from benchmarks.chats import (
     call,
     corpus_of,
     read_back,
+    reasoning_chat,
     result,
     say,
     tokenizer_for,
@@ -28,8 +29,13 @@ from benchmarks.chats import (
 )
 from benchmarks.markdown import stored
 from hf_pack import load_examples
+from hf_pack.core.traits import Task, Traits
 from hf_pack.data.chat.template import Template
 from hf_pack.data.notes import Note, warnings_of
+from hf_pack.data.pairs import Pairs
+from hf_pack.data.preparation import Preparation
+from hf_pack.data.source import Corpus
+from hf_pack.objectives.usual import schema_for
 
 pytest.importorskip("trl")
 TEMPLATES = trl_templates()
@@ -356,3 +362,90 @@ def test_a_chat_of_many_separate_turns_does_not_enlarge_the_batches():
         ).get_train_dataloader()
     ]
     assert sum(map(len, packs)) == 31 and [len(pack) for pack in packs if pack.tokens > 300] == [1]
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek_r1_distill", "deepseekv3", "gemma4", "gptoss", "mistral_v2", "qwen3", "llama3_1"]
+)
+@pytest.mark.parametrize("calls", [0, 3])
+def test_turns_that_are_spliced_and_stored_as_changes_equal_those_rendered_whole(name, calls, monkeypatch):
+    record = reasoning_chat(9, calls)
+    spliced = read(name, record, container=Dataset.from_list)
+    monkeypatch.setattr("hf_pack.data.chat.turns._Turns._spliced", lambda *_: None)
+    monkeypatch.setattr("hf_pack.data.chat.turns._Turns._boundary", lambda *_: 0)
+    assert spliced == read(name, record) and len(spliced[0]) >= 9
+
+
+def test_a_template_whose_history_cannot_be_spliced_is_rendered_whole():
+    source = TEMPLATES["smollm2"].replace("message['content']", "message['content'] ~ (loop.index // 9)")
+    texts, _ = read(source, record := reasoning_chat(9), separate=False)
+    history = texts[0].partition("QUESTION008")[0]
+    assert "REPLY0071" in history and read(source, record)[0][-1].startswith(history)
+
+
+def test_a_reasoning_chat_is_rendered_and_stored_in_proportion_to_its_turns(monkeypatch):
+    render, rendered_turns, costs = Template.render, [], []
+    monkeypatch.setattr(
+        Template, "render", lambda self, own, *a, **k: rendered_turns.append(len(own)) or render(self, own, *a, **k)
+    )
+    for turns in (10, 100):
+        rendered_turns.clear()
+        corpus = corpus_of([reasoning_chat(turns)], tokenizer_for(TEMPLATES["qwen3"]))
+        costs.append((sum(rendered_turns), len(corpus._dataset[0]["input_ids"]), corpus.lengths[0]))
+    assert all(long <= 12 * short for short, long in zip(*costs, strict=True))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", "mistral_v2"])
+def test_with_a_loss_on_all_tokens_every_message_is_trained_once(name):
+    record, tokenizer = reasoning_chat(7), tokenizer_for(TEMPLATES[name])
+    record["messages"][5]["weight"] = 0
+    record["messages"].append(say("user", "QUESTION007"))
+    corpus = Corpus([record], Preparation(schema_for(Traits(Task.CAUSAL)), tokenizer, completion_only=False))
+    trained = "".join(read_back(corpus, tokenizer)[1])
+    for word in set(re.findall(r"[A-Z]+\d{3}", json.dumps(record))):
+        assert trained.count(word) == (word not in ("REPLY002", "THOUGHT002")), word
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"max_tokens_per_forward": 150}, {"max_tokens_per_forward": 150, "share_prefixes": False}]
+)
+def test_the_turns_of_one_chat_take_as_many_passes_as_they_need(options):
+    tokenizer, records = tokenizer_for(TEMPLATES["qwen3"]), [reasoning_chat(4)]
+    alone = [
+        {"input_ids": turn.input_ids.tolist(), "labels": turn.labels.tolist()}
+        for turn in corpus_of(records, tokenizer)[0].sequences.values()
+    ]
+    model, expected = (tiny.model(vocab_size=len(tokenizer), max_position_embeddings=256) for _ in range(2))
+    trainer = reference.trainer(
+        model, records, given={"processing_class": tokenizer}, **reference.in_order(1, **options)
+    )
+    output = trainer.predict(records)
+    trainer.train()
+    assert reference.descend(expected, [alone]) == pytest.approx([output.metrics["test_loss"]], rel=1e-5)
+    assert output.label_ids[0].tolist() == [label for turn in alone for label in turn["labels"]]
+    reference.assert_equal(reference.weights(model), reference.weights(expected))
+    packer = trainer._session.updates.packer
+    assert len(packer.passes(packer.batch([trainer._session.loader.source[0]]), 150, divides=True)) > 1
+
+
+def test_reasoning_turns_thinking_on_and_the_saved_template_keeps_it_on(tmp_path):
+    tokenizer = tokenizer_for(TEMPLATES["qwen3_5_nothink"])
+    model = tiny.model(vocab_size=len(tokenizer), max_position_embeddings=256)
+    trainer = reference.trainer(model, [reasoning_chat(1)], given={"processing_class": tokenizer})
+    trainer.train()
+    trainer.save_model(tmp_path)
+    (text,), (target,) = read_back(trainer._session.loader.source, tokenizer)
+    prompt = (
+        type(tokenizer)
+        .from_pretrained(tmp_path)
+        .apply_chat_template(reasoning_chat(1)["messages"][:1], tokenize=False, add_generation_prompt=True)
+    )
+    assert text.startswith(prompt + target) and target.startswith("THOUGHT000")
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3_5_nothink", "qwen2_5"])
+def test_reasoning_on_one_side_of_a_pair_is_compared(name):
+    tokenizer = tokenizer_for(TEMPLATES[name])
+    record = {"prompt": "QUESTION1", "chosen": "<think>THOUGHT1</think>REPLY1", "rejected": "REPLY2"}
+    chosen, rejected = read_back(Corpus([record], Preparation(Pairs(Traits(Task.CAUSAL)), tokenizer)), tokenizer)[1]
+    assert "THOUGHT1" in chosen and "REPLY2" in rejected

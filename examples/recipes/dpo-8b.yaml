@@ -5,6 +5,7 @@ dataset: trl-lib/ultrafeedback_binarized
 objective: dpo
 preference_beta: 0.1
 max_length: 2048
+overlong: drop  # longer examples are left out, and counted
 per_device_train_batch_size: 32
 learning_rate: 1.0e-5
 lora_r: 16

@@ -3,6 +3,7 @@
 model_name_or_path: Qwen/Qwen3-8B
 dataset: trl-lib/Capybara
 max_length: 4096
+overlong: drop  # longer examples are left out, and counted
 packing_ratio: auto  # a batch is one row of max_length tokens
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 4

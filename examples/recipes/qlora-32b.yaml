@@ -4,6 +4,7 @@ model_name_or_path: Qwen/Qwen3-32B
 dataset: trl-lib/Capybara
 load_in_4bit: true
 max_length: 8192
+overlong: drop  # longer examples are left out, and counted
 packing_ratio: auto  # a batch is one row of max_length tokens
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 2

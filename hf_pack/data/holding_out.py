@@ -19,15 +19,17 @@ from hf_pack.data.shapes import Columns, Found
 
 MOST_HELD_OUT = 500
 MOST_OF_A_STREAM = 100
-_TOO_FEW = "so none can be held out. Pass --eval_dataset."
+
+
+class NothingToHoldOut(ValueError):
+    def __init__(self) -> None:
+        super().__init__("No two examples differ, so none can be held out. To evaluate, pass --eval_dataset.")
 
 
 def hold_out(data: Any, named: Columns, by_prompt: bool = True) -> tuple[Any, Any]:
     """What to train on and what to evaluate. Records with one prompt stay together, unless all have the same."""
     if not hasattr(data, "__len__"):
         return _of_a_stream(data, named) if by_prompt else _head_of(data)
-    if len(data) < 2:
-        raise ValueError(f"There is only one example, {_TOO_FEW}")
     keys = _keys(partial(_rows, data), named)[1] if by_prompt else np.arange(len(data))
     size = max(1, min(MOST_HELD_OUT, len(data) // 10))
     is_held = np.isin(keys, _choose(keys[np.random.default_rng(0).permutation(len(data))], size))
@@ -83,7 +85,7 @@ def _keys(read: Any, named: Columns) -> tuple[Any, np.ndarray]:
         keys = np.fromiter(map(key, read()), np.int64)
         if len(keys) and (keys != keys[0]).any():
             return key, keys
-    raise ValueError(f"All examples are the same, {_TOO_FEW}")
+    raise NothingToHoldOut
 
 
 def _record_key(record: Record) -> int:

@@ -1,6 +1,7 @@
 """The steps of `hf-pack train` and of `examples/finetune.py`."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from transformers import AutoConfig, BitsAndBytesConfig, set_seed
 
 from hf_pack import flags as command_line
 from hf_pack.arguments import PackingArguments
+from hf_pack.data.holding_out import NothingToHoldOut
 from hf_pack.data.pairs import holds_pairs
 from hf_pack.engine import checkpoints
 from hf_pack.engine.resume import Resumed
@@ -167,6 +169,8 @@ class Job:
         train: dict[str, Any] = {name: load_examples(name, **where) for name in names} or {
             "docstrings": docstring_pairs()
         }
+        if not names and self.args.overlong == "auto":  # the demonstration is to run on any model
+            self.args.overlong = "truncate"
         if name := flags.eval_dataset:
             config = config if name in names else None
             evaluation = {
@@ -183,9 +187,21 @@ class Job:
         elif not self.args.do_eval:
             evaluation = {"": None}
         else:
-            parts = {name: held_out(data, self.args) for name, data in train.items()}
-            train, evaluation = ({name: part[side] for name, part in parts.items()} for side in (0, 1))
+            parts = {name: self._held_out(data) for name, data in train.items()}
+            train = {name: part[0] for name, part in parts.items()}
+            evaluation = {name: part[1] for name, part in parts.items() if part[1] is not None} or {"": None}
+            self.args.do_eval = "" not in evaluation
         return tuple(_by_short_names(own) if len(own) > 1 else own.popitem()[1] for own in (train, evaluation))
+
+    def _held_out(self, data: Any) -> tuple[Any, ...]:
+        """Where nothing can be held out, training goes on alone, unless the flags ask for an evaluation."""
+        try:
+            return held_out(data, self.args)
+        except NothingToHoldOut as error:
+            if self.args.eval_strategy != "no" or not self.args.do_train or self.args._given & refusals.OF_EVALUATION:
+                raise
+            warnings.warn(f"{error} This run does not evaluate.", stacklevel=2)
+            return data, None
 
     def _load(self, name: str, task: str, frozen: bool, **options: Any) -> Any:
         options["dtype"] = dtype = weights_dtype(self.args, frozen)

@@ -23,6 +23,7 @@ _NEEDS |= {"stream_buffer_size": "streaming"} | dict.fromkeys(
 _NEEDS |= dict.fromkeys(
     ["eval_dataset", "eval_metrics", "eval_on_start", "predict_with_generate", "metric_for_best_model"], "do_eval"
 )
+OF_EVALUATION = {"do_eval", *(name for name, needed in _NEEDS.items() if needed == "do_eval")}
 _NOT_HERE = {"do_predict": "In a script, call trainer.save_predictions"}
 _NOT_HERE |= dict.fromkeys(
     ["mlm_probability", "eval_mlm_probability", "mask_replace_prob", "random_replace_prob"],

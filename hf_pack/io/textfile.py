@@ -72,9 +72,9 @@ def _open_bytes(path: Path) -> Any:
 
 
 def _detect_encoding(path: Path) -> str:
-    """The library's guess, where that is Unicode or reads as Windows-1252 does. It mistakes the others for each other.
+    """The library's guess, unless it is a code page that it may have mistaken for another.
 
-    Anything else is read as UTF-8, so `lines` names the first line that is not.
+    Such a file is read as UTF-8, so `lines` names the first line that is not, and asks for the encoding.
     """
     with _open_bytes(path) as file:
         blocks = islice(iter(lambda: file.read(_BLOCK), b""), _SNIFFED_BLOCKS)
@@ -82,5 +82,5 @@ def _detect_encoding(path: Path) -> str:
     match = from_bytes(sample, preemptive_behaviour=False).best()
     if match and match.encoding.startswith(("utf_16", "utf_32")) and b"\0" in sample:
         return match.encoding
-    is_western = match and str(match) == sample.decode("cp1252", "replace")
-    return "cp1252" if is_western and sample.decode(errors="ignore").isascii() and not sample.isascii() else "utf-8"
+    has_one_reading = {str(match)} == {sample.decode(page, "replace") for page in ("cp1252", "cp1254")}
+    return "cp1252" if has_one_reading and sample.decode(errors="ignore").isascii() and sample else "utf-8"
