@@ -78,12 +78,25 @@ def held_out(data: Any, args: "PackingArguments | None" = None, by: str | None =
 
     `args` say which columns hold the prompt, unless `by` names one, and which checkpoint is resumed.
     """
-    from hf_pack.data.holding_out import hold_out
+    from hf_pack.data.holding_out import NOTHING
+
+    ((train, evaluation),) = held_out_of_each([data], args, by)
+    if evaluation is None:
+        raise ValueError(NOTHING)
+    return train, evaluation
+
+
+def held_out_of_each(
+    datasets: Sequence[Any], args: "PackingArguments | None", by: str | None = None
+) -> list[tuple[Any, Any]]:
+    """No prompt that one holds out is trained on in another. One whose examples are all the same holds out None."""
+    from hf_pack.data.holding_out import hold_out, hold_out_before_0_4
     from hf_pack.data.shapes import Columns
     from hf_pack.engine.setup import named_columns
 
-    named = Columns(text=by) if by or args is None else named_columns(args)
-    return hold_out(data, named, by_prompt=args is None or not _began_before_0_4(args))
+    if args is not None and _began_before_0_4(args):
+        return list(map(hold_out_before_0_4, datasets))
+    return hold_out(datasets, Columns(text=by) if by or args is None else named_columns(args))
 
 
 def _began_before_0_4(args: "PackingArguments") -> bool:

@@ -64,7 +64,7 @@ def test_the_same_holds_for_pairs():
         (ASKED | {"choices": ["six", "nine"]}, "choices"),
         (ASKED | {"harbour_notes": PROSE}, "harbour_notes"),
         (ASKED | {"beizhu": "港口在每次大潮的低潮时都会完全干涸"}, "beizhu"),
-        ({"messages": CHAT, "context": "Port."}, "context"),
+        ({"messages": [say("user", "Tide?"), say("assistant", "Six.")] * 2, "context": "Port."}, "context"),
         ({"messages": CHAT, "documents": [{"text": "Port."}]}, "documents"),
         ({"prompt": CHAT[:1], "completion": "Six.", "context": "Port."}, "context"),
         ({"text": "Tide.", "abstract": PROSE}, "abstract"),

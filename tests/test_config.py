@@ -167,8 +167,8 @@ def test_a_reward_model_starts_from_an_sft_adapter_and_goes_on_as_one(tmp_path):
 
 
 def test_text_stays_as_it_was_written(tmp_path):
-    text = "output_dir: 2026_01_05\nrun_name: 1.10\ndataset_config: no\nadd_tokens: [yes, null, 010]\nseed: 010\nmax_length:\n"
-    flags, args = parsed(tmp_path, text + "<<: {lora: off, seed: 3}\nsave_strategy: false")
+    text = "output_dir: 2026_01_05\nrun_name: 1.10\ndataset_config: no\nadd_tokens: [yes, null, 010]\n"
+    flags, args = parsed(tmp_path, text + "seed: 010\nmax_length:\n<<: {lora: off, seed: 3}\nsave_strategy: false")
     assert (args.output_dir, args.run_name, flags.dataset_config) == ("2026_01_05", "1.10", "no")
     assert (args.add_tokens, args.seed, args.max_length, flags.lora) == (["yes", "null", "010"], 10, None, False)
     assert parsed(tmp_path, '{"run_name": 1.10, "lora": false}', name="a.json")[1].run_name == "1.10"

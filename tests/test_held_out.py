@@ -10,7 +10,7 @@ from test_preference import turns
 
 from hf_pack import PackingArguments
 from hf_pack.cli import main
-from hf_pack.scripts import held_out
+from hf_pack.scripts import held_out, held_out_of_each
 
 SHAPES = {
     "pair": lambda question, at: {"question": question, "answer": f"a{at}", "system": f"s{at}"},
@@ -75,3 +75,14 @@ def test_the_training_data_is_not_evaluated_by_accident(tmp_path):
                 data,
             ]
         )
+
+
+def test_a_prompt_that_one_dataset_holds_out_is_not_trained_on_in_another():
+    asked = [{"question": f"q{at}", "answer": "a"} for at in range(50)]
+    chats = [{"messages": turns(f"q{at}", "b")} for at in range(60, 0, -1)]
+    (trained, held), (trained_chats, held_chats) = held_out_of_each([asked, chats], None)
+    train, evaluation = (
+        {row.get("question") or row["messages"][0]["content"] for row in rows}
+        for rows in (trained + trained_chats, held + held_chats)
+    )
+    assert len(evaluation) >= 10 and train.isdisjoint(evaluation)

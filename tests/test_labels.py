@@ -61,10 +61,11 @@ def test_the_head_fits_the_labels_as_they_are_meant(labels, names, wanted, name,
     assert encoded(data, **head) == (names, wanted)
 
 
-@pytest.mark.parametrize("labels", [["a", "a,b", "c"], ["a b", "b", "a"], ["x;y", "y;x"], ["8,20", "3,4", "7,1,2"]])
-def test_a_cell_that_may_hold_several_labels_is_named(labels, tmp_path):
+@pytest.mark.parametrize("labels", [["a", "a,b", "c"], ["a b", "b", "a"], ["x;y", "y;x"], ["8,20", "3", "7"]])
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_cell_that_may_hold_several_labels_is_named(labels, name, tmp_path):
     with pytest.raises(ValueError, match="may be one class or several"):
-        describe_labels(in_a_file(labels, tmp_path / "a.jsonl"), PackingArguments("out"))
+        describe_labels(in_a_file(labels, tmp_path / name), PackingArguments("out"))
 
 
 def test_a_number_and_its_text_are_one_class():

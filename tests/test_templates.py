@@ -365,7 +365,7 @@ def test_a_chat_of_many_separate_turns_does_not_enlarge_the_batches():
 
 
 @pytest.mark.parametrize(
-    "name", ["deepseek_r1_distill", "deepseekv3", "gemma4", "gptoss", "mistral_v2", "qwen3", "llama3_1"]
+    "name", ["deepseek_r1_distill", "deepseekv3", "gemma4", "gptoss", "mistral_v2", "qwen3", "lfm2_2_5_v4"]
 )
 @pytest.mark.parametrize("calls", [0, 3])
 def test_turns_that_are_spliced_and_stored_as_changes_equal_those_rendered_whole(name, calls, monkeypatch):

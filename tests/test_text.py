@@ -1,4 +1,4 @@
-"""Users' text stays text: in a chat's turns, a terminal, a model card and a spreadsheet. The samples are model-written."""
+"""Users' text stays text: in turns, a terminal, a model card and a spreadsheet. The samples are model-written."""
 
 import csv
 import json

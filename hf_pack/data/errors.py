@@ -1,5 +1,7 @@
 """The error about one example."""
 
+from hf_pack.core.text import printable
+
 
 class BadExample(ValueError):
     """Whoever knows the dataset's files fills in the `place`, and corrects the `index` to count their records."""
@@ -11,4 +13,4 @@ class BadExample(ValueError):
     def __str__(self) -> str:
         if not self.cause:  # a dataloader worker's error is made anew from its text
             return str(self.index)
-        return f"Example {self.index}{f' ({self.place})' if self.place else ''}: {self.cause}"
+        return f"Example {self.index}{f' ({self.place})' if self.place else ''}: {printable(self.cause)}"

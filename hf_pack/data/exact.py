@@ -38,8 +38,9 @@ class ExactDataset(Dataset):
     def map(self, function: Any = None, *args: Any, **options: Any) -> Any:
         features = options.get("features") or self.features
         columns = [name for name, feature in features.items() if isinstance(feature, Json)]
+        removed = [removed] if isinstance(removed := options.get("remove_columns") or [], str) else removed
         if function and columns and not args and not iscoroutinefunction(function):
-            function = partial(_with_json_texts, function, columns, options.get("batched", False))
+            function = partial(_with_json_texts, function, columns, removed, options.get("batched", False))
         return read_exactly(super().map(function, *args, **options))
 
     def select(self, *args: Any, **options: Any) -> Any:
@@ -51,7 +52,7 @@ class ExactDataset(Dataset):
 
 
 def _with_json_texts(
-    function: Callable[..., Any], columns: list[str], batched: bool, /, *args: Any, **kwargs: Any
+    function: Callable[..., Any], columns: list[str], removed: list[str], batched: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     """`datasets` stores a text that is JSON already as it is."""
 
@@ -63,9 +64,10 @@ def _with_json_texts(
     if not isinstance(result := function(*args, **kwargs), Mapping):
         return result
     row = next((given for given in args[:1] if isinstance(given, Mapping)), {})  # it may have been edited in place
-    values = {name: source[name] for source in (row, result) for name in columns if name in source}
-    for name, value in values.items():
-        (result if name in result else row)[name] = list(map(text, value)) if batched else text(value)  # type: ignore[index]
+    for name in columns:
+        holder: Any = result if name in result else {} if name in removed else row
+        if name in holder:
+            holder[name] = list(map(text, holder[name])) if batched else text(holder[name])
     return result
 
 

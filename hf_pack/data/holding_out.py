@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
-from itertools import islice
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,40 +14,77 @@ from hf_pack.core.example import IGNORE
 from hf_pack.data import shapes
 from hf_pack.data.chat.messages import as_turns, read_messages
 from hf_pack.data.parse import TARGET_MASKS, Record
-from hf_pack.data.scan import is_arrow
+from hf_pack.data.scan import is_of_datasets, reads_plainly
 from hf_pack.data.shapes import Columns, Found
 
 MOST_HELD_OUT = 500
 MOST_OF_A_STREAM = 100
+NOTHING = "No two examples differ, so none can be held out. To evaluate, pass --eval_dataset."
 
 
-class NothingToHoldOut(ValueError):
-    def __init__(self) -> None:
-        super().__init__("No two examples differ, so none can be held out. To evaluate, pass --eval_dataset.")
+def hold_out(datasets: Sequence[Any], named: Columns) -> list[tuple[Any, Any]]:
+    """Of each dataset, what to train on, and what to evaluate or None. A prompt that one holds out, all do."""
+    keyed = [_Keyed.of(data, named) for data in datasets]
+    held = frozenset(key for part in keyed for key in part.chosen())
+    return [part.divided(held) for part in keyed]
 
 
-def hold_out(data: Any, named: Columns, by_prompt: bool = True) -> tuple[Any, Any]:
-    """What to train on and what to evaluate. Records with one prompt stay together, unless all have the same."""
+def hold_out_before_0_4(data: Any) -> tuple[Any, Any]:
+    """As the run of an earlier release's checkpoint did."""
     if not hasattr(data, "__len__"):
-        return _of_a_stream(data, named) if by_prompt else _head_of(data)
-    keys = _keys(partial(_rows, data), named)[1] if by_prompt else np.arange(len(data))
-    size = max(1, min(MOST_HELD_OUT, len(data) // 10))
-    is_held = np.isin(keys, _choose(keys[np.random.default_rng(0).permutation(len(data))], size))
-    train, evaluation = (np.flatnonzero(is_held == side) for side in (False, True))
-    if isinstance(data, list):
-        return [data[row] for row in train], [data[row] for row in evaluation]
-    return data.select(train), data.select(evaluation)
+        return _head_of(data)
+    keyed = _Keyed(data, _record_key, np.arange(len(data)))
+    return keyed.divided(frozenset(keyed.chosen()))
 
 
-def _of_a_stream(data: Any, named: Columns) -> tuple[Any, Any]:
-    """The prompts are chosen from its head. Beyond that, records that have one of them are left out."""
-    head = data.take(10 * MOST_OF_A_STREAM)
-    key, keys = _keys(lambda: iter(head), named)
-    held = frozenset(_choose(keys, max(1, len(keys) // 10)))
-    last = int(np.flatnonzero(np.isin(keys, list(held)))[-1])
-    return data.filter(partial(_is_on_side, key, held, False)), data.take(last + 1).filter(
-        partial(_is_on_side, key, held, True)
-    )
+@dataclass
+class _Keyed:
+    data: Any
+    key: Callable[[Record], int]  # records with the same one stay together
+    keys: np.ndarray  # of every record, or of a stream's head
+
+    @classmethod
+    def of(cls, data: Any, named: Columns) -> "_Keyed":
+        """If all records have one prompt, the rest of them tells them apart."""
+        if is_of_datasets(data) and data.features:
+            from hf_pack.data.exact import read_exactly
+
+            data = read_exactly(data)
+        keys = np.fromiter(map(key := partial(_prompt_key, named), _rows(data)), np.int64)
+        if (keys != keys[:1]).any():
+            return cls(data, key, keys)
+        return cls(data, _record_key, np.fromiter(map(_record_key, _rows(data)), np.int64))
+
+    def chosen(self) -> list[int]:
+        """The first keys whose records are together no more than a tenth; or else the one that has the fewest."""
+        size, keys = max(1, min(MOST_HELD_OUT, len(self.keys) // 10)), self.keys
+        if hasattr(self.data, "__len__"):
+            keys = keys[np.random.default_rng(0).permutation(len(keys))]
+        distinct, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+        if len(distinct) < 2:
+            return []
+        chosen = []
+        for at in np.argsort(firsts):
+            if counts[at] <= size:
+                chosen.append(int(distinct[at]))
+                if not (size := size - counts[at]):
+                    break
+        return chosen or [int(distinct[counts.argmin()])]
+
+    def divided(self, held: frozenset[int]) -> tuple[Any, Any]:
+        """Beyond a stream's head, records that have a held-out prompt are left out."""
+        data, is_held = self.data, np.isin(self.keys, list(held))
+        train, evaluation = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+        if not len(evaluation):
+            return data, None
+        if not hasattr(data, "__len__"):
+            on_side = partial(_is_on_side, self.key, held)
+            return data.filter(partial(on_side, False)), data.take(int(evaluation[-1]) + 1).filter(
+                partial(on_side, True)
+            )
+        if isinstance(data, list):
+            return [data[row] for row in train], [data[row] for row in evaluation]
+        return data.select(train), data.select(evaluation)
 
 
 def _head_of(data: Any) -> tuple[Any, Any]:
@@ -60,32 +97,13 @@ def _is_on_side(key: Any, held: frozenset[int], side: bool, record: Record) -> b
     return (key(record) in held) == side
 
 
-def _choose(keys: np.ndarray, size: int) -> list[int]:
-    """The first keys whose records are together no more than `size`; or else the one that has the fewest."""
-    distinct, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
-    chosen = []
-    for at in np.argsort(firsts):
-        if counts[at] <= size:
-            chosen.append(int(distinct[at]))
-            if not (size := size - counts[at]):
-                break
-    return chosen or [int(distinct[counts.argmin()])]
-
-
 def _rows(data: Any) -> Iterator[Record]:
     """Token ids are read as arrays, which is many times quicker."""
-    if is_arrow(data) and data.format["type"] != "custom":
+    if not hasattr(data, "__len__"):
+        return iter(data.take(10 * MOST_OF_A_STREAM))
+    if reads_plainly(data):
         data = data.with_format("numpy" if "input_ids" in data.column_names else None)
     return iter(data)
-
-
-def _keys(read: Any, named: Columns) -> tuple[Any, np.ndarray]:
-    """The function that tells records apart, and its value for each."""
-    for key in (partial(_prompt_key, named), _record_key):
-        keys = np.fromiter(map(key, read()), np.int64)
-        if len(keys) and (keys != keys[0]).any():
-            return key, keys
-    raise NothingToHoldOut
 
 
 def _record_key(record: Record) -> int:
@@ -96,43 +114,41 @@ def _prompt_key(named: Columns, record: Record) -> int:
     """A system message does not make a question another, and nor does a later turn."""
     if (ids := record.get("input_ids")) is not None:
         return _digest([np.asarray(ids)[: _prompt_length(record)]])
-    found = Found([name for name, value in record.items() if value is not None], Columns(unused=named.unused))
-    given = [named.messages, named.prompt, named.text]
-    if chosen := next(filter(None, given), None):
-        names = [found.by_name.get(shapes.normal_name(name)) for name in chosen.split(",")]
-        names += [] if named.text else [found.spare([name]) for name in shapes.CONTEXT]
-    else:
-        names = _prompt_columns(found)
-    if values := [record[name] for name in dict.fromkeys(names) if name]:
-        return _digest(map(_first_question, values))
-    sides = [record[name] for name in map(found.spare, shapes.SIDES.values()) if name]
-    if len(sides) == 2:
-        return _digest([_common_prompt(*map(_first_question, sides))])
-    labels = {*map(found.by_name.get, (*shapes.LABEL, "id", "idx", "index"))}
-    return _digest(
-        islice((value for name, value in record.items() if name not in labels and isinstance(value, str | list)), 1)
-    )
+    names, are_sides = _prompt_columns(tuple(name for name, value in record.items() if value is not None), named)
+    values = [_first_question(record[name]) for name in names]
+    return _digest([_common_prompt(*values)] if are_sides else values)
 
 
-def _prompt_columns(found: Found) -> list[str | None]:
-    if turns := found.spare(shapes.MESSAGES):
-        return [turns]
+@lru_cache(maxsize=256)
+def _prompt_columns(columns: tuple[str, ...], named: Columns) -> tuple[list[str], bool]:
+    """And whether these are the sides of a pair, whose common start is the prompt."""
+    found = Found(list(columns), Columns(unused=named.unused))
+    sides = [name for name in map(found.spare, shapes.SIDES.values()) if name]
     pair = next((pair for pair in shapes.PAIRS if set(pair) <= set(found.by_name)), ())
-    answer = found.spare((*shapes.COMPLETION, *shapes.SIDES["chosen"]))
-    if not (answer and answer != found.spare(["target"])) and (
-        text := found.spare((*pair, *shapes.WORDS, *shapes.TEXT))
-    ):
-        return [text]
-    prompt = found.spare(shapes.PROMPT)
-    is_provenance = prompt == found.spare(["source"]) and answer == found.spare(shapes.SIDES["chosen"])
-    return [] if is_provenance else [prompt, *(found.spare([name]) for name in shapes.CONTEXT if prompt)]
+    text, prompt = found.spare((*pair, *shapes.WORDS, *shapes.TEXT)), found.spare(shapes.PROMPT)
+    is_answered = sides or found.has(set(shapes.COMPLETION) - {"target"})
+    context = [found.spare([name]) for name in shapes.CONTEXT]
+    if given := named.messages or named.prompt or named.text:
+        names = [found.by_name.get(name) for name in map(shapes.normal_name, given.split(","))]
+        names += context if given == named.prompt else []
+    elif prompt and (is_answered or not text) and not (sides and prompt == found.spare(["source"])):
+        names = [found.spare(shapes.MESSAGES)] if found.has(shapes.MESSAGES) else [prompt, *context]
+    else:
+        names = [found.spare(shapes.MESSAGES) or text]
+    if any(names):
+        return [name for name in dict.fromkeys(names) if name], False
+    others = [
+        column for name, column in found.by_name.items() if name not in (*shapes.LABEL, "id", "idx", "index", "unnamed")
+    ]
+    return (sides, True) if len(sides) == 2 else (others[:1], False)
 
 
 def _first_question(value: Any) -> Any:
     with suppress(ValueError):  # reading the data will say what is wrong, and where
         turns = as_turns(value, None)
         if isinstance(turns, list) and turns and isinstance(turns[0], Mapping):
-            return next((turn["content"] for turn in read_messages(turns) if turn["role"] == "user"), value)
+            messages = (read_messages([turn])[0] for turn in turns)
+            return next((message["content"] for message in messages if message["role"] == "user"), value)
     return value
 
 

@@ -158,7 +158,7 @@ def _key(label: Any) -> int | str:
     text = unicodedata.normalize("NFKC", str(label)).replace("\u2212", "-").strip()
     if _WHOLE.fullmatch(text):
         return int(text.partition(".")[0])
-    return text if len(text) == 1 else re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)", " ", text.casefold())
+    return text if len(text) == 1 else re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)", " ", text.casefold().removesuffix("."))
 
 
 @lru_cache(maxsize=8)
@@ -193,5 +193,6 @@ def _refuse_joined(names: Sequence[str]) -> None:
         if are_numbers or has_known or orders[parts if len(parts) > 1 else words] > 1:
             raise ValueError(
                 f"The label {name!r} may be one class or several. Write several as a list, such as "
-                f"{list(filter(None, _JOINED.split(name) if len(parts) > 1 else name.split()))}; or rename it."
+                f"{list(filter(None, _JOINED.split(name) if len(parts) > 1 else name.split()))}; write a score "
+                "with a point; or rename it."
             )

@@ -43,6 +43,7 @@ BESIDE_TURNS = {
     "history": ("history",),
     "template_kwargs": ("chat_template_kwargs",),
 }
+_HEADER = " If these are a table's first values, give it a header row."
 TEXT_COLUMNS = frozenset(
     {*TEXT, *PROMPT, *COMPLETION, *CONTEXT, *sum(PAIRS, ()), "ref", *BESIDE_TURNS["system"], *sum(SIDES.values(), ())}
     - {"target"}
@@ -121,7 +122,7 @@ def prompt_and_answer(found: "Found", purpose: str, decoder: bool) -> Columns:
         flags = "prompt_column and completion_column"
         flags += "" if decoder else ", text_column, or messages_column"
         cause = f"fit more than one shape ({' and '.join(readings)})" if len(readings) > 1 else "fit no known shape"
-        raise ValueError(f"The columns {found.columns} {cause} for {purpose}. Name them with {flags}.")
+        raise ValueError(f"The columns {found.columns} {cause} for {purpose}. Name them with {flags}.{_HEADER}")
     if readings == ["text"]:
         return Columns(text=found.need("text", TEXT))
     beside = {} if decoder else found.beside_turns()
@@ -178,5 +179,7 @@ class Found:
 
     def need(self, part: str, synonyms: Iterable[str]) -> str:
         if (column := self.one(part, synonyms)) is None:
-            raise ValueError(f"None of the columns {self.columns} is known as the {part}. Name it with {part}_column.")
+            raise ValueError(
+                f"None of the columns {self.columns} is known as the {part}. Name it with {part}_column.{_HEADER}"
+            )
         return column

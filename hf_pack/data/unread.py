@@ -5,8 +5,10 @@ name says that it is about the record, or if it only repeats what is read.
 """
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from hf_pack.data.parse import Record
@@ -56,28 +58,31 @@ class Unread:
             verdict, is_feedback = str(record.get(name)).strip().lower(), normal_name(name) in _VERDICTS[:2]
             if (verdict in _BAD or (is_feedback and verdict == "true")) and verdict != _answer(record, columns):
                 raise ValueError(_of_a_verdict(name, record[name]))
-        for name, least in self.least_words:
-            texts = list(_texts(record.get(name)))
-            if any(len(_SPACED_WORD.findall(text[:1000])) >= least for text in texts):
-                read = [text for column in columns.names() for text in _texts(record.get(column))]
-                if not _repeats(" ".join(texts), read):
-                    raise ValueError(_of_a_text(name, texts[0], columns))
+        spare = {name: list(_texts(record.get(name))) for name, _ in self.least_words}
+        if filled := [name for name, least in self.least_words if any(_words(text) >= least for text in spare[name])]:
+            read = [text for column in columns.names() for text in _texts(record.get(column))]
+            if lost := [name for name in filled if not _repeats(" ".join(spare[name]), read)]:
+                raise ValueError(_of_texts(lost, spare[lost[0]][0], columns))
 
 
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str) and value.strip() not in ("", "[]", "{}"):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(item)
+    elif isinstance(value, Mapping):
+        yield from _texts([item for key, item in value.items() if key not in ("role", "from", "type")])
+    elif isinstance(value, list | tuple):
+        yield from chain.from_iterable(map(_texts, value))
+
+
+def _words(text: str) -> int:
+    return len(_SPACED_WORD.findall(text.lstrip()[:1000]))
 
 
 def _repeats(text: str, read: list[str]) -> bool:
     """It is a part of what is read, or all of that in a template's frame."""
     words, known = set(_WORD.findall(text.casefold())), set(_WORD.findall(" ".join(read).casefold()))
-    if len(words - known) <= NEW_WORDS * len(words):
-        return True
-    return len(read) > 1 and all(part.strip() in text for part in read if " " in part.strip() or len(read) < 4)
+    is_framed = len(read) > 1 and all(part.strip() in text for part in read)
+    return is_framed or len(words - known) <= NEW_WORDS * len(words)
 
 
 def _answer(record: Record, columns: Columns) -> str:
@@ -94,15 +99,16 @@ def _of_a_verdict(name: str, value: Any) -> str:
     )
 
 
-def _of_a_text(name: str, text: str, columns: Columns) -> str:
-    prompt = ",".join(filter(None, (name, columns.lead, columns.prompt, columns.context)))
+def _of_texts(names: list[str], text: str, columns: Columns) -> str:
+    prompt = ",".join(filter(None, (*names, columns.lead, columns.prompt, columns.context)))
     if columns.prompt:
         use = f"To put it into the prompt, set prompt_column={prompt!r}"
     elif columns.messages or columns.chosen:
         use = "To train on it, write it into the turns"
     else:
         use = "To train on it, name it as a column to read, or join it to the text"
+    others = f", and so {'does' if len(names) == 2 else 'do'} {', '.join(map(repr, names[1:]))}" if names[1:] else ""
     return (
-        f"its {name!r} holds text that would be left out: {text[:60]!r}. {use}; to leave it out, set "
-        f"unused_columns=[{name!r}]."
+        f"its {names[0]!r} holds text that would be left out ({text[:60]!r}){others}. {use}; to leave it out, set "
+        f"unused_columns={names}, or pass --unused_columns {shlex.join(names)}."
     )

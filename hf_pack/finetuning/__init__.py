@@ -12,7 +12,7 @@ from transformers import AutoConfig, BitsAndBytesConfig, set_seed
 
 from hf_pack import flags as command_line
 from hf_pack.arguments import PackingArguments
-from hf_pack.data.holding_out import NothingToHoldOut
+from hf_pack.data.holding_out import NOTHING
 from hf_pack.data.pairs import holds_pairs
 from hf_pack.engine import checkpoints
 from hf_pack.engine.resume import Resumed
@@ -23,7 +23,7 @@ from hf_pack.finetuning.docstrings import docstring_pairs
 from hf_pack.io.files import load_examples
 from hf_pack.model.auto import base_of, load_pretrained, load_tokenizer
 from hf_pack.saving.earlier import MERGED
-from hf_pack.scripts import held_out, load_held_out, weights_dtype
+from hf_pack.scripts import held_out_of_each, load_held_out, weights_dtype
 from hf_pack.stock.arguments import hub_options
 from hf_pack.trainer import PackingTrainer
 
@@ -187,21 +187,19 @@ class Job:
         elif not self.args.do_eval:
             evaluation = {"": None}
         else:
-            parts = {name: self._held_out(data) for name, data in train.items()}
+            parts = dict(zip(train, held_out_of_each(list(train.values()), self.args), strict=True))
             train = {name: part[0] for name, part in parts.items()}
-            evaluation = {name: part[1] for name, part in parts.items() if part[1] is not None} or {"": None}
-            self.args.do_eval = "" not in evaluation
+            evaluation = {name: part[1] for name, part in parts.items() if part[1] is not None} or self._no_evaluation()
         return tuple(_by_short_names(own) if len(own) > 1 else own.popitem()[1] for own in (train, evaluation))
 
-    def _held_out(self, data: Any) -> tuple[Any, ...]:
+    def _no_evaluation(self) -> dict[str, Any]:
         """Where nothing can be held out, training goes on alone, unless the flags ask for an evaluation."""
-        try:
-            return held_out(data, self.args)
-        except NothingToHoldOut as error:
-            if self.args.eval_strategy != "no" or not self.args.do_train or self.args._given & refusals.OF_EVALUATION:
-                raise
-            warnings.warn(f"{error} This run does not evaluate.", stacklevel=2)
-            return data, None
+        args = self.args
+        if args.eval_strategy != "no" or not args.do_train or args._given & refusals.OF_EVALUATION:
+            raise ValueError(NOTHING)
+        warnings.warn(f"{NOTHING} This run does not evaluate.", stacklevel=2)
+        args.do_eval = False
+        return {"": None}
 
     def _load(self, name: str, task: str, frozen: bool, **options: Any) -> Any:
         options["dtype"] = dtype = weights_dtype(self.args, frozen)

@@ -19,6 +19,7 @@ from hf_pack.io.textfile import MAX_RECORD_CHARACTERS, TextFile
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 SAMPLED_ROWS = 200
+_LISTED = ("labels", "category", "class", "intent", "tags")  # where 8,20 may be two labels, and stays text
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})")
 _DECIMAL = {
@@ -158,6 +159,9 @@ def _sniff(file: TextFile) -> tuple[str, int]:
 
 def _converters(table: _Table) -> list[Callable[[str], Any]]:
     kinds = [set() if name in TEXT_COLUMNS else {"integer", ".", ","} for name in table.names]
+    for kind, name in zip(kinds, table.names, strict=True):
+        if name in _LISTED or (name == "label" and table.delimiter != ";"):
+            kind.discard(",")
     seen, decided = [False] * len(kinds), [False] * len(kinds)
     grouped: dict[int, tuple[int, str]] = {}
     for line, cells in table.body():

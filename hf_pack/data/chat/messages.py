@@ -153,7 +153,7 @@ def _read_turn(given: Message) -> Message:
         calls += [call for text in texts["call"] for call in _listed(text, "a tool call")]
     if reasoning is not None and not isinstance(reasoning, str):
         raise ValueError(f"a message's reasoning is a {type(reasoning).__name__}. Give it as text.")
-    weight = _read_flags(given)
+    weight = _read_flags(given, is_reply=role == "assistant")
     message = with_reasoning(turn(role, content if isinstance(content, str) else as_json(content)) | given, reasoning)
     return message | weight | ({"tool_calls": list(map(_read_call, calls))} if calls else {})
 
@@ -185,7 +185,8 @@ def _read_parts(parts: list[Any]) -> dict[str, list[Any]]:
     return texts
 
 
-def _read_flags(given: Message) -> Message:
+def _read_flags(given: Message, is_reply: bool) -> Message:
+    """Another turn than a reply asks for no loss by being labelled, or by not being masked."""
     if given.get("train_detail") or given.get("training_detail"):
         raise ValueError("a turn has loss flags for parts of its text. Flag whole turns, or give input_ids and labels.")
     flags = {name: given.pop(name) for name in (*_LOSS_FLAGS, "masked") if name in given}
@@ -198,7 +199,8 @@ def _read_flags(given: Message) -> Message:
                 f"a turn has {name}={value!r}, but a turn is a target or it is not. Write 0 or 1, and weight whole "
                 "examples with weight_column."
             )
-        trained.append(bool(meant) != name.startswith("mask"))
+        if is_reply or name in _LOSS_FLAGS:
+            trained.append(bool(meant) != name.startswith("mask"))
     return {"weight": int(all(trained))} if trained else {}
 
 

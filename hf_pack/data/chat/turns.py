@@ -37,7 +37,7 @@ class _Turn(NamedTuple):
 def separate_turns(whole: Trace, trains_all: bool) -> tuple[list[Text], Note]:
     """With `trains_all`, the prompts are targets too, each message once."""
     turns = _Turns(whole, trains_all)
-    return turns.sequences(nearby=True) or turns.sequences(nearby=False) or ([], Note(0))
+    return turns.sequences(rounds=1) or turns.sequences(rounds=2) or turns.sequences(rounds=0) or ([], Note(0))
 
 
 class _Turns:
@@ -51,13 +51,16 @@ class _Turns:
         trained = [at for at in self._replies if is_target(whole.messages[at])]
         self._ends = sorted({*self._replies, len(roles) - 1}) if trains_all else trained
 
-    def sequences(self, nearby: bool) -> tuple[list[Text], Note] | None:
-        """Each prompt from the one before and the turns `nearby`. None if a run of those ends unlike the template's."""
+    def sequences(self, rounds: int) -> tuple[list[Text], Note] | None:
+        """Each prompt from the one before and so many earlier `rounds`, or with 0 from the whole conversation.
+
+        None if a run of spliced prompts ends in one that the template does not render.
+        """
         sequences: list[Text] = []
         notes, last = Note(0), _Turn("", "")
         checked = True  # the last prompt is one that the template itself has rendered
         for before, at in pairwise([-1, *self._ends]):
-            spliced = self._spliced(last.prompt, before, at) if nearby and at < self._ends[-1] else None
+            spliced = self._spliced(last.prompt, before, at, rounds) if rounds and at < self._ends[-1] else None
             if not (spliced or checked) and self._rendered(-1, before).prompt != last.prompt:
                 return None
             turn, checked = spliced or self._rendered(before, at), not spliced
@@ -93,13 +96,17 @@ class _Turns:
             start, end = Replies(whole).find(at).spans[0]
             return _Turn(whole.text[:start], whole.text[start:end])
 
-    def _spliced(self, previous: str, before: int, at: int) -> _Turn | None:
+    def _spliced(self, previous: str, before: int, at: int, rounds: int) -> _Turn | None:
         """What this turn changes in a conversation of just the turns near it, it changes in the `previous` prompt."""
-        if not (asked := bisect_left(self._users, before)):
+        if (asked := bisect_left(self._users, before)) < rounds:
             return None
-        question = self._users[asked - 1]
+        question = self._users[asked - rounds]
         start = question + 1  # a new question may hide all reasoning since the last
-        if bisect_left(self._users, at + 1) == asked and (earlier := bisect_left(self._replies, before)):
+        if (
+            rounds == 1
+            and bisect_left(self._users, at + 1) == asked
+            and (earlier := bisect_left(self._replies, before))
+        ):
             start = max(start, self._replies[earlier - 1])
         near = [self._messages[index] for index in (*self._system, question, *range(start, at + 1))]
         if 2 * len(near) > at + 1:  # it would save nothing
