@@ -77,24 +77,33 @@ def test_a_checkpoint_whose_targets_have_been_corrected_resumes_with_a_warning(t
         run_chats(tmp_path / "new", CLOSED_TURNS, str(tmp_path / "new" / "checkpoint-2"))
 
 
+# Repeated and bare prompts, one over the model's context, and columns that were not read.
+PROMPTS = [
+    {"prompt": "q" * (200 if at == 3 else 1 + at % 9), "completion": "ok", "context": "c", "passage": "p", "label": 0}
+    for at in range(40)
+]
+
+
 def command(case, flags):
     """`hf-pack train` with its default batches and rate, on a base model that has never learned its stop token."""
-    tokenizer, own = tiny.tokenizer(TEMPLATE, ["<|end|>"]), case == "own_template"
+    tokenizer, own = tiny.tokenizer(TEMPLATE, ["<|end|>"]), case != "given_template"
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = tiny.model(vocab_size=len(tokenizer) + 3 if own else len(tokenizer) - 1, **sizes)
     model.lm_head.weight.data[-4:] = model.lm_head.weight.data[-1].clone()
     model.save_pretrained("model")
     (tokenizer if own else tiny.tokenizer()).save_pretrained("model")
     Path("chat.jinja").write_text(TEMPLATE)
-    written(Path("chats.jsonl"), [{"messages": turns("q" * (60 if at == 3 else 1 + at % 5), "ok")} for at in range(40)])
+    chats = [{"messages": turns("q" * (60 if at == 3 else 1 + at % 5), "ok")} for at in range(40)]
+    written(Path("chats.jsonl"), PROMPTS if case == "prompts" else chats)
     flags += (
         " --model_name_or_path model --dataset chats.jsonl --output_dir out --lora_r 1 --lora_target_modules v_proj"
     )
+    flags += " --packing_ratio 2" * (case == "prompts")
     main(["train", *flags.split(), *["--chat_template", "chat.jinja"] * (not own)])
     return load_file("out/adapter_model.safetensors")
 
 
-@pytest.mark.parametrize("case", ["own_template", "given_template"])
+@pytest.mark.parametrize("case", ["own_template", "given_template", "prompts"])
 def test_a_checkpoint_made_with_the_old_defaults_resumes_with_its_own_batches_and_tokens(case, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree((stored := STORED.with_name("0.2.0") / case) / "checkpoint-3", "out/checkpoint-3")
