@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -50,6 +51,7 @@ _PATHS: tuple[str, ...] = (
     "score",
 )
 _PATHS += ("output_dir",)
+_OBJECTS = {*TrainingArguments._VALID_DICT_FIELDS, "chat_template_kwargs"}
 _YES_OR_NO = {"true": "yes", "on": "yes", "false": "no", "off": "no"}
 
 
@@ -199,8 +201,16 @@ def _converted(value: Any, action: Any, where: str) -> Any:
     try:
         if value is None and not (action.default is None or action.nargs == "+"):
             raise ValueError
-        if value is None or (isinstance(value, dict) and action.nargs != "+" and action.type not in (int, float)):
+        takes_an_object = action.dest in _OBJECTS or action.type not in (int, float, str, string_to_bool)
+        if value is None or (isinstance(value, dict) and action.nargs != "+" and takes_an_object):
             return value
+        if (
+            isinstance(value, str)
+            and action.nargs == "+"
+            and action.dest != "lora_target_modules"
+            and re.search(", |> <", value)
+        ):
+            raise ValueError
         if action.nargs == "+" or (
             isinstance(value, list) and action.dest in ("report_to", "fsdp", "debug", "optim_target_modules")
         ):
@@ -212,9 +222,8 @@ def _converted(value: Any, action: Any, where: str) -> Any:
             if action.choices
             else _KINDS.get(action.type, "true or false")
         )
-        raise ValueError(
-            f"{where} is {str(value)[:80]}, but must be {wanted}{', or a list of such' * (action.nargs == '+')}."
-        ) from None
+        wanted += ", or a list of such, as in [a, b]" if action.nargs == "+" else ""
+        raise ValueError(f"{where} is {str(value)[:80]}, but must be {wanted}.") from None
 
 
 def _refuse_endless_numbers(values: Mapping[str, Any]) -> None:

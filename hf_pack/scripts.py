@@ -153,7 +153,7 @@ def describe_labels(data: "Dataset", args: "PackingArguments", model: str | None
     if declared := labels.class_names(data, column):
         outputs, classes = len(declared), list(declared)
     known = AutoConfig.from_pretrained(model).label2id or {} if model else {}
-    if classes and len(known) == outputs and labels.knows(Traits(Task.SEQUENCE, label2id=known), classes):
+    if len(known) == outputs > 1 and labels.knows(Traits(Task.SEQUENCE, label2id=known), classes):
         classes = sorted(known, key=known.__getitem__)
     if outputs == 1 and classes:
         raise ValueError(f"Every example has the label {classes[0]!r}, so there is nothing to tell apart.")

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 import reference
@@ -18,6 +19,7 @@ from hf_pack.data.pairs import Pairs
 from hf_pack.data.preparation import Preparation
 from hf_pack.data.shapes import Columns
 from hf_pack.data.source import Corpus
+from hf_pack.scripts import held_out
 
 PROSE = "The harbour dries out at every low water in spring."
 ASKED = {"question": "Tide?", "answer": "At six."}
@@ -53,6 +55,9 @@ def test_a_column_that_belongs_to_the_example_reaches_it(record, wanted, contain
 
 
 def test_the_same_holds_for_pairs():
+    assert "Brief." in sides(PAIR | {"messages": [say("system", "Brief."), say("user", "Tide?"), CHAT[1]]}, chatml())[0]
+    with pytest.raises(ValueError, match="its prompt is not in its conversation"):
+        sides(PAIR | {"messages": CHAT[:1]}, chatml())
     for side in sides(PAIR | {"context": "Port.", "system_prompt": "Brief.", "tools": TOOLS}, chatml()):
         assert "Brief." in side and "look_up" in side and "user\nPort.\n\nTide?" in side
 
@@ -61,7 +66,13 @@ def test_the_same_holds_for_pairs():
     ("record", "name"),
     [
         (ASKED | {"passage": "Port."}, "passage"),
-        (ASKED | {"choices": ["six", "nine"]}, "choices"),
+        (ASKED | {"choices": [6, 9]}, "choices"),
+        (ASKED | {"B": "Nine"}, "B"),
+        (ASKED | {"original_text": "Flut"}, "original_text"),
+        (ASKED | {"source": PROSE * 2}, "source"),
+        (ASKED | {"passage": f"Tide? At six. {PROSE}"}, "passage"),
+        ({"messages": CHAT, "history": "[Doctor] Smokes."}, "history"),
+        (ASKED | {"feedback": "thumbs_down"}, "feedback"),
         (ASKED | {"harbour_notes": PROSE}, "harbour_notes"),
         (ASKED | {"beizhu": "港口在每次大潮的低潮时都会完全干涸"}, "beizhu"),
         ({"messages": [say("user", "Tide?"), say("assistant", "Six.")] * 2, "context": "Port."}, "context"),
@@ -97,7 +108,15 @@ def test_other_tasks_lose_no_column_either(record):
     "spare",
     [
         {"id": PROSE, "source": "wiki", "category": "open qa", "url": "https://example.org/a/b/c/d/e/f/g", "label": 3},
-        {"title": PROSE, "meta": {"note": PROSE}, "license": PROSE, "difficulty": "very hard", "turns": 2},
+        {
+            "title": PROSE,
+            "meta": {"note": PROSE},
+            "license": PROSE,
+            "difficulty": "very hard",
+            "turns": 2,
+            "reasoning": "off",
+            "input": float("nan"),
+        },
         {"text": "Below is a task. Do it well, and be brief.\n### Tide?\n### At six.", "context": "", "prompt_id": "a"},
     ],
 )
@@ -127,7 +146,7 @@ def test_a_prompt_goes_through_the_template_exactly_once(template, stop, column)
         read({column: prompt, "completion": "Six.", "system": "Brief."}, tokenizer)
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize("spell", [json.dumps, repr, lambda turns: str(np.array(turns))])
 def test_turns_in_a_cell_are_turns(spell):
     asked, good, bad = [say("user", "Tide?")], [say("assistant", "It's six.")], [say("assistant", "No.")]
     for record in (
@@ -143,7 +162,7 @@ def test_turns_in_a_cell_are_turns(spell):
         read({"text": spell(asked + good)}, chatml())
 
 
-@pytest.mark.parametrize("answer", [[{"role": "admin", "content": "a"}], {"a": 1}, CHAT[:2]])
+@pytest.mark.parametrize("answer", [[{"role": "admin", "content": "a"}], {"a": 1}, CHAT[1], CHAT[:2]])
 def test_an_answer_that_is_json_stays_text(answer):
     assert read({"prompt": "Write JSON.", "completion": json.dumps(answer)}, chatml())[1] == [
         f"{json.dumps(answer)}<|im_end|>"
@@ -205,3 +224,11 @@ def test_the_line_is_found_in_a_shuffled_part_of_several_files(tmp_path):
     data = load_examples(tmp_path).shuffle(seed=1).filter(lambda record: record["text"] != "a0")
     with pytest.raises(ValueError, match=r"Example 7 \(.*b.jsonl, line 3\): it has 202 tokens"):
         reference.trainer(tiny.model(), data, given={"processing_class": tiny.tokenizer()}, overlong="error")
+
+
+def test_a_saved_datasets_row_is_named_after_a_split(tmp_path):
+    Dataset.from_list([{"text": "" if at == 30 else f"a{at}"} for at in range(40)]).save_to_disk(tmp_path)
+    with pytest.raises(ValueError, match="Example 30 .*'text' is empty"):
+        reference.trainer(
+            tiny.model(), held_out(load_examples(tmp_path))[0], given={"processing_class": tiny.tokenizer()}
+        )

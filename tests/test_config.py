@@ -91,6 +91,8 @@ def test_values_mean_what_the_flags_mean(tmp_path):
         ("seed: 1\nseed: 2", [], "sets 'seed' twice"),
         ("max_length: 1.5", [], "max_length is 1.5, but must be a whole number"),
         ("overlong: cut", [], "must be one of auto, truncate"),
+        ("merge: {enabled: false}", [], "merge is .*must be true or false"),
+        ("add_tokens: <a>, <b>", [], "or a list of such"),
         ("- a", [], "must hold flags"),
         ("a: [", [], "cannot be read"),
     ],
@@ -221,3 +223,8 @@ def test_every_default_adapter_learns(family):
     model(ids := torch.tensor([[5, 6, 7, 8]]), labels=ids).loss.backward()
     gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
     assert gradients and all(gradient is not None and gradient.any() for gradient in gradients)
+
+
+def test_experts_are_targets_only_under_names_that_reach_them():
+    with pytest.raises(ValueError, match="'down_proj' matches no layer"):
+        add_adapters(tiny.model("mixtral"), tiny.lora_config(target_modules=["q_proj", "down_proj"]), False)

@@ -407,8 +407,9 @@ def test_a_subfolder_is_not_passed_over(tmp_path):
 def test_a_row_of_another_width_does_not_let_a_quote_join_rows():
     rows = 'text\tlabel\n"Open quote\ta\nsecond\tb\nthird"\tc\n'
     assert [row["label"] for row in parse("a.tsv", rows + "fourth\td\t\n")] == list("abcd")
-    with pytest.raises(ValueError, match="line 2: a quote opens here"):
-        parse("a.tsv", rows + '"two\nlines"\td\n')
+    for text in (rows + '"two\nlines"\td\n', 'label\ttext\na\t"Open\nb\tsec\tond\nc\tthird"\n'):
+        with pytest.raises(ValueError, match="line 2: a quote opens here"):
+            parse("a.tsv", text)
 
 
 @pytest.mark.parametrize("others", [0, 3, 100])
@@ -442,5 +443,5 @@ def test_numbers_stay_as_written_through_map_and_to_list(tmp_path):
 
 def test_a_key_for_each_record_is_refused_early(tmp_path):
     path = write(tmp_path, "a.jsonl", "".join(f'{{"text": "a", "k{at}": 1}}\n' for at in range(4000)))
-    with pytest.raises(ValueError, match="a.jsonl have 259 different keys"):
+    with pytest.raises(ValueError, match="a.jsonl have 261 different keys"):
         load_examples(path)

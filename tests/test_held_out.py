@@ -1,5 +1,7 @@
 """The held-out part shares no prompt with training. All sample data here is model-written."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from datasets import Dataset
@@ -28,6 +30,18 @@ SHAPES = {
         "input_ids": [7, *map(ord, question), at],
         "labels": [-100] * (1 + len(question)) + [at],
     },
+    "greeting": lambda question, at: {"messages": turns("Hi", "Hello", question, f"a{at}")},
+    "one task": lambda question, at: {"prompt": "Write a poem.", "completion": question},
+    "with a source": lambda question, at: {"source": "ab"[at % 2], "text": question, "label": 1, "summary": "s"},
+    "choices": lambda question, at: {"activity": f"a{at}", "ctx": question, "endings": ["a", "b"]},
+    "padded": lambda question, at: {
+        "input_ids": [1] * (at % 2) + list(map(ord, question)),
+        "attention_mask": [0] * (at % 2) + [1] * len(question),
+    },
+    "pair of ids": lambda question, at: {
+        "chosen_ids": [*map(ord, question), 200 + at],
+        "rejected_ids": [*map(ord, question), 5],
+    },
     "named": lambda question, at: {"topic": f"t{at}", "asked": question, "said": f"a{at}"},
 }
 
@@ -50,9 +64,9 @@ def test_both_parts_always_have_something_and_nothing_is_lost(questions):
     records = [{"question": f"q{question}", "answer": str(at)} for at, question in enumerate(questions)]
     train, evaluation = held_out(records)
     assert train and evaluation and len(train) + len(evaluation) == len(records)
-    assert len(set(questions)) == 1 or {row["question"] for row in train}.isdisjoint(
-        row["question"] for row in evaluation
-    )
+    assert min(Counter(questions).values()) > max(1, len(records) // 4) or {
+        row["question"] for row in train
+    }.isdisjoint(row["question"] for row in evaluation)
 
 
 def test_distinct_records_are_held_out_at_random_and_equal_ones_not_at_all():

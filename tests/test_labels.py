@@ -48,6 +48,10 @@ def in_a_file(labels, path):
         ([1, 0, 2], ["LABEL_0", "LABEL_1", "LABEL_2"], [1, 0, 2]),
         (["0.5", "2"], ["LABEL_0"], [0.5, 2]),
         ([["a"], ["b", "a"], ["c"], []], ["a", "b", "c"], [[1, 0, 0], [1, 1, 0], [0, 0, 1], [0, 0, 0]]),
+        ([[True, False], [False, True]], ["LABEL_0", "LABEL_1"], [[1, 0], [0, 1]]),
+        (["[a, b]", "[a]", "('b',)", "{'a', 'b'}"], ["a", "b"], [[1, 1], [1, 0], [0, 1], [1, 1]]),
+        (["True", "0", "1", "False"], ["False", "True"], [1, 0, 1, 0]),
+        ([[0], [1]], ["0", "1"], [[1, 0], [0, 1]]),
         ([[1, 0], [1, 1]], ["LABEL_0", "LABEL_1"], [[1, 0], [1, 1]]),
         ([[0, 2], [3, 4]], ["0", "2", "3", "4"], [[1, 1, 0, 0], [0, 0, 1, 1]]),
         ([[0], [0, 1], [1]], ["0", "1"], [[1, 0], [1, 1], [0, 1]]),
@@ -61,7 +65,9 @@ def test_the_head_fits_the_labels_as_they_are_meant(labels, names, wanted, name,
     assert encoded(data, **head) == (names, wanted)
 
 
-@pytest.mark.parametrize("labels", [["a", "a,b", "c"], ["a b", "b", "a"], ["x;y", "y;x"], ["8,20", "3", "7"]])
+@pytest.mark.parametrize(
+    "labels", [["a", "a,b", "c"], ["a b", "b", "a"], ["x;y", "y;x"], ["3 5", "7"], ["8,20", "3", "7"]]
+)
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
 def test_a_cell_that_may_hold_several_labels_is_named(labels, name, tmp_path):
     with pytest.raises(ValueError, match="may be one class or several"):
@@ -73,6 +79,8 @@ def test_a_number_and_its_text_are_one_class():
     assert encoded(["1", 2, 1.0], num_labels=3)[1] == [1, 2, 1]
     with pytest.raises(ValueError, match="its label 0 is not one of the model's"):
         encoded([0, 1], id2label={0: "1", 1: "2"}, label2id={"1": 0, "2": 1})
+    with pytest.raises(ValueError, match="Example 0: .* the same length"):
+        encoded([[1, 0, 0], [0, 1]], num_labels=2)
     with pytest.raises(ValueError, match="4 different labels.*num_labels=4"):
         encoded([[0, 2], [3, 4]], num_labels=2)
 
@@ -82,6 +90,8 @@ def test_a_datasets_own_class_names_are_followed():
         "label", ClassLabel(names=["yes", "no"])
     )
     assert encoded(data) == (["yes", "no"], [0, 1])
+    other = data.remove_columns("label").add_column("label", [0, 1], feature=ClassLabel(names=["no", "yes"]))
+    assert encoded({"a": data, "b": other, "c": [{"text": "c", "label": "no"}]}) == (["yes", "no"], [0, 1, 1, 0, 1])
     assert encoded(data, id2label={0: "NO", 1: "YES"}, label2id={"NO": 0, "YES": 1})[1] == [1, 0]
 
 

@@ -107,6 +107,6 @@ def command(case, flags):
 def test_a_checkpoint_made_with_the_old_defaults_resumes_with_its_own_batches_and_tokens(case, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree((stored := STORED.with_name("0.2.0") / case) / "checkpoint-3", "out/checkpoint-3")
-    for checkpoint in ("True", "out/checkpoint-4"):  # and so does one that this release has written on the way
+    for checkpoint in ("True", f"out/checkpoint-{6 if case == 'prompts' else 4}"):  # the second is of this release
         adapter = command(case, f"--save_steps 1 --resume_from_checkpoint {checkpoint}")
         reference.assert_equal(adapter, load_file(stored / "final.safetensors"), 1e-6)

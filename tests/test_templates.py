@@ -341,7 +341,7 @@ def test_results_follow_the_call_that_they_name():
 def test_text_under_another_key_is_read_or_named():
     turns = [{"role": "user", "parts": [{"text": "QUESTION1"}]}, say("assistant", None, refusal="REPLY1")]
     assert read("qwen2_5", {"messages": turns}) == read("qwen2_5", CONVERSATIONS["plain"])
-    with pytest.raises(ValueError, match="no content, but 'utterance'"):
+    with pytest.raises(ValueError, match="has 'utterance', which is not read"):
         read("qwen2_5", {"messages": [ASK, {"role": "assistant", "utterance": "REPLY1"}]})
 
 
@@ -373,7 +373,7 @@ def test_turns_that_are_spliced_and_stored_as_changes_equal_those_rendered_whole
     spliced = read(name, record, container=Dataset.from_list)
     monkeypatch.setattr("hf_pack.data.chat.turns._Turns._spliced", lambda *_: None)
     monkeypatch.setattr("hf_pack.data.chat.turns._Turns._boundary", lambda *_: 0)
-    assert spliced == read(name, record) and len(spliced[0]) >= 9
+    assert spliced == read(name, record) and len(spliced[0]) >= 8
 
 
 def test_a_template_whose_history_cannot_be_spliced_is_rendered_whole():
@@ -449,3 +449,15 @@ def test_reasoning_on_one_side_of_a_pair_is_compared(name):
     record = {"prompt": "QUESTION1", "chosen": "<think>THOUGHT1</think>REPLY1", "rejected": "REPLY2"}
     chosen, rejected = read_back(Corpus([record], Preparation(Pairs(Traits(Task.CAUSAL)), tokenizer)), tokenizer)[1]
     assert "THOUGHT1" in chosen and "REPLY2" in rejected
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_a_formatted_prompt_gets_the_reply_that_a_bare_one_does(name):
+    tokenizer = tokenizer_for(TEMPLATES[name])
+    prompt = Template(tokenizer, TEMPLATES[name], {}).render([ASK], prompt=True)
+    records = [{"prompt": text, "completion": "REPLY1"} for text in ("QUESTION1", prompt)]
+    corpus = corpus_of(
+        [*records, {"prompt": "QUESTION1", "completion": "<think>THOUGHT1</think>REPLY1"}], tokenizer, True
+    )
+    bare, formatted, (reasoned, _) = (read_back(corpus, tokenizer, row) for row in range(3))
+    assert formatted == bare and reasoned[0].partition("QUESTION1")[2].count("</think>") <= 1

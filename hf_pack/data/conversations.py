@@ -1,5 +1,6 @@
 """A record's columns as the text that a causal LM reads: through the chat template, or joined without one."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -19,12 +20,13 @@ from hf_pack.data.chat.messages import (
     with_reasoning,
 )
 from hf_pack.data.chat.render import Chat, Rendered
-from hf_pack.data.chat.template import Template
-from hf_pack.data.encode import Encoder, has_history_in_prose, text_of
+from hf_pack.data.chat.template import USER, Template
+from hf_pack.data.encode import Encoder, as_text, has_history_in_prose, text_of
 from hf_pack.data.notes import Note
 from hf_pack.data.parse import Record
 from hf_pack.data.shapes import normal_name
 from hf_pack.data.spans import Span, Text
+from hf_pack.data.unread import is_a_switch
 
 
 def render(encoder: Encoder, chat: Chat, record: Record, trains_history: bool = True) -> Rendered:
@@ -32,26 +34,20 @@ def render(encoder: Encoder, chat: Chat, record: Record, trains_history: bool = 
     asked = as_turns(record.get(columns.messages or columns.prompt or ""), columns.messages or columns.prompt)
     answer = _answer(record.get(columns.completion or ""), columns.completion, asked)
     has_turns = bool(columns.messages) or isinstance(asked, list)
-    history = (
-        []
-        if has_history_in_prose(record, columns) and not has_turns
-        else read_history(record.get(columns.history or ""))
-    )
+    history = [] if has_history_in_prose(record, columns) else read_history(record.get(columns.history or ""))
     history = history if trains_history else [message | {"weight": 0} for message in history]
     padded = {*encoder.padded, *(columns.names() if is_padded(asked) or is_padded(answer) else ())}
     tools, kwargs = read_tools(record.get(columns.tools or ""), columns.tools in padded), _kwargs(encoder, record)
-    if not (has_turns or isinstance(answer, list)):
-        if encoder.pair_format == "plain":
-            return _joined(encoder, record, history, tools)
-        if (template := chat.template(kwargs)).has_formatted(text_of(record, columns.prompt)):
-            return _continued(encoder, record, template, tools)
+    if not (has_turns or isinstance(answer, list)) and encoder.pair_format == "plain":
+        return _joined(encoder, record, history, tools)
+    if not has_turns and chat.template(kwargs).has_formatted(text_of(record, columns.prompt)):
+        return _continued(encoder, record, chat, answer, tools)
 
     if has_turns:
         messages = read_messages(asked, (columns.messages or columns.prompt) in padded)
         said = "".join(message["content"] for message in messages)
-        _refuse_lacking(
-            record, said, [columns.lead, columns.context], "its prompt is a conversation. Write it into a turn"
-        )
+        beside = [columns.lead, columns.context, columns.history if has_history_in_prose(record, columns) else None]
+        _refuse_lacking(record, said, beside, "its prompt is a conversation. Write it into a turn")
         if not columns.messages and encoder.completion_only:
             messages = [message | {"weight": 0} for message in messages]
     else:
@@ -62,12 +58,18 @@ def render(encoder: Encoder, chat: Chat, record: Record, trains_history: bool = 
         messages.append(turn("assistant", _without_stop(text_of(record, columns.completion), chat.template(kwargs))))
     if reasoning := _reasoning(encoder, record):
         messages[-1] = with_reasoning(messages[-1], reasoning)
-    opening, system = int(messages[0]["role"] == "system"), record.get(columns.system or "")
+    opening, system = int(messages[0]["role"] == "system"), _system(encoder, record)
     messages[opening:opening] = history
     if system and str(system) != (opening and messages[0]["content"]):
         messages.insert(0, turn("system", str(system)))
     if of_the_record := {name: kwargs[name] for name in kwargs.keys() - encoder.chat.kwargs}:
         _refuse_unread_text(of_the_record, chat.template(kwargs))
+    asks_for_a_loss = any(message.get("weight") and message["role"] != "assistant" for message in messages)
+    if asks_for_a_loss and encoder.completion_only and encoder.refuses_idle_flags and encoder.traits.causal:
+        raise ValueError(
+            "a turn that is not the assistant's asks for a loss. Set completion_only_loss=False to train on all turns, "
+            "or remove that flag."
+        )
     rendered = chat.render(messages, tools, kwargs)
     return rendered._replace(
         notes=rendered.notes | Note.WHOLE_FLOATS * (bool(padded) and has_whole_floats([asked, answer]))
@@ -78,33 +80,57 @@ def _answer(value: Any, column: str | None, asked: Any) -> Any:
     """Turns, unless it is a text and they do not go on from the prompt: then the answer is that JSON."""
     if isinstance(asked, list) or not isinstance(value, str):
         return as_turns(value, column)
+    if not value.lstrip().startswith("["):
+        return value
     with suppress(ValueError):
         turns = as_turns(value, column)
         messages = read_messages(turns) if isinstance(turns, list) else []
-        if messages and (messages[0]["role"] == "assistant" or any(said["content"] == asked for said in messages)):
+        if messages and (
+            messages[0]["role"] == "assistant"
+            or any(said["content"].strip() == str(asked).strip() for said in messages)
+        ):
             return turns
     return value
 
 
 def _with_replies(prompt: list[Message], replies: list[Message]) -> list[Message]:
     """The answer may be the whole conversation."""
-    asks = [message["content"] for message in replies if message["role"] == "user"]
-    is_whole = replies[0]["role"] != "assistant" and prompt[-1]["content"] in asks
-    repeated = {message["content"] for message in replies} if is_whole else set()
-    return [message for message in prompt if message["content"] not in repeated] + replies
+    asks = [message["content"].strip() for message in replies if message["role"] == "user"]
+    is_whole = replies[0]["role"] != "assistant" and prompt[-1]["content"].strip() in asks
+    repeated = {message["content"].strip() for message in replies} if is_whole else set()
+    return [message for message in prompt if message["content"].strip() not in repeated] + replies
 
 
 def _without_stop(completion: str, template: Template) -> str:
-    """A completion may have been closed already, which the template is about to do."""
-    stops = (*template.stops.every, template.tokenizer.eos_token)
-    stop = next((stop for stop in stops if stop and completion.rstrip().endswith(stop)), None)
-    return _without_stop(completion.rstrip().removesuffix(stop), template) if stop else completion
+    """A completion may have been closed already. A stop token that stands as a word of its last sentence is text."""
+    for stop in filter(None, (*template.stops.every, template.tokenizer.eos_token)):
+        if (rest := completion.rstrip().removesuffix(stop)) != completion.rstrip() and not re.search(
+            r"(^|\w )\Z", rest
+        ):
+            return _without_stop(rest, template)
+    return completion
+
+
+def _system(encoder: Encoder, record: Record) -> Any:
+    system = as_turns(record.get(encoder.columns.system or ""), encoder.columns.system)
+    return (
+        "\n\n".join(message["content"] for message in read_messages(system))
+        if system and isinstance(system, list)
+        else system
+    )
 
 
 def _reasoning(encoder: Encoder, record: Record) -> str:
-    """Of its own column, unless the answer holds it."""
-    reasoning = str(record.get(encoder.columns.reasoning or "") or "").strip()
-    return "" if reasoning in str(record.get(encoder.columns.completion or "")) else reasoning
+    """Of its own column, unless that is a switch or the answer holds it."""
+    column, answer = encoder.columns.reasoning, str(record.get(encoder.columns.completion or ""))
+    reasoning = as_text(record.get(column or "")).strip().removeprefix("<think>").removesuffix("</think>").strip()
+    if is_a_switch(reasoning) or reasoning in answer:
+        return ""
+    if "</think>" in answer:
+        raise ValueError(
+            f"its answer has other reasoning than {column!r}. Keep one, or set unused_columns=[{column!r}]."
+        )
+    return reasoning
 
 
 def _completion(encoder: Encoder, record: Record) -> str:
@@ -119,7 +145,7 @@ def _joined(encoder: Encoder, record: Record, history: list[Message], tools: Too
     )
     leads_on = normal_name(encoder.columns.prompt or "") == "prompt"
     rounds = [*history, turn("user", encoder.prompt(record)), turn("assistant", _completion(encoder, record))]
-    text = f"{system}\n\n" if (system := record.get(encoder.columns.system or "")) else ""
+    text = f"{system}\n\n" if (system := _system(encoder, record)) else ""
     replies, barred = list[Span](), list[Span]()
     for message in rounds:
         start, text = len(text), text + message["content"]
@@ -131,15 +157,32 @@ def _joined(encoder: Encoder, record: Record, history: list[Message], tools: Too
     return Rendered([Text(text, replies, barred)], templated=False)
 
 
-def _continued(encoder: Encoder, record: Record, template: Template, tools: Tools) -> Rendered:
-    """A prompt that has been through the template stays as it is, and its answer ends as the template ends one."""
-    columns, prompt = encoder.columns, text_of(record, encoder.columns.prompt)
+def _continued(encoder: Encoder, record: Record, chat: Chat, answer: Any, tools: Tools) -> Rendered:
+    """A prompt that has been through the template stays as it is, and its answer gets the form of a reply."""
+    columns, prompt, kwargs = encoder.columns, text_of(record, encoder.columns.prompt), _kwargs(encoder, record)
     cause = "its prompt is in the chat template's form already, which leaves no place for it. Give the bare prompt"
     _refuse_tools(encoder, record, tools, cause)
     _refuse_lacking(record, prompt, [columns.system, columns.lead, columns.context, columns.history], cause)
-    reply = _completion(encoder, record)
-    text = prompt + reply + (template.closing if _without_stop(reply, template) == reply else "")
-    return Rendered([Text(text, [(len(prompt), len(text))])], templated=False, open=True)
+    template = chat.template(kwargs)
+    written = None if isinstance(answer, list) else _without_stop(_completion(encoder, record), template)
+    replies = (
+        read_messages(answer, columns.completion in encoder.padded) if written is None else [turn("assistant", written)]
+    )
+    if len(replies) == 1 and is_target(replies[0]) and not (written or "").startswith(template.controls):
+        (alone,) = chat.separating().render([USER, *replies], None, kwargs).sequences
+        start = alone.replies[0][0]
+        header = alone.text[:start].rpartition(USER["content"])[2]
+        there = next((header[:end] for end in range(len(header), 0, -1) if prompt.endswith(header[:end])), "")
+        if there == header or template.control_pattern.search(there):
+            prompt += header.removeprefix(there)
+            return _as_formatted(prompt, alone.text[start:])
+    if written is None:
+        raise ValueError("its prompt is in the chat template's form already, but its answer is turns. Give both alike.")
+    return _as_formatted(prompt, written + template.closing)  # the user has begun the reply, or given it its form
+
+
+def _as_formatted(prompt: str, reply: str) -> Rendered:
+    return Rendered([Text(prompt + reply, [(len(prompt), len(prompt + reply))])], templated=False, open=True)
 
 
 def _refuse_tools(encoder: Encoder, record: Record, tools: Tools, cause: str) -> None:

@@ -1,5 +1,6 @@
 """Raw records to token ids and labels, a batch at a time."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -54,6 +55,7 @@ class Encoder:
     unread: Unread = field(default_factory=Unread)
     class_names: tuple[str, ...] = ()  # what the dataset says that its label indices stand for
     running_text: bool = False
+    refuses_idle_flags: bool = True  # a turn's wish for a loss that it would not get
 
     def __post_init__(self) -> None:
         self.chat = replace(self.chat, template=self.chat.template or getattr(self.tokenizer, "chat_template", None))
@@ -79,6 +81,7 @@ class Encoder:
         )
 
     def encode(self, records: Sequence[Record], indices: Sequence[int]) -> Tokenised:
+        records = [{name: None if _is_nan(value) else value for name, value in record.items()} for record in records]
         _each(records, indices, self._check)
         result: Tokenised = defaultdict(list)
         numbers = iter(indices)
@@ -112,7 +115,7 @@ class Encoder:
         """Its columns in order, with a blank line between. A passage that the prompt holds already is not repeated."""
         columns, prompt = self.columns, text_of(record, self.columns.prompt)
         lead, context = (
-            [_as_text(record.get(name)) for name in (names or "").split(",")]
+            [as_text(record.get(name)) for name in (names or "").split(",")]
             for names in (columns.lead, columns.context)
         )
         history = [record[columns.history or ""]] if has_history_in_prose(record, columns) else []
@@ -247,10 +250,16 @@ def one_sequence_each(encoded: Tokenised, each: Each, column: str | None) -> Tok
 
 
 def has_history_in_prose(record: Record, columns: Columns) -> bool:
-    return isinstance(history := record.get(columns.history or ""), str) and history.strip()[:1] not in ("", "[")
+    history = record.get(columns.history or "")
+    return isinstance(history, str) and not re.match(r"\s*(\Z|\[\s*[][{(])", history)
 
 
-def _as_text(value: Any) -> str:
+def _is_nan(value: Any) -> bool:
+    """What pandas puts into an empty cell."""
+    return isinstance(value, float) and value != value
+
+
+def as_text(value: Any) -> str:
     """A list of passages or of choices has one to a line."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n".join(value)

@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,17 @@ import numpy as np
 from hf_pack.core.example import IGNORE
 from hf_pack.data import shapes
 from hf_pack.data.chat.messages import as_turns, read_messages
-from hf_pack.data.parse import TARGET_MASKS, Record
+from hf_pack.data.parse import TARGET_MASKS, Record, is_tokenised, per_token_values
 from hf_pack.data.scan import is_of_datasets, reads_plainly
 from hf_pack.data.shapes import Columns, Found
+from hf_pack.planning.sharing import common_length
 
 MOST_HELD_OUT = 500
 MOST_OF_A_STREAM = 100
+LARGEST_GROUP = (
+    2500  # of records with one prompt. Where all groups are larger, prompts are tasks rather than questions.
+)
+_AN_ID = re.compile(r"(.*_)?(u?u?id|idx|index|url|date|timestamp)|unnamed.*")
 NOTHING = "No two examples differ, so none can be held out. To evaluate, pass --eval_dataset."
 
 
@@ -45,15 +52,18 @@ class _Keyed:
 
     @classmethod
     def of(cls, data: Any, named: Columns) -> "_Keyed":
-        """If all records have one prompt, the rest of them tells them apart."""
+        """By the first key under which the held-out part need not be much of the data."""
         if is_of_datasets(data) and data.features:
             from hf_pack.data.exact import read_exactly
 
             data = read_exactly(data)
-        keys = np.fromiter(map(key := partial(_prompt_key, named), _rows(data)), np.int64)
-        if (keys != keys[:1]).any():
-            return cls(data, key, keys)
-        return cls(data, _record_key, np.fromiter(map(_record_key, _rows(data)), np.int64))
+        for key in (partial(_prompt_key, named, 1), partial(_prompt_key, named, None), _record_key):
+            keys = np.fromiter(map(key, _rows(data)), np.int64)
+            if np.unique(keys, return_counts=True)[1].min(initial=len(keys)) <= max(
+                1, min(len(keys) // 4, LARGEST_GROUP)
+            ):
+                break
+        return cls(data, key, keys)
 
     def chosen(self) -> list[int]:
         """The first keys whose records are together no more than a tenth; or else the one that has the fewest."""
@@ -107,64 +117,82 @@ def _rows(data: Any) -> Iterator[Record]:
 
 
 def _record_key(record: Record) -> int:
-    return _digest(record.values())
+    return _digest(value for name, value in record.items() if not _is_an_id(name))
 
 
-def _prompt_key(named: Columns, record: Record) -> int:
-    """A system message does not make a question another, and nor does a later turn."""
-    if (ids := record.get("input_ids")) is not None:
-        return _digest([np.asarray(ids)[: _prompt_length(record)]])
+def _prompt_key(named: Columns, questions: int | None, record: Record) -> int:
+    """Of a chat, so many of the user's messages count. A system message does not."""
+    if is_tokenised(record):
+        return _digest([_prompt_ids(record)])
     names, are_sides = _prompt_columns(tuple(name for name, value in record.items() if value is not None), named)
-    values = [_first_question(record[name]) for name in names]
-    return _digest([_common_prompt(*values)] if are_sides else values)
+    values = [_asked(record[name], questions) for name in names]
+    return _digest([_common_prompt(str(values[0]), str(values[1]), questions)] if are_sides else values)
 
 
 @lru_cache(maxsize=256)
 def _prompt_columns(columns: tuple[str, ...], named: Columns) -> tuple[list[str], bool]:
-    """And whether these are the sides of a pair, whose common start is the prompt."""
+    """And whether these are the sides of a pair, whose common start is the prompt. The model's task is not known."""
     found = Found(list(columns), Columns(unused=named.unused))
     sides = [name for name in map(found.spare, shapes.SIDES.values()) if name]
     pair = next((pair for pair in shapes.PAIRS if set(pair) <= set(found.by_name)), ())
-    text, prompt = found.spare((*pair, *shapes.WORDS, *shapes.TEXT)), found.spare(shapes.PROMPT)
-    is_answered = sides or found.has(set(shapes.COMPLETION) - {"target"})
+    text = found.spare((*pair, *shapes.WORDS, *shapes.TEXT))
+    is_source = not (sides or text) and found.has(shapes.COMPLETION)  # and no provenance
+    prompt = found.spare(name for name in (*shapes.PROMPT, "ctx") if is_source or name not in ("source", "src"))
+    is_answered = sides or (found.has(shapes.COMPLETION) and not found.has(set(shapes.LABEL[:2])))
     context = [found.spare([name]) for name in shapes.CONTEXT]
     if given := named.messages or named.prompt or named.text:
         names = [found.by_name.get(name) for name in map(shapes.normal_name, given.split(","))]
         names += context if given == named.prompt else []
-    elif prompt and (is_answered or not text) and not (sides and prompt == found.spare(["source"])):
-        names = [found.spare(shapes.MESSAGES)] if found.has(shapes.MESSAGES) else [prompt, *context]
+    elif found.has(shapes.MESSAGES):
+        names = [found.spare(shapes.MESSAGES)]
     else:
-        names = [found.spare(shapes.MESSAGES) or text]
+        names = [prompt, *context] if prompt and (is_answered or not text) else [text]
     if any(names):
         return [name for name in dict.fromkeys(names) if name], False
-    others = [
-        column for name, column in found.by_name.items() if name not in (*shapes.LABEL, "id", "idx", "index", "unnamed")
-    ]
+    others = [column for name, column in found.by_name.items() if name not in shapes.LABEL and not _is_an_id(name)]
     return (sides, True) if len(sides) == 2 else (others[:1], False)
 
 
-def _first_question(value: Any) -> Any:
+def _is_an_id(column: str) -> bool:
+    return bool(_AN_ID.fullmatch(shapes.normal_name(column)))
+
+
+def _asked(value: Any, questions: int | None) -> Any:
     with suppress(ValueError):  # reading the data will say what is wrong, and where
         turns = as_turns(value, None)
         if isinstance(turns, list) and turns and isinstance(turns[0], Mapping):
             messages = (read_messages([turn])[0] for turn in turns)
-            return next((message["content"] for message in messages if message["role"] == "user"), value)
+            asked = (message["content"] for message in messages if message["role"] == "user")
+            return " ".join(islice(asked, questions)) or value
     return value
 
 
-def _common_prompt(chosen: Any, rejected: Any) -> Any:
-    """Of whole texts, up to the last line that both have begun."""
-    common = os.path.commonprefix([str(chosen), str(rejected)])
+def _common_prompt(chosen: str, rejected: str, questions: int | None) -> str:
+    """Of whole texts: up to the first reply if that is marked, else to the last line that both have begun."""
+    common = os.path.commonprefix([chosen, rejected])
+    if questions and "Assistant:" in common:
+        return common.partition("Assistant:")[0]
     return common if chosen == rejected else common.rpartition("\n")[0] or common.rpartition(" ")[0]
 
 
-def _prompt_length(record: Record) -> int | None:
-    """Of tokens that begin without targets. None where there is no such part."""
-    labels, masks = record.get("labels", ()), [record[name] for name in TARGET_MASKS if record.get(name) is not None]
-    if not masks and np.shape(labels) != np.shape(record["input_ids"]):
-        return None
-    first = int(np.argmax(np.asarray(masks[0]) != 0 if masks else np.asarray(labels) != IGNORE))
-    return first if first > 1 else None
+def _prompt_ids(record: Record) -> np.ndarray:
+    """The tokens before the first target, or all if the targets start at once."""
+    if (ids := record.get("prompt_ids", record.get("prompt_input_ids"))) is not None:
+        return np.asarray(ids)
+    name, *others = [name for name in record if is_tokenised([name]) or name == "rejected_ids"]
+    ids, prefix = record[name], name.removesuffix("input_ids")
+    ids = np.asarray(ids[0] if len(ids) and np.ndim(ids[0]) else ids)  # of several choices, the first
+
+    def aligned(key: str) -> np.ndarray | None:
+        return per_token_values(record.get(prefix + key), len(ids))
+
+    real = np.ones(len(ids), bool) if (mask := aligned("attention_mask")) is None else mask != 0
+    for key in (*TARGET_MASKS, "labels"):
+        if (values := aligned(key)) is not None:
+            first = int(np.argmax(values[real] != (IGNORE if key == "labels" else 0))) if real.any() else 0
+            return ids[real][: first if first > 1 else None]
+    is_pair = others and name.startswith(tuple(shapes.SIDES))
+    return ids[: common_length(ids, np.asarray(record[others[0]]))] if is_pair else ids[real]
 
 
 def _digest(values: Iterable[Any]) -> int:

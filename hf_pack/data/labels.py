@@ -7,8 +7,7 @@ as such or written into a cell. A whole number is a class's name if the classes 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from hf_pack.data.chat.messages import decoded
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,17})(\.0*)?")
 _FRACTION = re.compile(r"[-+]?(\d*\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 _NO_COMMA = re.compile(r"(?<=')\s+(?=')|(?<=[\d.])\s+(?=-?\d[-\d.\s]*\]\s*$)")  # as NumPy prints an array
+_A_LIST = re.compile(r"""\[.*\]|\(\s*(['"].*|[\d\s]*,[\d,\s]*)\)|\{\s*['"][^:]*\}""", re.DOTALL)
 _JOINED = re.compile(r"\s*[,;|]\s*")
 
 
@@ -40,12 +40,18 @@ def describe(values: Iterable[Any], are_tags: bool = False, are_classes: bool = 
         raise ValueError("No example has a label. Check the label column.")
     lists = [] if are_tags else [label for label in labels if isinstance(label, list)]
     items = [item for label in labels for item in (label if isinstance(label, list) else [label])]
-    spellings = Counter(item.strip() if isinstance(item, str) else item for item in items if item != IGNORE)
+    spellings = Counter(
+        item.strip().strip("[]" if lists else "") if isinstance(item, str) else item for item in items if item != IGNORE
+    )
     numbers = [number for item in spellings if (number := _number(item)) is not None]
     has_fractions = any(number != round(number) for number in numbers)
     if len(numbers) == len(spellings):
-        if len(lists) == len(labels) and len(set(map(len, lists))) == 1 and (has_fractions or {*numbers} <= {0, 1}):
-            in_range = all(0 <= number <= 1 for number in numbers)
+        if (
+            len(lists) == len(labels)
+            and len(set(map(len, lists))) == 1
+            and (has_fractions or (lists[0][1:] and {*numbers} <= {0, 1}))
+        ):
+            in_range = len(lists[0]) > 1 and all(0 <= number <= 1 for number in numbers)
             return Labels(len(lists[0]), "multi_label_classification" if in_range else "regression", [])
         if has_fractions or not (
             are_classes or {*numbers} <= {0, 1} or all("." not in str(item) for item in spellings)
@@ -58,10 +64,10 @@ def describe(values: Iterable[Any], are_tags: bool = False, are_classes: bool = 
     for item, _ in spellings.most_common():
         classes.setdefault(key := _key(item), str(key if isinstance(key, int) else item))
     problem_type = "multi_label_classification" if lists else "single_label_classification"
-    if classes.keys() == {"false", "true"}:
-        return Labels(2, problem_type, [classes["false"], classes["true"]])
+    if classes.keys() <= {"false", "true", 0, 1} and classes.keys() & {"false", "true"} and len(classes) > 1:
+        return Labels(2, problem_type, [classes.get("false", "False"), classes.get("true", "True")])
     if not all(isinstance(key, int) for key in classes):
-        _refuse_joined(list(classes.values()))
+        _refuse_joined([] if are_tags else list(classes.values()))
         return Labels(len(classes), problem_type, sorted(classes.values()))
     if not lists and sorted(classes) in (list(range(len(classes))), [1]):
         return Labels(max(2, len(classes)), problem_type, [])
@@ -90,19 +96,25 @@ def class_names(dataset: Any, column: str | None) -> tuple[str, ...]:
 
 
 def read_label(value: Any) -> Any:
-    """A list that is written into a cell becomes one. `[NAME]` is a name."""
+    """A list that is written into a cell becomes one, and its truth values numbers. `[NAME]` is a name."""
     value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, str) and value.strip().startswith("["):
-        with suppress(ValueError):
-            return decoded(_NO_COMMA.sub(", ", value), "a label")
-    return list(value) if isinstance(value, tuple) else value
+    if isinstance(value, str) and (cell := _A_LIST.fullmatch(value.strip())):
+        try:
+            value = decoded(_NO_COMMA.sub(", ", f"[{cell[0][1:-1]}]"), "a label")
+        except ValueError:
+            value = _JOINED.split(cell[0][1:-1].strip()) if "," in value else value
+    if isinstance(value, Mapping):
+        raise ValueError(f"A label is the object {str(value)[:60]}. Give a name, a number, or a list of either.")
+    return (
+        [int(item) if isinstance(item, bool) else item for item in value] if isinstance(value, list | tuple) else value
+    )
 
 
 def encode_label(value: Any, traits: Traits) -> Any:
     """One example's label: a class index, a score, or a vector with one entry per output."""
     if _is_missing(value):
         raise ValueError("it has no label. Give it one, or remove it.")
-    value = read_label(value)
+    value = value if isinstance(value, str) and value in traits.label2id else read_label(value)
     if isinstance(value, list):
         return _encode_list(value, traits)
     if traits.outputs in (None, 1):
@@ -145,6 +157,11 @@ def _encode_list(values: list[Any], traits: Traits) -> list[float]:
         names_both = sorted(numbers) == [0, 1] and _are_numbers(_by_key(tuple(traits.label2id.items())))
         if len(numbers) == traits.outputs and in_range and not names_both:
             return numbers
+        if len(set(numbers)) < len(numbers):
+            raise ValueError(
+                f"its labels {values} are neither a list of classes nor a value for each of {traits.outputs} outputs. "
+                "Give every example's list of 0 and 1 the same length."
+            )
     if not (chosen := {encode_class(value, traits) for value in values}) <= set(range(traits.outputs or 0)):
         raise ValueError(
             f"its labels {values} are not among the model's {traits.outputs} classes. Load it with a larger "
@@ -156,6 +173,7 @@ def _encode_list(values: list[Any], traits: Traits) -> list[float]:
 def _key(label: Any) -> int | str:
     """What its spellings have in common. The case of a single letter counts, as in notes and protein structures."""
     text = unicodedata.normalize("NFKC", str(label)).replace("\u2212", "-").strip()
+    text = text[1:-1] if text[:1] + text[-1:] == "[]" and text[2:] else text
     if _WHOLE.fullmatch(text):
         return int(text.partition(".")[0])
     return text if len(text) == 1 else re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)", " ", text.casefold().removesuffix("."))
@@ -188,7 +206,7 @@ def _refuse_joined(names: Sequence[str]) -> None:
     for name in names:
         parts, words = (frozenset(map(_key, filter(None, split))) for split in (_JOINED.split(name), name.split()))
         orders[parts if len(parts) > 1 else words] += 1
-        are_numbers = len(parts) > 1 and all(isinstance(part, int) for part in parts)
+        are_numbers = any(len(split) > 1 and all(isinstance(part, int) for part in split) for split in (parts, words))
         has_known = (len(parts) > 1 and parts & known) or (len(words) > 1 and words <= known)
         if are_numbers or has_known or orders[parts if len(parts) > 1 else words] > 1:
             raise ValueError(

@@ -12,6 +12,7 @@ from hf_pack.data.errors import BadExample
 from hf_pack.data.windows import answer_windows, with_its_answer
 from hf_pack.planning.sharing import common_length
 
+_OPENING = 8  # tokens
 Cut = slice | np.ndarray  # the positions that one piece keeps of a sequence
 
 
@@ -38,6 +39,7 @@ class Overlong:
     turn_ids: tuple[int, ...] = ()  # a text that opens with one is a chat
     context: int | None = None  # of the model
     evaluates: bool = False  # what fits the model then runs whole rather than be refused
+    closes_targets: bool = False  # a decoder's cut target keeps its EOS, as it did before release 0.4
 
     def refuses(self, example: Example) -> bool:
         return self._cannot_shorten(example) and not self._runs_whole(example)
@@ -104,7 +106,7 @@ class Overlong:
                 name: self._keep_a_target(sequence, skipped if self.cuts_alike else self._to_skip(sequence))
                 if sequence.causal
                 else slice(self.limit)  # with its EOS, a cut target would teach to stop in mid-text
-                if name == DECODER
+                if name == DECODER and not self.closes_targets
                 else self._keep_frame(sequence.input_ids)
                 for name, sequence in sequences.items()
             }
@@ -137,7 +139,9 @@ class Overlong:
             return not answer_windows(sequence, self.limit, self.frame_ids)
         has_prompt = self.labelled and sequence.targets < len(sequence) - 1
         return (
-            self.chosen and sequence.causal and bool(has_prompt or np.isin(sequence.input_ids[:2], self.turn_ids).any())
+            self.chosen
+            and sequence.causal
+            and bool(has_prompt or np.isin(sequence.input_ids[:_OPENING], self.turn_ids).any())
         )
 
     def _runs_whole(self, example: Example) -> bool:

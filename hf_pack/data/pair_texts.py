@@ -92,8 +92,8 @@ class _Pair:
             return cls(
                 *_apart(sides, prompt or (turns if turns and turns[-1]["role"] != "assistant" else None)), record
             )
-        if turns and (turns[-1]["role"] != "assistant" or not prompt):
-            prompt = turns
+        if turns:
+            prompt = _with_earlier_turns(prompt, turns)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             raise ValueError("its prompt ends with the assistant's turn. End it before the answers that are compared.")
         if not isinstance(prompt, list) and (columns.prompt or columns.messages):
@@ -138,6 +138,17 @@ class _Pair:
         alone.chat = replace(alone.chat, kwargs=alone.chat.kwargs | switch)
         again = [render(alone, chat.separating(), side, trains_history=False) for side in records]
         return [side._replace(notes=side.notes | Note.THINKING_ON * any(thinks)) for side in again]
+
+
+def _with_earlier_turns(prompt: Any, turns: list[Message]) -> Any:
+    """A conversation beside a prompt has to hold it. If it goes on with an answer, the sides replace that."""
+    if not prompt or (isinstance(prompt, list) and len(prompt) >= len(turns) - 1 and turns[-1]["role"] == "assistant"):
+        return prompt or turns
+    turns = turns[:-1] if turns[-1]["role"] == "assistant" and turns[1:] else turns
+    said = _MARKUP.sub("", "".join(message["content"] for message in turns))
+    if _MARKUP.sub("", prompt[-1]["content"] if isinstance(prompt, list) else str(prompt)) not in said:
+        raise ValueError("its prompt is not in its conversation, so one would be lost. List either in unused_columns.")
+    return turns
 
 
 def _side(encoder: Encoder, record: Record, column: str | None) -> str | list[Message]:

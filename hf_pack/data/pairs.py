@@ -25,6 +25,7 @@ from hf_pack.planning.sharing import common_length, distinct_tokens
 MARGIN = "margin"
 _PROMPT_IDS = ("prompt_ids", "prompt_input_ids")
 _COMPARED, _CHARACTERS_PER_TOKEN = 60, 10  # the latter at most
+_PROMPT_TEXTS = {*shapes.PROMPT, *shapes.MESSAGES} - {"source", "src"}
 _NAMES = {name for side, names in SIDES.items() for name in (*names, f"{side}_ids", side + PART_SUFFIX)}
 
 
@@ -92,11 +93,12 @@ class Pairs(Schema):
 
     def check_tokenised(self, record: Record, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """A prompt that is still text has to be in the ids too."""
-        texts = {name: record[name] for name in record if normal_name(name) in ("prompt", "instruction", "question")}
+        texts = {name: record[name] for name in record if normal_name(name) in _PROMPT_TEXTS}
         if not any(texts.values()) or any(record.get(name) is not None for name in _PROMPT_IDS):
             return
         name, prompt = next(item for item in texts.items() if item[1])
-        prompt = read_messages(prompt, True)[-1]["content"] if isinstance(prompt, list) else str(prompt)
+        turns = read_messages(prompt, True) if isinstance(prompt, list) else []
+        prompt = next((turn["content"] for turn in reversed(turns) if turn["role"] == "user"), str(prompt))
         chosen, *others = (side.input_ids for side in self.parse(record, 0).sequences.values())
         rejected = others[0] if others else chosen
         if tokenizer is None:

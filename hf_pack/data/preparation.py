@@ -145,9 +145,11 @@ class Preparation:
         columns, prompt = encoder.columns, normal_name(encoder.columns.prompt or "")
         context = columns.context if prompt in ("instruction", "question") else None
         system = columns.system if normal_name(columns.system or "") == "system" else None
+        tools = columns.tools if encoder.templated else None
         return replace(
             encoder,
-            columns=replace(columns, lead=None, context=context, system=system, reasoning=None),
+            columns=replace(columns, lead=None, context=context, system=system, reasoning=None, tools=tools),
+            refuses_idle_flags=False,
             chat=replace(self.chat, separate_turns=bool(self.chat.separate_turns)),
             unread=Unread(),
         )
@@ -181,6 +183,7 @@ class Preparation:
             else (),
             context=context,
             evaluates=self.evaluates,
+            closes_targets=self.as_before_0_4,
         )
 
     def tokenised(self, dataset: Any) -> tuple[Any, Reading]:

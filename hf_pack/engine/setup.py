@@ -85,28 +85,30 @@ def _adopt_label_names(model: nn.Module, dataset: Any, named: Columns) -> None:
         return
     several = None if dataset is None else named_datasets(dataset)
     values: list[Any] = []
-    declared = set()
+    declared: list[str] = []  # the first dataset's own order of its classes
     for part in several.values() if several else [dataset]:
         if part is not None and not is_stream(part) and len(part) and not is_tokenised(part[0]):
             column = schema_for(traits).recognise(part[0], named.among(part[0]) if several else named).label
-            declared.add(labels.class_names(part, column))
-            values += column_values(part, column) if column else []
+            classes = list(labels.class_names(part, column))
+            declared, values = (
+                declared or classes,
+                [*values, *(classes or (column_values(part, column) if column else ()))],
+            )
+    if all(value is None for value in values) or (declared and len(declared) < traits.outputs and values == declared):
+        return
     config = unwrap(model).config
-    if len(declared) == 1 and (names := list(declared.pop())):
-        names = names if len(names) == traits.outputs else []  # its indices are the model's in any case
-    elif any(value is not None for value in values):
+    if set(map(str, values)) <= set(declared):
+        names = declared
+    else:
         _, problem_type, names = labels.describe(values, are_tags=not traits.pooled, are_classes=True)
         config.problem_type = config.problem_type or (problem_type if problem_type.startswith("multi") else None)
-        are_indices = all(name.isdecimal() and int(name) < traits.outputs for name in names)
-        if labels.knows(traits, names) or (are_indices and len(names) < traits.outputs):
-            return
-    else:
+    are_indices = all(name.isdecimal() and int(name) < traits.outputs for name in names)
+    if labels.knows(traits, names) or (are_indices and len(names) < traits.outputs):
         return
-    if names and len(names) != traits.outputs:
+    if len(names) != traits.outputs:
         raise ValueError(
             f"{column!r} holds {len(names)} different labels ({', '.join(names[:8])}{', ...' * (len(names) > 8)}), "
             f"counting those once that differ only in spelling, but the model has {traits.outputs} outputs. Load it "
             f"with num_labels={len(names)}."
         )
-    if names:
-        config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
+    config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}

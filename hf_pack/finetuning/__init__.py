@@ -178,7 +178,8 @@ class Job:
                     name, flags.eval_dataset_split, name=config, tokenizer=tokenizer, encoding=flags.encoding
                 )
             }
-            is_trained = name in names and next(iter(evaluation[name])) == next(iter(train[name]))
+            same = [other for other in names if Path(other).resolve() == Path(name).resolve()]
+            is_trained = same and next(iter(evaluation[name])) == next(iter(train[same[0]]))
             if is_trained and not flags.eval_dataset_split:
                 raise ValueError(
                     f"{name} would be both trained on and evaluated. Leave out --eval_dataset, and a part is held out; "

@@ -15,16 +15,16 @@ NUMERIC_COLUMNS = (
     "score",
     "weight",
 )  # where 1 among fractions is 1.0; elsewhere it may be an answer
-MAX_MISSING_KEYS = 256  # that even the widest record lacks
+MAX_MISSING_KEYS = 256  # beyond twice those of an average record
 _SCALARS = {str: "string", bool: "bool", int: "int64", float: "float64"}
 
 
 def infer_kinds(records: Iterable[dict[str, Any]], path: Path) -> Kinds:
     """Per column: whether it holds lists, and the type of its values ("json" for objects and mixtures)."""
     seen: dict[str, set[tuple[bool, type]]] = {}
-    widest = 0
-    for record in records:
-        if len(seen) > MAX_MISSING_KEYS + (widest := max(widest, len(record))):
+    keys = 0
+    for number, record in enumerate(records, start=1):
+        if len(seen) > MAX_MISSING_KEYS + 2 * (keys := keys + len(record)) / number:
             raise ValueError(
                 f"The records of {path} have {len(seen):,} different keys so far, such as {next(reversed(seen))!r}, "
                 "and each would be a column. Put the keys that vary inside one object, such as 'meta'."

@@ -15,7 +15,13 @@ MAX_BYTES = 2**17
 MAX_NESTING = 32
 MAX_VALUES = 2**16  # with every alias written out
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
-_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 would read `1e-4` as text."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -59,7 +65,7 @@ def _json_pairs(content: bytes) -> list[tuple[str, Any]] | None:
 def _yaml_pairs(content: bytes) -> list[tuple[str, Any]] | None:
     def value_of(node: yaml.Node, in_list: bool = False) -> Any:
         if isinstance(node, yaml.MappingNode):
-            return _with_numbers(loader.construct_object(node, deep=True))
+            return loader.construct_object(node, deep=True)
         if isinstance(node, yaml.SequenceNode):
             return [value_of(item, in_list=True) for item in node.value]
         return None if node.tag.endswith(":null") and not in_list else node.value
@@ -69,7 +75,7 @@ def _yaml_pairs(content: bytes) -> list[tuple[str, Any]] | None:
             return [part for pair in node.value for part in pair]
         return node.value if isinstance(node, yaml.SequenceNode) else []
 
-    loader = yaml.SafeLoader(content)
+    loader = _Loader(content)
     if not isinstance(root := loader.get_single_node(), yaml.MappingNode):
         return None
     _check_size([root], children)
@@ -88,12 +94,3 @@ def _check_size(level: list[Any], children: Any) -> None:
         if not (level := [child for node in level for child in children(node)]):
             return
     raise ValueError(f"{_TOO_DEEP}, or holds itself.")
-
-
-def _with_numbers(value: Any) -> Any:
-    """YAML reads `1e-4` as text."""
-    if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_numbers(item) for item in value]
-    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value

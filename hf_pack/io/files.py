@@ -58,9 +58,9 @@ def load_examples(
 
     source = os.path.expanduser(os.fspath(path_or_hub_name))
     if any(Path(source, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
-        dataset = read_exactly(_pick_split(datasets.load_from_disk(source), split, source))
+        dataset = _from_rows(read_exactly(_pick_split(datasets.load_from_disk(source), split, source)), source)
     elif not (paths := _find_files(source, split)):
-        return _load_from_hub(source, name, split, streaming)
+        return _from_rows(_load_from_hub(source, name, split, streaming), source)
     elif (kind := _format_of(paths, format)) == "parquet":
         return _from_files(_load_parquet(paths, streaming), paths, kind, None)
     elif kind == "bin":
@@ -80,6 +80,13 @@ def _from_files(dataset: Any, paths: list[Path], kind: str, encoding: str | None
         str(path): {"num_bytes": path.stat().st_size, "checksum": None, "format": kind, "encoding": encoding}
         for path in paths
     }
+    return dataset
+
+
+def _from_rows(dataset: Any, name: str) -> Any:
+    """For a table that is not read again, and whose rows are told by their numbers."""
+    if hasattr(dataset, "info"):
+        dataset.info.download_checksums = {name: {"num_bytes": None, "checksum": None, "rows": True}}
     return dataset
 
 

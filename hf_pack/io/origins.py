@@ -24,6 +24,9 @@ def naming_lines(dataset: Any) -> Iterator[None]:
         yield
     except BadExample as error:
         sources = getattr(getattr(dataset, "info", None), "download_checksums", None) or {}
+        tables = [name for name, source in sources.items() if "rows" in source]
+        if tables and getattr(dataset, "_indices", None) is not None:
+            error.index, error.place = dataset._indices.column(0)[error.index].as_py(), f"{tables[0]}, counting from 0"
         if sources := {Path(name): source for name, source in sources.items() if "format" in source}:
             with suppress(OSError, ValueError), warnings.catch_warnings(action="ignore"):
                 error.index, error.place = _find(_record_at(dataset, error.index), sources) or (error.index, None)

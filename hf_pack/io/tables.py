@@ -93,13 +93,8 @@ class _Table:
             yield line, (cells + [""] * len(self.names))[: len(self.names)]
 
     def _holds_rows(self, cell: str) -> bool:
-        """Whether the cell starts with the rest of a row, and any line inside it is a whole one."""
-        first, *others = cell.split("\n")
-        return (
-            bool(others)
-            and self.width > 1
-            and all(text.count("\t") == self.width - 1 for text in (first, *others[:-1]))
-        )
+        """Whether each of its line breaks comes with a row's tabs."""
+        return cell.count("\t") >= cell.count("\n") * (self.width - 1) > 0
 
     def _plain_rows(self) -> Iterator[Row]:
         for line, text in enumerate(self.file.lines(), start=1):

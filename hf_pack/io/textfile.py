@@ -1,5 +1,6 @@
 """Lines of a text file, however it was saved: compressed or not, in any usual encoding, with any line ending."""
 
+import codecs
 import gzip
 import io
 import re
@@ -17,7 +18,7 @@ MAX_RECORD_CHARACTERS = 2**24
 _BLOCK = 2**20
 _SNIFFED_BLOCKS = 1024
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_SAY_WHICH = "Save the file as UTF-8, or give its encoding, as in encoding='cp1252' or --encoding cp1252."
+_SAY_WHICH = "Save the file as UTF-8, or give its encoding: encoding='cp1252', or --encoding to hf-pack."
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class TextFile:
     @classmethod
     def open(cls, path: Path, encoding: str | None = None) -> "TextFile":
         try:
-            return cls(path, encoding or _detect_encoding(path))
+            return cls(path, codecs.lookup(encoding).name if encoding else _detect_encoding(path))
+        except LookupError:
+            raise ValueError(f"{encoding!r} is no encoding. Name one such as utf-8, cp1252 or shift_jis.") from None
         except PermissionError:
             raise
         except cls.DAMAGE as error:

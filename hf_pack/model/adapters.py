@@ -59,8 +59,8 @@ def add_adapters(
         config.modules_to_save = sorted({*(config.modules_to_save or ()), *_heads(model, traits)})
     if new_tokens and not getattr(config, "trainable_token_indices", None):
         config.trainable_token_indices = dict.fromkeys(_frozen_tables(model, config), list(new_tokens)) or None
-    if not (is_all := str(targets := getattr(config, "target_modules", None)).lower() == "all-linear"):
-        _refuse_unmatched_targets(model, targets)
+    if not (is_all := str(targets := copy.copy(getattr(config, "target_modules", None))).lower() == "all-linear"):
+        _refuse_unmatched_targets(model, targets, experts_count=True)
     idle = _media_parts(model, config) + (bypassed_layers(model) if is_all else [])
     if idle and not getattr(config, "exclude_modules", True):
         config.exclude_modules = rf"(.*\.)?({'|'.join(map(re.escape, idle))})(\..*)?"
@@ -70,21 +70,27 @@ def add_adapters(
         }
         config.target_modules = {name for name, module in model.named_modules() if module in inside}
     model = get_peft_model(model, config, revision=config.revision or revision)
+    if not is_all and not any("experts" in name and weight.requires_grad for name, weight in model.named_parameters()):
+        _refuse_unmatched_targets(model.get_base_model(), targets, experts_count=False)
     for parameter in model.parameters():
         if mixed_precision and parameter.requires_grad:  # small updates vanish in half precision
             parameter.data = parameter.data.float()
     return model
 
 
-def _refuse_unmatched_targets(model: nn.Module, targets: Any) -> None:
-    """PEFT is content if any one name matches."""
+def _refuse_unmatched_targets(model: nn.Module, targets: Any, experts_count: bool) -> None:
+    """PEFT is content if any one name matches. It finds stacked experts by names that they had as layers."""
     modules = dict(model.named_modules())
-    names = [*modules, *(name for name, _ in model.named_parameters())]
     if isinstance(targets, str):
-        unmatched = [] if any(re.fullmatch(targets, name) for name in names) else [targets]
+        try:
+            unmatched = [] if any(map(re.compile(targets).fullmatch, modules)) else [targets]
+        except re.error:
+            unmatched = [targets]
     else:
-        unmatched = [target for target in targets or () if not any(f".{name}".endswith(f".{target}") for name in names)]
-    if unmatched := [target for target in unmatched if not is_an_expert_layer(target, names)]:
+        unmatched = [
+            target for target in targets or () if not any(f".{name}".endswith(f".{target}") for name in modules)
+        ]
+    if unmatched := [target for target in unmatched if not (experts_count and is_an_expert_layer(target, modules))]:
         layers = {
             name.rpartition(".")[2]
             for name, module in modules.items()

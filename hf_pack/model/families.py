@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -181,8 +181,6 @@ def bypassed_layers(model: nn.Module) -> list[str]:
     return [f"{name}.{layer}" for name, mixer in mixers.items() for layer in layers if hasattr(mixer, layer)]
 
 
-def is_an_expert_layer(target: str, names: Sequence[str]) -> bool:
-    """A mixture stacks its experts' weights, and PEFT finds them by the names that they had as layers."""
-    return target.rpartition(".")[2] in ("gate_proj", "up_proj", "w1", "w2", "w3") and any(
-        name.endswith("experts.gate_up_proj") for name in names
-    )
+def is_an_expert_layer(target: str, modules: Iterable[str]) -> bool:
+    names = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
+    return target.rpartition(".")[2] in names and any(name.endswith(".experts") for name in modules)

@@ -17,10 +17,13 @@ _SYNONYMS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "
 _SYNONYMS |= dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool")
 _CONTENT = ("value", "text", "message", "parts", "refusal")
 _LOSS_FLAGS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+BAD = {"false", "0", "0.0", "-1", "-1.0", "no", "bad", "negative", "rejected", "incorrect", "wrong", "undesirable"}
+BAD |= {"dislike", "thumbs_down"}
 _TRUTHS = {"true": 1, "false": 0, "1": 1, "0": 0}
+_PART_OF_A_TURN = re.compile(r"thoughts?|context|documents|reasoning_\w+|tools|functions|function_calls")
 _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join([*ROLES, *_SYNONYMS])})["']""", re.IGNORECASE)
-_OPENS_A_TURN = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
-_SAYS = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
+_OPENS_A_TURN = re.compile(r"""\s*\[?\s*\{\s*["']\w+["']\s*:""")
+_SAYS = re.compile(r"""["'](content|value|text|parts|message|tool_calls)["']\s*:""")
 _LONGEST_LITERAL = 2**21
 
 
@@ -74,18 +77,26 @@ def turn(role: str, content: str) -> Message:
 
 
 def stray_keys(message: Message) -> list[str]:
-    """Of a message that says nothing in the usual places, those that may hold what it says."""
-    if message["content"].strip() or "tool_calls" in message:
-        return []
+    """Those that are not read, though their name says that they hold part of it, or it says nothing elsewhere."""
+    says_nothing = not (message["content"].strip() or "tool_calls" in message)
     known = ("role", "content", "name", "id", "tool_call_id", "recipient", "channel", "type", *REASONING)
-    return [
+    filled = (
         key for key, value in message.items() if key not in known and isinstance(value, str | list | dict) and value
-    ]
+    )
+    return [key for key in filled if says_nothing or _PART_OF_A_TURN.fullmatch(key)]
 
 
 def has_reasoning(message: Message) -> bool:
     thought, closing, _ = message["content"].rpartition("</think>")
     return bool(message.get(REASONING[0]) or (closing and thought.replace("<think>", "").strip()))
+
+
+def with_reasoning_apart(message: Message) -> Message:
+    """The thought that a reply's text opens with, moved to the key that templates read."""
+    thought, closing, text = message["content"].lstrip().partition("</think>")
+    if message["role"] != "assistant" or message.get(REASONING[0]) or not (closing and thought.startswith("<think>")):
+        return message
+    return with_reasoning(message | {"content": text.lstrip()}, thought.removeprefix("<think>").strip())
 
 
 def is_target(message: Message) -> bool:
@@ -122,7 +133,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def decoded(value: Any, what: str) -> Any:
-    """A text is read as JSON, or in Python's spelling, which pandas writes into a CSV."""
+    """A text is read as JSON, or in Python's spelling, which pandas writes into a CSV, at times without commas."""
     try:
         return json.loads(value, strict=False) if isinstance(value, str) else value
     except (json.JSONDecodeError, RecursionError) as error:
@@ -130,7 +141,9 @@ def decoded(value: Any, what: str) -> Any:
             suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
             warnings.catch_warnings(action="ignore"),
         ):
-            if len(value) <= _LONGEST_LITERAL and isinstance(literal := ast.literal_eval(value.strip()), list | dict):
+            if len(value) <= _LONGEST_LITERAL and isinstance(
+                literal := ast.literal_eval(value.strip().replace("}\n {", "}, {")), list | dict
+            ):
                 return literal
         raise ValueError(f"{what} is a string that is not valid JSON ({error}).") from None
 
@@ -191,6 +204,7 @@ def _read_flags(given: Message, is_reply: bool) -> Message:
         raise ValueError("a turn has loss flags for parts of its text. Flag whole turns, or give input_ids and labels.")
     flags = {name: given.pop(name) for name in (*_LOSS_FLAGS, "masked") if name in given}
     flags |= {name: given.pop(name) for name in ("label", "mask") if str(given.get(name)).lower() in _TRUTHS}
+    flags |= {name: 0 for name in ("label", "kto_tag") if str(given.get(name)).lower() in BAD}
     trained = []
     for name, value in flags.items():
         meant = _TRUTHS.get(value.lower()) if isinstance(value, str) else value

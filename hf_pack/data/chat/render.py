@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_pack.data.chat.messages import ROLES, Message, Tools, has_reasoning, is_target, stray_keys
+from hf_pack.data.chat.messages import ROLES, Message, Tools, has_reasoning, is_target, stray_keys, with_reasoning_apart
 from hf_pack.data.chat.replies import NotFound, Replies
 from hf_pack.data.chat.rewriting import Conversation, rewritings
 from hf_pack.data.chat.template import Refusal, Template
@@ -65,18 +65,14 @@ class Chat:
         template = self.template(kwargs)
         if stray := [key for message in messages for key in stray_keys(message) if not template.names(key)]:
             raise ValueError(
-                f"a message has no content, but {stray[0]!r}, which is not read. Rename that to 'content'."
-            )
-        if not self._trains_all and any(
-            message.get("weight") and message["role"] != "assistant" for message in messages
-        ):
-            raise ValueError(
-                "a turn that is not the assistant's asks for a loss. Set completion_only_loss=False to train on all "
-                "turns, or remove that flag."
+                f"a message has {stray[0]!r}, which is not read. Put it into 'content', 'reasoning_content' or "
+                "'tool_calls', or into the record's 'tools'; or remove it."
             )
         notes = Note(Note.KWARGS_UNREAD * (not all(map(template.names, kwargs))))
         if any(is_target(message) and has_reasoning(message) for message in messages) and template.thinking_switch:
             template, notes = self.template({**kwargs, **template.thinking_switch}), notes | Note.THINKING_ON
+        if any("</think>" in message["content"] for message in messages) and template.needs_reasoning_apart:
+            messages = list(map(with_reasoning_apart, messages))
         messages, tools = quoted([messages, tools], template.control_pattern)
         trace, notes = _fitted(template, Conversation(messages, tools, notes))
         try:

@@ -15,6 +15,7 @@ _SWITCH = r"/\w*think\b"  # a user's way to turn reasoning on or off
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 CLOSED_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*\Z")
 _ENDS_ANY_TEXT = re.compile(r"<\|(end_?of_?text|eom_id)\|>")
+_FIRST_MARKS = 12  # characters that a formatted text has in common with any other
 _CLOCK = "strftime_now"
 _OURS = ("tools", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template", "messages")
 
@@ -120,6 +121,13 @@ class Template:
         return self.shows("probe_result", [USER, _CALL if self.takes_calls else REPLY, RESULT], TOOLS)
 
     @cached_property
+    def needs_reasoning_apart(self) -> bool:
+        """Whether it has a form for reasoning, and does not make that of `<think>` in a reply's text."""
+        inline = self._try([USER, turn("assistant", "<think>probe_thought</think>probe_reply")])
+        apart = self._try([USER, REPLY | dict.fromkeys(REASONING, "probe_thought")])
+        return "probe_thought" in apart and _squeezed(inline) != _squeezed(apart)
+
+    @cached_property
     def prompts(self) -> bool:
         """Whether it heeds `add_generation_prompt`."""
         return self._after("probe_question", [USER], prompt=True) != self._after("probe_question", [USER])
@@ -167,9 +175,10 @@ class Template:
     def controls(self) -> tuple[str, ...]:
         """The tokens that begin or end a turn or a text. Those of reasoning and of calls belong inside a reply."""
         added, named = self.tokenizer.get_added_vocab(), self.tokenizer.special_tokens_map
-        opened = [SYSTEM, USER] if self.shows("probe_system", [SYSTEM, USER]) else [USER]
+        opening = self._token.findall(self._start)  # a default system message between these may name other tags
         tokens = {
-            *self._token.findall(self._try(opened).partition("probe_")[0])[:2],
+            *opening[:2],
+            *opening[-1:],
             *self._token.findall(self._before_reply + self._after_reply),
             *self.stops.every,
             *(named.get(f"{name}_token", "") for name in ("bos", "eos", "pad")),
@@ -192,13 +201,19 @@ class Template:
         )
 
     def has_formatted(self, prompt: str) -> bool:
-        """Whether the prompt has a user's turn in this template's form, and also begins or ends as that form does."""
+        """Whether the prompt has a user's turn in this template's form, and begins as that form does."""
         between = _squeezed(self._after_reply)
         opening = self.stop_pattern.split(between)[-1].removeprefix(self.tokenizer.bos_token or "") or between
         header, text = (re.sub("(</?think>)+$", "", _squeezed(part)) for part in (self._before_reply, prompt))
         if not opening or opening not in text:
             return False
-        return bool(text.startswith((opening, *self.controls)) or (header and text.endswith(header)))
+        bos = self.tokenizer.bos_token or ""
+        starts = [
+            _squeezed(start.partition("probe_")[0]).removeprefix(bos) for start in (self._start, self._try([USER]))
+        ]
+        if text.startswith((opening, *self.controls, *(start[:_FIRST_MARKS] for start in starts if start))):
+            return True
+        return bool(not starts[0] and header and text.endswith(header))  # nothing marks a system message
 
     @cached_property
     def closing(self) -> str:
@@ -217,6 +232,12 @@ class Template:
                 if switched._after("probe_question", [USER], prompt=True) != prompt:
                     return {name: True}
         return {}
+
+    @cached_property
+    def _start(self) -> str:
+        """What comes before the first message's text."""
+        opened = [SYSTEM, USER] if self.shows("probe_system", [SYSTEM, USER]) else [USER]
+        return self._try(opened).partition("probe_")[0]
 
     @cached_property
     def _before_reply(self) -> str:
