@@ -16,7 +16,11 @@ from hf_pack.finetuning import Job
 SMALL, PRETRAINED = "random", "distilbert/distilgpt2"
 # Each file, its flags, and how a text becomes one more of its records.
 DATA: dict[str, tuple[str, str, Any]] = {
-    "Dolly": ("dolly_hhrlhf_small.jsonl", "", lambda text: {"prompt": text, "response": text[:2000]}),
+    "Dolly": (
+        "dolly_hhrlhf_small.jsonl",
+        "--pair_format plain",
+        lambda text: {"prompt": text, "response": text[:2000]},
+    ),
     "Glaive": (
         "glaive_toolcall_sharegpt.json",
         "",

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import pyarrow as pa
-from charset_normalizer import from_bytes
 
 MAX_RECORD_CHARACTERS = 2**24
 _BLOCK = 2**20
@@ -79,6 +78,8 @@ def _detect_encoding(path: Path) -> str:
 
     Such a file is read as UTF-8, so `lines` names the first line that is not, and asks for the encoding.
     """
+    from charset_normalizer import from_bytes
+
     with _open_bytes(path) as file:
         blocks = islice(iter(lambda: file.read(_BLOCK), b""), _SNIFFED_BLOCKS)
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
