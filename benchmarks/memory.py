@@ -11,11 +11,11 @@ from peft import LoraConfig
 from benchmarks.shapes import SHAPES
 from hf_pack import DataCollatorForPacking, estimate_fit
 from hf_pack.core.ladder import Ladder, Rung
-from hf_pack.engine.memory.counting import allocator_peak, tensor_bytes
-from hf_pack.engine.memory.gauges import on_ladder
-from hf_pack.engine.memory.weightless import Weightless
 from hf_pack.model.adapters import add_adapters
 from hf_pack.model.auto import auto_class
+from hf_pack.training.memory.counting import allocator_peak, tensor_bytes
+from hf_pack.training.memory.gauges import on_ladder
+from hf_pack.training.memory.weightless import Weightless
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "FacebookAI/xlm-roberta-base")
 TOKENS = 512  # in one example

@@ -16,10 +16,10 @@ from hf_pack import DataCollatorForPacking
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.preparation import Preparation
 from hf_pack.data.source import Corpus
-from hf_pack.engine.memory.budget import CPU_PASS
-from hf_pack.engine.packer import Packer, examples_of, joined
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
+from hf_pack.training.memory.budget import CPU_PASS
+from hf_pack.training.packer import Packer, examples_of, joined
 
 ROUNDS, PASSES = 5, 9
 SCHEMA = schema_for(Traits(Task.CAUSAL))

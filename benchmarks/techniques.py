@@ -15,9 +15,9 @@ from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model
 from hf_pack import DataCollatorForPacking
 from hf_pack.attention import portable
 from hf_pack.core.sizes import GIB
-from hf_pack.engine.memory.counting import allocator_peak
 from hf_pack.fused import matmul
 from hf_pack.model import fusing, linear
+from hf_pack.training.memory.counting import allocator_peak
 
 ROUNDS = 7
 BASE, CHUNKED = "attention per example", "+ chunked head"

@@ -10,30 +10,30 @@ __version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from hf_pack.arguments import PackingArguments as PackingArguments
-    from hf_pack.collator import DataCollatorForPacking as DataCollatorForPacking
-    from hf_pack.engine.memory.fit import estimate_fit as estimate_fit
-    from hf_pack.io.files import load_examples as load_examples
+    from hf_pack.compat.collator import DataCollatorForPacking as DataCollatorForPacking
+    from hf_pack.compat.enable import disable_packing as disable_packing
+    from hf_pack.compat.enable import enable_packing as enable_packing
+    from hf_pack.data.files.files import load_examples as load_examples
     from hf_pack.model.runner import encode_pack as encode_pack
     from hf_pack.model.runner import verify_packing as verify_packing
     from hf_pack.model.states import States as States
     from hf_pack.objectives.objective import Objective as Objective
-    from hf_pack.padded.enable import disable_packing as disable_packing
-    from hf_pack.padded.enable import enable_packing as enable_packing
     from hf_pack.planning.binpack import plan_packs as plan_packs
     from hf_pack.planning.profile import profile_packing as profile_packing
-    from hf_pack.trainer import PackingTrainer as PackingTrainer
+    from hf_pack.trainer.trainer import PackingTrainer as PackingTrainer
+    from hf_pack.training.memory.fit import estimate_fit as estimate_fit
 
 _HOMES = {
-    "DataCollatorForPacking": "collator",
+    "DataCollatorForPacking": "compat.collator",
     "Objective": "objectives.objective",
     "PackingArguments": "arguments",
-    "PackingTrainer": "trainer",
+    "PackingTrainer": "trainer.trainer",
     "States": "model.states",
-    "disable_packing": "padded.enable",
-    "enable_packing": "padded.enable",
+    "disable_packing": "compat.enable",
+    "enable_packing": "compat.enable",
     "encode_pack": "model.runner",
-    "estimate_fit": "engine.memory.fit",
-    "load_examples": "io.files",
+    "estimate_fit": "training.memory.fit",
+    "load_examples": "data.files.files",
     "plan_packs": "planning.binpack",
     "profile_packing": "planning.profile",
     "verify_packing": "model.runner",

@@ -92,7 +92,7 @@ def held_out_of_each(
     """No prompt that one holds out is trained on in another. One whose examples are all the same holds out None."""
     from hf_pack.data.holding_out import hold_out, hold_out_before_0_4
     from hf_pack.data.shapes import Columns
-    from hf_pack.engine.setup import named_columns
+    from hf_pack.trainer.setup import named_columns
 
     if args is not None and _began_before_0_4(args):
         return list(map(hold_out_before_0_4, datasets))
@@ -100,16 +100,16 @@ def held_out_of_each(
 
 
 def _began_before_0_4(args: "PackingArguments") -> bool:
-    from hf_pack.engine.checkpoints import to_resume
-    from hf_pack.engine.resume import Resumed
+    from hf_pack.training.checkpoints import to_resume
+    from hf_pack.training.resume import Resumed
 
     return Resumed.of(to_resume(args.resume_from_checkpoint, args.output_dir)).began_before_0_4
 
 
 def load_held_out(path_or_hub_name: str, split: str | None = None, **options: Any) -> Any:
     """`load_examples` for evaluation: without a `split`, it takes `validation`, else `test`, else all there is."""
-    from hf_pack.io.files import load_examples
-    from hf_pack.io.splits import MissingSplit
+    from hf_pack.data.files.files import load_examples
+    from hf_pack.data.files.splits import MissingSplit
 
     if split is not None:
         return load_examples(path_or_hub_name, split=split, **options)
@@ -137,8 +137,8 @@ def describe_labels(data: "Dataset", args: "PackingArguments", model: str | None
     from hf_pack.core.traits import Task, Traits
     from hf_pack.data import labels
     from hf_pack.data.shapes import WORDS, normal_name
-    from hf_pack.engine.setup import named_columns
     from hf_pack.objectives.usual import schema_for
+    from hf_pack.trainer.setup import named_columns
 
     names = map(normal_name, [args.text_column] if args.text_column else WORDS)
     first = {normal_name(name): value for name, value in data[0].items()}
@@ -166,7 +166,7 @@ def save_with_column(source: str, path: "str | os.PathLike[str]", name: str, val
 
     A file that is there already moves to `_earlier`.
     """
-    from hf_pack.io.export import rows_as_written, with_column, write_rows
-    from hf_pack.saving.earlier import set_aside
+    from hf_pack.data.files.export import rows_as_written, with_column, write_rows
+    from hf_pack.trainer.earlier import set_aside
 
     write_rows(with_column(rows_as_written(source), name, values), Path(path), partial(set_aside, Path(path).parent))

@@ -49,6 +49,6 @@ def remembered_verification(request):
     """Not where verification is what is tested, nor where a test changes what it would run."""
     from remembered import remembering_verify
 
-    is_subject = request.module.__name__ in VERIFYING or "monkeypatch" in request.fixturenames
+    is_subject = request.path.stem in VERIFYING or "monkeypatch" in request.fixturenames
     with nullcontext() if is_subject else mock.patch("hf_pack.model.runner.verify", remembering_verify):
         yield

@@ -16,25 +16,25 @@ import faults
 import numpy as np
 import pytest
 import reference
-import test_preference
 import tiny
 import torch
 import torch.distributed as dist
 import transformers
 import whole_commands
+from evaluation.test_generation import GENERATES, assert_generates_as_alone, prompted
+from objectives import test_preference
+from objectives.test_objectives import CASES, assert_learns_the_plain_way
 from reference import assert_equal
-from test_generation import GENERATES, assert_generates_as_alone, prompted
-from test_ladder import LONG_TAIL, every_rung, on_rungs
-from test_objectives import CASES, assert_learns_the_plain_way
-from test_resume import EXAMPLES, assert_identical, build
-from test_trainer import Recording, tagged
-from test_updates import questions, train
+from trainer.test_trainer import Recording, tagged
+from training.test_ladder import LONG_TAIL, every_rung, on_rungs
+from training.test_resume import EXAMPLES, assert_identical, build
+from training.test_updates import questions, train
 
 from hf_pack.core.ranks import gather
-from hf_pack.engine.checkpoints import damage
-from hf_pack.engine.memory import gauges
 from hf_pack.model.inventory import inventory_of, is_sharded
 from hf_pack.planning.sharing import distinct_tokens
+from hf_pack.training.checkpoints import damage
+from hf_pack.training.memory import gauges
 
 FOLDER = Path(sys.argv[1]) if __name__ == "__main__" else None
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -232,7 +232,7 @@ def fsdp_sizes_its_passes_alike():
 
 
 def fsdp_with_a_users_loss():
-    from test_trainer import smoothed
+    from trainer.test_trainer import smoothed
 
     model, stock = _sharded(tied=False, lora=False)
     given = {"compute_loss_func": lambda output, labels, **_: smoothed(output.logits, labels, "mean")}
@@ -409,7 +409,7 @@ def resume_in_a_later_epoch():
 
 def killed_at_each_write():
     """Rank 0 looks at the folder before each of its own writes, while rank 1 is at any point of its."""
-    from test_checkpoints import at_each_write
+    from training.test_checkpoints import at_each_write
 
     unbroken = build(folder := FOLDER / "killed" / "run", max_steps=2, gradient_accumulation_steps=1)
     folder.mkdir(parents=True, exist_ok=True)
@@ -443,7 +443,7 @@ def fsdp_generation():
 
 
 def evaluation():
-    from test_evaluation import LENGTHS, SCORES, assert_metrics, expected_scores
+    from evaluation.test_evaluation import LENGTHS, SCORES, assert_metrics, expected_scores
 
     model = tiny.model("bert", "token")
     for lengths, batch_size in [(LENGTHS, 1), (LENGTHS, 3), (LENGTHS, 64), ((9,), 1)]:

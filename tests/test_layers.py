@@ -29,12 +29,12 @@ def imported_parts(source, module):
 @pytest.mark.parametrize(
     "source",
     [
-        "import hf_pack.engine.loss",
+        "import hf_pack.training.loss",
         "from hf_pack import engine",
         "from ..engine import loss",
         "from .. import engine",
-        "def f():\n    from hf_pack.engine.loss import Loss",
-        "import_module('hf_pack.engine.loss')",
+        "def f():\n    from hf_pack.training.loss import Loss",
+        "import_module('hf_pack.training.loss')",
     ],
 )
 def test_every_kind_of_import_is_seen(source):

@@ -7,8 +7,8 @@ from unittest import mock
 
 import reference
 import tiny
+from end_to_end.test_commands import ROOT, saved, written
 from safetensors.torch import load_file
-from test_commands import ROOT, saved, written
 
 from hf_pack.scripts import held_out
 

@@ -17,7 +17,7 @@ import tiny
 import transformers
 import triton.language as tl
 from liger_kernel.ops import rms_norm, rope, swiglu
-from test_exactness import with_prefixes
+from model.test_exactness import with_prefixes
 
 from hf_pack import DataCollatorForPacking
 

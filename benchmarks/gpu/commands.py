@@ -14,11 +14,13 @@ import psutil
 from benchmarks.gpu.bench import CAP, OUT_OF_TIME, SMALL, Bench, Result, tokenizer
 from benchmarks.harness import ENVIRONMENT, ROOT
 from hf_pack.attention import varlen
-from hf_pack.engine.memory.device import release_memory
+from hf_pack.training.memory.device import release_memory
 
 
 def tests(bench: Bench) -> Iterator[Result]:
-    code, output = _run(bench, "pytest", "-q", "--tb=short", "-rs", "--disable-warnings", "tests/test_gpu.py")
+    code, output = _run(
+        bench, "pytest", "-q", "--tb=short", "-rs", "--disable-warnings", "tests/end_to_end/test_gpu.py"
+    )
     yield {"failed": output[-8000:]} if code else {"outcome": output.splitlines()[-1]}
 
 

@@ -10,10 +10,10 @@ from peft import LoraConfig
 from benchmarks.gpu.bench import CAP, LARGE, NO_BITSANDBYTES, OUT_OF_TIME, SMALL, Bench, Result, has
 from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, estimate_fit
 from hf_pack.core.sizes import GIB
-from hf_pack.engine.memory.counting import allocator_peak, tensor_bytes
-from hf_pack.engine.memory.device import capped, is_out_of_memory, release_memory
 from hf_pack.model.adapters import add_adapters
 from hf_pack.model.recompute import enable_checkpointing
+from hf_pack.training.memory.counting import allocator_peak, tensor_bytes
+from hf_pack.training.memory.device import capped, is_out_of_memory, release_memory
 
 SECONDS_PER_CASE = 45  # on a slow card
 

@@ -21,7 +21,7 @@ from peft import LoraConfig, get_peft_model
 from benchmarks.contenders import build, grouped_sample, timed
 from benchmarks.gpu.bench import CAP, LARGE, NO_BITSANDBYTES, OUT_OF_TIME, SMALL, Bench, Result, has, tokenizer
 from benchmarks.workloads import OURS, count_tokens, twin
-from hf_pack.engine.memory.device import capped, is_out_of_memory, release_memory
+from hf_pack.training.memory.device import capped, is_out_of_memory, release_memory
 
 EXAMPLES = {SMALL: 256, LARGE: 64}
 POOL = 2048  # examples that `group_by_length` sorts among

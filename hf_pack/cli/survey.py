@@ -19,12 +19,12 @@ from hf_pack.data.preview import preview
 from hf_pack.data.scan import scan
 from hf_pack.data.shapes import WORDS, normal_name
 from hf_pack.data.source import Corpus
-from hf_pack.engine.packer import Packer
-from hf_pack.engine.savings import Savings, savings
-from hf_pack.engine.setup import chat_options, named_columns
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.profile import PackingProfile, profile_packing
 from hf_pack.planning.sampler import Batching, PackSampler
+from hf_pack.trainer.setup import chat_options, named_columns
+from hf_pack.training.packer import Packer
+from hf_pack.training.savings import Savings, savings
 
 _TASKS = {
     "causal": Task.CAUSAL,

@@ -21,13 +21,6 @@ from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.ranks import gather
 from hf_pack.core.sizes import parse_size
 from hf_pack.data.source import Corpus, Stream
-from hf_pack.engine.inputs import Inputs
-from hf_pack.engine.loaders import PackLoader
-from hf_pack.engine.loss import Loss
-from hf_pack.engine.memory.budget import CPU_PASS, Budget
-from hf_pack.engine.memory.counting import tensor_bytes
-from hf_pack.engine.memory.device import capped, devices_of, spare_bytes
-from hf_pack.engine.packer import joined
 from hf_pack.evaluation import collect
 from hf_pack.evaluation.generation import Generation, settings_for
 from hf_pack.evaluation.loop import Evaluation
@@ -41,6 +34,13 @@ from hf_pack.evaluation.texts import Texts
 from hf_pack.model.inspection import read_traits
 from hf_pack.model.patches import Patch, patched
 from hf_pack.objectives.preference import LogProbabilities
+from hf_pack.training.inputs import Inputs
+from hf_pack.training.loaders import PackLoader
+from hf_pack.training.loss import Loss
+from hf_pack.training.memory.budget import CPU_PASS, Budget
+from hf_pack.training.memory.counting import tensor_bytes
+from hf_pack.training.memory.device import capped, devices_of, spare_bytes
+from hf_pack.training.packer import joined
 
 BATCH_LOGIT_BYTES = 2**28  # a batch's logits wait on the host until its pass has ended, so they bound the batch
 SMALLEST_BATCH_LOGIT_BYTES = 2**25

@@ -20,12 +20,12 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.ranks import gather, world_size
-from hf_pack.engine.memory.device import is_out_of_memory, release_memory
 from hf_pack.evaluation.prompts import Prompts
 from hf_pack.model.call import Layout
 from hf_pack.model.inspection import evaluating, read_traits, text_config, unwrap
 from hf_pack.model.inventory import inventory_of
 from hf_pack.model.runner import runners_in
+from hf_pack.training.memory.device import is_out_of_memory, release_memory
 
 NEW_TOKENS = 256
 MOST_PROMPTS = {"cpu": 16, "other": 64}

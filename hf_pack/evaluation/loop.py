@@ -15,17 +15,17 @@ from hf_pack.core.example import Example
 from hf_pack.core.pack import Batch
 from hf_pack.core.ranks import gather, world_size
 from hf_pack.data.source import Corpus
-from hf_pack.engine.loaders import PackLoader
-from hf_pack.engine.loss import Loss
-from hf_pack.engine.memory.budget import Budget, whole_batch_failure
-from hf_pack.engine.memory.device import is_out_of_memory, release_memory
-from hf_pack.engine.memory.gauges import on_ladder
-from hf_pack.engine.packer import examples_of, joined
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Result, end_to_end, rejoined
 from hf_pack.model.inspection import evaluating
 from hf_pack.model.inventory import is_sharded
 from hf_pack.model.runner import runners_in
+from hf_pack.training.loaders import PackLoader
+from hf_pack.training.loss import Loss
+from hf_pack.training.memory.budget import Budget, whole_batch_failure
+from hf_pack.training.memory.device import is_out_of_memory, release_memory
+from hf_pack.training.memory.gauges import on_ladder
+from hf_pack.training.packer import examples_of, joined
 
 
 @dataclass

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hf_pack.data.files.export import TEXT_FORMATS, replacing, write_rows
 from hf_pack.evaluation.results import Result
 from hf_pack.evaluation.texts import Texts
-from hf_pack.io.export import TEXT_FORMATS, replacing, write_rows
 
 FORMAT_VERSION = 1  # columns after the first five may be added without a new one
 ROWS_AT_A_TIME = 1024

@@ -12,20 +12,20 @@ from transformers import AutoConfig, BitsAndBytesConfig, set_seed
 
 from hf_pack import flags as command_line
 from hf_pack.arguments import PackingArguments
+from hf_pack.compat.arguments import hub_options
+from hf_pack.data.files.files import load_examples
 from hf_pack.data.holding_out import NOTHING
 from hf_pack.data.pairs import holds_pairs
-from hf_pack.engine import checkpoints
-from hf_pack.engine.resume import Resumed
-from hf_pack.engine.setup import named_columns
 from hf_pack.evaluation.best import refuse_missing_metric
 from hf_pack.finetuning import refusals
 from hf_pack.finetuning.docstrings import docstring_pairs
-from hf_pack.io.files import load_examples
 from hf_pack.model.auto import base_of, load_pretrained, load_tokenizer
-from hf_pack.saving.earlier import MERGED
 from hf_pack.scripts import held_out_of_each, load_held_out, weights_dtype
-from hf_pack.stock.arguments import hub_options
-from hf_pack.trainer import PackingTrainer
+from hf_pack.trainer.earlier import MERGED
+from hf_pack.trainer.setup import named_columns
+from hf_pack.trainer.trainer import PackingTrainer
+from hf_pack.training import checkpoints
+from hf_pack.training.resume import Resumed
 
 __all__ = ["Job"]
 

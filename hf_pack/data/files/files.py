@@ -1,0 +1,211 @@
+"""`load_examples`: a path, a glob or a hub name in, a `datasets` dataset out. It unpickles nothing and runs no code."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hf_pack import __version__
+from hf_pack.data.files.formats import Records, read_conll, read_conllu, read_fasta, read_json, read_text
+from hf_pack.data.files.shards import read_shards
+from hf_pack.data.files.splits import MissingSplit, files_of_split
+from hf_pack.data.files.tables import read_table
+from hf_pack.data.files.textfile import TextFile
+from hf_pack.data.splits import splits_named_by
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+    from transformers import PreTrainedTokenizerBase
+
+READERS: dict[str, Callable[[TextFile], Records]] = {
+    **dict.fromkeys(["jsonl", "ndjson", "json"], read_json),
+    **dict.fromkeys(["csv", "tsv"], read_table),
+    **dict.fromkeys(["txt", "text"], read_text),
+    **dict.fromkeys(["fasta", "fa", "faa", "fna"], read_fasta),
+    **dict.fromkeys(["conll", "iob", "bio"], read_conll),
+    "conllu": read_conllu,
+}
+FORMATS = (*READERS, "parquet", "bin")
+_PICKLES = ("pkl", "pickle", "pt", "pth", "joblib")
+_SPREADSHEETS = ("xlsx", "xls", "xlsm", "xlsb", "ods", "numbers")
+
+
+def load_examples(
+    path_or_hub_name: str | os.PathLike[str],
+    *,
+    split: str = "train",
+    name: str | None = None,
+    streaming: bool = False,
+    format: str | None = None,
+    encoding: str | None = None,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+) -> "Dataset | IterableDataset":
+    """Loads a file, a glob, a folder or a hub dataset as a `datasets.Dataset`, or an `IterableDataset` if `streaming`.
+
+    Args:
+        split: Which split of a hub dataset, a saved `DatasetDict`, or files that are named as splits.
+        name: Which configuration of a hub dataset.
+        format: A file extension such as "csv", for files whose own says nothing.
+        encoding: For text that is not Unicode.
+        tokenizer: Needed for token shards only, which are cut at its EOS.
+    """
+    import datasets
+
+    from hf_pack.data.exact import read_exactly
+
+    source = os.path.expanduser(os.fspath(path_or_hub_name))
+    if any(Path(source, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
+        dataset = _from_rows(read_exactly(_pick_split(datasets.load_from_disk(source), split, source)), source)
+    elif not (paths := _find_files(source, split)):
+        return _from_rows(_load_from_hub(source, name, split, streaming), source)
+    elif (kind := _format_of(paths, format)) == "parquet":
+        return _from_files(_load_parquet(paths, streaming), paths, kind, None)
+    elif kind == "bin":
+        if tokenizer is None or tokenizer.eos_token_id is None:
+            raise ValueError(f"{source} is cut into documents at EOS. Pass a tokenizer that has an EOS token.")
+        dataset = datasets.Dataset(
+            read_shards(paths, tokenizer.eos_token_id), fingerprint=_fingerprint(paths, tokenizer.eos_token_id)
+        )
+    else:
+        return _from_files(_load_text_files(paths, kind, encoding, streaming), paths, kind, encoding)
+    return dataset.to_iterable_dataset() if streaming else dataset
+
+
+def _from_files(dataset: Any, paths: list[Path], kind: str, encoding: str | None) -> Any:
+    """Notes them where `datasets` notes its own sources, which a shuffled, filtered or mapped dataset keeps."""
+    dataset.info.download_checksums = {
+        str(path): {"num_bytes": path.stat().st_size, "checksum": None, "format": kind, "encoding": encoding}
+        for path in paths
+    }
+    return dataset
+
+
+def _from_rows(dataset: Any, name: str) -> Any:
+    """For a table that is not read again, and whose rows are told by their numbers."""
+    if hasattr(dataset, "info"):
+        dataset.info.download_checksums = {name: {"num_bytes": None, "checksum": None, "rows": True}}
+    return dataset
+
+
+def _extension(path: Path) -> str:
+    return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix.lstrip(".")
+
+
+def _find_files(source: str, split: str) -> list[Path]:
+    """The files meant, in natural order; none if `source` is a hub name."""
+    path = Path(source)
+    if path.is_file():
+        return [path]
+    files = _in_folder(path) if path.is_dir() else _data_files(map(Path, glob.glob(source, recursive=True)))
+    if path.is_dir():
+        _refuse_unread_subfolder(path, files)
+    if not files and (
+        path.is_dir() or _extension(path) in FORMATS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    ):
+        raise FileNotFoundError(f"No data file matches {source!r}. Check the path.")
+    files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+    return files and files_of_split(files, split, source)
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    """Its files, and those of subfolders that are named as splits or, as on the Hub, `data`."""
+    inner = [own for own in folder.iterdir() if own.is_dir() and not own.name.startswith(".")]
+    splits = [own for own in inner if splits_named_by(own.name)]
+    files = _data_files(folder.iterdir()) + [file for own in splits for file in _data_files(own.iterdir())]
+    return files or (_in_folder(folder / "data") if folder / "data" in inner else [])
+
+
+def _refuse_unread_subfolder(folder: Path, read: list[Path]) -> None:
+    """It may hold more of the data, or another version of it."""
+    parents = {folder, *(file.parent for file in read)}
+    for name in glob.iglob("**/*.*", root_dir=folder, recursive=True):  # which passes over hidden folders
+        if (file := folder / name).parent not in parents and _extension(file) in FORMATS and _data_files([file]):
+            raise ValueError(
+                f"{folder} has data in its subfolder {Path(name).parent}, such as {file.name}. Say with a glob which "
+                f"files are meant: '{folder / '**' / ('*' + file.suffix)}' takes all, and "
+                f"'{(read[0] if read else file).with_stem('*')}' those of one folder."
+            )
+
+
+def _data_files(found: Iterable[Path]) -> list[Path]:
+    return [file for file in found if file.is_file() and not file.name.startswith((".", "README"))]
+
+
+def _format_of(paths: list[Path], given: str | None) -> str:
+    kinds = sorted({given.lower().lstrip(".")} if given else set(map(_extension, paths)))
+    for kind in kinds:
+        if kind in _PICKLES:
+            raise ValueError(f".{kind} files are pickles, which can run code when loaded. Save the data as JSONL.")
+        if kind in _SPREADSHEETS:
+            raise ValueError(f'The format {kind!r} of {paths[0]} is not read. Save the sheet as "CSV UTF-8" instead.')
+        if kind not in FORMATS:
+            raise ValueError(f"The format {kind!r} of {paths[0]} is unknown. Pass one of: {', '.join(FORMATS)}.")
+    if len({READERS.get(kind, kind) for kind in kinds}) > 1:
+        raise ValueError(f"The files beside {paths[0]} mix the formats {kinds}. Use a glob that picks one.")
+    return kinds[0]
+
+
+def _fingerprint(paths: list[Path], *options: Any) -> str:
+    state = [
+        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in paths
+    ]
+    return hashlib.sha256(repr((__version__, state, options)).encode()).hexdigest()[:32]
+
+
+def _records(files: tuple[TextFile, ...], kind: str) -> Iterator[dict[str, Any]]:
+    for file in files:
+        yield from (record for _, record in READERS[kind](file))
+
+
+def _load_text_files(paths: list[Path], kind: str, encoding: str | None, streaming: bool) -> Any:
+    from datasets import IterableDataset
+
+    from hf_pack.data.files.cache import load_parsed
+
+    if not streaming:
+        return load_parsed(paths, encoding, READERS[kind], _fingerprint(paths, kind, encoding))
+    files = tuple(TextFile.open(path, encoding) for path in paths)
+    return IterableDataset.from_generator(_records, gen_kwargs={"files": files, "kind": kind})
+
+
+def _load_parquet(paths: list[Path], streaming: bool) -> Any:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    from datasets import load_dataset
+
+    for path in paths:
+        try:
+            pq.read_schema(path)
+        except pa.ArrowException as error:
+            raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
+    files = [glob.escape(str(path)) for path in paths]
+    return load_dataset("parquet", data_files=files, split="train", streaming=streaming)
+
+
+def _load_from_hub(source: str, name: str | None, split: str, streaming: bool) -> Any:
+    from datasets import load_dataset
+
+    try:
+        return load_dataset(source, name, split=split, streaming=streaming)
+    except Exception as error:  # the hub's client has many kinds of failure
+        if isinstance(error, ValueError) and re.search(r"(unknown|bad) split", str(error), re.IGNORECASE):
+            raise MissingSplit(f"{source}: {error}") from None
+        if "/" not in source:
+            raise FileNotFoundError(
+                f"{source!r} is no local file, and a dataset on the hub is named with its owner. Check the path, or "
+                "write the name as in 'stanfordnlp/imdb'."
+            ) from error
+        if isinstance(error, ValueError):  # it names the configurations that exist
+            raise
+        raise FileNotFoundError(f"{source!r} is no local file, and loading it from the hub failed: {error}") from error
+
+
+def _pick_split(dataset: Any, split: str, source: str) -> Any:
+    if not isinstance(dataset, dict):
+        return dataset
+    if split not in dataset:
+        raise MissingSplit(f"{source} has the splits {list(dataset)}, not {split!r}. Name one of them.")
+    return dataset[split]

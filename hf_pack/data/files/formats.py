@@ -1,0 +1,225 @@
+"""Readers for JSON, JSON Lines, plain text, FASTA and CoNLL. A record comes with the line that it starts on."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import dropwhile, groupby
+from typing import Any
+
+from hf_pack.data.files.textfile import MAX_RECORD_CHARACTERS, TextFile
+from hf_pack.data.shapes import TEXT_COLUMNS, normal_name
+
+MAX_NESTING = 64
+_WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|examples|train)"\s*:\s*(?=\[\s*\{)')
+_SPACE = re.compile(r"\s*")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_CONLLU = (None, "tokens", "lemmas", "tags", "xpos", "feats", None, "deprel", None, None)
+
+Record = dict[str, Any]
+Records = Iterator[tuple[int, Record]]
+
+
+class _CutShort(ValueError):
+    """The text ends inside a JSON value."""
+
+
+def read_text(file: TextFile) -> Records:
+    """One example per line. Blank lines only separate."""
+    return ((number, {"text": line.removesuffix("\n")}) for number, line in enumerate(file.lines(), 1) if line.strip())
+
+
+def read_fasta(file: TextFile) -> Records:
+    header, header_line, size = None, 0, 0
+    residues: list[str] = []
+
+    def record() -> tuple[int, Record]:
+        if not (sequence := "".join(residues).upper().removesuffix("*")):
+            raise file.error(header_line, f"the entry {header!r} has no sequence. Remove it.")
+        return header_line, {"id": header, "sequence": sequence}
+
+    for number, line in enumerate(map(str.strip, file.lines()), start=1):
+        if line.startswith(">"):
+            if header is not None:
+                yield record()
+            header, header_line, residues, size = line[1:].strip(), number, [], 0
+        elif line and not line.startswith(";"):
+            if header is None or not re.fullmatch(r"[A-Za-z*.\-\s]+", line):
+                raise file.error(number, f"expected residues after a '>' header, but found {line[:40]!r}.")
+            residues.append("".join(line.split()))
+            if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
+                raise file.too_long(header_line)
+    if header is not None:
+        yield record()
+
+
+def read_conll(file: TextFile) -> Records:
+    """A word in the first column and its tag in the last; a blank line between sentences."""
+    first = next((line for line in file.lines() if line.strip() and not line.startswith("#")), "")
+    if re.match(r"(1|1-\d+|0\.1)\t", first) and first.strip().count("\t") == len(_CONLLU) - 1:
+        yield from read_conllu(file)
+        return
+    for is_sentence, group in groupby(enumerate(file.lines(), start=1), key=lambda item: bool(item[1].strip())):
+        words: list[str] = []
+        tags, size, first_line = [], 0, 0
+        for number, line in group if is_sentence else ():
+            if line.startswith("-DOCSTART-") or (not words and re.match(r"# ?[\w.]+ ?=|# id ", line)):
+                continue
+            cells = line.strip(" \n").split("\t") if "\t" in line else line.split()
+            if len(cells) < 2 or not cells[-1].strip():
+                raise file.error(number, f"expected a word and its tag, but found {line.strip()[:40]!r}.")
+            if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
+                raise file.too_long(number)
+            first_line = first_line or number
+            words.append(cells[0])
+            tags.append(cells[-1].strip())
+        if words:
+            yield first_line, {"tokens": words, "tags": tags}
+
+
+def read_conllu(file: TextFile) -> Records:
+    """Universal Dependencies' ten columns. Contractions (1-2) and empty nodes (1.1) stand beside the words."""
+    for is_sentence, group in groupby(enumerate(file.lines(), start=1), key=lambda item: bool(item[1].strip())):
+        rows, size, first_line = [], 0, 0
+        for number, line in group if is_sentence else ():
+            if line.startswith("#"):
+                continue
+            cells = line.strip().split("\t")
+            if len(cells) != len(_CONLLU) or not re.fullmatch(r"\d+([-.]\d+)?", cells[0]):
+                raise file.error(
+                    number, f"expected a word's ten columns, with tabs between, but found {line.strip()[:40]!r}."
+                )
+            if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
+                raise file.too_long(number)
+            first_line = first_line or number
+            rows += [cells] * cells[0].isdigit()
+        if rows:
+            columns = zip(_CONLLU, zip(*rows, strict=True), strict=True)
+            yield first_line, {name: list(column) for name, column in columns if name}
+
+
+def read_json(file: TextFile, as_written: bool = False) -> Records:
+    """JSON Lines, or a document that holds a list of records. The contents decide which, not the file's name."""
+    for line, written in _read_json_lines(file) if is_json_lines(file) else _read_json_document(file):
+        record = written if as_written else {normal_name(key): value for key, value in written.items()}
+        if len(record) < len(written):
+            raise file.error(line, f"the keys {list(written)} differ only in case or spacing. Rename one.")
+        yield line, record
+
+
+def _read_json_lines(file: TextFile) -> Records:
+    for number, line in enumerate(file.lines(), start=1):
+        if line.strip():
+            value, end = _decode(file, line, _skip_space(line, 0), number)
+            if line[end:].strip():
+                raise file.error(number, "more follows the record on its line. Put one record on each line.")
+            yield number, _record(file, value, number, line.count("[") + line.count("{"))
+
+
+def _read_json_document(file: TextFile) -> Records:
+    """Through a window that always holds the longest record allowed."""
+    pieces, text, position, first_line = file.lines(in_pieces=True), "", 0, 1
+    line, counted = 1, 0
+
+    def advance(to: int) -> None:
+        nonlocal text, position, first_line, counted
+        while len(text) - (to := _skip_space(text, to)) <= MAX_RECORD_CHARACTERS and (more := _more(pieces)):
+            first_line += text.count("\n", 0, to)
+            text, to, counted = text[to:] + more, 0, -1
+        position = to
+
+    advance(0)
+    if wrapper := _WRAPPER.match(text, position):
+        position = wrapper.end()
+    in_list = text.startswith("[", position)
+    advance(position + in_list)
+    while position < len(text) and not (in_list and text[position] == "]"):
+        line, counted = (first_line if counted < 0 else line) + text.count("\n", max(counted, 0), position), position
+        try:
+            value, end = _decode(file, text, position, first_line)
+        except _CutShort:
+            if _more(pieces):
+                raise file.too_long(line) from None
+            raise
+        if end - position > MAX_RECORD_CHARACTERS:
+            raise file.too_long(line)
+        yield line, _record(file, value, line)
+        advance(end)
+        advance(position + text.startswith(",", position))
+    if "".join(text[position:].split()) != "]" * in_list + "}" * bool(wrapper):
+        raise file.error(line, "the list of records is cut short or followed by something else.")
+
+
+def _more(pieces: Iterator[str]) -> str:
+    taken, size = [], 0
+    while size < MAX_RECORD_CHARACTERS and (piece := next(pieces, None)) is not None:
+        taken.append(piece)
+        size += len(piece)
+    return "".join(taken)
+
+
+def is_json_lines(file: TextFile) -> bool:
+    """From the first line, of which only the start is looked at if it opens a list of records."""
+    start = next((piece.strip() for piece in file.lines(in_pieces=True) if piece.strip()), "")
+    if not start.startswith("{"):
+        return False
+    if _WRAPPER.match(start):  # or a record with a column of such a name, if another line follows
+        pieces = dropwhile(str.isspace, file.lines(in_pieces=True))
+        closed = next((piece for piece in pieces if piece.endswith("\n")), "").rstrip().endswith("}")
+        return closed and any(map(str.strip, pieces))
+    return next(line for line in file.lines() if line.strip()).rstrip().endswith("}")
+
+
+def _skip_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position
+
+
+def _decode(file: TextFile, text: str, position: int, first_line: int) -> tuple[Any, int]:
+    try:
+        value, end = _DECODER.raw_decode(text, position)
+        if _SURROGATE_ESCAPE.search(text, position, end):
+            json.dumps(value, ensure_ascii=False).encode()  # raises for half of a surrogate pair
+        if isinstance(value, dict) and float in map(type, value.values()):
+            value |= _spelled_out(value, text[position:end])
+        return value, end
+    except json.JSONDecodeError as error:
+        line = first_line + text.rstrip("\n").count("\n", 0, error.pos)
+        problem = file.error(line, f"this is not valid JSON: {error.msg} (column {error.colno}).")
+        at_the_end = error.msg.startswith("Unterminated") or error.pos > len(text) - len("-Infinity")
+        raise (_CutShort(*problem.args) if at_the_end else problem) from None
+    except RecursionError:
+        cause = f"the record is nested more than {MAX_NESTING} levels deep."
+    except UnicodeError:
+        cause = "a string holds half of a surrogate pair. Repair or remove that character."
+    except ValueError as error:
+        cause = str(error)
+    raise file.error(first_line + text.count("\n", 0, position), cause)
+
+
+def _spelled_out(record: Record, text: str) -> Record:
+    """An answer such as 2.50 or 1e3 is trained on as text, so it keeps its spelling."""
+    numbers = [key for key, value in record.items() if type(value) is float and normal_name(key) in TEXT_COLUMNS]
+    written = json.loads(text, parse_float=str, strict=False) if numbers else {}
+    return {key: written[key] for key in numbers if isinstance(written[key], str) and written[key] != repr(record[key])}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError("an object has the same key twice, so one value would be lost. Remove one.")
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+
+
+def _record(file: TextFile, value: Any, line: int, brackets: int = MAX_NESTING) -> Record:
+    if not isinstance(value, dict):
+        raise file.error(line, f'a record must be an object such as {{"text": ...}}, not {str(value)[:40]!r}.')
+    level: list[Any] = [value] if brackets >= MAX_NESTING else []
+    for _ in range(MAX_NESTING):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        if not (level := [child for items in children for child in items if isinstance(child, dict | list)]):
+            break
+    else:
+        raise file.error(line, f"the record is nested more than {MAX_NESTING} levels deep.")
+    return value

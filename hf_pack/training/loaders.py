@@ -1,0 +1,187 @@
+"""Data loaders that yield packs. They shard by themselves, so accelerate must not be given them to shard again."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from transformers import TrainingArguments
+from transformers.trainer_utils import seed_worker
+
+from hf_pack.core.example import Example
+from hf_pack.core.pack import Batch
+from hf_pack.core.ranks import gather
+from hf_pack.data.preparation import RECORDS_AT_A_TIME
+from hf_pack.data.source import Corpus, Source, Stream
+from hf_pack.planning.balance import share_of_rank
+from hf_pack.planning.sampler import BY_PREFIX, Batching, Draw, PackSampler
+from hf_pack.planning.stream import grouped_by_prefix, pack_stream
+from hf_pack.training.packer import Packer
+
+COMPARED_EXAMPLES = 64  # at the head of a stream, to tell whether all ranks read the same one
+
+
+class PackLoader(DataLoader[Any]):
+    """Carries what it reads, for the summary and for the size of returned logits."""
+
+    source: Source
+    packer: Packer
+    batching: Batching
+    buffer_size: int
+    prompts: Any = None  # to generate from
+
+    def set_epoch(self, epoch: int) -> None:
+        if isinstance(self.batch_sampler, PackSampler) and isinstance(self.source, Corpus):
+            self.source.check_size()
+            self.batch_sampler.set_epoch(epoch)
+
+
+def make_loader(source: Source, packer: Packer, how: Batching, args: TrainingArguments, buffer_size: int) -> PackLoader:
+    workers = {
+        "num_workers": args.dataloader_num_workers,
+        "persistent_workers": args.dataloader_persistent_workers and packer.training,
+        "multiprocessing_context": args.dataloader_multiprocessing_context if args.dataloader_num_workers else None,
+        "prefetch_factor": args.dataloader_prefetch_factor,
+        "worker_init_fn": partial(seed_worker, num_workers=args.dataloader_num_workers, rank=how.rank),
+    }
+    # With a generator of its own, starting an epoch or an evaluation takes nothing from the global one.
+    common: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator().manual_seed(how.seed)}
+    pinned = args.dataloader_pin_memory and args.device.type == "cuda"
+    if isinstance(source, Corpus):
+        sampler = PackSampler(source.lengths, how, source.hashes if how.order == BY_PREFIX else None)
+        loader = PackLoader(_Draws(source, packer), batch_sampler=sampler, pin_memory=pinned, **common, **workers)  # type: ignore[arg-type]
+    else:
+        # One worker at most: a stream that does not divide itself among several would be read once by each.
+        assert isinstance(source, Stream)
+        worker = workers | {"num_workers": 1, "persistent_workers": False} if args.dataloader_num_workers else {}
+        batches = StreamBatches(
+            source, packer, how, buffer_size, partial(DataLoader, batch_size=None, **common), worker
+        )
+        loader = PackLoader(batches, batch_size=None, pin_memory=pinned, **common)
+    loader.source, loader.packer, loader.batching, loader.buffer_size = source, packer, how, buffer_size
+    return loader
+
+
+class _Draws(Dataset[Any]):
+    def __init__(self, corpus: Corpus, packer: Packer) -> None:
+        self.corpus, self.packer = corpus, packer
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def __getitem__(self, position: int) -> Example:
+        return self.corpus[position]
+
+    def __getitems__(self, draw: Draw) -> Batch:
+        if not draw.indices:
+            return self.packer.dummy(self.corpus.first)
+        return self.packer.batch([self.corpus[position] for position in draw.indices], draw.epoch)
+
+
+class _Chunks(IterableDataset[list[Example]]):
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+    def __iter__(self) -> Iterator[list[Example]]:
+        examples = self.stream.whole_examples()
+        while chunk := list(islice(examples, RECORDS_AT_A_TIME // 4)):
+            yield chunk
+
+
+class StreamBatches(IterableDataset[Batch]):
+    """Whole updates of a stream, equally many on every rank.
+
+    When all ranks read the same stream, each plans the same packs and keeps its share. When the user has given each
+    rank a stream of its own, a rank that has run dry yields dummy batches until all have.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        packer: Packer,
+        how: Batching,
+        buffer_size: int,
+        reader: Callable[..., Iterable[list[Example]]],
+        worker: dict[str, Any],
+    ) -> None:
+        self.stream, self.packer, self.how = stream, packer, how
+        self.buffer_size, self.reader, self.worker = buffer_size, reader, worker
+        self.resumed_batches = 0  # the Trainer skips these within one iteration, though they may span epochs
+        self._epoch = 0
+
+    def __iter__(self) -> Iterator[Batch]:
+        to_skip, self.resumed_batches = self.resumed_batches, 0
+        while True:
+            self._epoch, before = self._epoch + 1, to_skip
+            for batch in self._one_epoch(self._epoch - 1):
+                to_skip -= 1
+                yield batch
+            if to_skip < 0 or to_skip == before:
+                return
+
+    def _one_epoch(self, epoch: int) -> Iterator[Batch]:
+        how = self.how
+        if self.packer.training:
+            self.stream.set_epoch(epoch)
+        else:
+            self.stream.forget_counts()
+        chunks = self.reader(_Chunks(self.stream), **self.worker if self.stream.starts_anew else {})
+        examples = self.stream.shortened(chain.from_iterable(chunks))
+        head = list(islice(examples, COMPARED_EXAMPLES))
+        seen = gather((zlib.crc32(b"".join(example.input_ids.tobytes() for example in head)), head[:1]))
+        if not (any_example := [example for _, first in seen for example in first]):
+            return
+        divided = len({checksum for checksum, _ in seen}) > 1
+        if divided and not self.packer.training:
+            raise ValueError("The ranks read different evaluation streams. Give each the whole stream, in one order.")
+        if divided and how.rank == 0:
+            warnings.warn(
+                "hf_pack: the ranks read different streams, so each trains on all of its own. If they are one stream "
+                "in different orders, every example is repeated: seed its shuffling.",
+                stacklevel=2,
+            )
+        rank, ranks = (0, 1) if divided else (how.rank, how.ranks)
+        examples = chain(head, examples)
+        if how.order == BY_PREFIX:
+            examples = grouped_by_prefix(
+                examples, lambda example: example.opening, replace(how, ranks=ranks), self.buffer_size, epoch
+            )
+        packs = pack_stream(examples, self.packer.schema.size, how, self.buffer_size, epoch)
+        while True:
+            update = list(islice(packs, ranks * how.accumulation))
+            if not any(gather(bool(update))):
+                return
+            flat = [example for pack in update for example in pack]
+            positions = iter(range(len(flat)))
+            numbered = [list(islice(positions, len(pack))) for pack in update]
+            costs = how.costs(np.array([self.packer.schema.size(example) for example in flat], dtype=np.int64))
+            for hand in share_of_rank(numbered, costs, rank, ranks, how.accumulation):
+                yield self.packer.batch([flat[at] for at in hand], epoch) if hand else self.packer.dummy(any_example[0])
+
+
+class Lookahead:
+    """Collates the next update's batches while the device is still busy with this one."""
+
+    def __init__(self) -> None:
+        self._source: Iterator[Batch] = iter(())
+        self._ready: list[Batch] = []
+
+    def take(self, source: Iterator[Batch], count: int) -> list[Batch]:
+        if source is not self._source:  # a new epoch
+            self._source, self._ready = source, []
+        self.fill(count)
+        taken, self._ready = self._ready[:count], self._ready[count:]
+        return taken
+
+    def fill(self, count: int) -> None:
+        self._ready += islice(self._source, max(0, count - len(self._ready)))
+
+
+def _unchanged(item: Any) -> Any:
+    return item

@@ -1,0 +1,215 @@
+"""The few lines that say, before the first step, what is about to be trained."""
+
+import warnings
+from collections.abc import Callable
+from math import ceil
+
+import numpy as np
+from torch import nn
+from transformers import PreTrainedTokenizerBase, TrainingArguments
+
+from hf_pack.core.example import Example
+from hf_pack.core.ladder import Rung
+from hf_pack.core.sizes import format_size
+from hf_pack.core.text import one_line, printable
+from hf_pack.data.causal import stop_tokens
+from hf_pack.data.mixture import MixedStream, Mixture
+from hf_pack.data.notes import remarks_of
+from hf_pack.data.pairs import Pairs
+from hf_pack.data.preview import preview
+from hf_pack.data.source import Corpus, Source, Stream
+from hf_pack.model.verification.verify import Verification
+from hf_pack.objectives.usual import TargetLoss
+from hf_pack.planning.batch_size import ENOUGH_UPDATES
+from hf_pack.planning.profile import padded_share
+from hf_pack.planning.sampler import BY_PREFIX, PackSampler
+from hf_pack.training.loaders import PackLoader
+from hf_pack.training.loss import Loss
+from hf_pack.training.memory.budget import Budget
+from hf_pack.training.memory.plan import host_bytes
+from hf_pack.training.savings import savings
+
+FEW_UPDATES = 30
+FULL_PASS = 2048  # tokens. With fewer, a GPU spends much of a pass waiting for the host to launch its kernels.
+
+
+def summary(
+    model: nn.Module,
+    loader: PackLoader,
+    loss: Loss,
+    args: TrainingArguments,
+    steps: int,
+    budget: Budget,
+    report: Verification,
+    unmerged: str | None,
+    rate: float,
+) -> str:
+    """`unmerged` is why passes keep to their micro-batches, if they do."""
+    source, how, reading = loader.source, loader.batching, loader.source.reading
+    lines = _reading_lines(source)
+    if isinstance(source, Corpus):
+        lines |= _corpus_lines(source, loader, args, steps, isinstance(loss.objective, TargetLoss))
+        lines["updates"] += f", at a learning rate of {rate:g}"
+        if loader.packer.shares:
+            saved = savings(source, _sampler(loader), loader.packer, budget.tokens, not unmerged)
+            lines |= {"prefixes": str(saved)} if saved.shared or saved.grouped != 0 else {}
+    else:
+        batch = f"{how.capacity:,} tokens" if how.examples is None else f"{how.examples} examples"
+        lines["data"] = f"a stream, packed {loader.buffer_size:,} examples at a time into batches of {batch}"
+        lines["overlong"] = _by_dataset(source, _overlong_in_a_stream)
+    lines["passes"] = f"up to {budget.tokens:,} tokens ({budget.basis})"
+    if unmerged and how.accumulation > 1:
+        lines["passes"] += f"; within each micro-batch, as {unmerged}"
+    if speed := _speed_line(loader, args, whole_updates=not unmerged):
+        lines["speed"] = speed
+    if memory := _memory_line(model, source, budget):
+        lines["memory"] = memory
+    if how.order == BY_PREFIX and not loader.packer.shares:
+        warnings.warn("hf_pack: this run cannot share prefixes, so group_by_prefix gains nothing.", stacklevel=2)
+    if column := reading.schema.weight_column:
+        alike = "; the loss is a mean, so only examples of one weight share a pass" * (
+            loss.takes_means and not loss.whole
+        )
+        lines["weights"] = f"from {column!r}{alike}"
+    if loss.whole:
+        lines["loss"] = "sees each batch of a process whole; a batch of several passes runs forward twice"
+    lines["kernel"] = str(report)
+    heading = f"hf_pack: {loss.objective._name(loss.traits)}"
+    return printable("\n".join([heading, *(f"  {name:9}{text}" for name, text in lines.items())]))
+
+
+def _packing(corpus: Corpus, sampler: PackSampler, rows: int) -> str:
+    how = sampler.batching
+    if how.examples is None:
+        packs, length = sampler.packs * rows, how.capacity // rows
+        return f"ratio {len(corpus) / packs:.2f} (auto): {packs:,} packs of {length:,} tokens, {rows} to a batch"
+    if how.basis == "chosen":
+        update = how.examples * how.ranks * how.accumulation
+        return (
+            f"ratio {update / rows:.2f} (chosen, as no batch size was given): {update:,} examples to an update, which "
+            f"grows with the data while {ENOUGH_UPDATES:,} updates are left"
+        )
+    basis = "as in the stock Trainer" if how.basis == "stock" else how.basis
+    return f"ratio {how.examples / rows:.2f} ({basis}): {how.examples:,} examples to a batch"
+
+
+def _speed_line(loader: PackLoader, args: TrainingArguments, whole_updates: bool) -> str | None:
+    """If it is the batch, and not memory, that keeps passes small."""
+    source, how = loader.source, loader.batching
+    length = float(source.lengths.mean()) if isinstance(source, Corpus) else source.first.tokens
+    per_batch = how.capacity if how.examples is None else how.examples * length
+    tokens = per_batch * (how.accumulation if whole_updates else 1)
+    if tokens >= FULL_PASS or (isinstance(source, Corpus) and source.lengths.sum() < FULL_PASS * how.ranks):
+        return None
+    rows = how.examples if how.basis == "chosen" and how.examples else args.per_device_train_batch_size
+    return (
+        f"passes hold about {tokens:,.0f} tokens, too few to fill a GPU; "
+        f"per_device_train_batch_size={ceil(rows * FULL_PASS / tokens)} would fill one, and make fewer, larger updates"
+    )
+
+
+def _memory_line(model: nn.Module, source: Source, budget: Budget) -> str:
+    ladder, parts = budget.ladder, [f"activation checkpointing {budget.remark}"] if budget.remark else []
+    lengths = source.lengths if isinstance(source, Corpus) else np.array([source.longest().tokens])
+    usual, top = ladder.rung(budget.tokens), ladder.rung(longest := int(lengths.max()))
+    if usual != Rung():
+        parts.append(f"a full pass {usual.describe(ladder.layers)}")
+    if top > usual:
+        reach = int(ladder.reach[ladder.rungs.index(usual)])
+        count = f"{np.count_nonzero(lengths > reach):,} " * isinstance(source, Corpus)
+        parts.append(f"{count}examples over {reach:,} tokens run alone, and the longest {top.describe(ladder.layers)}")
+    if host := host_bytes(model, max(top, usual), max(longest, budget.tokens)):
+        parts.append(f"{format_size(host)} of host memory")
+    return "; ".join(parts)
+
+
+def _reading_lines(source: Source) -> dict[str, str]:
+    def columns(part: Source) -> str:
+        encoder, unused = part.reading.encoder, part.reading.unused_columns
+        read = encoder.describe() if encoder else "tokenised" if unused or part is not source else ""
+        return read + (f"; not used: {', '.join(unused)}" if unused else "")
+
+    def stops(part: Source) -> str | None:
+        encoder = part.reading.encoder
+        return " or ".join(stop_tokens(encoder)) if encoder and encoder.traits.causal else None
+
+    def remarks(part: Source) -> str:
+        return "; ".join(remarks_of(part.first_notes if isinstance(part, Stream) else part.notes))
+
+    lines = {
+        "columns": _by_dataset(source, columns),
+        "stop": _by_dataset(source, stops),
+        "template": _by_dataset(source, remarks),
+        "mixture": source.describe() if isinstance(source, Mixture | MixedStream) else "",
+    }
+    return {name: text for name, text in lines.items() if text}
+
+
+def _by_dataset(source: Source, describe: Callable[[Source], object]) -> str:
+    texts = {name: text for name, part in source.parts.items() if (text := describe(part))}
+    return f"\n{'':11}".join(one_line(f"{name}: {text}" if name else str(text)) for name, text in texts.items())
+
+
+def _overlong_in_a_stream(part: Source) -> str:
+    policy = "drop" if part.overlong.chosen and part.overlong.policy == "error" else part.overlong.policy
+    return f"{policy} at {part.overlong.limit:,} tokens; counted at the end"
+
+
+def _corpus_lines(
+    corpus: Corpus, loader: PackLoader, args: TrainingArguments, steps: int, needs_targets: bool
+) -> dict[str, str]:
+    sampler, how, rows = _sampler(loader), loader.batching, args.per_device_train_batch_size
+    examples, tokens = len(corpus), int(corpus.lengths.sum())
+    schema = corpus.reading.schema
+    pairs = isinstance(schema, Pairs)
+    targets = " with each prompt counted once" * (pairs and schema.shares_prompts)
+    targets += "" if schema.masks or (pairs and not schema.traits.causal) else f", {corpus.targets:,} targets"
+    idle = f"; {corpus.without_target:,} examples have no target" if corpus.without_target and needs_targets else ""
+    padding = padded_share(np.random.default_rng(0).permutation(corpus.lengths), rows)
+    per_update = how.ranks * how.accumulation
+    updates, unpacked = ceil(sampler.packs / per_update), ceil(examples / (rows * per_update))
+    grown = how.basis != "chosen" and updates != unpacked
+    lines = {
+        "data": f"{examples:,} {'pairs' if pairs else 'examples'}, {tokens:,} tokens{targets}{idle}",
+        "packing": f"{_packing(corpus, sampler, rows)}; padded batches would be {padding:.0%} padding",
+        "updates": (
+            f"{examples / updates:,.1f} examples each, {updates:,} per epoch, {steps:,} in all"
+            + f" (unpacked: {min(rows * per_update, examples):,} each, {unpacked:,} per epoch)" * grown
+        ),
+        "overlong": _by_dataset(corpus, lambda part: part.removed.examples and part.overlong.describe(part.removed))
+        or "none",
+    }
+    if how.drop_last and (left_out := examples - int(sampler.plan(0).totals(np.ones(examples, dtype=np.int64)).sum())):
+        lines["dropped"] = f"dataloader_drop_last leaves out {left_out:,} examples of the first epoch"
+    if corpus.without_target and needs_targets:
+        warnings.warn(
+            f"hf_pack: {corpus.without_target:,} training examples have no target, or no weight, and teach nothing.",
+            stacklevel=2,
+        )
+    if grown and args.max_steps <= 0 and steps < FEW_UPDATES and unpacked >= 2 * updates:
+        warnings.warn(
+            f"hf_pack: packing leaves only {steps} updates, where the unpacked run has "
+            f"{ceil(unpacked * args.num_train_epochs):,}. For more, lower per_device_train_batch_size, "
+            "gradient_accumulation_steps or max_length, or leave packing_ratio out to keep the unpacked batches.",
+            stacklevel=2,
+        )
+    return lines
+
+
+def _sampler(loader: PackLoader) -> PackSampler:
+    assert isinstance(loader.batch_sampler, PackSampler)
+    return loader.batch_sampler
+
+
+def _first_batches(corpus: Corpus, loader: PackLoader, count: int) -> list[list[Example]]:
+    return [[corpus[position] for position in pack] for pack in _sampler(loader).plan(0)[:count]]
+
+
+def first_examples(loader: PackLoader, count: int, tokenizer: PreTrainedTokenizerBase | None) -> str:
+    source, packer = loader.source, loader.packer
+    if isinstance(source, Stream):
+        examples = source.head(count)
+    else:
+        assert isinstance(source, Corpus)
+        examples = [example for batch in _first_batches(source, loader, count) for example in batch][:count]
+    return preview([packer.masked(example) for example in examples], packer.schema.traits, tokenizer)

@@ -1,0 +1,125 @@
+"""Real runs of two and three processes, over gloo on the loopback interface."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+import whole_commands
+from reference import assert_equal
+
+OLD_TRAINER = not hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")  # transformers 5.17
+RUNS = {
+    "ddp": (
+        2,
+        [
+            "ddp_updates",
+            "whatever_ran_before_gradients_are_joined",
+            "ranks_that_nothing_joins_are_refused",
+            "every_spelling_of_an_update_runs_the_same_passes",
+            "ddp_lora_with_checkpointing",
+            "every_rung_in_one_update",
+            "ddp_reduces_without_another_pass",
+            "ddp_refuses_to_wait_for_frozen_parameters",
+            "automatic_packs_make_the_one_process_updates",
+            "objectives",
+            "preferences",
+            "stock_trainer_with_the_collator",
+            "stock_trainer_with_enable_packing",
+            "recovery_on_one_rank",
+            "all_ranks_stop_when_one_cannot_recover",
+            "resume_in_a_later_epoch",
+            "killed_at_each_write",
+            "resume_with_a_stream_per_rank",
+            "generation",
+            "streams",
+            "tokenising_happens_once",
+            "evaluation",
+            "predictions",
+        ],
+    ),
+    "fsdp": (
+        2,
+        [
+            "fsdp_as_transformers_loads_it",
+            "fsdp_updates_and_evaluation",
+            "fsdp_with_a_users_loss",
+            "fsdp_objectives",
+            "fsdp_preferences",
+            "fsdp_generation",
+            "fsdp_on_every_rung",
+            "fsdp_sizes_its_passes_alike",
+        ],
+    ),
+    "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it"]),
+    "three": (3, ["evaluation", "predictions", "ddp_lora_with_checkpointing"]),
+}
+# The launcher's store would listen on every interface, so the ranks meet through a file instead.
+START = """
+import runpy, sys, datetime, os, torch.distributed as dist
+ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", datetime.timedelta(seconds=60), ranks, rank)
+runpy.run_path("on_ranks.py", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_several_processes_do_what_one_does(run, tmp_path):
+    if run == "fsdp" and OLD_TRAINER:
+        pytest.skip("this Trainer takes FSDP2 on GPUs only")
+    ranks, scenarios = RUNS[run]
+    if OLD_TRAINER:  # it cannot load an optimizer onto the device "cpu:0"
+        scenarios = [name for name in scenarios if not name.startswith(("resume", "killed"))]
+    launch(ranks, scenarios, tmp_path)
+
+
+def test_every_command_saves_the_same_weights_on_one_process_and_on_two(tmp_path):
+    whole_commands.prepare(tmp_path)
+    whole_commands.run_all(tmp_path, ranks=1)
+    launch(2, ["every_command"], tmp_path)
+    for name in whole_commands.COMMANDS:
+        one, two = (whole_commands.saved_weights(tmp_path / f"{name}-{ranks}") for ranks in (1, 2))
+        assert_equal(two, one, 1e-5)
+        assert (
+            json.loads(next((tmp_path / f"{name}-1").glob("checkpoint-*/trainer_state.json")).read_text())[
+                "global_step"
+            ]
+            > 2
+        )
+    whole_commands.assert_the_first_is_plain_descent(tmp_path)
+
+
+def launch(ranks, scenarios, tmp_path):
+    common = {
+        "WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 0,
+        "OMP_NUM_THREADS": 1,
+    }
+    common |= {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "HF_DATASETS_CACHE": tmp_path / "cache",
+        "TMPDIR": tmp_path,
+    }
+    processes = []
+    try:
+        for rank in range(ranks):
+            environment = os.environ | {
+                name: str(value) for name, value in (common | {"RANK": rank, "LOCAL_RANK": rank}).items()
+            }
+            with open(tmp_path / f"log{rank}", "w") as log:
+                command = [sys.executable, "-c", START, str(tmp_path), *scenarios]
+                processes.append(
+                    subprocess.Popen(command, env=environment, cwd=Path(__file__).parent.parent, stdout=log, stderr=log)
+                )
+        codes = [process.wait(timeout=400) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert codes == [0] * ranks, "\n".join((tmp_path / f"log{rank}").read_text()[-3000:] for rank in range(ranks))
+    for rank in range(ranks):
+        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == dict.fromkeys(scenarios)
