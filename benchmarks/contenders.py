@@ -18,9 +18,9 @@ from benchmarks.harness import peak_rss_gib
 from benchmarks.workloads import GROUPED, MAX_LENGTH, OURS, WORKLOADS, SetUp, count_tokens, load_model, load_tokenizer
 from hf_pack import PackingArguments, PackingTrainer
 from hf_pack.core.example import IGNORE
-from hf_pack.core.sizes import GIB
+from hf_pack.core.text import GIB
 from hf_pack.core.traits import Task
-from hf_pack.planning.sharing import distinct_tokens
+from hf_pack.planning.prefixes import distinct_tokens
 
 MASKED_SHARE = 0.15
 STOCK = ("padded", "group_by_length", "batch_rebalance", "flattening")

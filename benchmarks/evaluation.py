@@ -13,7 +13,7 @@ from benchmarks.harness import anonymous_gib, anonymous_peak, isolated
 from benchmarks.pace import paced
 from benchmarks.workloads import WORKLOADS, count_tokens, load_model, load_tokenizer, tokenise
 from hf_pack import PackingArguments, PackingTrainer
-from hf_pack.core.sizes import GIB
+from hf_pack.core.text import GIB
 
 RUNS = [
     ("stock", "compute_metrics", 48),

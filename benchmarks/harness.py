@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from hf_pack.core.sizes import GIB
+from hf_pack.core.text import GIB
 
 ROOT = Path(__file__).parent.parent
 RESULTS = Path(__file__).parent / "results"

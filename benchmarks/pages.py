@@ -15,7 +15,7 @@ from benchmarks.reading import reading
 from benchmarks.speed_tables import chart, evaluation, evaluation_memory, headlines, overheads, techniques, training
 from benchmarks.templates import templates
 from benchmarks.workloads import WORKLOADS
-from hf_pack.core.sizes import GIB
+from hf_pack.core.text import GIB
 
 DOCS = ROOT / "docs"
 

@@ -18,7 +18,7 @@ from benchmarks.markdown import stored, table
 from benchmarks.training import ROUNDS, Run, in_processes
 from benchmarks.workloads import OURS, WORKLOADS, SetUp, count_tokens, load_model, load_tokenizer, twin
 from hf_pack import PackingArguments, PackingTrainer
-from hf_pack.core.sizes import GIB
+from hf_pack.core.text import GIB
 
 FILE, PAIRS = "dpo_en_demo.json", 6
 SET_UPS = [SetUp(OURS, 1), SetUp("TRL", 2), SetUp("TRL", 1)]  # the larger first, while no other holds memory

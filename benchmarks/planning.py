@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import isolated, peak_rss_gib
-from hf_pack.planning.balance import compute_cost, deal
 from hf_pack.planning.binpack import plan_packs
+from hf_pack.planning.passes import compute_cost, deal
 
 HISTOGRAMS = {"Wikipedia": "hist_wikipedia_512.json", "SQuAD": "hist_squad_384.json"}
 RANKS = 64

@@ -14,7 +14,7 @@ from benchmarks.pace import Pace
 from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, tokenise, twin
 from hf_pack import DataCollatorForPacking
 from hf_pack.attention import portable
-from hf_pack.core.sizes import GIB
+from hf_pack.core.text import GIB
 from hf_pack.fused import matmul
 from hf_pack.model import fusing, linear
 from hf_pack.training.memory.counting import allocator_peak

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from transformers import TrainingArguments
 
+from hf_pack.core.machine import set_timeout
 from hf_pack.core.options import PackingOptions
-from hf_pack.core.ranks import set_timeout
 from hf_pack.evaluation.best import settle_direction
 
 # With adapters, and without.

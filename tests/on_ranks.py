@@ -30,9 +30,9 @@ from training.test_ladder import LONG_TAIL, every_rung, on_rungs
 from training.test_resume import EXAMPLES, assert_identical, build
 from training.test_updates import questions, train
 
-from hf_pack.core.ranks import gather
+from hf_pack.core.machine import gather
 from hf_pack.model.inventory import inventory_of, is_sharded
-from hf_pack.planning.sharing import distinct_tokens
+from hf_pack.planning.prefixes import distinct_tokens
 from hf_pack.training.checkpoints import damage
 from hf_pack.training.memory import gauges
 

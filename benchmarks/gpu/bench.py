@@ -13,8 +13,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from benchmarks.shapes import SHAPES
-from hf_pack.core.launch import has_bf16
-from hf_pack.core.sizes import GIB
+from hf_pack.core.machine import has_bf16
+from hf_pack.core.text import GIB
 
 Result = dict[str, Any]
 CAP = 24 * GIB

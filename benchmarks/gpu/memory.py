@@ -9,7 +9,7 @@ from peft import LoraConfig
 
 from benchmarks.gpu.bench import CAP, LARGE, NO_BITSANDBYTES, OUT_OF_TIME, SMALL, Bench, Result, has
 from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, estimate_fit
-from hf_pack.core.sizes import GIB
+from hf_pack.core.text import GIB
 from hf_pack.model.adapters import add_adapters
 from hf_pack.model.recompute import enable_checkpointing
 from hf_pack.training.memory.counting import allocator_peak, tensor_bytes

@@ -25,7 +25,7 @@ from hf_pack.model.inspection import evaluating, text_config
 from hf_pack.model.inventory import is_sharded
 from hf_pack.model.patches import is_running, lock_of, patched, running
 from hf_pack.model.runner import Runner
-from hf_pack.planning.sharing import find_sharing
+from hf_pack.planning.prefixes import find_sharing
 from hf_pack.training.installed import Installed
 
 CACHES = ("cache", "past_key_values", "cache_params")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from hf_pack.core.sizes import parse_size
+from hf_pack.core.text import parse_size
 
 # HfArgumentParser cannot parse a union with str, so it is told "str" and `validate` converts.
 if TYPE_CHECKING:

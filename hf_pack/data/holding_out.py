@@ -18,7 +18,7 @@ from hf_pack.data.chat.messages import as_turns, read_messages
 from hf_pack.data.parse import TARGET_MASKS, Record, is_tokenised, per_token_values
 from hf_pack.data.scan import is_of_datasets, reads_plainly
 from hf_pack.data.shapes import Columns, Found
-from hf_pack.planning.sharing import common_length
+from hf_pack.planning.prefixes import common_length
 
 MOST_HELD_OUT = 500
 MOST_OF_A_STREAM = 100

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, TokenSequence
 from hf_pack.data.errors import BadExample
 from hf_pack.data.windows import answer_windows, with_its_answer
-from hf_pack.planning.sharing import common_length
+from hf_pack.planning.prefixes import common_length
 
 _OPENING = 8  # tokens
 Cut = slice | np.ndarray  # the positions that one piece keeps of a sequence

@@ -18,7 +18,7 @@ from hf_pack.data.notes import Note
 from hf_pack.data.parse import Record
 from hf_pack.data.shapes import SIDES
 from hf_pack.data.spans import Text
-from hf_pack.planning.sharing import common_length
+from hf_pack.planning.prefixes import common_length
 
 DIFFERS = "its prompt differs between the sides{}. Give both the same prompt, or remove the pair."
 _RETOKENISED = 4  # so many of a prompt's last tokens may depend on how the answer begins

@@ -20,7 +20,7 @@ from hf_pack.data.pair_texts import DIFFERS, encode_pairs
 from hf_pack.data.parse import PART_SUFFIX, Record
 from hf_pack.data.schemas import Schema
 from hf_pack.data.shapes import SIDES, Columns, Found, normal_name
-from hf_pack.planning.sharing import common_length, distinct_tokens
+from hf_pack.planning.prefixes import common_length, distinct_tokens
 
 MARGIN = "margin"
 _PROMPT_IDS = ("prompt_ids", "prompt_input_ids")

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack import __version__
-from hf_pack.core.ranks import world_size
+from hf_pack.core.machine import world_size
 from hf_pack.data.batching import in_batches
 from hf_pack.data.causal import turn_ids
 from hf_pack.data.chat.messages import spells_turns

@@ -15,7 +15,7 @@ from hf_pack.data.encode import Each, Encoder, Tokenised
 from hf_pack.data.errors import BadExample
 from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURNS, Record
 from hf_pack.data.shapes import Columns, Found
-from hf_pack.planning.sharing import distinct_tokens
+from hf_pack.planning.prefixes import distinct_tokens
 
 _USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURNS, notes.COLUMN})
 _ENDS = ("start_positions", "end_positions")

@@ -15,11 +15,10 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from hf_pack.core.example import Example
-from hf_pack.core.host import free_host_bytes, local_processes
 from hf_pack.core.ladder import Ladder
+from hf_pack.core.machine import free_host_bytes, gather, local_processes
 from hf_pack.core.options import memory_limit_bytes
-from hf_pack.core.ranks import gather
-from hf_pack.core.sizes import parse_size
+from hf_pack.core.text import parse_size
 from hf_pack.data.source import Corpus, Stream
 from hf_pack.evaluation import collect
 from hf_pack.evaluation.generation import Generation, settings_for

@@ -17,9 +17,9 @@ from torch import nn
 from tqdm.auto import tqdm
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from hf_pack.core.machine import gather, world_size
 from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import PackingOptions
-from hf_pack.core.ranks import gather, world_size
 from hf_pack.evaluation.prompts import Prompts
 from hf_pack.model.call import Layout
 from hf_pack.model.inspection import evaluating, read_traits, text_config, unwrap

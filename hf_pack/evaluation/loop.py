@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from hf_pack.core.example import Example
+from hf_pack.core.machine import gather, world_size
 from hf_pack.core.pack import Batch
-from hf_pack.core.ranks import gather, world_size
 from hf_pack.data.source import Corpus
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Result, end_to_end, rejoined

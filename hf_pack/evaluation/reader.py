@@ -17,7 +17,7 @@ from hf_pack.evaluation.results import Keep, Result, sums_of
 from hf_pack.model.states import States
 from hf_pack.objectives.objective import Objective, terms_of
 from hf_pack.objectives.preference import PairLoss
-from hf_pack.planning.stream import pack_in_order
+from hf_pack.planning.sampler import pack_in_order
 
 ON_DEVICE_CHUNKS = 2  # `preprocess` needs whole examples; a longer one than this is put together on the host
 

@@ -18,7 +18,7 @@ from typing import IO
 import numpy as np
 
 from hf_pack.core.example import IGNORE
-from hf_pack.core.sizes import format_size
+from hf_pack.core.text import format_size
 
 SMALL = 2**20
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)

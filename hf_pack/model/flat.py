@@ -20,7 +20,7 @@ from hf_pack.model.recompute import without_checkpointing
 from hf_pack.model.states import States
 from hf_pack.model.thinning import thinned
 from hf_pack.model.wiring import Options, Row, sides_of, wiring_of
-from hf_pack.planning.stream import pack_in_order
+from hf_pack.planning.sampler import pack_in_order
 
 FILLER_SEGMENT = 128  # filler is cut up, so that its attention costs next to nothing
 ISOLATED_ROW = 1024  # a model in the isolated layout builds a mask for its whole row, so rows stay short

@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from hf_pack.core.host import free_host_bytes
+from hf_pack.core.machine import free_host_bytes
 from hf_pack.model.inspection import evaluating, read_traits
 from hf_pack.model.verification.probe import logits_alone, probe_call, probe_examples, run_alone
 

@@ -14,8 +14,8 @@ from hf_pack.core.pack import Pack, Passes
 from hf_pack.model.call import Call
 from hf_pack.model.patches import as_now, lock_of
 from hf_pack.model.states import POOLINGS, States
-from hf_pack.planning.sharing import find_sharing
-from hf_pack.planning.stream import pack_in_order
+from hf_pack.planning.prefixes import find_sharing
+from hf_pack.planning.sampler import pack_in_order
 
 CHANGED = 2e-3  # more than a repeated sum differs by
 

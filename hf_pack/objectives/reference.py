@@ -15,7 +15,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from hf_pack.core.example import Example
-from hf_pack.core.ranks import gather
+from hf_pack.core.machine import gather
 from hf_pack.data.source import Corpus, Source
 from hf_pack.evaluation.evaluator import Evaluator
 from hf_pack.model.inspection import read_traits

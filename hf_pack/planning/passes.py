@@ -9,6 +9,7 @@ what each shares with the one before it:
     a x y z    4     1
 """
 
+import heapq
 from collections.abc import Sequence
 from itertools import pairwise
 from math import inf
@@ -16,9 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hf_pack.planning.balance import deal
 from hf_pack.planning.binpack import plan_packs
-from hf_pack.planning.sharing import MIN_SAVED_SHARE, shared_lengths
+from hf_pack.planning.prefixes import MIN_SAVED_SHARE, shared_lengths
 
 PASS_TOKENS = 128  # about what starting another pass costs
 WEAK_LINK = 8  # tokens beyond what all share. Less than that is no reason to stay together.
@@ -131,3 +131,41 @@ def _evened(packs: Groups, sizes: np.ndarray, limit: int) -> Groups:
 
 def _joined(families: Groups, groups: Groups) -> Groups:
     return [[place for family in group for place in families[family]] for group in groups]
+
+
+# JOINED
+# Dividing the examples of one update among ranks, so that no rank waits long for another.
+
+
+def compute_cost(lengths: np.ndarray, hidden_size: int | None) -> np.ndarray:
+    """Relative work per example. A layer spends about 24 D^2 per token on matmuls and 4 D L on attention."""
+    return lengths * (1 + lengths / (6 * hidden_size)) if hidden_size else lengths.astype(np.float64)
+
+
+def deal(costs: Sequence[float] | np.ndarray, hands: int) -> list[list[int]]:
+    """Positions in `costs`, dealt dearest first to the cheapest hand. A hand may stay empty."""
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    totals = [(0.0, hand) for hand in range(hands)]
+    for position in np.argsort(-np.asarray(costs), kind="stable").tolist():
+        total, hand = totals[0]
+        dealt[hand].append(position)
+        heapq.heapreplace(totals, (total + costs[position], hand))
+    return dealt
+
+
+def share_of_rank(
+    packs: Sequence[list[int]], costs: np.ndarray | None, rank: int, ranks: int, batches: int
+) -> list[list[int]]:
+    """This rank's `batches` micro-batches of the update made of `packs`. An empty one stands for a dummy batch.
+
+    With `costs` (by example index) the update's examples are dealt anew; without, whole packs are handed round.
+    Either way the update holds the same examples on any number of ranks.
+    """
+    if ranks == 1 or costs is None:
+        hand = list(packs)[rank::ranks]
+        return hand + [[] for _ in range(batches - len(hand))]
+    examples = np.array([index for pack in packs for index in pack], dtype=np.int64)
+    mine = examples[sorted(deal(costs[examples], ranks)[rank])]  # in the update's order, however it is spelled
+    middles = np.cumsum(costs[mine]) - costs[mine] / 2
+    cuts = np.searchsorted(middles, np.arange(1, batches) * costs[mine].sum() / batches)
+    return [part.tolist() for part in np.split(mine, cuts)]

@@ -1,11 +1,11 @@
 """What each packing ratio would cost, measured on all the lengths rather than on a sample."""
 
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hf_pack.planning.batch_size import row_length
 from hf_pack.planning.binpack import Planner, checked_lengths
 
 MEGABATCH = 50  # batches that `group_by_length` sorts together
@@ -103,3 +103,35 @@ def _grouped(lengths: np.ndarray, batch_size: int) -> np.ndarray:
     size = batch_size * max(1, min(len(lengths) // (4 * batch_size), MEGABATCH))
     whole = len(lengths) // size * size
     return np.concatenate([np.sort(lengths[:whole].reshape(-1, size)).ravel(), np.sort(lengths[whole:])])
+
+
+# JOINED
+# How large a batch is where the user leaves that to us. It follows from the lengths, never from the hardware.
+
+
+ENOUGH_UPDATES = 4000  # docs/benchmarks.md has the measurements behind this
+MOST_UPDATE_TOKENS = 2**16  # fills eight cards
+FENCE = 1.5  # Tukey's, in interquartile ranges of the lengths' logarithms
+
+
+def row_length(lengths: np.ndarray, rows: int) -> int:
+    """For batches of so many `rows`: the longest example that is no outlier. Longer ones take several rows' room.
+
+    Of 1,220 examples of 20 tokens and one of 600, that is 20. It is raised until a row holds one example on average,
+    here to 21, so that there are no more batches than without packing.
+    """
+    low, high = np.percentile(np.maximum(lengths, 1), [25, 75], method="lower")
+    row = max(1, int(lengths[lengths <= high * (high / low) ** FENCE].max()))
+    while (mean := ceil(np.minimum(lengths, row * rows).mean())) > row:
+        row = mean
+    return row
+
+
+def examples_per_update(lengths: np.ndarray, least: int, epochs: float, max_steps: int) -> int:
+    """`least`, doubled for as long as the epochs still make enough updates, and `max_steps` of them."""
+    by_updates = len(lengths) * epochs / max(ENOUGH_UPDATES, max_steps)
+    by_tokens = MOST_UPDATE_TOKENS / max(1.0, float(lengths.mean()))
+    examples = least
+    while 2 * examples <= min(by_updates, by_tokens, len(lengths)):
+        examples *= 2
+    return examples

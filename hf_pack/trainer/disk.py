@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from hf_pack.core.sizes import format_size
+from hf_pack.core.text import format_size
 
 
 def bytes_in(folder: Path) -> int:

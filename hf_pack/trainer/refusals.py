@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainingArguments
 
-from hf_pack.core.ranks import world_size
+from hf_pack.core.machine import world_size
 from hf_pack.model.inspection import DATA_PARALLEL
 from hf_pack.model.inventory import is_sharded
 

@@ -11,7 +11,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
-from hf_pack.core.ranks import gather
+from hf_pack.core.machine import gather
 from hf_pack.data.source import Source
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.inspection import unwrap

@@ -8,8 +8,8 @@ from peft import PeftConfig
 from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
+from hf_pack.core.machine import gather
 from hf_pack.core.options import PackingOptions
-from hf_pack.core.ranks import gather
 from hf_pack.data import labels
 from hf_pack.data.chat.template import date_in
 from hf_pack.data.encode import ChatOptions

@@ -26,10 +26,10 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOu
 from hf_pack.arguments import PackingArguments, gives_a_learning_rate, set_default_learning_rate
 from hf_pack.compat.arguments import FIELDS, hub_options, load_model, options_of, trusts_remote_code
 from hf_pack.compat.collators import Collator
+from hf_pack.core.machine import gather, set_timeout
 from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
-from hf_pack.core.ranks import gather, set_timeout
 from hf_pack.data.mixture import named_datasets, without_frames
 from hf_pack.data.source import is_stream
 from hf_pack.evaluation import best

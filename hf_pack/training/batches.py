@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import TrainingArguments
 
+from hf_pack.core.machine import gather
 from hf_pack.core.options import PackingOptions
-from hf_pack.core.ranks import gather
 from hf_pack.data.source import Corpus, Source, Stream
-from hf_pack.planning.batch_size import examples_per_update, row_length
+from hf_pack.planning.profile import examples_per_update, row_length
 
 PROFILED_IN_A_STREAM = 256  # examples at its head
 LEAST_BATCH = "_least_batch_size"  # on arguments from a command line that gave no batch size: the script's default

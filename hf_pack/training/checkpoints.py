@@ -19,7 +19,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers import TrainingArguments
 
-from hf_pack.core.ranks import gather
+from hf_pack.core.machine import gather
 
 MANIFEST, FORMAT_VERSION = "checkpoint_manifest.json", 1
 STAGING = "_unfinished"  # the stock Trainer uploads nothing that starts with an underscore

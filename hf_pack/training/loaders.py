@@ -15,13 +15,12 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import seed_worker
 
 from hf_pack.core.example import Example
+from hf_pack.core.machine import gather
 from hf_pack.core.pack import Batch
-from hf_pack.core.ranks import gather
 from hf_pack.data.preparation import RECORDS_AT_A_TIME
 from hf_pack.data.source import Corpus, Source, Stream
-from hf_pack.planning.balance import share_of_rank
-from hf_pack.planning.sampler import BY_PREFIX, Batching, Draw, PackSampler
-from hf_pack.planning.stream import grouped_by_prefix, pack_stream
+from hf_pack.planning.passes import share_of_rank
+from hf_pack.planning.sampler import BY_PREFIX, Batching, Draw, PackSampler, grouped_by_prefix, pack_stream
 from hf_pack.training.packer import Packer
 
 COMPARED_EXAMPLES = 64  # at the head of a stream, to tell whether all ranks read the same one

@@ -16,8 +16,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_pack.core.example import Example
+from hf_pack.core.machine import gather
 from hf_pack.core.pack import Batch, Pack, Passes, on_device
-from hf_pack.core.ranks import gather
 from hf_pack.core.traits import Traits
 from hf_pack.model.inspection import routes, unwrap
 from hf_pack.model.inventory import is_sharded

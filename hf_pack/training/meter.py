@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from hf_pack.core.ranks import gather
+from hf_pack.core.machine import gather
 
 
 class Counts(NamedTuple):

@@ -16,7 +16,7 @@ from hf_pack.data.masking import Masker, MaskingRates
 from hf_pack.data.overlong import Overlong
 from hf_pack.data.schemas import Schema
 from hf_pack.planning.passes import split_into_passes
-from hf_pack.planning.sharing import common_length, distinct_tokens, find_sharing
+from hf_pack.planning.prefixes import common_length, distinct_tokens, find_sharing
 
 DUMMY_TOKENS = 8
 

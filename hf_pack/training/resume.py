@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import nn
 from transformers import TrainingArguments
 
-from hf_pack.core.ranks import gather
+from hf_pack.core.machine import gather
 from hf_pack.data.source import Corpus
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.families import bypassed_layers, is_for_media

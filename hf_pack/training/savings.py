@@ -7,9 +7,8 @@ import numpy as np
 
 from hf_pack.data.source import Corpus
 from hf_pack.planning.binpack import Plan
-from hf_pack.planning.prefixes import Hashes
+from hf_pack.planning.prefixes import Hashes, find_sharing
 from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
-from hf_pack.planning.sharing import find_sharing
 from hf_pack.training.packer import Packer
 
 COUNTED_EXAMPLES = 256  # at least, in whole updates

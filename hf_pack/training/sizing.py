@@ -11,11 +11,10 @@ from torch import nn
 
 from hf_pack.attention.blocks import KEPT_SCORES
 from hf_pack.core.example import Example
-from hf_pack.core.host import free_host_bytes
 from hf_pack.core.ladder import Ladder, Rung
+from hf_pack.core.machine import free_host_bytes, gather
 from hf_pack.core.options import PackingOptions, memory_limit_bytes
-from hf_pack.core.ranks import gather
-from hf_pack.core.sizes import format_size
+from hf_pack.core.text import format_size
 from hf_pack.data.overlong import stretched
 from hf_pack.model.inspection import backbones, evaluating, unwrap
 from hf_pack.model.inventory import is_sharded

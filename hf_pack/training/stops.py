@@ -15,7 +15,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from hf_pack.core.ranks import gather
+from hf_pack.core.machine import gather
 from hf_pack.data.causal import single_ids, stop_ids, stop_tokens
 from hf_pack.data.chat.template import Template
 from hf_pack.data.encode import Encoder

@@ -10,8 +10,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pack.core.example import Example
 from hf_pack.core.ladder import Rung
-from hf_pack.core.sizes import format_size
-from hf_pack.core.text import one_line, printable
+from hf_pack.core.text import format_size, one_line, printable
 from hf_pack.data.causal import stop_tokens
 from hf_pack.data.mixture import MixedStream, Mixture
 from hf_pack.data.notes import remarks_of
@@ -20,8 +19,7 @@ from hf_pack.data.preview import preview
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.model.verification.verify import Verification
 from hf_pack.objectives.usual import TargetLoss
-from hf_pack.planning.batch_size import ENOUGH_UPDATES
-from hf_pack.planning.profile import padded_share
+from hf_pack.planning.profile import ENOUGH_UPDATES, padded_share
 from hf_pack.planning.sampler import BY_PREFIX, PackSampler
 from hf_pack.training.loaders import PackLoader
 from hf_pack.training.loss import Loss

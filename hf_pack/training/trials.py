@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from hf_pack.core.example import Example
+from hf_pack.core.machine import gather
 from hf_pack.core.modes import learning_apart, without_gradient_hooks
 from hf_pack.core.pack import Batch, Passes
-from hf_pack.core.ranks import gather
 from hf_pack.model.inspection import evaluating
 from hf_pack.model.inventory import is_sharded
 from hf_pack.model.patches import patched

@@ -19,14 +19,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_pack.core.example import Example
+from hf_pack.core.machine import gather, world_size
 from hf_pack.core.pack import Batch, Pack
-from hf_pack.core.ranks import gather, world_size
 from hf_pack.model.parallel import forget_backward, reduce_gradients
 from hf_pack.model.passes import PassChanged
 from hf_pack.model.thinning import is_observed
 from hf_pack.objectives.objective import weight_of
-from hf_pack.planning.balance import compute_cost
-from hf_pack.planning.passes import deal_to_ranks
+from hf_pack.planning.passes import compute_cost, deal_to_ranks
 from hf_pack.planning.sampler import Batching
 from hf_pack.training.loss import Loss, output_is_hooked
 from hf_pack.training.memory.budget import Budget, whole_batch_failure

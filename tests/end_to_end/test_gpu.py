@@ -19,8 +19,8 @@ from hf_pack.attention import portable, scores, varlen
 from hf_pack.attention.check import check_kernel, check_sdpa
 from hf_pack.attention.scores import Scoring
 from hf_pack.attention.segments import Segments
-from hf_pack.core.launch import has_bf16
-from hf_pack.planning.sharing import find_sharing
+from hf_pack.core.machine import has_bf16
+from hf_pack.planning.prefixes import find_sharing
 from hf_pack.training.forward import Request
 from hf_pack.training.memory.device import release_memory
 

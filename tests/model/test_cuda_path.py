@@ -15,7 +15,7 @@ from hf_pack import DataCollatorForPacking, verify_packing
 from hf_pack.attention import portable, scores, varlen
 from hf_pack.attention.check import check_kernel, check_sdpa
 from hf_pack.attention.segments import Segments
-from hf_pack.core import ranks
+from hf_pack.core import machine as ranks
 from hf_pack.evaluation import offload
 from hf_pack.model.call import Strategy
 from hf_pack.model.runner import runner_of

@@ -9,11 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_pack import plan_packs, profile_packing
-from hf_pack.planning.balance import compute_cost
-from hf_pack.planning.passes import split_into_passes
-from hf_pack.planning.sampler import Batching, PackSampler
-from hf_pack.planning.sharing import find_sharing
-from hf_pack.planning.stream import pack_stream
+from hf_pack.planning.passes import compute_cost, split_into_passes
+from hf_pack.planning.prefixes import find_sharing
+from hf_pack.planning.sampler import Batching, PackSampler, pack_stream
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)
 some_lengths = st.lists(st.integers(1, 50), min_size=1, max_size=120)

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from hf_pack import PackingArguments, PackingTrainer, profile_packing
 from hf_pack.cli import main
 from hf_pack.finetuning import Job
-from hf_pack.planning import batch_size
-from hf_pack.planning.batch_size import examples_per_update, row_length
+from hf_pack.planning import profile as batch_size
+from hf_pack.planning.profile import examples_per_update, row_length
 
 WITH_AN_OUTLIER = tiny.examples([5, 6, 4] * 20 + [120])
 PAIRS = [{"prompt": "q" * (1 + at % 7), "chosen": "yes", "rejected": "no"} for at in range(12)]

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import support
 from hf_pack import PackingArguments, PackingTrainer, estimate_fit, verify_packing
 from hf_pack.core.pack import on_device
-from hf_pack.core.sizes import GIB
+from hf_pack.core.text import GIB
 from hf_pack.model import bounds
 from hf_pack.model.bounds import CheckedIndices
 from hf_pack.scripts import parse_flags, weights_dtype
@@ -292,7 +292,7 @@ def test_frozen_weights_are_loaded_in_the_launchers_precision(monkeypatch):
 
 THREADS = """
 import psutil, os, torch, dataclasses
-from hf_pack.core.launch import launched_with_a_precision
+from hf_pack.core.machine import launched_with_a_precision
 from hf_pack.scripts import parse_flags
 psutil.cpu_count, os.sched_getaffinity = lambda logical: 6, lambda _: range(5)
 parse_flags(*(dataclasses.make_dataclass(name, []) for name in "AB"), use_cpu=True)

@@ -16,7 +16,7 @@ from reference import assert_equal
 from benchmarks.shapes import SHAPES
 from hf_pack import DataCollatorForPacking, estimate_fit
 from hf_pack.core.ladder import Ladder, Rung
-from hf_pack.core.sizes import GIB, parse_size
+from hf_pack.core.text import GIB, parse_size
 from hf_pack.model.adapters import add_adapters
 from hf_pack.model.runner import runners_in
 from hf_pack.training.memory import gauges

@@ -16,9 +16,8 @@ from transformers import BertForSequenceClassification, TrainerCallback
 from hf_pack import Objective, PackingTrainer, verify_packing
 from hf_pack.model import wiring
 from hf_pack.planning.passes import deal_to_ranks, split_into_passes
-from hf_pack.planning.prefixes import Hashes
+from hf_pack.planning.prefixes import Hashes, distinct_tokens
 from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
-from hf_pack.planning.sharing import distinct_tokens
 
 quick = settings(max_examples=100, deadline=None, derandomize=True)
 

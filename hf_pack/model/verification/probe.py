@@ -17,7 +17,7 @@ from hf_pack.model.call import Call
 from hf_pack.model.families import PROBE_SETTINGS
 from hf_pack.model.inspection import loss_and_logits, text_config
 from hf_pack.model.patches import Patch, override
-from hf_pack.planning.sharing import find_sharing
+from hf_pack.planning.prefixes import find_sharing
 
 LENGTHS = (7, 3, 12, 9)
 TARGET_LENGTHS = (4, 8, 2, 6)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_pack.core.host import free_host_bytes
-from hf_pack.core.sizes import GIB
+from hf_pack.core.machine import free_host_bytes
+from hf_pack.core.text import GIB
 from hf_pack.training.memory.search import CUDA_CONTEXT, usable_bytes
 
 HEADROOM = GIB // 2  # left free for what comes later from outside the allocator: kernels, NCCL's buffers, a desktop

@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.training_args import OptimizerNames
 
 from hf_pack.core.ladder import Rung
-from hf_pack.core.sizes import GIB, format_size, parse_size
+from hf_pack.core.text import GIB, format_size, parse_size
 from hf_pack.model.auto import base_of
 from hf_pack.training.memory import plan
 from hf_pack.training.memory.counting import tensor_bytes

@@ -11,11 +11,10 @@ from math import inf
 import torch
 from torch import nn
 
-from hf_pack.core.host import free_host_bytes
 from hf_pack.core.ladder import Ladder, Rung
+from hf_pack.core.machine import free_host_bytes, gather
 from hf_pack.core.modes import random_state_kept
-from hf_pack.core.ranks import gather
-from hf_pack.core.sizes import format_size
+from hf_pack.core.text import format_size
 from hf_pack.model.families import is_attention
 from hf_pack.model.inspection import backbones, text_config
 from hf_pack.model.inventory import inventory_of, is_sharded

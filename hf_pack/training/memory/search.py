@@ -7,7 +7,7 @@ from math import inf
 import numpy as np
 
 from hf_pack.core.example import DECODER, Example
-from hf_pack.core.sizes import GIB
+from hf_pack.core.text import GIB
 from hf_pack.data.overlong import Overlong, stretched
 
 CUDA_CONTEXT = GIB  # the driver, kernels, cuBLAS workspaces and NCCL
