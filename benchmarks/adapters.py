@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 from benchmarks.workloads import SMOLLM
 from hf_pack import DataCollatorForPacking
-from hf_pack.training.memory.counting import allocator_peak
+from hf_pack.training.counting import allocator_peak
 
 TOKENS = 512
 

@@ -13,7 +13,7 @@ from benchmarks.markdown import stored, table
 from benchmarks.training import ROUNDS, Run, in_processes
 from benchmarks.workloads import OURS, WORKLOADS, SetUp, count_tokens, load_model, load_tokenizer, tokenise, twin
 from hf_pack.core.text import GIB
-from hf_pack.training.memory.counting import allocator_peak, tensor_bytes
+from hf_pack.training.counting import allocator_peak, tensor_bytes
 
 FILE, EXAMPLES, LIMIT = "glaive_toolcall_sharegpt.json", 12, 2 * GIB
 CONTEXT = 8192

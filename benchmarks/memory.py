@@ -10,12 +10,12 @@ from peft import LoraConfig
 
 from benchmarks.shapes import SHAPES
 from hf_pack import DataCollatorForPacking, estimate_fit
-from hf_pack.core.ladder import Ladder, Rung
+from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.model.adapters import add_adapters
-from hf_pack.model.auto import auto_class
-from hf_pack.training.memory.counting import allocator_peak, tensor_bytes
-from hf_pack.training.memory.gauges import on_ladder
-from hf_pack.training.memory.weightless import Weightless
+from hf_pack.model.loading import auto_class
+from hf_pack.training.counting import allocator_peak, tensor_bytes
+from hf_pack.training.fit import MetaModel
+from hf_pack.training.measuring import on_memory_plan
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "FacebookAI/xlm-roberta-base")
 TOKENS = 512  # in one example
@@ -28,15 +28,15 @@ def accuracy() -> list[dict[str, Any]]:
         lora = LoraConfig(r=16, target_modules="all-linear") if method == "lora" else None
         model = auto_class(config).from_pretrained(name, dtype="float32").train()
         model = add_adapters(model, lora, False) if lora else model
-        counted = Weightless.of(config, lora, torch.float32, (TOKENS, None), "cpu")
+        counted = MetaModel.of(config, lora, torch.float32, (TOKENS, None), "cpu")
         batch = DataCollatorForPacking(model=model)([{"input_ids": [5] * TOKENS, "labels": [5] * TOKENS}])
         _pass(model, batch)  # gradients exist from here on
         held = tensor_bytes([*model.parameters(), *(p.grad for p in model.parameters() if p.grad is not None)])
-        layers = counted.ladder.layers
-        for rung in (Rung(), Rung(layers // 2), Rung(layers), Rung(layers, tiled=True)):
-            with on_ladder(model, Ladder.only(rung)):
-                sizes = {"measured": allocator_peak(_pass, model, batch), "estimated": counted.peak(rung, TOKENS, ())}
-            rows.append({"model": name, "method": method, "rung": rung.describe(layers), "held": held} | sizes)
+        layers = counted.memory_plan.layers
+        for level in (MemoryLevel(), MemoryLevel(layers // 2), MemoryLevel(layers), MemoryLevel(layers, tiled=True)):
+            with on_memory_plan(model, MemoryPlan.only(level)):
+                sizes = {"measured": allocator_peak(_pass, model, batch), "estimated": counted.peak(level, TOKENS, ())}
+            rows.append({"model": name, "method": method, "level": level.describe(layers), "held": held} | sizes)
     return rows
 
 

@@ -10,7 +10,7 @@ import transformers
 
 from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, load_tokenizer, tokenise
 from hf_pack import Objective, PackingArguments, PackingTrainer, States
-from hf_pack.training.memory.counting import allocator_peak
+from hf_pack.training.counting import allocator_peak
 
 PAIRS, PAIR_PASS = 128, 512
 

@@ -18,7 +18,7 @@ from hf_pack.data.preparation import Preparation
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
-from hf_pack.training.memory.budget import CPU_PASS
+from hf_pack.training.budget import CPU_PASS
 from hf_pack.training.packer import Packer, examples_of, joined
 
 ROUNDS, PASSES = 5, 9

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from benchmarks.harness import isolated
-from hf_pack.fused.matmul import linear
+from hf_pack.fused.products import linear
 
 PRODUCTS = 5
 

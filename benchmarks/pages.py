@@ -115,7 +115,7 @@ def estimate() -> str:
         [
             run["model"].partition("/")[2],
             run["method"],
-            run["rung"],
+            run["level"],
             f"{(run['held'] + run['measured']) / GIB:.2f}",
             *(f"{(run['estimated'] - run['measured']) / (held + run['measured']):+.1%}" for held in (run["held"], 0)),
         ]

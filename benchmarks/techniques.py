@@ -15,18 +15,18 @@ from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model
 from hf_pack import DataCollatorForPacking
 from hf_pack.attention import portable
 from hf_pack.core.text import GIB
-from hf_pack.fused import matmul
-from hf_pack.model import fusing, linear
-from hf_pack.training.memory.counting import allocator_peak
+from hf_pack.fused import products
+from hf_pack.model import fusing
+from hf_pack.training.counting import allocator_peak
 
 ROUNDS = 7
 BASE, CHUNKED = "attention per example", "+ chunked head"
 SWITCHES_OFF: dict[str, Any] = {
     "+ grouped attention calls": mock.patch.dict(portable.CALL_COST, cpu=-1),
-    "+ folded LoRA": mock.patch.object(linear, "_adapter", lambda layer: None),
+    "+ folded LoRA": mock.patch.object(fusing, "_adapter", lambda layer: None),
     "+ fused gated MLP": mock.patch.dict(fusing.ACTIVATIONS, clear=True),
     "+ fused norms": mock.patch.object(fusing, "_norm_forward", lambda forward, norm, x: forward(x)),
-    "+ oneDNN where it is faster": mock.patch.object(matmul, "has_onednn_gain", lambda: False),
+    "+ oneDNN where it is faster": mock.patch.object(products, "has_onednn_gain", lambda: False),
 }
 TECHNIQUES = [BASE, CHUNKED, *SWITCHES_OFF]
 

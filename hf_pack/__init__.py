@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hf_pack.planning.binpack import plan_packs as plan_packs
     from hf_pack.planning.profile import profile_packing as profile_packing
     from hf_pack.trainer.trainer import PackingTrainer as PackingTrainer
-    from hf_pack.training.memory.fit import estimate_fit as estimate_fit
+    from hf_pack.training.fit import estimate_fit as estimate_fit
 
 _HOMES = {
     "DataCollatorForPacking": "compat.collator",

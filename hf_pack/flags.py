@@ -20,9 +20,8 @@ from transformers.hf_argparser import string_to_bool
 from hf_pack import __version__
 from hf_pack.core.machine import has_bf16, idle_cores, launched_with_a_precision
 from hf_pack.data.files.config import read_config
-from hf_pack.trainer.earlier import CONFIG_TEXT, RESUMED_CONFIG, RUN_CONFIG, holds_a_run
-from hf_pack.trainer.secrets import without_secrets
-from hf_pack.training.batches import LEAST_BATCH
+from hf_pack.trainer.earlier import CONFIG_TEXT, RESUMED_CONFIG, RUN_CONFIG, holds_a_run, without_secrets
+from hf_pack.training.loaders import LEAST_BATCH
 
 _ELSEWHERE = {  # what TRL, axolotl and LLaMA-Factory call them
     "model_name_or_path": ("base_model", "model", "model_name"),

@@ -108,8 +108,7 @@ def _began_before_0_4(args: "PackingArguments") -> bool:
 
 def load_held_out(path_or_hub_name: str, split: str | None = None, **options: Any) -> Any:
     """`load_examples` for evaluation: without a `split`, it takes `validation`, else `test`, else all there is."""
-    from hf_pack.data.files.files import load_examples
-    from hf_pack.data.files.splits import MissingSplit
+    from hf_pack.data.files.files import MissingSplit, load_examples
 
     if split is not None:
         return load_examples(path_or_hub_name, split=split, **options)
@@ -122,9 +121,9 @@ def load_held_out(path_or_hub_name: str, split: str | None = None, **options: An
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """With the chat template of the model's processor, if only that has one."""
-    from hf_pack.model import auto
+    from hf_pack.model import loading
 
-    return auto.load_tokenizer(name, trust_remote_code)
+    return loading.load_tokenizer(name, trust_remote_code)
 
 
 def describe_labels(data: "Dataset", args: "PackingArguments", model: str | None = None) -> tuple[bool, dict[str, Any]]:

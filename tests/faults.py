@@ -6,7 +6,7 @@ import traceback
 import torch
 
 from hf_pack.model.verification.verify import verify
-from hf_pack.training.memory.counting import LiveBytes
+from hf_pack.training.counting import LiveBytes
 
 
 def is_running_verification():

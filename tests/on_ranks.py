@@ -26,15 +26,15 @@ from objectives import test_preference
 from objectives.test_objectives import CASES, assert_learns_the_plain_way
 from reference import assert_equal
 from trainer.test_trainer import Recording, tagged
-from training.test_ladder import LONG_TAIL, every_rung, on_rungs
+from training.test_memory_levels import LONG_TAIL, every_level, on_levels
 from training.test_resume import EXAMPLES, assert_identical, build
 from training.test_updates import questions, train
 
 from hf_pack.core.machine import gather
-from hf_pack.model.inventory import inventory_of, is_sharded
+from hf_pack.model.inspection import inventory_of, is_sharded
 from hf_pack.planning.prefixes import distinct_tokens
+from hf_pack.training import measuring
 from hf_pack.training.checkpoints import damage
-from hf_pack.training.memory import gauges
 
 FOLDER = Path(sys.argv[1]) if __name__ == "__main__" else None
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -208,15 +208,15 @@ def fsdp_updates_and_evaluation():
         )
 
 
-def every_rung_in_one_update():
+def every_level_in_one_update():
     model = tiny.with_lora(tiny.model())
-    with on_rungs(*every_rung()):
+    with on_levels(*every_level()):
         assert_trains_as_one_process(model, copy.deepcopy(model), tiny.examples(range(4, 80, 5)), per_batch=4)
 
 
-def fsdp_on_every_rung():
+def fsdp_on_every_level():
     for lora in (False, True):
-        with on_rungs(*every_rung(embedding=False)):
+        with on_levels(*every_level(embedding=False)):
             assert_trains_as_one_process(
                 *_sharded(False, lora), tiny.examples(range(4, 80, 5)), per_batch=8, accumulation=1
             )
@@ -227,8 +227,8 @@ def fsdp_sizes_its_passes_alike():
     options = {"per_batch": 11, "accumulation": 1, "memory_limit": f"{1300 + 200 * RANK}KiB"}
     trainer = assert_trains_as_one_process(model, stock, LONG_TAIL[-22:], **options)
     budget = trainer._session.updates.budget
-    assert 20 < budget.tokens < 128 and budget.ladder.rung(128).recomputed, budget
-    assert gather((budget.tokens, budget.ladder)) == [(budget.tokens, budget.ladder)] * RANKS
+    assert 20 < budget.tokens < 128 and budget.memory_plan.level_for(128).recomputed, budget
+    assert gather((budget.tokens, budget.memory_plan)) == [(budget.tokens, budget.memory_plan)] * RANKS
 
 
 def fsdp_with_a_users_loss():
@@ -355,7 +355,7 @@ def ddp_refuses_to_wait_for_frozen_parameters():
     with pytest.raises(ValueError, match="ddp_find_unused_parameters=True"):
         train(False)
     with mock.patch.object(
-        gauges, "Counted", gauges.Tried
+        measuring, "Counted", measuring.Tried
     ):  # a GPU tries real passes, in which the head is not yet frozen
         for recovers in (True, False):
             assert torch.equal(train(True, recover_from_oom=recovers), tiny.model().lm_head.weight)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "hf_pack"
-LAYERS = "core planning data io fused attention model objectives engine evaluation padded stock collator parts saving arguments trainer flags scripts finetuning cli __main__"  # noqa: E501
-APART = {"model": {"data", "io"}, "attention": {"data", "io", "planning"}, "fused": {"data", "io", "planning"}}
+LAYERS = "core planning data fused attention model objectives training evaluation compat arguments trainer flags scripts finetuning cli __main__"  # noqa: E501
+APART = {"model": {"data"}, "attention": {"data", "planning"}, "fused": {"data", "planning"}}
 MAY_ASK_FOR_THE_TASK = ("core/traits.py", "model/inspection.py", "objectives/", "cli/survey.py", "scripts.py")
 
 
@@ -30,15 +30,15 @@ def imported_parts(source, module):
     "source",
     [
         "import hf_pack.training.loss",
-        "from hf_pack import engine",
-        "from ..engine import loss",
-        "from .. import engine",
+        "from hf_pack import training",
+        "from ..training import loss",
+        "from .. import training",
         "def f():\n    from hf_pack.training.loss import Loss",
         "import_module('hf_pack.training.loss')",
     ],
 )
 def test_every_kind_of_import_is_seen(source):
-    assert list(imported_parts(source, ("hf_pack", "model", "flat"))) == ["engine"]
+    assert list(imported_parts(source, ("hf_pack", "model", "flat"))) == ["training"]
 
 
 def test_a_module_imports_only_from_layers_below_its_own():

@@ -21,7 +21,7 @@ import transformers
 from benchmarks.gpu import commands, memory, pairs, speed, updates
 from benchmarks.gpu.bench import LARGE, SMALL, Bench, Result
 from benchmarks.harness import save
-from hf_pack.training.memory.device import release_memory
+from hf_pack.training.measuring import release_memory
 
 # A stage yields its results. One with the key "failed" fails the run; "skipped" says why something was not measured.
 STAGES: dict[str, Callable[[Bench], Iterator[Result]]] = {

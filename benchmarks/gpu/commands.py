@@ -14,7 +14,7 @@ import psutil
 from benchmarks.gpu.bench import CAP, OUT_OF_TIME, SMALL, Bench, Result, tokenizer
 from benchmarks.harness import ENVIRONMENT, ROOT
 from hf_pack.attention import varlen
-from hf_pack.training.memory.device import release_memory
+from hf_pack.training.measuring import release_memory
 
 
 def tests(bench: Bench) -> Iterator[Result]:

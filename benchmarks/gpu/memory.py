@@ -12,8 +12,8 @@ from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, es
 from hf_pack.core.text import GIB
 from hf_pack.model.adapters import add_adapters
 from hf_pack.model.recompute import enable_checkpointing
-from hf_pack.training.memory.counting import allocator_peak, tensor_bytes
-from hf_pack.training.memory.device import capped, is_out_of_memory, release_memory
+from hf_pack.training.counting import allocator_peak, tensor_bytes
+from hf_pack.training.measuring import capped, is_out_of_memory, release_memory
 
 SECONDS_PER_CASE = 45  # on a slow card
 

@@ -10,7 +10,7 @@ from benchmarks.gpu.bench import CAP, OUT_OF_TIME, Bench, Result, has, tokenizer
 from benchmarks.pairs import PAIRS, Epoch
 from benchmarks.training import contest
 from benchmarks.workloads import OURS, SetUp, twin
-from hf_pack.training.memory.device import capped, is_out_of_memory, release_memory
+from hf_pack.training.measuring import capped, is_out_of_memory, release_memory
 
 MEDIANS = {"prompt": 130, "chosen": 270, "rejected": 220}  # tokens
 

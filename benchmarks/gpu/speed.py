@@ -21,7 +21,7 @@ from peft import LoraConfig, get_peft_model
 from benchmarks.contenders import build, grouped_sample, timed
 from benchmarks.gpu.bench import CAP, LARGE, NO_BITSANDBYTES, OUT_OF_TIME, SMALL, Bench, Result, has, tokenizer
 from benchmarks.workloads import OURS, count_tokens, twin
-from hf_pack.training.memory.device import capped, is_out_of_memory, release_memory
+from hf_pack.training.measuring import capped, is_out_of_memory, release_memory
 
 EXAMPLES = {SMALL: 256, LARGE: 64}
 POOL = 2048  # examples that `group_by_length` sorts among
@@ -56,7 +56,7 @@ def compare(bench: Bench, shape: str, quantised: bool) -> Iterator[Result]:
         pool = instruction_like(POOL, base.config.vocab_size, 64 if bench.miniature else 1024)
         race, results = _Race(bench, base, tokenizer(), pool, pool[: 8 if bench.miniature else EXAMPLES[shape]]), []
         for contender in CONTENDERS:
-            for result in race.climb(contender):
+            for result in race.raise_level(contender):
                 results.append(result)
                 yield result
     yield verdict(results)
@@ -81,7 +81,7 @@ class _Race:
     examples: list[dict[str, Any]]
     longest_run: float = 0.0  # seconds
 
-    def climb(self, contender: str) -> Iterator[Result]:
+    def raise_level(self, contender: str) -> Iterator[Result]:
         if contender == "TRL" and not (has("trl") and has("datasets")):
             yield {"contender": contender, "skipped": "trl is not installed"}
             return

@@ -13,7 +13,7 @@ from benchmarks.gpu.speed import instruction_like
 from benchmarks.training import contest
 from benchmarks.workloads import GROUPED, OURS, SetUp, twin
 from hf_pack.core.traits import Task
-from hf_pack.training.memory.device import capped, is_out_of_memory, release_memory
+from hf_pack.training.measuring import capped, is_out_of_memory, release_memory
 
 PER_UPDATE, EXAMPLES = 16, 80
 RIVALS = [SetUp("group_by_length", size) for size in (4, 8, 2, 16)] + [SetUp("padded", 1), SetUp("flattening", 4)]

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_pack.attention import portable, varlen
-from hf_pack.attention.scores import Scoring
+from hf_pack.attention.portable import Scoring
 from hf_pack.attention.segments import CAUSAL, FULL, Band, Pattern, Segments
 from hf_pack.core.modes import autocast_dtype, cast
 

@@ -1,23 +1,260 @@
 """Attention example by example through SDPA, on any device.
 
-Examples of close length share one call, padded to the longest of them. Tensors are [tokens, heads, head size].
+Examples of close length make a group and share one call, padded to the longest of them. A row's tensors are [tokens,
+heads, head size], and a group's [members, heads, positions, head size].
+
+Long examples that would need a mask or scores of [queries, keys] run in memory linear in the tokens: a block of queries
+at a time attends to the keys that it can see. Only queries, keys and values are kept, and backward computes each block
+again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
 
-from hf_pack.attention import blocks, scores
-from hf_pack.attention.scores import Group, Scoring
-from hf_pack.attention.segments import Segments
+from hf_pack.attention.segments import CAUSAL, FULL, Band, Pattern, Segments
+from hf_pack.core.modes import Replay, as_needed, inner_backward, without_cudnn_attention
 from hf_pack.core.pack import on_device, starts_of
 
+CPU_TILE = 128
+CUDA_TILE = 32  # the memory-efficient kernel takes queries in multiples of this
+MASK_ALIGNMENT = 8  # of a mask's rows. For that kernel, SDPA would pad a copy of any other in each layer, and keep it.
+NATIVE_GQA = ("cpu",)  # CUDA's kernels for fp32, for masks and for a T4 want as many key heads as query heads
+KEPT_SCORES = 128  # keys per query, up to which scores are kept for backward
+BLOCK_ENTRIES = {"cpu": 2**18, "other": 2**24}  # of one block's mask or scores, unless the queries have more
+FEWEST_QUERIES, MOST_QUERIES = 64, 1024
 MOST_MEMBERS = 1000  # of a group. With up to 64 key heads each, they lie along an axis of CUDA's grid of 65,535.
 # Query-key pairs of padding that cost about as much as one more call.
 CALL_COST = {"cpu": 2048, "other": 32768}
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Everything but the boundaries that decides the attention weights."""
+
+    scale: float | None
+    band: Band | None
+    pattern: Pattern | None = None  # consulted when there is no band
+    dropout: float = 0.0
+    softcap: float | None = None
+    sinks: torch.Tensor | None = None  # [heads]
+    bias: torch.Tensor | None = None  # [1, heads, longest, longest], by position within an example
+
+    @property
+    def plain(self) -> bool:
+        return self.softcap is None and self.sinks is None and self.bias is None
+
+
+class Group(NamedTuple):
+    queries: np.ndarray  # per member
+    keys: np.ndarray
+
+    def needs_mask(self, scoring: Scoring) -> bool:
+        """Not where `is_causal` is exact: padding follows the example, where no real query looks."""
+        if scoring.band == CAUSAL:
+            return not (scoring.plain and np.array_equal(self.queries, self.keys))
+        return scoring.band != FULL or self.keys.min() < self.keys.max()
+
+
+def makes_scores(query: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> bool:
+    """Whether a call holds a score for each head, query and key, because no fused kernel can do it."""
+    if not scoring.plain:
+        return True
+    if query.is_cpu:
+        return scoring.dropout > 0 or query.shape[-1] != value.shape[-1]
+    if not query.is_cuda or query.shape[-1] % 8 or value.shape[-1] % 8:
+        return True
+    return query.dtype == torch.bfloat16 and torch.cuda.get_device_capability(query.device) < (8, 0)
+
+
+def mask_of(
+    group: Group,
+    scoring: Scoring,
+    like: torch.Tensor,
+    rows: slice = slice(None),
+    columns: slice = slice(None),
+    copies: int = 0,
+) -> torch.Tensor:
+    """Additive, [members, 1, queries or 1, keys], for these of the queries and of the keys, and for `key_copies`."""
+    device, most = like.device, int(group.keys.max())
+    key_count = on_device(group.keys, device)[:, None, None, None]
+    key_at = torch.arange(*columns.indices(most), device=device)[None, None, None, :]
+    allowed = key_at < key_count
+    if scoring.band != FULL:
+        first = on_device(group.keys - group.queries, device)[:, None, None, None]
+        steps = torch.arange(*rows.indices(int(group.queries.max())), device=device)[None, None, :, None]
+        query_at = torch.minimum(first + steps, key_count - 1)
+        if scoring.band is None:
+            assert scoring.pattern is not None
+            allowed = allowed & scoring.pattern.allows(query_at, key_at)
+        else:
+            left, right = (segment if segment >= 0 else most for segment in scoring.band)
+            allowed = allowed & (key_at >= query_at - left) & (key_at <= query_at + right)
+    if copies > 1 and len(allowed) > 1:
+        allowed = allowed[:, None].expand(-1, copies, -1, -1, -1).flatten(0, 1)
+    *others, keys = allowed.shape
+    aligned = like.new_full((*others, keys + -keys % MASK_ALIGNMENT), float("-inf"))
+    return aligned[..., :keys].masked_fill_(allowed, 0.0)
+
+
+def key_copies(query: torch.Tensor, key: torch.Tensor, scoring: Scoring) -> int:
+    """0, or the number of key heads if each has to be a member of its own."""
+    return key.shape[1] * (query.shape[1] != key.shape[1] and scoring.plain and query.device.type not in NATIVE_GQA)
+
+
+def _attend_in_one_call(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring
+) -> torch.Tensor:
+    if not key_copies(q, k, scoring):
+        return _attend_group(q, k, v, mask, scoring)
+    # Each key head's query heads all see one tensor, so no key is repeated in memory.
+    queries = q.unflatten(1, (k.shape[1], -1)).flatten(0, 1)
+    k, v = (tensor.flatten(0, 1)[:, None].expand(-1, queries.shape[1], -1, -1) for tensor in (k, v))
+    if mask is not None and q.shape[2] % CUDA_TILE == 1:
+        # Given such keys and no gradients, the kernel of torch 2.11 to 2.13 reads the mask's first row for a query
+        # that is alone in the last tile (pytorch/pytorch#191937).
+        k, v = k.contiguous(), v.contiguous()
+    return _attend_group(queries, k, v, mask, scoring).unflatten(0, (len(q), -1)).flatten(1, 2)
+
+
+def _attend_group(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring
+) -> torch.Tensor:
+    causal = mask is None and scoring.band == CAUSAL
+    if scoring.bias is not None:
+        bias = scoring.bias[:, :, : q.shape[2], : k.shape[2]].to(q.dtype)
+        mask = bias if mask is None else bias + mask
+    if scoring.softcap is None and scoring.sinks is None:
+        if q.is_cpu and len(q) == 1 and q.shape[2] > 1.5 * CPU_TILE and scoring.band == CAUSAL and mask is not None:
+            return _in_tiles(q, k, v, mask, scoring)
+        with without_cudnn_attention():
+            return F.scaled_dot_product_attention(
+                q, k, v, mask, scoring.dropout, causal, scale=scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
+            )
+
+    def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        """The query heads of one key head go through it as one tall matrix."""
+        return (left.reshape(*right.shape[:2], -1, left.shape[-1]) @ right).view(*left.shape[:3], -1)
+
+    scores = product(q, k.transpose(2, 3)) * (q.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale)
+    if scoring.softcap is not None:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    if mask is not None:
+        scores = scores + mask
+    if scoring.sinks is not None:  # one more logit per head, which takes weight and gives nothing
+        scores = torch.cat(
+            [scores, scoring.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1).to(scores.dtype)], dim=-1
+        )
+    weights = scores.softmax(dim=-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype)
+    return product(F.dropout(weights, scoring.dropout), v)
+
+
+def _in_tiles(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    """Given a mask, the CPU's kernel computes the whole square. A tile of queries gets the keys up to its end."""
+    end, outputs, options = (
+        k.shape[2] - q.shape[2],
+        [],
+        {"scale": scoring.scale, "enable_gqa": q.shape[1] != k.shape[1]},
+    )
+    for queries, rows in zip(q.split(CPU_TILE, 2), mask.split(CPU_TILE, 2), strict=True):
+        end += queries.shape[2]
+        seen = k[:, :, :end], v[:, :, :end], rows[..., :end]
+        outputs.append(F.scaled_dot_product_attention(queries, *seen, scoring.dropout, **options).transpose(1, 2))  # type: ignore[arg-type]
+    return torch.cat(outputs, 1).transpose(1, 2)
+
+
+def is_long(group: Group, scoring: Scoring, unfused: bool, width: int) -> bool:
+    """A mask serves all layers, so it may take twice as much as the queries, which are `width` wide."""
+    keys = int(group.keys.max())
+    return keys > KEPT_SCORES and (unfused or (keys > 2 * width and group.needs_mask(scoring)))
+
+
+class _Block(NamedTuple):
+    group: Group
+    scoring: Scoring
+    rows: slice
+    columns: slice
+
+    def parts(self, tensors: Sequence[Any]) -> list[Any]:
+        """Of query, key, value, sinks and bias, or of their gradients."""
+        queries, keys = (np.s_[:, :, span] for span in (self.rows, self.columns))
+        places = queries, keys, keys, np.s_[:], np.s_[:, :, self.rows, self.columns]
+        return [None if tensor is None else tensor[place] for tensor, place in zip(tensors, places, strict=True)]
+
+    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: Any, bias: Any) -> torch.Tensor:
+        scoring, mask = replace(self.scoring, sinks=sinks, bias=bias), None
+        if scoring.band != FULL or self.group.needs_mask(scoring):
+            mask = mask_of(self.group, scoring, q, self.rows, self.columns, key_copies(q, k, scoring))
+        return _attend_in_one_call(q, k, v, mask, scoring).transpose(1, 2)
+
+
+def _attend_in_blocks(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: Group, scoring: Scoring
+) -> torch.Tensor:
+    """[members, heads, positions, head size] in and out."""
+    queries, keys = q.shape[2], k.shape[2]
+    left, right = (keys if side < 0 else side for side in scoring.band or FULL)
+    per_query = len(q) * min(keys, left + right + MOST_QUERIES) * (q.shape[1] if makes_scores(q, v, scoring) else 1)
+    entries = max(q.numel(), BLOCK_ENTRIES.get(q.device.type, BLOCK_ENTRIES["other"]))
+    size = min(MOST_QUERIES, max(FEWEST_QUERIES, entries // per_query))
+    first, blocks = group.keys - group.queries, []
+    for start in range(0, queries, size):
+        lowest = int(np.minimum(first + start, group.keys - 1).min()) - left
+        seen = slice(max(0, lowest), min(keys, int(first.max()) + start + size + right))
+        rows = slice(start, min(queries, start + size))
+        blocks.append(
+            _Block(group, replace(scoring, sinks=None, bias=None), rows, slice(keys) if scoring.band == FULL else seen)
+        )
+    return _Blocks.apply(as_needed(blocks, q), q, k, v, scoring.sinks, scoring.bias).transpose(1, 2)
+
+
+def _learning(parts: list[Any]) -> list[Any]:
+    return [None if part is None else part.detach().requires_grad_() for part in parts]
+
+
+class _Blocks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, blocks: Sequence[_Block], *tensors: Any) -> torch.Tensor:
+        q, _, v, *_ = tensors
+        ctx.blocks, ctx.replay = blocks, Replay(q.device)
+        ctx.save_for_backward(*tensors)
+        output = v.new_empty((len(q), q.shape[2], q.shape[1], v.shape[-1]))
+        for block in blocks:
+            if (
+                block.scoring.dropout
+            ):  # without gradients SDPA may choose another kernel, which would drop other weights
+                with inner_backward():
+                    values = block.attend(*_learning(block.parts(tensors))).detach()
+            else:
+                values = block.attend(*block.parts(tensors))
+            output[:, block.rows] = values
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        sums = [
+            torch.zeros_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32) if at else None)
+            if needed
+            else None
+            for at, (tensor, needed) in enumerate(zip(tensors, ctx.needs_input_grad[1:], strict=True))
+        ]
+        with ctx.replay.draws():
+            for block in ctx.blocks:
+                parts = _learning(block.parts(tensors))
+                pairs = [pair for pair in zip(block.parts(sums), parts, strict=True) if pair[0] is not None]
+                grads = ctx.replay.gradients(block.attend, parts, [part for _, part in pairs], grad[:, block.rows])
+                for (total, _), part_grad in zip(pairs, grads, strict=True):
+                    total.add_(part_grad)
+                del grads, part_grad
+        return None, *sums
 
 
 class _Grouping(NamedTuple):
@@ -28,7 +265,7 @@ class _Grouping(NamedTuple):
 
 
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, how: Scoring
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scoring: Scoring
 ) -> torch.Tensor:
     grouping = segments.cached(("groups", query.device), lambda: _group(segments, query.device))
     groups = grouping.groups
@@ -46,7 +283,7 @@ def attend(
             cut(query, grouping.query_index, query_widths),
             cut(key, grouping.key_index, key_widths),
             cut(value, grouping.key_index, key_widths),
-            _ways(query, key, value, groups, segments, how),
+            _ways(query, key, value, groups, segments, scoring),
             strict=True,
         )
     ]
@@ -54,30 +291,39 @@ def attend(
     return output if grouping.restore is None else output.index_select(0, grouping.restore)
 
 
-def attend_alone(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, how: Scoring) -> torch.Tensor:
+def attend_alone(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: Scoring
+) -> torch.Tensor:
     """A row of one example is a group as it stands: [1, heads, positions, head size] in and out."""
-    return _ways(q, k, v, [Group(segments.queries, segments.keys)], segments, how)[0](q, k, v)
+    return _ways(q, k, v, [Group(segments.queries, segments.keys)], segments, scoring)[0](q, k, v)
 
 
 def _ways(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, groups: list[Group], segments: Segments, how: Scoring
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    groups: list[Group],
+    segments: Segments,
+    scoring: Scoring,
 ) -> list[Callable[..., torch.Tensor]]:
     """For each group, the function that attends within it. All layers share the masks."""
-    copies, unfused = scores.key_copies(query, key, how), scores.makes_scores(query, value, how)
+    copies, unfused = key_copies(query, key, scoring), makes_scores(query, value, scoring)
     width = query.shape[1] * query.shape[-1]
 
     def masks() -> dict[int, torch.Tensor | None]:
         return {
-            at: scores.mask_of(group, how, query, copies=copies) if group.needs_mask(how) else None
+            at: mask_of(group, scoring, query, copies=copies) if group.needs_mask(scoring) else None
             for at, group in enumerate(groups)
-            if not blocks.is_long(group, how, unfused, width)
+            if not is_long(group, scoring, unfused, width)
         }
 
     known = segments.cached(
-        (how.band or how.pattern, query.dtype, query.device, how.plain, copies, unfused, width), masks
+        (scoring.band or scoring.pattern, query.dtype, query.device, scoring.plain, copies, unfused, width), masks
     )
     return [
-        partial(scores.attend, mask=known[at], how=how) if at in known else partial(blocks.attend, group=group, how=how)
+        partial(_attend_in_one_call, mask=known[at], scoring=scoring)
+        if at in known
+        else partial(_attend_in_blocks, group=group, scoring=scoring)
         for at, group in enumerate(groups)
     ]
 
@@ -85,18 +331,20 @@ def _ways(
 def _group(segments: Segments, device: torch.device) -> _Grouping:
     queries, keys = segments.queries, segments.keys
     members: list[list[int]] = []
-    width, height = 0, 0
+    width, tallest = 0, 0
     for index in np.lexsort((-keys, -queries)).tolist():
         grown = max(width, keys[index])
-        padding = height * grown - queries[index] * keys[index] + (grown - width) * height * len((members or [[]])[-1])
-        close = 2 * queries[index] + 8 >= height  # padding is kept for backward, so it must not double the memory
+        padding = (
+            tallest * grown - queries[index] * keys[index] + (grown - width) * tallest * len((members or [[]])[-1])
+        )
+        close = 2 * queries[index] + 8 >= tallest  # padding is kept for backward, so it must not double the memory
         has_room = members and len(members[-1]) < MOST_MEMBERS
         if has_room and close and padding <= CALL_COST.get(device.type, CALL_COST["other"]):
             members[-1].append(index)
             width = grown
         else:
             members.append([index])
-            width, height = keys[index], queries[index]
+            width, tallest = keys[index], queries[index]
     if len(members) == len(queries) and segments.key_source is None:
         return _Grouping([Group(queries[[i]], keys[[i]]) for i in range(len(queries))], None, None, None)
 

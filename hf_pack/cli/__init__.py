@@ -90,8 +90,7 @@ def _positive(text: str) -> int:
 def _profile(options: argparse.Namespace) -> None:
     from hf_pack.cli.survey import survey
     from hf_pack.core.options import PackingOptions
-    from hf_pack.data.files.files import load_examples
-    from hf_pack.data.files.origins import naming_lines
+    from hf_pack.data.files.files import load_examples, naming_lines
 
     tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code) if options.tokenizer else None
     reading = {name: getattr(options, name) for name in ("split", "name", "format", "encoding")}
@@ -116,7 +115,7 @@ def _profile(options: argparse.Namespace) -> None:
 def _check(options: argparse.Namespace) -> None:
     import torch
 
-    from hf_pack.model.auto import load_pretrained
+    from hf_pack.model.loading import load_pretrained
     from hf_pack.model.runner import verify_packing
 
     model = load_pretrained(options.model, options.task, options.trust_remote_code, trainable=True, dtype=options.dtype)
@@ -151,7 +150,7 @@ def _without_collecting() -> Iterator[None]:
 
 def _fit(options: argparse.Namespace) -> None:
     with _without_collecting():
-        from hf_pack.training.memory.fit import estimate_fit
+        from hf_pack.training.fit import estimate_fit
 
     names = (
         "method",

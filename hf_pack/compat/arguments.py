@@ -1,13 +1,19 @@
-"""The packing options that a script gives in any of its ways, and the model that it names."""
+"""The packing options that a script gives in any of its ways, and the model that it names.
 
-from collections.abc import Mapping
-from dataclasses import fields
+JOINED What a script's own collator means for its examples.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
+import transformers
 from transformers import AutoConfig, PreTrainedModel, TrainingArguments
 
 from hf_pack.core.options import NOT_OFFERED, PackingOptions
-from hf_pack.model.auto import auto_class
+from hf_pack.data.parse import Record
+from hf_pack.model.loading import auto_class
 
 FIELDS = tuple(field.name for field in fields(PackingOptions))
 _WHERE = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
@@ -112,3 +118,50 @@ def _from_pair_config(args: Any, kind: str, values: dict[str, Any]) -> dict[str,
     else:
         meant |= {"objective": kind, "overlong": "drop", "preference_centering": args.center_rewards_coefficient or 0}
     return meant | {name: value for name, value in values.items() if (name, value) != ("pad_to_multiple_of", "auto")}
+
+
+Collator = Callable[[list[Any]], Any]
+
+_ONLY_PAD = (
+    transformers.DataCollatorForMultipleChoice,
+    transformers.DataCollatorForSeq2Seq,
+    transformers.DataCollatorForTokenClassification,
+    transformers.DataCollatorWithFlattening,
+    transformers.DataCollatorWithPadding,
+    transformers.DefaultDataCollator,
+)
+
+
+def only_pads(collator: Collator | None) -> bool:
+    return collator is None or collator is transformers.default_data_collator or type(collator) in _ONLY_PAD
+
+
+def models_language(collator: Collator | None) -> bool:
+    """Its rates and its pad token say all that it does."""
+    return type(collator) is transformers.DataCollatorForLanguageModeling and not getattr(
+        collator, "whole_word_mask", False
+    )
+
+
+@dataclass
+class CollatedAlone:
+    """A record as the collator makes it when it is the only one of its batch."""
+
+    collator: Collator
+    read: Collection[str] | None  # the columns that the stock Trainer would leave, if it removes any
+
+    def __call__(self, record: Record) -> Record:
+        try:
+            batch = self.collator([dict(record)])
+        except (ValueError, TypeError, RuntimeError):
+            if self.read is None or set(record) <= set(self.read):
+                raise
+            batch = self.collator([{name: value for name, value in record.items() if name in self.read}])
+        collated = {name: values[0] for name, values in batch.items()}
+        mask = np.asarray(collated.get("attention_mask", ())).astype(np.int8)
+        if mask.ndim == 1 and np.count_nonzero(np.diff(mask, prepend=0) == 1) > 1:
+            raise ValueError(
+                "The data_collator's attention_mask hides tokens inside an example, as `ids != pad` does when the pad "
+                "token is EOS. Give the tokenizer a pad token of its own, or use enable_packing in the stock Trainer."
+            )
+        return collated

@@ -1,4 +1,6 @@
-"""A backbone that removes the padding, runs its rows as a pack, and pads its outputs again.
+"""What a script has attached to a backbone since it was verified, and whether its layers draw random numbers.
+
+JOINED A backbone that removes the padding, runs its rows as a pack, and pads its outputs again.
 
 A padded position gets a copy of the nearest real one's state, so whatever is computed from it stays finite. A loss that
 depends on such a copy would differ from the stock one, so its gradient there is watched.
@@ -12,21 +14,67 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 from transformers.utils import ModelOutput
 
-from hf_pack.compat.attached import Attached, has_an_adapter_per_row
-from hf_pack.compat.rows import Rows
+from hf_pack.compat.calls import Rows
 from hf_pack.core.example import MAIN, Example, TokenSequence
-from hf_pack.core.pack import Pack, on_device
-from hf_pack.core.row import row_tensors
+from hf_pack.core.modes import Patch, is_running, lock_of, patched, running
+from hf_pack.core.pack import Pack, on_device, row_tensors
 from hf_pack.model import families
-from hf_pack.model.inspection import evaluating, text_config
-from hf_pack.model.inventory import is_sharded
-from hf_pack.model.patches import is_running, lock_of, patched, running
+from hf_pack.model.inspection import evaluating, is_sharded, text_config
 from hf_pack.model.runner import Runner
+from hf_pack.model.verification.baseline import without_randomness
 from hf_pack.planning.prefixes import find_sharing
-from hf_pack.training.installed import Installed
+from hf_pack.training.forward import Installed
+
+_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+
+
+class Attached:
+    """A hook that only looks changes no result. One that edits has to be verified like the rest of the model."""
+
+    def __init__(self, backbone: nn.Module) -> None:
+        self._tables = [(module, name) for module in list(backbone.modules())[1:] for name in _TABLES]
+        self._verified = {key for module, name in self._tables for key in vars(module)[name]}
+        rates = [patch for patch in without_randomness(backbone) if type(patch.value) is float]
+        self._rates = [(patch.target, patch.attribute) for patch in rates if isinstance(patch.target, nn.Module)]
+        self.edited = False
+
+    def has_dropout(self) -> bool:
+        return any(module.training and getattr(module, name, 0.0) for module, name in self._rates)
+
+    def watching(self) -> list[Patch]:
+        """Under these, a new hook that edits sets `edited`."""
+        hooked = [(module, name, table) for module, name in self._tables if (table := vars(module)[name])]
+        return [
+            Patch(
+                module,
+                name,
+                {key: hook if key in self._verified else partial(self._watch, hook) for key, hook in table.items()},
+            )
+            for module, name, table in hooked
+            if not self._verified.issuperset(table)
+        ]
+
+    def _watch(self, hook: Callable[..., Any], *call: Any) -> Any:
+        tensors = [leaf for leaf in tree_leaves(call[1:]) if isinstance(leaf, torch.Tensor)]
+        versions = [None if tensor.is_inference() else tensor._version for tensor in tensors]
+        result = hook(*call)
+        in_place = any(
+            version is None or tensor._version != version for tensor, version in zip(tensors, versions, strict=True)
+        )
+        self.edited |= in_place or result is not None
+        return result
+
+
+def has_an_adapter_per_row(backbone: nn.Module) -> bool:
+    """PEFT passes `adapter_names` through hooks on its layers."""
+    layer = next((module for module in backbone.modules() if "_active_adapter" in vars(module)), None)
+    hooks = () if layer is None else layer._forward_pre_hooks.values()
+    return any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks)
+
 
 CACHES = ("cache", "past_key_values", "cache_params")
 WATCHED_WHEN_FROZEN = 8  # calls; a head that starts at zero sends no gradient in the first
@@ -63,7 +111,7 @@ class PaddedBackbone(Installed):
             output = self._packed(self.compiles, args, kwargs)
             return self.runner.stock(*args, **kwargs) if output is None else output
 
-    def stand_back(self, why: str) -> None:
+    def fall_back(self, why: str) -> None:
         if why not in self._warned:
             self._warned.add(why)
             warnings.warn(
@@ -85,7 +133,7 @@ class PaddedBackbone(Installed):
         if "attention_mask" not in given and len(given.get("input_ids", ())) < 2:
             return None
         if (rows := Rows.of(given.get("input_ids"), given.get("attention_mask"))) is None:
-            return self.stand_back("a call has inputs_embeds, or an attention_mask that is more than padding")
+            return self.fall_back("a call has inputs_embeds, or an attention_mask that is more than padding")
         ids = given["input_ids"]
         types = rows.unpadded(given["token_type_ids"]) if "token_type_ids" in given else [None] * len(ids)
         pack = Pack(
@@ -98,7 +146,7 @@ class PaddedBackbone(Installed):
         if not rows.padded and sharing is None:
             return None
         if vars(self.owner).get("peft_config") and has_an_adapter_per_row(model):
-            return self.stand_back("a call has adapter_names")
+            return self.fall_back("a call has adapter_names")
         kind, fields = self._set_up(ids.device)
         traits, report = self.runner.verified(ids.device)
         pack.sharing = sharing if report.strategy.sharing and not self._adds_noise() else None
@@ -107,11 +155,11 @@ class PaddedBackbone(Installed):
             if options.pop(name, getattr(text_config(model), name, False)):
                 options[name] = True
         if why := self._obstacle(options, fields, report.exact):
-            return self.stand_back(why)
+            return self.fall_back(why)
         if "position_ids" in given:
             positions, usual = given["position_ids"], row_tensors(pack, traits)["position_ids"][0].numpy()
             if positions.ndim != 2 or not np.array_equal(np.concatenate(rows.unpadded(positions)), usual):
-                return self.stand_back("a call has position_ids of its own")
+                return self.fall_back("a call has position_ids of its own")
         if not rows.padded and pack.sharing is None:
             return None
 

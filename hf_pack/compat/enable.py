@@ -11,8 +11,7 @@ from hf_pack.compat.heads import PaddedModel
 from hf_pack.core.traits import Traits
 from hf_pack.model.inspection import parameters_of, read_traits, unwrap
 from hf_pack.model.runner import Runner
-from hf_pack.training.forward import refuse_data_parallel
-from hf_pack.training.installed import Installed
+from hf_pack.training.forward import Installed, refuse_data_parallel
 
 Model = TypeVar("Model", bound=nn.Module)
 _OURS, _REPLICATE = "_hf_pack_padded", "_replicate_for_data_parallel"

@@ -14,14 +14,12 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
-from hf_pack.data import notes
-from hf_pack.data.batching import in_batches, size_of
+from hf_pack.data import parse
 from hf_pack.data.chat.messages import as_json
-from hf_pack.data.errors import BadExample
 from hf_pack.data.labels import encode_class, encode_label, read_label
-from hf_pack.data.long_texts import special_tokens_round, tokenise_texts
-from hf_pack.data.parse import PART_SUFFIX, TURNS, Record
+from hf_pack.data.parse import PART_SUFFIX, TURNS, BadExample, Record, in_batches, size_of
 from hf_pack.data.shapes import Columns
+from hf_pack.data.tokens import special_tokens_round, tokenise_texts
 from hf_pack.data.unread import Unread
 
 LONGEST_WHOLE = 2**20  # characters of a record that has to be tokenised at once
@@ -106,8 +104,8 @@ class Encoder:
         result = self.labels(each)
         for name, column in self.columns.group:
             encoded = one_sequence_each(self.how(replace(self, columns=self.columns.only(column)), each), each, column)
-            if noted := encoded.pop(notes.COLUMN, None):
-                result[notes.COLUMN] = list(map(or_, noted, result.get(notes.COLUMN, noted)))
+            if noted := encoded.pop(parse.COLUMN, None):
+                result[parse.COLUMN] = list(map(or_, noted, result.get(parse.COLUMN, noted)))
             result |= {f"{name}_{key}": values for key, values in encoded.items()}
         return result
 

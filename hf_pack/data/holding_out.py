@@ -16,8 +16,8 @@ from hf_pack.core.example import IGNORE
 from hf_pack.data import shapes
 from hf_pack.data.chat.messages import as_turns, read_messages
 from hf_pack.data.parse import TARGET_MASKS, Record, is_tokenised, per_token_values
-from hf_pack.data.scan import is_of_datasets, reads_plainly
-from hf_pack.data.shapes import Columns, Found
+from hf_pack.data.shapes import ColumnMatcher, Columns
+from hf_pack.data.source import is_of_datasets, reads_plainly
 from hf_pack.planning.prefixes import common_length
 
 MOST_HELD_OUT = 500
@@ -132,7 +132,7 @@ def _prompt_key(named: Columns, questions: int | None, record: Record) -> int:
 @lru_cache(maxsize=256)
 def _prompt_columns(columns: tuple[str, ...], named: Columns) -> tuple[list[str], bool]:
     """And whether these are the sides of a pair, whose common start is the prompt. The model's task is not known."""
-    found = Found(list(columns), Columns(unused=named.unused))
+    found = ColumnMatcher(list(columns), Columns(unused=named.unused))
     sides = [name for name in map(found.spare, shapes.SIDES.values()) if name]
     pair = next((pair for pair in shapes.PAIRS if set(pair) <= set(found.by_name)), ())
     text = found.spare((*pair, *shapes.WORDS, *shapes.TEXT))

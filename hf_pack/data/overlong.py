@@ -1,4 +1,11 @@
-"""What happens to an example that is longer than `max_length`, and the count of what that cost."""
+"""What happens to an example that is longer than `max_length`, and the count of what that cost.
+
+JOINED A question with a long context as several windows, as is the practice in extractive question answering.
+
+[CLS] question [SEP] a b c d e f g [SEP]   ->   [CLS] question [SEP] a b c d [SEP]
+                                                [CLS] question [SEP] c d e f [SEP]
+                                                [CLS] question [SEP] e f g [SEP]
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,9 +14,8 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, TokenSequence
-from hf_pack.data.errors import BadExample
-from hf_pack.data.windows import answer_windows, with_its_answer
+from hf_pack.core.example import DECODER, END, IGNORE, MAIN, START, Example, TokenSequence
+from hf_pack.data.parse import BadExample
 from hf_pack.planning.prefixes import common_length
 
 _OPENING = 8  # tokens
@@ -225,3 +231,34 @@ def stretched(example: Example, length: int) -> Example:
 def frame_ids(tokenizer: PreTrainedTokenizerBase | None) -> tuple[int, ...]:
     ids = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "cls", "sep"))
     return tuple(sorted({token for token in ids if token is not None}))
+
+
+OVERLAP = 128  # tokens, or half of a window's context if that is less
+
+
+def answer_windows(sequence: TokenSequence, limit: int, frame_ids: tuple[int, ...]) -> list[np.ndarray]:
+    """The positions of each. None if the context cannot be found, or if the question leaves the answer no room."""
+    start, end = _context_start(sequence, frame_ids), len(sequence) - 1
+    answer = np.flatnonzero(sequence.target_labels[start:] > 0) + start
+    if not start or (room := limit - start - 1) < max(2, np.ptp(answer) + 1 if len(answer) else 0):
+        return []
+    overlap = min(OVERLAP, room // 2)
+    firsts = list(range(start, end - overlap, room - overlap))
+    if len(answer) and not any(first <= answer[0] and answer[-1] < first + room for first in firsts):
+        firsts = sorted([*firsts, int(answer[0])])
+    return [np.r_[:start, first : min(first + room, end), end] for first in firsts]
+
+
+def with_its_answer(window: TokenSequence, whole: TokenSequence) -> TokenSequence:
+    """A window without all of the answer points at its first token, as a question without an answer does."""
+    if not whole.targets or window.targets == whole.targets:
+        return window
+    return replace(window, labels=np.r_[START + END, np.full(len(window) - 1, IGNORE)])
+
+
+def _context_start(sequence: TokenSequence, frame_ids: tuple[int, ...]) -> int:
+    if sequence.token_type_ids is not None and sequence.token_type_ids.any():
+        return int(np.argmax(sequence.token_type_ids != 0))
+    is_frame = np.isin(sequence.input_ids, frame_ids)
+    after_a_separator = np.flatnonzero(is_frame[1:-1] & ~is_frame[2:]) + 2
+    return int(after_a_separator[0]) if len(after_a_separator) else 0

@@ -11,18 +11,16 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pack import __version__
 from hf_pack.core.machine import world_size
-from hf_pack.data.batching import in_batches
 from hf_pack.data.causal import turn_ids
 from hf_pack.data.chat.messages import spells_turns
 from hf_pack.data.encode import ChatOptions, Encoder
-from hf_pack.data.errors import BadExample
 from hf_pack.data.labels import class_names, knows
 from hf_pack.data.overlong import Overlong, frame_ids
 from hf_pack.data.pairs import Pairs
-from hf_pack.data.parse import LABELS, TARGET_MASKS, Record, is_tokenised
-from hf_pack.data.scan import is_arrow, is_of_datasets, reads_plainly
+from hf_pack.data.parse import LABELS, TARGET_MASKS, BadExample, Record, in_batches, is_tokenised
 from hf_pack.data.schemas import Schema
 from hf_pack.data.shapes import Columns, normal_name
+from hf_pack.data.source import is_arrow, is_of_datasets, reads_plainly
 from hf_pack.data.unread import Unread
 
 RECORDS_AT_A_TIME = 256

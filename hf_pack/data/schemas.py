@@ -1,5 +1,9 @@
-"""The kinds of record that an objective can ask for. Each says which columns it reads and what its labels belong to."""
+"""The kinds of record that an objective can ask for. Each says which columns it reads and what its labels belong to.
 
+JOINED Masks for masked language modelling. An example's mask never depends on the examples beside it.
+"""
+
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -9,15 +13,14 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import DECODER, END, IGNORE, MAIN, START, TURN, Example, TokenSequence
 from hf_pack.core.traits import Traits
-from hf_pack.data import notes, parse, shapes
+from hf_pack.data import parse, shapes
 from hf_pack.data.causal import encode_causal, encode_scored
 from hf_pack.data.encode import Each, Encoder, Tokenised
-from hf_pack.data.errors import BadExample
-from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURNS, Record
-from hf_pack.data.shapes import Columns, Found
+from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURNS, BadExample, Record
+from hf_pack.data.shapes import ColumnMatcher, Columns
 from hf_pack.planning.prefixes import distinct_tokens
 
-_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURNS, notes.COLUMN})
+_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURNS, parse.COLUMN})
 _ENDS = ("start_positions", "end_positions")
 _OF_A_SEQUENCE = ("input_ids", "labels", *PER_TOKEN)
 
@@ -45,7 +48,7 @@ class Schema:
 
     def recognise(self, names: Iterable[str], named: Columns) -> Columns:
         """The parts that the columns of a raw record play. Raises unless there is exactly one reading."""
-        found = Found([name for name in names if name != self.weight_column], named)
+        found = ColumnMatcher([name for name in names if name != self.weight_column], named)
         if not named.names():
             self.refuse_unpackable(found.by_name)
         if "," in (named.text or "") and not self.grouped:
@@ -72,7 +75,7 @@ class Schema:
                 {name: value for name, value in columns.items() if name not in aligned},
                 1.0 if weighted_by is None else parse.parse_weight(fields.get(weighted_by), weighted_by),
                 index,
-                int(fields.get(notes.COLUMN, 0)),
+                int(fields.get(parse.COLUMN, 0)),
             )
         except ValueError as error:
             raise BadExample(index, str(error)) from None
@@ -120,12 +123,12 @@ class Schema:
     def _of_a_sequence(self, name: str) -> bool:
         return any(name == f"{sequence}_{key}" for sequence in self.sequences for key in _OF_A_SEQUENCE)
 
-    def _group(self, found: Found) -> tuple[tuple[str, str], ...]:
+    def _group(self, found: ColumnMatcher) -> tuple[tuple[str, str], ...]:
         if missing := [name for name in self.sequences if shapes.normal_name(name) not in found.by_name]:
             raise ValueError(f"The objective reads the sequences {missing}, but the columns are {found.columns}.")
         return tuple((name, found.by_name[shapes.normal_name(name)]) for name in self.sequences)
 
-    def _columns(self, found: Found) -> Columns:
+    def _columns(self, found: ColumnMatcher) -> Columns:
         return shapes.text_or_pair(found)
 
     def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
@@ -161,7 +164,7 @@ class Completions(Schema):
         sequence = replace(sequence, labels=np.where(labelled, sequence.input_ids, IGNORE))
         return {MAIN: sequence.take(slice(np.flatnonzero(labelled).max(initial=0) + 1))}  # what follows teaches nothing
 
-    def _columns(self, found: Found) -> Columns:
+    def _columns(self, found: ColumnMatcher) -> Columns:
         if not self.sequences:
             bare = self.generates and not found.has((*shapes.COMPLETION, *shapes.MESSAGES, *shapes.TEXT))
             if bare and not (found.named.completion or found.named.messages or found.named.text):
@@ -190,7 +193,7 @@ class MaskedTexts(Schema):
 class TaggedWords(Schema):
     encode, labels_tokens = Encoder.tagged, True
 
-    def _columns(self, found: Found) -> Columns:
+    def _columns(self, found: ColumnMatcher) -> Columns:
         return shapes.tagged_words(found)
 
 
@@ -199,7 +202,7 @@ class Translations(Schema):
 
     encode = Encoder.translations
 
-    def _columns(self, found: Found) -> Columns:
+    def _columns(self, found: ColumnMatcher) -> Columns:
         return shapes.prompt_and_answer(found, self.traits.task, decoder=True)
 
     def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
@@ -214,12 +217,12 @@ class LabelledTexts(Schema):
 
     encode = encode_scored
 
-    def _columns(self, found: Found) -> Columns:
+    def _columns(self, found: ColumnMatcher) -> Columns:
         named, label = found.named, found.one("label", shapes.LABEL)
         texts = named.text or found.has(shapes.TEXT) or any(set(pair) <= set(found.by_name) for pair in shapes.PAIRS)
         answers = found.has(shapes.PROMPT) and found.has(set(shapes.COMPLETION) - {shapes.normal_name(label or "")})
         if not texts and (named.messages or named.completion or answers or found.has(shapes.MESSAGES)):
-            others = Found([name for name in found.columns if name != label], named)
+            others = ColumnMatcher([name for name in found.columns if name != label], named)
             return replace(shapes.prompt_and_answer(others, self.traits.task, decoder=False), label=label)
         return shapes.text_or_pair(found, label)
 
@@ -236,7 +239,7 @@ class Spans(Schema):
     def reads(self, name: str) -> bool:
         return name in _ENDS or super().reads(name)
 
-    def _columns(self, found: Found) -> Columns:
+    def _columns(self, found: ColumnMatcher) -> Columns:
         question, context = found.need("text", ("question",)), found.need("text_pair", ("context",))
         return Columns(text=question, text_pair=context, label=found.one("label", ("answers",)))
 
@@ -263,7 +266,7 @@ class Choices(Schema):
     def grouped(self) -> bool:
         return True
 
-    def _columns(self, found: Found) -> Columns:
+    def _columns(self, found: ColumnMatcher) -> Columns:
         question = found.need("text", ("question", "context", "ctx", "prompt"))
         choices, label = (
             found.need("text_pair", ("choices", "endings", "options")),
@@ -304,7 +307,7 @@ class TextGroups(Schema):
             return super()._of_a_sequence(name)
         return name.endswith((PART_SUFFIX, "_attention_mask"))
 
-    def _columns(self, found: Found) -> Columns:
+    def _columns(self, found: ColumnMatcher) -> Columns:
         label = found.one("label", (name for name in shapes.LABEL if name not in self.sequences))
         if self.sequences and self.traits.pooled and "prompt" in set(found.by_name) - set(self.sequences):
             raise ValueError(
@@ -331,3 +334,48 @@ class TextGroups(Schema):
     def _label(self, fields: Record) -> np.ndarray | None:
         given = parse.given_labels(fields)
         return None if given is None else parse.as_array(given, "labels")
+
+
+@dataclass(frozen=True)
+class MaskingRates:
+    selected: float = 0.15  # share of the tokens that become targets
+    masked: float = 0.8  # share of those that is replaced by the mask token
+    randomised: float = 0.1  # share of those that is replaced by a random token; the rest stay
+
+    def __post_init__(self) -> None:
+        if not 0 < self.selected <= 1:
+            raise ValueError(f"mlm_probability must be above 0 and at most 1, not {self.selected}.")
+        if min(self.masked, self.randomised) < 0 or self.masked + self.randomised > 1 + 1e-9:
+            raise ValueError(
+                f"mask_replace_prob ({self.masked}) and random_replace_prob ({self.randomised}) must not be negative "
+                "and must add up to at most 1."
+            )
+
+
+class Masker:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int | None) -> None:
+        self.mask_id = tokenizer.mask_token_id
+        self.special = np.zeros(max(len(tokenizer), vocab_size or 0), dtype=bool)
+        self.special[tokenizer.all_special_ids] = True
+        self.ordinary_ids = np.flatnonzero(~self.special[: min(len(tokenizer), vocab_size or len(tokenizer))])
+
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase | None, schema: Schema) -> "Masker | None":
+        wanted = schema.masks and getattr(tokenizer, "mask_token_id", None) is not None
+        return cls(tokenizer, schema.traits.vocab_size) if wanted else None
+
+    def __call__(self, example: Example, rates: MaskingRates, key: tuple[int, ...]) -> Example:
+        """`example` masked by a draw that follows from `key` and its own tokens."""
+        sequence = example.sequences[MAIN]
+        ids = sequence.input_ids
+        rng = np.random.default_rng([*key, zlib.crc32(ids.tobytes())])
+        pick, action = rng.random((2, len(ids)))
+        selected = (pick < rates.selected) & ~self.special[ids]
+        if sequence.special_tokens_mask is not None:
+            selected &= sequence.special_tokens_mask == 0
+        replacement = np.where(action < rates.masked, self.mask_id, rng.choice(self.ordinary_ids, len(ids)))
+        replaced = selected & (action < rates.masked + rates.randomised)
+        sequence = replace(
+            sequence, input_ids=np.where(replaced, replacement, ids), labels=np.where(selected, ids, IGNORE)
+        )
+        return replace(example, sequences={MAIN: sequence})

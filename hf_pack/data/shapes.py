@@ -1,4 +1,7 @@
-"""Recognising what a record holds from the names of its columns."""
+"""Recognising what a record holds from the names of its columns.
+
+JOINED The splits that a name speaks of, by its words, as on the Hub.
+"""
 
 import re
 from collections.abc import Iterable
@@ -96,18 +99,18 @@ def normal_name(name: str) -> str:
     return re.sub(r"\s+", "_", name.strip().lower())
 
 
-def tagged_words(found: "Found") -> Columns:
+def tagged_words(found: "ColumnMatcher") -> Columns:
     return Columns(text=found.need("text", WORDS), label=found.one("label", TAGS))
 
 
-def text_or_pair(found: "Found", label: str | None = None) -> Columns:
+def text_or_pair(found: "ColumnMatcher", label: str | None = None) -> Columns:
     pairs = [pair for pair in PAIRS if set(pair) <= set(found.by_name)]
     if len(pairs) == 1 and not found.named.text:
         return Columns(text=found.by_name[pairs[0][0]], text_pair=found.one("text_pair", pairs[0][1:]), label=label)
     return Columns(text=found.need("text", TEXT), text_pair=found.one("text_pair", ()), label=label)
 
 
-def prompt_and_answer(found: "Found", purpose: str, decoder: bool) -> Columns:
+def prompt_and_answer(found: "ColumnMatcher", purpose: str, decoder: bool) -> Columns:
     """Or, unless the answer is for a `decoder`, a conversation or plain text. Where a record has several of these
     shapes, the richest is read, and `unread.py` sees to it that the others only repeat it.
     """
@@ -135,7 +138,7 @@ def prompt_and_answer(found: "Found", purpose: str, decoder: bool) -> Columns:
     return Columns(completion=completion, reasoning=reasoning, **prompt, **beside)
 
 
-class Found:
+class ColumnMatcher:
     """A record's columns, beside those that the user has named."""
 
     def __init__(self, columns: list[str], named: Columns) -> None:
@@ -183,3 +186,16 @@ class Found:
                 f"None of the columns {self.columns} is known as the {part}. Name it with {part}_column.{_HEADER}"
             )
         return column
+
+
+_WORDS = {
+    "train": re.compile("train(ing|set)?"),
+    "validation": re.compile("(validation|valid|val|dev)(set)?"),
+    "test": re.compile("test(ing|set|a|b)?|eval(uation)?"),
+}
+
+
+def splits_named_by(name: str) -> list[str]:
+    """Held-out ones first, because to leave data out of training is the lesser mistake."""
+    words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    return [split for split in ("validation", "test", "train") if any(map(_WORDS[split].fullmatch, words))]

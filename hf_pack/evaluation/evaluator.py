@@ -15,30 +15,28 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from hf_pack.core.example import Example
-from hf_pack.core.ladder import Ladder
 from hf_pack.core.machine import free_host_bytes, gather, local_processes
+from hf_pack.core.memory import MemoryPlan
+from hf_pack.core.modes import Patch, patched
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.text import parse_size
 from hf_pack.data.source import Corpus, Stream
-from hf_pack.evaluation import collect
-from hf_pack.evaluation.generation import Generation, settings_for
+from hf_pack.evaluation import arrays
+from hf_pack.evaluation.arrays import LogitStorage
+from hf_pack.evaluation.generation import Generation, Prompts, settings_for
 from hf_pack.evaluation.loop import Evaluation
 from hf_pack.evaluation.metrics import Metrics, is_of_texts
-from hf_pack.evaluation.predictions import refuse_other_formats, write_predictions
-from hf_pack.evaluation.prompts import Prompts
 from hf_pack.evaluation.reader import Reader
-from hf_pack.evaluation.results import Keep, Prediction, Result
-from hf_pack.evaluation.store import Room
-from hf_pack.evaluation.texts import Texts
+from hf_pack.evaluation.results import LogitOptions, Prediction, Result
+from hf_pack.evaluation.texts import Texts, refuse_other_formats, write_predictions
 from hf_pack.model.inspection import read_traits
-from hf_pack.model.patches import Patch, patched
 from hf_pack.objectives.preference import LogProbabilities
+from hf_pack.training.budget import CPU_PASS, Budget
+from hf_pack.training.counting import tensor_bytes
 from hf_pack.training.inputs import Inputs
 from hf_pack.training.loaders import PackLoader
 from hf_pack.training.loss import Loss
-from hf_pack.training.memory.budget import CPU_PASS, Budget
-from hf_pack.training.memory.counting import tensor_bytes
-from hf_pack.training.memory.device import capped, devices_of, spare_bytes
+from hf_pack.training.measuring import capped, devices_of, spare_bytes
 from hf_pack.training.packer import joined
 
 BATCH_LOGIT_BYTES = 2**28  # a batch's logits wait on the host until its pass has ended, so they bound the batch
@@ -121,7 +119,7 @@ class Evaluator:
     def save_predictions(self, dataset: Any, path: Path) -> None:
         refuse_other_formats(path)
         loader = self.loader(dataset, logits=False, every_row=True)
-        results, texts = self._results(loader, Keep(predicted=True)), None
+        results, texts = self._results(loader, LogitOptions(predicted=True)), None
         if loader.prompts is not None:
             results, texts = iter(list(results)), self._generate(loader)
         if self.inputs.args.should_save:
@@ -136,7 +134,9 @@ class Evaluator:
         loss = Loss(LogProbabilities(self.inputs.options), read_traits(model), self.loss.to_device)
         packer = replace(loader.packer, training=False, inputs_vary=False)
         with patched([Patch(loader, "packer", packer)]):
-            evaluation = replace(self, model=model, loss=loss, cover=None)._evaluation(loader, Keep(), lambda: None, 1)
+            evaluation = replace(self, model=model, loss=loss, cover=None)._evaluation(
+                loader, LogitOptions(), lambda: None, 1
+            )
             (results,) = evaluation.run_window([joined(pairs) if pairs else packer.dummy(loader.source.first)])
         if failures := [own for own in gather(results if isinstance(results, str) else None) if own]:
             raise torch.OutOfMemoryError(failures[0])
@@ -167,20 +167,22 @@ class Evaluator:
         prediction = texts.prediction("inputs" in args.include_for_metrics)
         values = texts.metrics([metric for metric in self.metrics if is_of_texts(metric)])
         if self.preprocess is not None:
-            given = collect.as_tensors(prediction, args.device)
+            given = arrays.as_tensors(prediction, args.device)
             kept = self.preprocess(given.predictions, given.label_ids)
             prediction = EvalPrediction(
                 tree_map(lambda own: own.cpu().numpy(), kept), prediction.label_ids, prediction.inputs
             )
         if compute is not None and prediction.label_ids is not None and args.batch_eval_metrics:
-            for batch, last in collect.slices(prediction, args.per_device_eval_batch_size):
-                own = collect.call_metrics(compute, collect.as_tensors(batch, args.device), compute_result=last)
+            for batch, last in arrays.slices(prediction, args.per_device_eval_batch_size):
+                own = arrays.call_metrics(compute, arrays.as_tensors(batch, args.device), compute_result=last)
             values |= own
         elif compute is not None and prediction.label_ids is not None:
-            values |= collect.call_metrics(compute, prediction)
+            values |= arrays.call_metrics(compute, prediction)
         return prediction, values
 
-    def _collect(self, results: Iterator[Result], loader: PackLoader, keep: Keep, predicting: bool) -> tuple[Any, Any]:
+    def _collect(
+        self, results: Iterator[Result], loader: PackLoader, keep: LogitOptions, predicting: bool
+    ) -> tuple[Any, Any]:
         args, compute, room = self.inputs.args, self.compute_metrics, self._room
         assert isinstance(loader.source, Corpus)
         rows = groupby(map(loader.packer.masked, loader.source), key=lambda example: example.index)
@@ -190,33 +192,35 @@ class Evaluator:
             room.check(sum(lengths) * keep.bytes_per_row(self.loss.traits.outputs or 1))
         size, include, values = args.per_device_eval_batch_size, args.include_for_metrics, None
         if whole and args.eval_do_concat_batches:
-            prediction = collect.collect(results, lengths, room, include)
-            batches = collect.slices(prediction, size)
+            prediction = arrays.collect(results, lengths, room, include)
+            batches = arrays.slices(prediction, size)
         elif whole:
-            share = Room(room.host_bytes * size // max(len(lengths), size), room.directory, room.sharers)
-            finished = list(collect.in_batches(results, lengths, size, share, include))
-            prediction, batches = collect.as_lists([batch for batch, _ in finished]), iter(finished)
+            share = LogitStorage(room.host_bytes * size // max(len(lengths), size), room.directory, room.sharers)
+            finished = list(arrays.in_batches(results, lengths, size, share, include))
+            prediction, batches = arrays.as_lists([batch for batch, _ in finished]), iter(finished)
         else:
-            prediction, batches = None, collect.in_batches(results, lengths, size, room, include)
+            prediction, batches = None, arrays.in_batches(results, lengths, size, room, include)
         if compute is not None and args.batch_eval_metrics:
             for batch, last in batches:
                 if batch.label_ids is not None:
-                    values = collect.call_metrics(compute, collect.as_tensors(batch, args.device), compute_result=last)
+                    values = arrays.call_metrics(compute, arrays.as_tensors(batch, args.device), compute_result=last)
         elif compute is not None and prediction is not None and prediction.label_ids is not None:
-            values = collect.call_metrics(compute, prediction)
+            values = arrays.call_metrics(compute, prediction)
         return prediction, values
 
     def _results(
-        self, loader: PackLoader, keep: Keep, on_batch: Callable[[], None] = lambda: None, streams: bool = False
+        self, loader: PackLoader, keep: LogitOptions, on_batch: Callable[[], None] = lambda: None, streams: bool = False
     ) -> Iterator[Result]:
         """If the caller `streams` logits, no more than a batch's are made at a time."""
         tokens = min(WINDOW_TOKENS, (keep.logits and self._tokens_with_logits()) or WINDOW_TOKENS)
         window = 1 if streams else max(1, tokens // loader.batching.capacity)
         return self._evaluation(loader, keep, on_batch, window).results()
 
-    def _evaluation(self, loader: PackLoader, keep: Keep, on_batch: Callable[[], None], window: int) -> Evaluation:
+    def _evaluation(
+        self, loader: PackLoader, keep: LogitOptions, on_batch: Callable[[], None], window: int
+    ) -> Evaluation:
         device, options = self.inputs.args.device, self.inputs.options
-        budget = Budget(self._pass_limit() or loader.batching.capacity, "", self._ladder())
+        budget = Budget(self._pass_limit() or loader.batching.capacity, "", self._memory_plan())
 
         def after_batch() -> None:
             self.limits.evaluation = budget if budget.recoveries else self.limits.evaluation
@@ -257,27 +261,31 @@ class Evaluator:
         ]
         return min(filter(None, limits), default=None)
 
-    def _ladder(self) -> Ladder:
+    def _memory_plan(self) -> MemoryPlan:
         """Without gradients only tiles save memory. They start where training needs them, or where it ran out."""
         if self.limits.evaluation is not None:
-            return self.limits.evaluation.ladder
-        ladder, training = Ladder.of(tiles=self.inputs.options.auto_checkpointing), self.limits.training
-        if training is not None and len(ladder.rungs) > 1:
-            pairs = zip(training.ladder.rungs, training.ladder.reach, strict=True)
-            ladder.reach[0] = max(reach for rung, reach in pairs if not rung.tiled)
-        return ladder
+            return self.limits.evaluation.memory_plan
+        memory_plan, training = MemoryPlan.of(tiles=self.inputs.options.auto_checkpointing), self.limits.training
+        if training is not None and len(memory_plan.levels) > 1:
+            pairs = zip(training.memory_plan.levels, training.memory_plan.max_tokens, strict=True)
+            memory_plan.max_tokens[0] = max(most for level, most in pairs if not level.tiled)
+        return memory_plan
 
-    def _keep(self, logits: bool, preprocess: Callable[..., Any] | None = None, predicted: bool = False) -> Keep:
+    def _keep(
+        self, logits: bool, preprocess: Callable[..., Any] | None = None, predicted: bool = False
+    ) -> LogitOptions:
         options = self.inputs.options
         dtype = getattr(torch, options.eval_logits_dtype)
-        return Keep(logits, options.eval_logits == "supervised", options.eval_top_k, dtype, preprocess, predicted)
+        return LogitOptions(
+            logits, options.eval_logits == "supervised", options.eval_top_k, dtype, preprocess, predicted
+        )
 
     @property
-    def _room(self) -> Room:
+    def _room(self) -> LogitStorage:
         options = self.inputs.options
         given = None if options.eval_host_memory is None else parse_size(options.eval_host_memory, "eval_host_memory")
         host_bytes = self.limits.free_host_bytes // 4 if given is None else given // local_processes()
-        return Room(host_bytes, options.eval_offload_dir or self.inputs.args.output_dir, local_processes())
+        return LogitStorage(host_bytes, options.eval_offload_dir or self.inputs.args.output_dir, local_processes())
 
 
 def _tapped(results: Iterator[Result], metrics: Metrics) -> Iterator[Result]:

@@ -17,14 +17,12 @@ from hf_pack.core.pack import Batch
 from hf_pack.data.source import Corpus
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Result, end_to_end, rejoined
-from hf_pack.model.inspection import evaluating
-from hf_pack.model.inventory import is_sharded
+from hf_pack.model.inspection import evaluating, is_sharded
 from hf_pack.model.runner import runners_in
+from hf_pack.training.budget import Budget, whole_batch_failure
 from hf_pack.training.loaders import PackLoader
 from hf_pack.training.loss import Loss
-from hf_pack.training.memory.budget import Budget, whole_batch_failure
-from hf_pack.training.memory.device import is_out_of_memory, release_memory
-from hf_pack.training.memory.gauges import on_ladder
+from hf_pack.training.measuring import is_out_of_memory, on_memory_plan, release_memory
 from hf_pack.training.packer import examples_of, joined
 
 
@@ -107,7 +105,7 @@ class Evaluation:
             release_memory()  # outside the handler, whose traceback holds the failed pass's tensors
             if self.budget.can_shrink(pack) or self.loss.stop_assuming("a whole batch does not fit in memory"):
                 self.budget.shrink(pack.computed_tokens if packer.shares else pack.tokens)
-            elif not self.budget.climb(max(map(packer.tokens, pack.examples))):
+            elif not self.budget.raise_level(max(map(packer.tokens, pack.examples))):
                 alone = f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone."
                 return f"{alone} Lower max_length." if len(pack) == 1 else whole_batch_failure(pack)
             waiting += self._passes(inputs)
@@ -118,7 +116,11 @@ class Evaluation:
         return self.loss.passes(self.model, batch, self.loader.packer, self.budget.tokens, training=False)
 
     def _forward(self, batch: Batch) -> list[Result]:
-        with evaluating(self.model, self.device), self.within_memory(), on_ladder(self.model, self.budget.ladder):
+        with (
+            evaluating(self.model, self.device),
+            self.within_memory(),
+            on_memory_plan(self.model, self.budget.memory_plan),
+        ):
             results, _ = self.loss.read(self.model, self.loss.to_device(batch), self.reader)
             if self.loss.override is not None and (any(result.count for result in results) or is_sharded(self.model)):
                 if self.loss.weighted:  # an example of weight 0 has a loss too

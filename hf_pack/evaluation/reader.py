@@ -1,23 +1,97 @@
-"""From a pack's hidden states to per-example results. Each chunk of logits is reduced or offloaded before the next."""
+"""glibc keeps freed memory that lies beneath anything in use. Chunks of logits, each of another size, pile it up.
 
+JOINED Moving chunks of logits to the host while the device computes the next ones.
+
+JOINED From a pack's hidden states to per-example results. Each chunk of logits is reduced or offloaded before the next.
+"""
+
+import ctypes
+import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
 from hf_pack.core.example import IGNORE
-from hf_pack.core.pack import on_device, starts_of
-from hf_pack.core.row import span_ends
-from hf_pack.evaluation.heap import Heap
-from hf_pack.evaluation.offload import Offloader
-from hf_pack.evaluation.results import Keep, Result, sums_of
+from hf_pack.core.pack import on_device, span_ends, starts_of
+from hf_pack.evaluation.results import LogitOptions, Result, sums_of
 from hf_pack.model.states import States
 from hf_pack.objectives.objective import Objective, terms_of
 from hf_pack.objectives.preference import PairLoss
 from hf_pack.planning.sampler import pack_in_order
+
+SLACK = 2**26
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+class Heap:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._least = self._process.memory_info().rss
+
+    def tidy(self) -> None:
+        """Gives free pages back once the process has grown. Doing so every time would cost a page fault for each."""
+        if _TRIM is not None and self._process.memory_info().rss > self._least + SLACK:
+            _TRIM(0)
+            self._least = self._process.memory_info().rss
+
+
+@dataclass
+class _Slot:
+    buffer: torch.Tensor | None = None  # pinned bytes, reused
+    staged: torch.Tensor | None = None
+    destination: torch.Tensor | None = None
+    done: Any = None
+
+
+class Offloader:
+    """On CUDA, a side stream copies into one pinned buffer while the host empties the other."""
+
+    def __init__(self) -> None:
+        self._slots = [_Slot(), _Slot()]
+        self._stream: Any = None
+
+    def copy(self, source: torch.Tensor, destination: torch.Tensor) -> None:
+        """`destination` holds `source` once `wait` has returned."""
+        if source.is_cuda:
+            self._stage(source, destination)
+        else:
+            destination.copy_(source)
+
+    def wait(self) -> None:
+        for slot in self._slots:
+            self._deliver(slot)
+
+    def _stage(self, source: torch.Tensor, destination: torch.Tensor) -> None:
+        self._slots.reverse()
+        slot, size = self._slots[0], source.numel() * source.element_size()
+        self._deliver(slot)
+        if slot.buffer is None or len(slot.buffer) < size:
+            slot.buffer = _pinned(size)
+        self._stream = self._stream or torch.cuda.Stream(source.device)
+        self._stream.wait_stream(torch.cuda.current_stream(source.device))
+        slot.staged, slot.destination = slot.buffer[:size].view(source.dtype).view(source.shape), destination
+        with torch.cuda.stream(self._stream):
+            slot.staged.copy_(source, non_blocking=True)
+        source.record_stream(self._stream)  # or the allocator could hand its memory out before the copy has read it
+        slot.done = self._stream.record_event()
+
+    @staticmethod
+    def _deliver(slot: _Slot) -> None:
+        if slot.destination is not None and slot.staged is not None:
+            slot.done.synchronize()
+            slot.destination.copy_(slot.staged)
+            slot.destination = slot.staged = None
+
+
+def _pinned(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
 
 ON_DEVICE_CHUNKS = 2  # `preprocess` needs whole examples; a longer one than this is put together on the host
 
@@ -25,7 +99,7 @@ ON_DEVICE_CHUNKS = 2  # `preprocess` needs whole examples; a longer one than thi
 class Reader:
     """Called from inside the model's forward."""
 
-    def __init__(self, keep: Keep, objective: Objective) -> None:
+    def __init__(self, keep: LogitOptions, objective: Objective) -> None:
         self.keep, self.objective, self._offloader = keep, objective, Offloader()
         self.heap = Heap()
 

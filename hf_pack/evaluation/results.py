@@ -15,7 +15,7 @@ from hf_pack.objectives.objective import NLL
 
 
 @dataclass(frozen=True)
-class Keep:
+class LogitOptions:
     """Which logits are wanted. The default is none."""
 
     logits: bool = False

@@ -1,4 +1,6 @@
-"""Which of a model's layers can hand their work to `hf_pack.fused`.
+"""The tensors of a linear layer and of its LoRA adapter, where `hf_pack.fused` can stand in for the two.
+
+JOINED Which of a model's layers can hand their work to `hf_pack.fused`.
 
 A layer qualifies by what its code does, not by its name, and only while nothing else is attached to it.
 """
@@ -11,24 +13,127 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
-from hf_pack.core.modes import autocast_dtype, cast
-from hf_pack.fused.gated import GELU_TANH, SILU, gated, gated_mlp
-from hf_pack.fused.norm import rms_norm
-from hf_pack.fused.projection import Weights
-from hf_pack.model.linear import (
-    as_returned,
-    is_replaced,
-    is_watched,
-    is_written_in,
-    lora_forward,
-    role_of,
-    through_onednn,
-    weights_of,
-)
-from hf_pack.model.patches import Patch, override
+from hf_pack.core.modes import Patch, autocast_dtype, cast, override, patched
+from hf_pack.fused import products
+from hf_pack.fused.layers import GELU_TANH, SILU, Weights, gated, gated_mlp, project, rms_norm
+from hf_pack.fused.products import Quantised
+
+# By name, so that bitsandbytes need not be imported.
+_ROLES = {
+    ("torch.nn.modules.linear", "Linear"): "plain",
+    ("bitsandbytes.nn.modules", "Linear4bit"): "4-bit",
+    ("peft.tuners.lora.layer", "Linear"): "lora",
+    ("peft.tuners.lora.bnb", "Linear4bit"): "lora",
+}
+_NO_ADAPTER: Any = (None, None, 1.0, 0.0)
+
+
+def role_of(kind: type) -> str | None:
+    return _ROLES.get((kind.__module__, kind.__name__))
+
+
+def through_onednn(layer: Any) -> list[Patch]:
+    gains = type(layer) is nn.Linear and layer.weight.is_cpu and products.has_onednn_gain() and not is_replaced(layer)
+    return [override(layer, plain_forward, layer)] if gains else []
+
+
+def plain_forward(forward: Any, layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+    x = input
+    weights = weights_of(layer, x) if products.suits_onednn(x, layer.weight) and not autocast_dtype(x.device) else None
+    return forward(x) if weights is None else project(x, weights)
+
+
+def lora_forward(forward: Any, layer: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    weights = None if args or kwargs else weights_of(layer, x)
+    if weights is None:
+        with patched(through_onednn(layer.base_layer)):
+            return forward(x, *args, **kwargs)
+    return as_returned(project(cast(x, autocast_dtype(x.device) or x.dtype), weights), weights, x)
+
+
+def as_returned(output: torch.Tensor, weights: Weights, x: torch.Tensor) -> torch.Tensor:
+    """A 4-bit layer answers in its input's precision, also under autocast."""
+    return cast(output, x.dtype) if isinstance(weights.weight, Quantised) else output
+
+
+def weights_of(layer: Any, x: torch.Tensor) -> Weights | None:
+    """Of a linear layer, plain or 4-bit, with or without plain LoRA, in the precisions that it would use for x.
+
+    It reads a module's tables directly: `getattr` on a module would cost more than the rest of this.
+    """
+    base, adapter = layer, _NO_ADAPTER
+    if role_of(type(layer)) == "lora":
+        base, adapter = layer._modules["base_layer"], _adapter(layer)
+        if adapter is None or is_watched(base):
+            return None
+    dtype, role, table = autocast_dtype(x.device), role_of(type(base)), base._parameters
+    weight = table.get("weight") if role == "plain" else _quantised(base, dtype) if role == "4-bit" else None
+    if weight is None or "bias" not in table or (role == "plain" and dtype is None and weight.dtype is not x.dtype):
+        return None
+    tensors = [weight, table["bias"], *adapter[:2]]
+    for at, tensor in enumerate(tensors):
+        if isinstance(tensor, torch.Tensor):
+            if type(tensor) is not nn.Parameter and is_traceable_wrapper_subclass(tensor):
+                return None  # distributed, or quantised by another library
+            tensors[at] = tensor if dtype is None else cast(tensor, dtype)
+    return Weights._make([*tensors, *adapter[2:]])
+
+
+def _adapter(layer: Any) -> Any:
+    """A, B, the scale and the dropout of the one active adapter, if it is plain LoRA with nothing attached."""
+    if layer.disable_adapters or layer.merged or layer.lora_variant or len(names := layer.active_adapters) != 1:
+        return None
+    name, parts = names[0], layer._modules
+    a, b = parts["lora_A"]._modules.get(name), parts["lora_B"]._modules.get(name)
+    dropout = parts["lora_dropout"]._modules.get(name)
+    if not (type(a) is type(b) is nn.Linear and type(dropout) in (nn.Identity, nn.Dropout)):
+        return None
+    rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+    if rate >= 1 or is_watched(a) or is_watched(b) or is_watched(dropout):
+        return None
+    first, second = a._parameters.get("weight"), b._parameters.get("weight")
+    plain = first is not None and second is not None and b._parameters.get("bias", True) is None
+    return (first, second, layer.scaling[name], rate) if plain else None
+
+
+def _quantised(base: Any, autocast: torch.dtype | None) -> Quantised | None:
+    """None until the layer has settled on a precision, and for a weight that was repacked for inference."""
+    state = getattr(base.weight, "quant_state", None)
+    if state is None or not base.compute_type_is_set or base.compute_dtype is None:
+        return None
+    if getattr(state, "packing_format_for_cpu", False) or tuple(state.shape) != (base.out_features, base.in_features):
+        return None
+    return Quantised(base.weight, state, autocast or base.compute_dtype)
+
+
+def is_replaced(module: nn.Module) -> bool:
+    """By offloading, say, or by a kernel library. Other layers than the linear ones are told by their code."""
+    kind: Any = type(module)
+    forward = module.__dict__.get("forward")
+    if forward is not None and getattr(forward, "func", None) not in (plain_forward, lora_forward):
+        return True
+    return _is_patched(kind, kind.forward)
+
+
+@cache
+def _is_patched(kind: type, forward: Any) -> bool:
+    return (role_of(kind) is not None or kind is nn.Dropout) and not is_written_in(forward, kind.__module__)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether somebody would notice that the module is not called."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or is_replaced(module)
+
+
+def is_written_in(function: Any, module_name: str) -> bool:
+    """`__module__` would not tell, because `functools.wraps` copies it."""
+    return getattr(function, "__globals__", {}).get("__name__") == module_name
+
 
 ACTIVATIONS = {nn.SiLU: SILU, SiLUActivation: SILU, GELUTanh: GELU_TANH}
 

@@ -1,23 +1,37 @@
-"""Reading the task and its limits from a model."""
+"""Reading the task and its limits from a model.
+
+JOINED Indices checked on the host, for code that is run only to see whether it works.
+
+On a CPU an index out of range raises an error that can be caught. On a GPU it ends the process's use of the device.
+
+JOINED What is worked out once from a model's modules, and kept for as long as they stay as they are.
+
+Walking the 2,700 modules of a 32-layer model with LoRA takes longer than a GPU needs for a small pass, and even
+checking that none has changed takes a millisecond or two. So an inventory stops at the layers. Each has one of its own,
+which is checked when the layer's turn comes, while the GPU is busy with the one before.
+"""
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from peft import PeftModel
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto import modeling_auto
 
-from hf_pack.core.modes import random_state_kept
+from hf_pack.core.modes import Patch, lock_of, patched, random_state_kept
 from hf_pack.core.traits import Task, Traits
-from hf_pack.model.bounds import checked_indices
 from hf_pack.model.families import is_for_media, position_pad_id, staying_trainable
-from hf_pack.model.patches import Patch, lock_of, patched
+from hf_pack.model.fusing import role_of
 
 DATA_PARALLEL = (
     "DataParallel cannot run a model that packs. Start one process per GPU with "
@@ -261,3 +275,121 @@ def _rescales_above(config: Any) -> int | None:
         if isinstance(rope, dict) and (kind := rope.get("rope_type")) in ("dynamic", "longrope")
     ]
     return min(limits, default=None)
+
+
+RECOVERS = ("cpu",)
+_ALONG_A_DIMENSION = {"gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce"}
+
+
+def checked_indices(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type in RECOVERS else CheckedIndices()
+
+
+class CheckedIndices(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "overloadpacket", func).__name__.rstrip("_")
+        for index, low, size in _indices(name, args):
+            has_values = type(index) is torch.Tensor and not index.is_meta and index.numel()
+            if has_values and (int(index.min()) < low or int(index.max()) >= size):
+                raise IndexError(f"{name} was given an index outside a dimension of size {size}")
+        return func(*args, **(kwargs or {}))
+
+
+def _indices(name: str, args: Any) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """Each index tensor of an operator's call, the lowest value that it may hold, and the size that it indexes."""
+    if name == "embedding":
+        yield args[1], 0, len(args[0])
+    elif name in _ALONG_A_DIMENSION:
+        yield args[2], 0, args[0].shape[args[1]] if args[0].ndim else 1
+    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        yield args[1][args[1] != args[4]], 0, args[0].shape[min(1, args[0].ndim - 1)]
+    elif name in ("index", "index_put"):
+        dimension = 0
+        for index in args[1]:
+            masks = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if index is not None and not masks:
+                yield index, -args[0].shape[dimension], args[0].shape[dimension]
+            dimension += index.ndim if masks else 1
+
+
+T = TypeVar("T")
+_SLOT = "_hf_pack_inventory"
+
+
+class Inventory:
+    def __init__(self, model: nn.Module, name: str = "", root: nn.Module | None = None) -> None:
+        self.model, self.name, self.root = model, name, model if root is None else root
+        self.named = list({module: (path, module) for path, module in _walk(model, name, top=True)}.values())
+        self.modules = [module for _, module in self.named]
+        self._parents = [model, *(module for module in self.modules[1:] if not _is_leaf(module))]
+        self._state = self._read_state()
+        self._cache: dict[Hashable, Any] = {}
+        self._layers: dict[nn.Module, Inventory] = {}
+
+    @cached_property
+    def parts(self) -> list[nn.Module]:
+        """The transformers models inside this one."""
+        return [module for module in self.modules[1:] if isinstance(module, PreTrainedModel)]
+
+    @cached_property
+    def shards(self) -> list[Any]:
+        return [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+
+    def of_layer(self, layer: nn.Module, name: str) -> "Inventory":
+        known = self._layers.get(layer)
+        if known is None or not known.is_current():
+            known = self._layers[layer] = Inventory(layer, name, self.root)
+        return known
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        """`build` may depend on the modules, their classes and forwards, and which attributes they have."""
+        if key not in self._cache:
+            self._cache[key] = build()
+        return self._cache[key]
+
+    def is_current(self) -> bool:
+        return self._read_state() == self._state
+
+    def _read_state(self) -> tuple[list[Any], ...]:
+        return (
+            [child for parent in self._parents for child in parent._modules.values()],
+            [(type(module), type(module).forward, len(module.__dict__)) for module in self.modules],
+            [module.__dict__.get("forward") for module in self.modules[1:]],
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model starts without one."""
+        return type(None), ()
+
+
+def inventory_of(model: nn.Module) -> Inventory:
+    known = vars(model).setdefault(_SLOT, None)
+    if known is None or known.model is not model or not known.is_current():
+        known = vars(model)[_SLOT] = Inventory(model)
+    return known
+
+
+def forget_inventory(model: nn.Module) -> None:
+    vars(model)[_SLOT] = None
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return bool(inventory_of(model).shards)
+
+
+def is_layer(module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer)
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    """The ten modules inside a LoRA layer are looked at whenever it is called."""
+    return is_layer(module) or role_of(type(module)) == "lora"
+
+
+def _walk(module: nn.Module, name: str, top: bool = False) -> Iterator[tuple[str, nn.Module]]:
+    yield name, module
+    if top or not _is_leaf(module):
+        for key, child in module.named_children():
+            yield from _walk(child, f"{name}.{key}" if name else key)

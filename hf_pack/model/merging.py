@@ -22,7 +22,7 @@ from transformers.initialization import no_init_weights
 
 from hf_pack.core.machine import free_host_bytes
 from hf_pack.model.inspection import evaluating, read_traits
-from hf_pack.model.verification.probe import logits_alone, probe_call, probe_examples, run_alone
+from hf_pack.model.verification.baseline import logits_alone, probe_call, probe_examples, run_alone
 
 # Of the logits' size. In half precision, the trained model's own rounding makes most of the difference.
 TOLERANCE = {"single": 2e-3, "half": 0.1}

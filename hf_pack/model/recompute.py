@@ -1,4 +1,7 @@
-"""A rung of the ladder, applied to the layers for one pass. Afterwards the model is as it was."""
+"""A level of the memory_plan, applied to the layers for one pass. Afterwards the model is as it was.
+
+JOINED What waits in the host's memory during a pass: the checkpoints of layers, and a frozen embedding.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,19 +12,18 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from hf_pack.core.ladder import Rung
-from hf_pack.fused.tiles import in_tiles
+from hf_pack.core.memory import MemoryLevel
+from hf_pack.core.modes import Patch, as_now, has_foreign_hooks, is_library_code, lock_of, on_host, override, patched
+from hf_pack.fused.layers import in_tiles
 from hf_pack.model import families
-from hf_pack.model.inventory import inventory_of, is_layer
-from hf_pack.model.offload import saving_on_host
-from hf_pack.model.patches import Patch, as_now, has_foreign_hooks, is_library_code, lock_of, patched
+from hf_pack.model.inspection import inventory_of, is_layer
 
 FLAG = "gradient_checkpointing"  # transformers' own, on each layer
 Context = Callable[[], AbstractContextManager[Any]]
 
 
 class Saving(NamedTuple):
-    """A layer's part in a rung."""
+    """A layer's part in a level."""
 
     recomputed: bool
     offloaded: bool
@@ -44,14 +46,14 @@ def learning_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in layers if layer not in idle]
 
 
-def savings_of(model: nn.Module, rung: Rung) -> dict[nn.Module, Saving]:
+def savings_of(model: nn.Module, level: MemoryLevel) -> dict[nn.Module, Saving]:
     """A layer that the user has set to recompute does so in the user's way, unless more is asked of it."""
-    if rung == Rung():
+    if level == MemoryLevel():
         return {}
-    savings = dict.fromkeys(layers_of(model) * rung.tiled, Saving(False, False, True))
-    for at, layer in enumerate(learning_layers(model)[: rung.recomputed] if torch.is_grad_enabled() else ()):
-        if at < rung.offloaded or rung.tiled or not (vars(layer).get(FLAG) and layer.training):
-            savings[layer] = Saving(True, at < rung.offloaded, rung.tiled)
+    savings = dict.fromkeys(layers_of(model) * level.tiled, Saving(False, False, True))
+    for at, layer in enumerate(learning_layers(model)[: level.recomputed] if torch.is_grad_enabled() else ()):
+        if at < level.offloaded or level.tiled or not (vars(layer).get(FLAG) and layer.training):
+            savings[layer] = Saving(True, at < level.offloaded, level.tiled)
     return savings
 
 
@@ -131,3 +133,64 @@ def _tiled(function: Callable[..., Any], part: nn.Module, again: Context) -> Cal
         return (output, *others[0]) if others else output
 
     return tiled
+
+
+# `save_on_cpu` pins each tensor whole, which PyTorch rounds up to a power of two and keeps for that size only.
+BLOCK_BYTES = 2**24
+
+
+class _Waiting(NamedTuple):
+    blocks: list[torch.Tensor]
+    shape: torch.Size
+    device: torch.device
+
+
+def saving_on_host() -> torch.autograd.graph.saved_tensors_hooks:
+    return torch.autograd.graph.saved_tensors_hooks(_put_away, _fetch)
+
+
+def _put_away(tensor: torch.Tensor) -> _Waiting:
+    """Both copies are queued on the stream that computes, so the host waits for neither."""
+    pinned, parts = tensor.is_cuda, _blocks(tensor.detach().contiguous())
+    with on_host():
+        blocks = [torch.empty(len(part), dtype=part.dtype, device="cpu", pin_memory=pinned) for part in parts]
+    for block, part in zip(blocks, parts, strict=True):
+        block.copy_(part, non_blocking=pinned)
+    return _Waiting(blocks, tensor.shape, tensor.device)
+
+
+def _fetch(waiting: _Waiting) -> torch.Tensor:
+    tensor = torch.empty(waiting.shape, dtype=waiting.blocks[0].dtype, device=waiting.device)
+    for part, block in zip(_blocks(tensor), waiting.blocks, strict=True):
+        part.copy_(block, non_blocking=tensor.is_cuda)
+    return tensor
+
+
+def _blocks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tensor.view(-1).split(BLOCK_BYTES // tensor.element_size())
+
+
+def movable_embedding(model: Any) -> nn.Embedding | None:
+    """The input embedding, if it is frozen and nothing else uses its weight."""
+    table = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
+    if not isinstance(table, nn.Embedding) or "forward" in vars(table) or type(table.weight) is not nn.Parameter:
+        return None
+    uses = sum(weight is table.weight for _, weight in model.named_parameters(remove_duplicate=False))
+    return table if uses == 1 and not table.weight.requires_grad else None
+
+
+@contextmanager
+def embedding_on_host(table: nn.Embedding, before_return: Callable[[], None]) -> Iterator[None]:
+    """Inside, ids go to the host and their vectors come back."""
+    device = table.weight.device
+
+    def look_up(forward: Callable[..., torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
+        return forward(ids.cpu()).to(device)
+
+    table.cpu()
+    try:
+        with patched([override(table, look_up)]):
+            yield
+    finally:
+        before_return()
+        table.to(device)

@@ -1,27 +1,32 @@
-"""A model with its verified way of running: a pack goes in, and `States` come out."""
+"""A model with its verified way of running: a pack goes in, and `States` come out.
+
+JOINED A pack whose loss has to see all its examples at once, in the memory of one pass.
+
+Each pass but the last is checkpointed as a whole: it keeps only its outputs, and runs again when backward reaches it.
+"""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from hf_pack.core.ladder import Ladder
-from hf_pack.core.modes import autocast_dtype
-from hf_pack.core.pack import Pack, PackedIds, on_device
-from hf_pack.core.row import row_tensors
+from hf_pack.core.memory import MemoryPlan
+from hf_pack.core.modes import as_now, autocast_dtype, lock_of
+from hf_pack.core.pack import Pack, PackedIds, Passes, on_device, row_tensors
 from hf_pack.core.traits import Traits
-from hf_pack.model.call import Call, Compiler, Layout, Strategy
 from hf_pack.model.families import checkpoints_by_itself
-from hf_pack.model.inspection import backbones, read_traits, takes_pack, unwrap
-from hf_pack.model.inventory import forget_inventory
-from hf_pack.model.passes import run_in_passes
-from hf_pack.model.patches import lock_of
-from hf_pack.model.states import States
+from hf_pack.model.inputs import Call, Compiler, Layout, Strategy
+from hf_pack.model.inspection import backbones, forget_inventory, read_traits, takes_pack, unwrap
+from hf_pack.model.states import POOLINGS, States
 from hf_pack.model.verification.verify import Verification, run, verify
+from hf_pack.planning.prefixes import find_sharing
+from hf_pack.planning.sampler import pack_in_order
 
 ROW = ("input_ids", "position_ids", "token_type_ids")
 RUNNER = "_hf_pack_runner"
@@ -33,7 +38,7 @@ class Runner:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.stock = model, model.forward
         self.compiler: Compiler | None = None
-        self.ladder: Ladder | None = None
+        self.memory_plan: MemoryPlan | None = None
         self.device: torch.device | None = None  # of its inputs, while its embedding is elsewhere
         self.dry_run = False  # passes are only being sized, which is not worth a compilation
         self.announces = True  # warn about a fallback; off when a trainer's summary says it
@@ -84,8 +89,8 @@ class Runner:
             compiler = self.compiler or (("inductor", None) if compiled else None)
             # A compiler fuses by itself, and may keep more for backward than our layers would.
             strategy = report.strategy if compiler is None else replace(report.strategy, fused=False)
-            compiler = None if pack.weightless or self.dry_run else compiler
-            call = Call(self.model, self.stock, traits, pack, tensors, options, compiler, self.ladder)
+            compiler = None if pack.dummy or self.dry_run else compiler
+            call = Call(self.model, self.stock, traits, pack, tensors, options, compiler, self.memory_plan)
             self._refuse_unverified(call, report)
             # FSDP needs the same calls on every rank, and a model's own loss needs its examples in one call.
             if pack.passes is None or pack.tokens <= pack.passes.tokens or call.inventory.shards or strategy.own_loss:
@@ -162,3 +167,64 @@ def encode_pack(backbone: nn.Module, pack: Pack, *, output_hidden_states: bool =
     """
     model = unwrap(backbone) if head else unwrap(backbone).base_model
     return runner_of(model).run(pack, {}, {"output_hidden_states": True} if output_hidden_states else {})
+
+
+CHANGED = 2e-3  # more than a repeated sum differs by
+
+
+class PassChanged(RuntimeError):
+    """A pass gave other outputs when backward ran it again."""
+
+
+def run_in_passes(run: Callable[[Call], States], call: Call, passes: Passes) -> States:
+    pools_only = passes.pools_only and call.traits.headless and not call.options.get("output_hidden_states")
+    groups = list(pack_in_order(call.pack.examples, lambda example: example.tokens, passes.tokens))
+    parameters = list(call.model.parameters())
+    # Checkpointing restores the random state of the devices that its arguments are on.
+    devices = {tensor.device: tensor.new_empty(0) for tensor in (call.tensors["input_ids"], *parameters)}
+    settings = as_now(call.model)
+    samples: dict[Pack, torch.Tensor] = {}
+
+    def one_pass(part: Call, *_: torch.Tensor) -> States:
+        with lock_of(call.model), settings() if part.pack in samples else nullcontext():
+            states = run(part)
+        sample = states.computed.detach()[-1].float().clone()
+        if (first := samples.setdefault(part.pack, sample)) is not sample:
+            _refuse_change(sample, first, states.computed.dtype)
+        return replace(states, rows=None, pools={how: states.pool(how) for how in POOLINGS}) if pools_only else states
+
+    results: list[States] = []
+    start = 0
+    for examples in groups:
+        pack = Pack(examples)
+        pack.sharing = call.pack.sharing and find_sharing([sequence.inputs for sequence in pack.sequences])
+        stop = start + sum(pack.lengths)
+        part = replace(call, pack=pack, tensors={name: tensor[start:stop] for name, tensor in call.tensors.items()})
+        if examples is groups[-1] or not torch.is_grad_enabled():
+            results.append(one_pass(part))
+        else:
+            with set_checkpoint_early_stop(False):
+                results.append(checkpoint(one_pass, part, *devices.values(), use_reentrant=False))
+        if examples is not groups[-1]:
+            results[-1].head = None  # it holds the backbone's output, and the last one serves all
+        torch.clear_autocast_cache()  # or the passes' gradients would be added up in half precision
+        start = stop
+    return _joined(call, results)
+
+
+def _refuse_change(again: torch.Tensor, first: torch.Tensor, dtype: torch.dtype) -> None:
+    if (again - first).norm() > max(CHANGED, 4 * torch.finfo(dtype).eps) * first.norm():
+        raise PassChanged(
+            "The model was changed between a pass and its backward, which has to run that pass again. Undo the change "
+            "before the loss is returned, or raise max_tokens_per_forward so that a batch is one pass."
+        )
+
+
+def _joined(call: Call, parts: list[States]) -> States:
+    last = parts[-1]
+    whole = call.states(None if last.rows is None else torch.cat([part.values for part in parts]), last.head)
+    whole.pools = last.pools and {how: torch.cat([part.pool(how) for part in parts]) for how in last.pools}
+    whole.hidden_states = tuple(map(torch.cat, zip(*(part.hidden_states or () for part in parts), strict=True))) or None
+    if losses := [part.router_loss * part.pack.tokens for part in parts if part.router_loss is not None]:
+        whole.router_loss = torch.stack(losses).sum() / call.pack.tokens
+    return whole

@@ -2,26 +2,33 @@
 
 Which modules are changed, and how, is worked out once per model and way of running. A row adds only its boundaries.
 A layer is wired when it is called, so that the first operator need not wait for the last layer's wiring.
+
+JOINED The last layer's feed-forward part, at only those positions that the loss reads.
+
+No later attention looks at the others, so they are left at zero. A classifier of six layers saves a ninth.
 """
 
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_pack.attention import interface as attention
 from hf_pack.attention.segments import Segments
+from hf_pack.core.example import IGNORE
+from hf_pack.core.modes import Patch, lock_of, override, patched
+from hf_pack.core.pack import on_device, starts_of
 from hf_pack.model import families, fusing
-from hf_pack.model.call import Compiler
-from hf_pack.model.inventory import Inventory, is_layer
-from hf_pack.model.isolate import per_example
-from hf_pack.model.linear import role_of
-from hf_pack.model.patches import Patch, lock_of, override, patched
+from hf_pack.model.families import BY_TOKEN
+from hf_pack.model.fusing import is_gated_mlp, role_of
+from hf_pack.model.inputs import Call, Compiler
+from hf_pack.model.inspection import Inventory, is_layer
+from hf_pack.model.mixers import per_example
 from hf_pack.model.recompute import Saving, run_saving
-from hf_pack.model.thinning import Thinned, thinning
 
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers' and torch's
 
@@ -37,7 +44,7 @@ class Row(NamedTuple):
     sides: dict[str, Segments]  # see `sides_of`
     use_varlen: bool
     attended: attention.Attended
-    thinned: Thinned | None
+    thinned: "Thinned | None"
     savings: dict[nn.Module, Saving]
 
 
@@ -205,3 +212,59 @@ def _compiled_parts(layer: nn.Module, compiler: Compiler) -> list[Patch]:
 def _compiled(forward: Any, backend: str, mode: str | None) -> Callable[..., Any]:
     """For rows of any length, so that none has to be filled up."""
     return torch.compile(forward, backend=backend, mode=mode, dynamic=True)
+
+
+MOST_READ = 0.75  # of the positions; above that, nothing is gained
+
+Thinned = tuple[nn.Module, torch.Tensor]  # a layer, and the rows that are read after it
+
+
+def thinned(call: Call, source: np.ndarray | None, rows: int) -> Thinned | None:
+    """`source` is the row that stands for each token, where prefixes are shared."""
+    layers = call.inventory.cached("layers", lambda: list(filter(is_layer, call.inventory.modules)))
+    if not layers or call.options.get("output_hidden_states") or call.traits.has_decoder or not _token_wise(layers[-1]):
+        return None
+    read = positions_read(call)
+    read = np.unique(read if source is None else source[read])
+    return (layers[-1], on_device(read, call.device)) if 0 < len(read) <= MOST_READ * rows else None
+
+
+def positions_read(call: Call) -> np.ndarray:
+    """A head that pools is taken to read first tokens, until verification says otherwise."""
+    if call.traits.pooled:
+        return starts_of(call.pack.lengths)
+    return np.flatnonzero(call.states(None).labels != IGNORE) - call.traits.causal
+
+
+def thinning(layer: nn.Module, rows: torch.Tensor) -> list[Patch]:
+    def at_rows(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
+        def thin(x: torch.Tensor) -> torch.Tensor:
+            index = rows.to(x.device)
+            values = function(x.index_select(1, index))
+            return values.new_zeros((*x.shape[:2], values.shape[-1])).index_copy(1, index, values)
+
+        return thin
+
+    return [Patch(module, name, at_rows(getattr(module, name))) for module, name in _token_wise(layer)]
+
+
+def is_observed(model: nn.Module) -> bool:
+    """A hook might look at the positions that are left out. Those of transformers only serve `output_hidden_states`."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return True
+    for module in model.modules():
+        hooks = [
+            *module._forward_hooks.values(),
+            *(() if isinstance(module, PreTrainedModel) else module._forward_pre_hooks.values()),
+        ]
+        foreign = (hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers."))
+        if hooks and not isinstance(module, nn.Embedding) and any(foreign):
+            return True
+    return False
+
+
+def _token_wise(layer: nn.Module) -> list[tuple[nn.Module, str]]:
+    if any(getattr(module, "chunk_size_feed_forward", 0) for module in (layer, *layer.children())):
+        return []
+    found = [(module, name) for module in (layer, *layer.children()) for name in BY_TOKEN if hasattr(module, name)]
+    return found[:1] or [(module, "forward") for module in layer.children() if is_gated_mlp(module)][-1:]

@@ -8,8 +8,7 @@ from torch import nn
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.traits import Task, Traits
 from hf_pack.objectives.distillation import Distillation
-from hf_pack.objectives.function import FunctionLoss
-from hf_pack.objectives.objective import Objective
+from hf_pack.objectives.objective import FunctionLoss, Objective
 from hf_pack.objectives.preference import DPO, IPO, ORPO, Reward, Scores, SimPO
 from hf_pack.objectives.usual import usual_objective
 

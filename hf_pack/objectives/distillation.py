@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from hf_pack.core.modes import cast
 from hf_pack.core.traits import Traits
-from hf_pack.model.chunked import cross_entropy
+from hf_pack.model.head import cross_entropy
 from hf_pack.model.inspection import read_traits
 from hf_pack.model.runner import encode_pack
 from hf_pack.model.states import States

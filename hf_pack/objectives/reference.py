@@ -1,14 +1,21 @@
-"""The reference of DPO and IPO: the model as training starts, or another that the user passes.
+"""The trained weights as they were when training started.
+
+JOINED The reference of DPO and IPO: the model as training starts, or another that the user passes.
 
 Datasets that have a size are scored once, before the first step. Any other pair is scored just before it is needed.
 """
 
+import os
+import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import torch
+from peft import PeftModel
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from torch import nn
@@ -18,12 +25,65 @@ from hf_pack.core.example import Example
 from hf_pack.core.machine import gather
 from hf_pack.data.source import Corpus, Source
 from hf_pack.evaluation.evaluator import Evaluator
-from hf_pack.model.inspection import read_traits
+from hf_pack.model.inspection import inventory_of, read_traits
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.preference import Scores, key_of
 from hf_pack.training.forward import prepare
 from hf_pack.training.loaders import PackLoader
-from hf_pack.training.start import Start
+
+SAMPLED = 1024  # numbers of each weight, for the digest
+
+
+class InitialWeights:
+    """Adapters wait in the host's memory. A whole model waits in a file without a name, unless it is needed `often`."""
+
+    def __init__(self, model: nn.Module, folder: str, often: bool) -> None:
+        _reshard(model)
+        self.model, self._names = model, [name for name, weight in model.named_parameters() if weight.requires_grad]
+        samples = (weight.flatten()[:: 1 + weight.numel() // SAMPLED].float().cpu() for weight in self._weights())
+        self.digest = f"{zlib.crc32(b''.join(own.numpy().tobytes() for own in samples)):08x}"
+        self._copies: list[torch.Tensor] | None = None
+        if often or isinstance(model, PeftModel):
+            self._copies = [weight.to("cpu", copy=True) for weight in self._weights()]
+        else:
+            os.makedirs(folder, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            torch.save(self._weights(), self._file)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Inside, the model has those weights, and the present ones wait in their place."""
+        if (others := self._copies) is None:
+            self._file.seek(0)
+            others = torch.load(self._file, map_location="cpu", weights_only=True)
+        swapped = 0
+        try:
+            for swapped in self._swaps(others, len(others)):  # noqa: B007
+                pass
+            yield
+        finally:
+            for _ in self._swaps(others, swapped):
+                pass
+
+    def _swaps(self, others: list[torch.Tensor], count: int) -> Iterator[int]:
+        _reshard(self.model)
+        torch.clear_autocast_cache()
+        for at, weight in enumerate(self._weights()[:count]):
+            present = weight.to("cpu", copy=True)
+            weight.copy_(others[at])
+            others[at] = present
+            yield at + 1
+
+    def _weights(self) -> list[torch.Tensor]:
+        """Of a sharded one, this rank's part."""
+        weights = dict(self.model.named_parameters())
+        return [getattr(weights[name], "_local_tensor", weights[name]).detach() for name in self._names]
+
+
+def _reshard(model: nn.Module) -> None:
+    for unit in inventory_of(model).shards:
+        unit.reshard()
+
 
 FILE, FORMAT_VERSION = "reference_scores.safetensors", 1
 PAIRS_AT_A_TIME = 64
@@ -37,7 +97,7 @@ class Reference:
     def __init__(self, given: nn.Module | None, autocast: Callable[[], AbstractContextManager[None]]) -> None:
         self.scores, self.given, self._autocast = Scores(), given, autocast
         self.scores.fixed = given is not None
-        self._start: Start | None = None
+        self._start: InitialWeights | None = None
         self._lost: str | None = None  # why no more pairs can be scored
         self._digest = ""  # of the weights that the scores are from
 
@@ -45,7 +105,7 @@ class Reference:
         """Before training moves the weights, or a checkpoint is loaded over them."""
         if self.given is None and not (resuming and self._start is not None and self._start.model is model):
             self._start = None  # one copy at a time
-            self._start = Start(model, folder, streams)
+            self._start = InitialWeights(model, folder, streams)
 
     def begin(self, evaluator: Evaluator, loader: PackLoader, others: Sequence[Source], checkpoint: str | None) -> None:
         """Scores what has a size. `others` are the evaluation data."""

@@ -7,14 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from hf_pack.core.example import END, START, Example
-from hf_pack.core.pack import on_device
-from hf_pack.core.row import pack_labels, span_ends
+from hf_pack.core.pack import on_device, pack_labels, span_ends
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data import schemas
-from hf_pack.model.chunked import cross_entropy
+from hf_pack.model.head import cross_entropy
 from hf_pack.model.inspection import example_losses
-from hf_pack.model.padding import padded
-from hf_pack.model.states import States
+from hf_pack.model.states import States, padded
 from hf_pack.objectives.objective import NLL, Objective, Terms
 
 _SCHEMAS: dict[Task, type[schemas.Schema]] = {

@@ -26,7 +26,7 @@ WEAK_LINK = 8  # tokens beyond what all share. Less than that is no reason to st
 Groups = list[list[int]]
 
 
-class Line(NamedTuple):
+class SortedExamples(NamedTuple):
     """Examples in the order of their tokens, with costs in any one unit."""
 
     order: np.ndarray
@@ -34,7 +34,7 @@ class Line(NamedTuple):
     links: np.ndarray
 
     @classmethod
-    def of(cls, lengths: np.ndarray, openings: Sequence[np.ndarray] | None) -> "Line | None":
+    def of(cls, lengths: np.ndarray, openings: Sequence[np.ndarray] | None) -> "SortedExamples | None":
         """None where too little is shared to matter."""
         if openings is None:
             return None
@@ -92,7 +92,7 @@ def split_into_passes(lengths: np.ndarray, limit: int, openings: Sequence[np.nda
     """
     if lengths.sum() <= limit or len(lengths) == 1:
         return [list(range(len(lengths)))]
-    if (line := Line.of(lengths, openings)) is None:
+    if (line := SortedExamples.of(lengths, openings)) is None:
         return [sorted(group) for group in _few_and_even(lengths, limit)]
     plans = [line.even_runs(len(line.runs(limit)), limit)]
     families, costs, common = line.families(limit, WEAK_LINK)
@@ -103,7 +103,7 @@ def split_into_passes(lengths: np.ndarray, limit: int, openings: Sequence[np.nda
 
 def deal_to_ranks(costs: np.ndarray, openings: Sequence[np.ndarray], lengths: np.ndarray, ranks: int) -> Groups | None:
     """So that the slowest rank has least to do, with `costs` less what is shared. None where next to nothing is."""
-    if len(lengths) < 2 or (line := Line.of(lengths, openings)) is None:
+    if len(lengths) < 2 or (line := SortedExamples.of(lengths, openings)) is None:
         return None
     per_token = costs.sum() / lengths.sum()
     line = line._replace(own=costs[line.order], links=line.links * np.minimum(per_token, (costs / lengths)[line.order]))

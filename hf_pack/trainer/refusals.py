@@ -10,8 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainingArguments
 
 from hf_pack.core.machine import world_size
-from hf_pack.model.inspection import DATA_PARALLEL
-from hf_pack.model.inventory import is_sharded
+from hf_pack.model.inspection import DATA_PARALLEL, is_sharded
 
 FOREIGN_LOADER = (
     "PackingTrainer needs the loader that its own {} returns, and was given another. To keep yours, use the stock "

@@ -1,4 +1,7 @@
-"""`PackingTrainer`: connects the parts to the stock training loop. Each override says why it exists."""
+"""`logging_nan_inf_filter` on the device. The stock loop's own test makes the host wait after every micro-batch.
+
+JOINED `PackingTrainer`: connects the parts to the stock training loop. Each override says why it exists.
+"""
 
 import os
 import warnings
@@ -24,31 +27,27 @@ from transformers.integrations.integration_utils import TensorBoardCallback, def
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
 
 from hf_pack.arguments import PackingArguments, gives_a_learning_rate, set_default_learning_rate
-from hf_pack.compat.arguments import FIELDS, hub_options, load_model, options_of, trusts_remote_code
-from hf_pack.compat.collators import Collator
+from hf_pack.compat.arguments import FIELDS, Collator, hub_options, load_model, options_of, trusts_remote_code
 from hf_pack.core.machine import gather, set_timeout
-from hf_pack.core.modes import without_cudnn_attention
+from hf_pack.core.modes import Patch, is_library_code, patched, without_cudnn_attention
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
 from hf_pack.data.mixture import named_datasets, without_frames
 from hf_pack.data.source import is_stream
-from hf_pack.evaluation import best
+from hf_pack.evaluation import metrics
 from hf_pack.evaluation.evaluator import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics
 from hf_pack.evaluation.results import Prediction
 from hf_pack.model.adapters import adapter_config
-from hf_pack.model.auto import load_tokenizer
-from hf_pack.model.inventory import inventory_of, is_sharded
-from hf_pack.model.patches import Patch, is_library_code, patched
+from hf_pack.model.inspection import inventory_of, is_sharded
+from hf_pack.model.loading import load_tokenizer
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.choice import choose_objective
 from hf_pack.objectives.objective import Objective, models_of
 from hf_pack.objectives.preference import DPO
 from hf_pack.objectives.reference import Reference
 from hf_pack.trainer.companions import processor_files
-from hf_pack.trainer.earlier import outputs_of
-from hf_pack.trainer.finite import finite_or
-from hf_pack.trainer.parts import are_pairs, collator_like, make_inputs, make_loss, place_companions
+from hf_pack.trainer.earlier import nested_secrets_hidden, outputs_of
 from hf_pack.trainer.refusals import (
     FOREIGN_LOADER,
     refuse_arguments,
@@ -58,15 +57,38 @@ from hf_pack.trainer.refusals import (
     refuse_unjoined_ranks,
 )
 from hf_pack.trainer.saving import SavingTrainer
-from hf_pack.trainer.secrets import nested_secrets_hidden
-from hf_pack.trainer.setup import set_up_model, use_cache_kept
+from hf_pack.trainer.setup import (
+    are_pairs,
+    collator_like,
+    make_inputs,
+    make_loss,
+    place_companions,
+    set_up_model,
+    use_cache_kept,
+)
 from hf_pack.training import checkpoints, resume, stops
 from hf_pack.training.forward import prepare
-from hf_pack.training.inputs import Inputs, Kept
+from hf_pack.training.inputs import DatasetCache, Inputs
 from hf_pack.training.loaders import PackLoader
-from hf_pack.training.memory.device import capped, devices_of, release_memory, release_pinned_memory
+from hf_pack.training.measuring import capped, devices_of, release_memory, release_pinned_memory
 from hf_pack.training.packer import examples_of
 from hf_pack.training.session import Session
+
+
+class _Finite(torch.Tensor):
+    """Says that it is neither NaN nor infinite without looking. Whatever is computed from it is a plain tensor."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.isnan, torch.isinf):
+            return torch.zeros((), dtype=torch.bool, device="cpu")
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+def finite_or(loss: torch.Tensor, instead: torch.Tensor) -> torch.Tensor:
+    return loss.where(loss.isfinite(), instead).as_subclass(_Finite)
+
 
 _SHARDS_ONLY_WITH_AN_OPTIMIZER = compare_versions("accelerate", "<", "1.16")
 _OVERRIDDEN = (
@@ -147,7 +169,7 @@ class PackingTrainer(SavingTrainer):
         self._resumed, self._adds_adapters = resume.Resumed(), peft_config is not None
         self._unlogged: dict[str, float] = {}
         self._generation: dict[str, Any] = {}
-        self._is_training, self._kept, self._limits = False, Kept(), Limits.agreed()
+        self._is_training, self._kept, self._limits = False, DatasetCache(), Limits.agreed()
         tokenizer, labelled = (
             getattr(processing_class, "tokenizer", processing_class),
             None if objective else train_dataset,
@@ -250,7 +272,7 @@ class PackingTrainer(SavingTrainer):
         self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         """The stock default would add up our counts of examples and targets."""
-        return super().hyperparameter_search(hp_space, compute_objective or best.search_objective, *args, **kwargs)
+        return super().hyperparameter_search(hp_space, compute_objective or metrics.search_objective, *args, **kwargs)
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         """Takes compilation away from accelerate, which would compile the boundaries in."""
@@ -560,12 +582,12 @@ class PackingTrainer(SavingTrainer):
         if (metric := args.metric_for_best_model) is None:
             return
         datasets = self.eval_dataset if isinstance(self.eval_dataset, dict) else ()
-        best.settle_direction(args, datasets)
+        metrics.settle_direction(args, datasets)
         hooks = [self.evaluate, self.log, *(callback.on_evaluate for callback in self.callback_handler.callbacks)]
         only_ours = objective._built_in and not self.compute_metrics and all(isinstance(name, str) for name in asked)
         if only_ours and args.eval_strategy != "no" and all(map(is_library_code, hooks)):
             generates = self._inputs.options.predict_with_generate
-            best.refuse_unforeseen_metric(metric, asked, objective, generates, datasets)
+            metrics.refuse_unforeseen_metric(metric, asked, objective, generates, datasets)
 
     def _evaluator(self, dataset: Data | None = None) -> Evaluator:
         """With a `dataset`, a new evaluation begins."""

@@ -11,16 +11,14 @@ from transformers import TrainingArguments
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.text import printable
 from hf_pack.data.encode import Encoder
-from hf_pack.data.files.origins import naming_lines
+from hf_pack.data.files.files import naming_lines
 from hf_pack.data.mixture import mix, named_datasets
-from hf_pack.data.notes import warnings_of
 from hf_pack.data.pairs import Pairs
+from hf_pack.data.parse import warnings_of
 from hf_pack.data.preparation import Preparation
-from hf_pack.data.scan import is_of_datasets, reads_plainly
-from hf_pack.data.source import Corpus, Records, Source, Stream, is_stream
+from hf_pack.data.source import Corpus, Records, Source, Stream, is_of_datasets, is_stream, reads_plainly
 from hf_pack.planning.sampler import BY_PREFIX, Batching
-from hf_pack.training.batches import batch_size
-from hf_pack.training.loaders import PackLoader, make_loader
+from hf_pack.training.loaders import PackLoader, batch_size, make_loader
 from hf_pack.training.packer import Packer
 
 NO_TARGET = (
@@ -30,7 +28,7 @@ NO_TARGET = (
 
 
 @dataclass
-class Kept:
+class DatasetCache:
     """What is remembered of a trainer's own datasets. Any other reading is done anew, as the data may have changed."""
 
     datasets: list[Any] = field(default_factory=list)
@@ -72,7 +70,7 @@ class Inputs:
     packer: Packer  # for training
     keeps_batches: bool  # the loss may depend on which examples are in a batch together
     needs_targets: bool
-    kept: Kept
+    kept: DatasetCache
     resumed_order: Mapping[str, Any] = field(default_factory=dict)  # the data order of a checkpoint
     saved_stops: tuple[int, ...] = ()  # training data is made to end with one of these
 

@@ -1,12 +1,15 @@
-"""Data loaders that yield packs. They shard by themselves, so accelerate must not be given them to shard again."""
+"""What a training batch holds: the stock Trainer's examples, unless the arguments ask for more or leave it to us.
+
+JOINED Data loaders that yield packs. They shard by themselves, so accelerate must not be given them to shard again.
+"""
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +19,56 @@ from transformers.trainer_utils import seed_worker
 
 from hf_pack.core.example import Example
 from hf_pack.core.machine import gather
+from hf_pack.core.options import PackingOptions
 from hf_pack.core.pack import Batch
 from hf_pack.data.preparation import RECORDS_AT_A_TIME
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.planning.passes import share_of_rank
+from hf_pack.planning.profile import examples_per_update, row_length
 from hf_pack.planning.sampler import BY_PREFIX, Batching, Draw, PackSampler, grouped_by_prefix, pack_stream
 from hf_pack.training.packer import Packer
+
+PROFILED_IN_A_STREAM = 256  # examples at its head
+LEAST_BATCH = "_least_batch_size"  # on arguments from a command line that gave no batch size: the script's default
+
+
+class BatchSize(NamedTuple):
+    tokens: int  # what its rows hold
+    examples: int | None  # None: as many as fit in `tokens`
+    basis: str  # "stock", "given", "auto" or "chosen"
+
+
+def batch_size(
+    source: Source, args: TrainingArguments, options: PackingOptions, resumed: Mapping[str, Any]
+) -> BatchSize:
+    """`resumed` is the data order of a checkpoint. What the arguments leave open is taken from there."""
+    rows, ratio = args.per_device_train_batch_size, options.packing_ratio
+    longest, tokens_before = source.row_length * rows, resumed.get("tokens per batch")
+    if ratio == "auto" or (ratio is None and tokens_before):
+        tokens = longest if options.max_length else rows * row_length(_lengths(source, options), rows)
+        # Up to release 0.2.0, "auto" was the default, and the longest example set the length of a row.
+        return BatchSize(tokens if tokens_before in (None, tokens) else longest, None, "auto")
+    if ratio is None and getattr(args, LEAST_BATCH, None) == rows:
+        if examples_before := resumed.get("examples per batch"):
+            update = examples_before * resumed["processes x gradient_accumulation_steps"]
+        elif isinstance(source, Corpus):
+            update = examples_per_update(source.lengths, rows, args.num_train_epochs, args.max_steps)
+        else:
+            update = rows
+        examples = max(1, update // (args.world_size * args.gradient_accumulation_steps))
+        return BatchSize(source.row_length * examples, examples, "chosen")
+    if not (examples := round(float(ratio or 1) * rows)):
+        raise ValueError(f"packing_ratio={ratio} leaves no example in a batch. Raise it, or the batch size.")
+    return BatchSize(longest, examples, "stock" if ratio is None else "given")
+
+
+def _lengths(source: Source, options: PackingOptions) -> np.ndarray:
+    if isinstance(source, Corpus):
+        return source.lengths
+    assert isinstance(source, Stream)
+    head = source.head(min(PROFILED_IN_A_STREAM, options.stream_buffer_size)) or [source.first]
+    return np.array(gather([source.reading.schema.size(example) for example in head])[0])
+
 
 COMPARED_EXAMPLES = 64  # at the head of a stream, to tell whether all ranks read the same one
 

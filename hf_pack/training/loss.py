@@ -17,14 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hf_pack.core.example import Example
 from hf_pack.core.machine import gather
+from hf_pack.core.modes import Patch, patched
 from hf_pack.core.pack import Batch, Pack, Passes, on_device
 from hf_pack.core.traits import Traits
-from hf_pack.model.inspection import routes, unwrap
-from hf_pack.model.inventory import is_sharded
-from hf_pack.model.patches import Patch, patched
+from hf_pack.model.inspection import is_sharded, routes, unwrap
 from hf_pack.model.runner import runners_in
 from hf_pack.model.states import States, TokenStatesNeeded
-from hf_pack.model.verification.learning import raised
+from hf_pack.model.verification.gradients import raised
 from hf_pack.objectives.distillation import Distillation
 from hf_pack.objectives.objective import Objective, Terms, held_by, models_of, terms_of, weight_of
 from hf_pack.objectives.preference import PairLoss
@@ -210,7 +209,7 @@ class Loss:
     def _module_states(self, batch: Batch, outputs: Any, model_trains: bool) -> States:
         pack: Pack = batch["pack"]
         loss, logits = (outputs.get(name) if isinstance(outputs, Mapping) else None for name in ("loss", "logits"))
-        if self.function is not None and not pack.weightless and (model_trains or "labels" in batch):
+        if self.function is not None and not pack.dummy and (model_trains or "labels" in batch):
             loss = self.function(outputs, batch.get("labels"), num_items_in_batch=torch.tensor(len(pack)))
         if loss is not None and loss.shape != (len(pack),):
             if self.weighted and self.whole and self.override is None:

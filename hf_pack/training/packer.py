@@ -10,11 +10,9 @@ import torch
 from torch.utils.data import default_collate
 
 from hf_pack.core.example import Example, TokenSequence
-from hf_pack.core.pack import Batch, Pack, PackedIds
-from hf_pack.core.row import column_of, row_tensors
-from hf_pack.data.masking import Masker, MaskingRates
+from hf_pack.core.pack import Batch, Pack, PackedIds, column_of, row_tensors
 from hf_pack.data.overlong import Overlong
-from hf_pack.data.schemas import Schema
+from hf_pack.data.schemas import Masker, MaskingRates, Schema
 from hf_pack.planning.passes import split_into_passes
 from hf_pack.planning.prefixes import common_length, distinct_tokens, find_sharing
 
@@ -57,10 +55,10 @@ class Packer:
             example, self.rates, (self.seed, 1 + epoch, example.index) if self.training else (self.seed, 0, 0)
         )
 
-    def batch(self, examples: Sequence[Example], epoch: int = 0, weightless: bool = False, limit: float = inf) -> Batch:
+    def batch(self, examples: Sequence[Example], epoch: int = 0, dummy: bool = False, limit: float = inf) -> Batch:
         examples, traits = [self.masked(example, epoch) for example in examples], self.schema.traits
-        pack = Pack(examples, chunk_tokens=self.chunk_tokens, weightless=weightless)
-        pack.filler = 0 if weightless else -sum(pack.lengths) % (self.pad_to_multiple_of or 1)
+        pack = Pack(examples, chunk_tokens=self.chunk_tokens, dummy=dummy)
+        pack.filler = 0 if dummy else -sum(pack.lengths) % (self.pad_to_multiple_of or 1)
         pack.sharing = find_sharing([sequence.inputs for sequence in pack.sequences], limit) if self.shares else None
         batch = Batch(row_tensors(pack, traits), pack=pack)
         batch["input_ids"] = PackedIds.wrap(batch["input_ids"], pack, guarded=not traits.takes_pack)
@@ -76,7 +74,7 @@ class Packer:
 
     def dummy(self, like: Example) -> Batch:
         """A few tokens that count for nothing, for a rank that has to stay in step."""
-        return self.batch([Overlong("truncate", DUMMY_TOKENS, self.frame_ids).truncated(like)], weightless=True)
+        return self.batch([Overlong("truncate", DUMMY_TOKENS, self.frame_ids).truncated(like)], dummy=True)
 
     def needed(self, example: Example) -> Example:
         """Without the tokens that cannot change its loss. Verified sharing shows that none looks ahead."""
@@ -88,7 +86,7 @@ class Packer:
 
         If the loss `divides`, as a sum over tokens does, the turns of one chat may take several passes.
         """
-        if (pack := batch["pack"]).weightless:
+        if (pack := batch["pack"]).dummy:
             return [batch]
         examples = [part for whole in pack.examples for part in self.parts(whole, limit)] if divides else pack.examples
         passes = self.plan(examples, limit, by_weight)
@@ -134,7 +132,7 @@ class Packer:
 
 
 def examples_of(batches: Sequence[Batch]) -> list[Example]:
-    return [example for batch in batches if not batch["pack"].weightless for example in batch["pack"].examples]
+    return [example for batch in batches if not batch["pack"].dummy for example in batch["pack"].examples]
 
 
 def joined(examples: Sequence[Example]) -> Batch:

@@ -18,7 +18,7 @@ from hf_pack.core.machine import gather
 from hf_pack.data.source import Corpus
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.families import bypassed_layers, is_for_media
-from hf_pack.model.inventory import is_sharded
+from hf_pack.model.inspection import is_sharded
 from hf_pack.training.loaders import PackLoader
 
 STATE_FILE = "packing_state.json"

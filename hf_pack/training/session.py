@@ -1,30 +1,86 @@
-"""The state of one call of `train()`."""
+"""What the logs say beside the loss. Speed is in real tokens, and leaves out the time of evaluating and saving.
 
+JOINED The state of one call of `train()`.
+"""
+
+import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from tqdm.auto import tqdm
 from transformers import TrainerState
 
+from hf_pack.core.machine import gather
+from hf_pack.core.modes import patched
 from hf_pack.core.pack import Batch
 from hf_pack.data.source import Stream
-from hf_pack.model.inventory import is_sharded
+from hf_pack.model.inspection import is_sharded
 from hf_pack.model.parallel import forget_backward
-from hf_pack.model.patches import patched
 from hf_pack.model.runner import runners_in, weakest
-from hf_pack.model.verification.probe import without_dropout
+from hf_pack.model.verification.baseline import without_dropout
 from hf_pack.objectives.preference import PairLoss
 from hf_pack.training import resume, sizing, summary
+from hf_pack.training.budget import Budget
 from hf_pack.training.inputs import NO_TARGET, Inputs
 from hf_pack.training.loaders import Lookahead, PackLoader, StreamBatches
 from hf_pack.training.loss import Loss
-from hf_pack.training.memory.budget import Budget
-from hf_pack.training.memory.device import release_pinned_memory
-from hf_pack.training.memory.gauges import on_ladder
-from hf_pack.training.meter import Meter
+from hf_pack.training.measuring import on_memory_plan, release_pinned_memory
 from hf_pack.training.updates import Updates
+
+
+class Counts(NamedTuple):
+    examples: int = 0
+    tokens: int = 0
+    weight: float = 0.0  # the loss's denominator
+
+    @staticmethod
+    def total(parts: Iterable["Counts"]) -> "Counts":
+        return Counts._make(map(sum, zip(Counts(), *parts, strict=True)))
+
+
+class Meter:
+    def __init__(self, has_metrics: bool) -> None:
+        self.total, self._seconds = Counts(), 0.0
+        self._logged, self._logged_seconds = Counts(), 0.0
+        self._started: float | None = None
+        self._has_metrics, self._sums, self._weight = has_metrics, dict[str, torch.Tensor](), 0.0
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def cancel(self) -> None:
+        self._started = None
+
+    def stop(self, counts: Counts, metrics: list[dict[str, torch.Tensor]]) -> None:
+        if self._started is not None:
+            self._seconds += time.perf_counter() - self._started
+            self.total, self._started = Counts.total([self.total, counts]), None
+            self._weight += counts.weight
+            for name, value in (pair for of_a_pass in metrics for pair in of_a_pass.items()):
+                self._sums[name] = self._sums.get(name, 0) + value
+
+    def recent_metrics(self) -> dict[str, float]:
+        """The objective's, since the last time. Every rank must ask."""
+        sums = Counter[str]()
+        for of_a_rank in (
+            gather({name: float(value) for name, value in self._sums.items()}) if self._has_metrics else ()
+        ):
+            sums.update(of_a_rank)
+        weight, self._weight, self._sums = self._weight, 0.0, {}
+        return {name: value / (weight or 1) for name, value in sums.items()}
+
+    def recent_rate(self) -> float:
+        tokens, seconds = self.total.tokens - self._logged.tokens, self._seconds - self._logged_seconds
+        self._logged, self._logged_seconds = self.total, self._seconds
+        return round(tokens / max(seconds, 1e-9), 1)
+
+    def overall_rate(self) -> float:
+        return round(self.total.tokens / max(self._seconds, 1e-9), 1)
+
 
 ADVICE = "Start with them trainable, and freeze them in a callback's on_train_begin."
 
@@ -107,7 +163,7 @@ class Session:
     def step(self, model: nn.Module, batch: Batch, last: bool) -> torch.Tensor:
         if not self.updates.under_way and self._trainable() != self._planned_for:
             self._replan()
-        with on_ladder(self._model, self.updates.budget.ladder), patched(self._no_dropout):
+        with on_memory_plan(self._model, self.updates.budget.memory_plan), patched(self._no_dropout):
             loss = self.updates.run(model, batch, last)
         if last and loss.device.type != "cpu":  # the device is still working through the backward pass
             self.lookahead.fill(self._inputs.args.gradient_accumulation_steps)
@@ -146,7 +202,7 @@ class Session:
         if after.tokens != before.tokens and args.process_index == 0:
             passes = f"passes are now up to {after.tokens:,} tokens ({after.basis})"
             tqdm.write(f"hf_pack: the trainable parameters changed; {passes}")
-        before.tokens, before.basis, before.ladder = after.tokens, after.basis, after.ladder
+        before.tokens, before.basis, before.memory_plan = after.tokens, after.basis, after.memory_plan
 
     def _trainable(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._model.parameters()]

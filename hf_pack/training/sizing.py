@@ -9,26 +9,24 @@ import numpy as np
 import torch
 from torch import nn
 
-from hf_pack.attention.blocks import KEPT_SCORES
+from hf_pack.attention.portable import KEPT_SCORES
 from hf_pack.core.example import Example
-from hf_pack.core.ladder import Ladder, Rung
 from hf_pack.core.machine import free_host_bytes, gather
+from hf_pack.core.memory import MemoryLevel, MemoryPlan
+from hf_pack.core.modes import Patch, patched
 from hf_pack.core.options import PackingOptions, memory_limit_bytes
 from hf_pack.core.text import format_size
 from hf_pack.data.overlong import stretched
-from hf_pack.model.inspection import backbones, evaluating, unwrap
-from hf_pack.model.inventory import is_sharded
-from hf_pack.model.patches import Patch, patched
+from hf_pack.model.inspection import backbones, evaluating, is_sharded, unwrap
 from hf_pack.model.recompute import FLAG, enable_checkpointing, layers_of, without_checkpointing
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.objective import models_of
 from hf_pack.planning.sampler import PackSampler
+from hf_pack.training import budget, measuring
+from hf_pack.training.budget import CPU_PASS, Budget, worst_pack, worst_shared_pack
 from hf_pack.training.loaders import PackLoader
 from hf_pack.training.loss import Loss
-from hf_pack.training.memory import gauges, plan
-from hf_pack.training.memory.budget import CPU_PASS, Budget
-from hf_pack.training.memory.gauges import Step, Workload
-from hf_pack.training.memory.search import worst_pack, worst_shared_pack
+from hf_pack.training.measuring import Step, Workload
 
 HOST_SHARE = 0.8  # of the free RAM, that checkpoints may pin
 BALANCING_ROOM = 1.25  # evening out compute gives a rank with short examples more tokens than a batch's worth
@@ -67,39 +65,41 @@ def size_passes(
         min(given, batch) if given else max(longest, whole, min(batch, CPU_PASS if device.type == "cpu" else batch)),
     )
     work = Workload(model, optimizer, device, memory_limit_bytes(options), longest, models_of(loss.objective))
-    host = agreed(min, int(HOST_SHARE * free_host_bytes())) if plan.has_host(device) else 0
-    offloads = max(0, host - plan.host_bytes(model, Rung(host_embedding=True), 0)) // max(
-        1, longest * plan.checkpoint_bytes(model)
+    host = agreed(min, int(HOST_SHARE * free_host_bytes())) if budget.has_host(device) else 0
+    offloads = max(0, host - budget.host_bytes(model, MemoryLevel(host_embedding=True), 0)) // max(
+        1, longest * budget.checkpoint_bytes(model)
     )
-    ladder = (
-        plan.ladder_for(model, offloads, host > 0 and not loss.may_couple)
+    memory_plan = (
+        budget.memory_plan_for(model, offloads, host > 0 and not loss.may_couple)
         if options.auto_checkpointing
-        else Ladder.of()
+        else MemoryPlan.of()
     )
     lone, crowded = _shapes(model, loader, loss)
     remark = _of_own_checkpointing(work, lone[0], wanted)
-    gauge = gauges.gauge_for(work)
-    if gauge.has_plenty(max(wanted, longest)):
-        return Budget(given or wanted, "given" if given else "well within memory", ladder, remark)
+    meter = measuring.meter_for(work)
+    if meter.has_plenty(max(wanted, longest)):
+        return Budget(given or wanted, "given" if given else "well within memory", memory_plan, remark)
 
-    shares = [[partial(gauge.share, step) for step in steps] for steps in (lone, crowded)]
-    tokens, fits = plan.size_ladder(ladder, shares[0], shares[1], longest, wanted, _efficient(device))
-    fits = fits or gauge.share(lone[0], ladder.rungs[-1], longest) * gauge.margin <= 1
-    if not fits and options.auto_checkpointing and len(ladder.rungs) == 1 and _checkpoint_throughout(model):
+    shares = [[partial(meter.share, step) for step in steps] for steps in (lone, crowded)]
+    tokens, fits = budget.size_memory_plan(memory_plan, shares[0], shares[1], longest, wanted, _efficient(device))
+    fits = fits or meter.share(lone[0], memory_plan.levels[-1], longest) * meter.margin <= 1
+    if not fits and options.auto_checkpointing and len(memory_plan.levels) == 1 and _checkpoint_throughout(model):
         verify_in_place(model, loader, loss, device)
         return replace(
             size_passes(model, optimizer, loader, options, loss, device), remark="is turned on for all passes"
         )
     if not fits and not (options.skip_oom_examples and device.type != "cpu"):
-        lacks_host = plan.has_host(device) and ladder.rungs[-1].offloaded < ladder.layers
-        raise torch.OutOfMemoryError(_too_long(work, ladder, host if lacks_host else None))
-    basis = gauge.basis(lone[0], ladder.rung(tokens), tokens)
-    if tokens < wanted and not gauge.share(lone[0], ladder.rung(tokens), tokens):  # the device only says yes or no
-        tokens = max(1, int(tokens * gauge.margin))
+        lacks_host = budget.has_host(device) and memory_plan.levels[-1].offloaded < memory_plan.layers
+        raise torch.OutOfMemoryError(_too_long(work, memory_plan, host if lacks_host else None))
+    basis = meter.basis(lone[0], memory_plan.level_for(tokens), tokens)
+    if tokens < wanted and not meter.share(
+        lone[0], memory_plan.level_for(tokens), tokens
+    ):  # the device only says yes or no
+        tokens = max(1, int(tokens * meter.margin))
     basis += "" if fits else "; the longest example does not fit and will be skipped"
     if given:
         tokens, basis = (given, "given") if tokens == wanted else (tokens, f"fewer than given, to fit; {basis}")
-    return Budget(tokens, basis, ladder, remark)
+    return Budget(tokens, basis, memory_plan, remark)
 
 
 def _shapes(model: nn.Module, loader: PackLoader, loss: Loss) -> tuple[list[Step], list[Step]]:
@@ -130,7 +130,7 @@ def _shapes(model: nn.Module, loader: PackLoader, loss: Loss) -> tuple[list[Step
 
 
 def _efficient(device: torch.device) -> int:
-    return plan.EFFICIENT_PASS.get(device.type, plan.EFFICIENT_PASS["other"])
+    return budget.EFFICIENT_PASS.get(device.type, budget.EFFICIENT_PASS["other"])
 
 
 def _of_own_checkpointing(work: Workload, step: Step, wanted: int) -> str | None:
@@ -138,11 +138,11 @@ def _of_own_checkpointing(work: Workload, step: Step, wanted: int) -> str | None
     if not (switches := without_checkpointing(layers)):
         return None
     with patched(switches):
-        gauge, short = gauges.gauge_for(work), min(wanted, _efficient(work.device))
+        meter, short = measuring.meter_for(work), min(wanted, _efficient(work.device))
         tokens = max(work.longest, short)
-        if gauge.has_plenty(tokens) or gauge.share(step, Rung(), tokens) <= 1:
+        if meter.has_plenty(tokens) or meter.share(step, MemoryLevel(), tokens) <= 1:
             return "is on as you asked, but not needed: every example fits without it, and would train faster"
-        if gauge.share(step, Rung(), short) <= 1:
+        if meter.share(step, MemoryLevel(), short) <= 1:
             return "is on as you asked, but not needed for short passes; turned off, only long examples are recomputed"
     return "is on as you asked"
 
@@ -157,12 +157,12 @@ def _checkpoint_throughout(model: nn.Module) -> bool:
     return True
 
 
-def _too_long(work: Workload, ladder: Ladder, host: int | None) -> str:
-    room, top = format_size(work.limit) if work.limit else f"the memory of {work.device}", ladder.rungs[-1]
-    needed = plan.host_bytes(work.model, Rung(offloaded=ladder.layers), work.longest)
+def _too_long(work: Workload, memory_plan: MemoryPlan, host: int | None) -> str:
+    room, top = format_size(work.limit) if work.limit else f"the memory of {work.device}", memory_plan.levels[-1]
+    needed = budget.host_bytes(work.model, MemoryLevel(offloaded=memory_plan.layers), work.longest)
     return (
         f"The longest example, {work.longest:,} tokens, does not fit in {room} even alone, in a pass that "
-        f"{top.describe(ladder.layers)}. "
+        f"{top.describe(memory_plan.layers)}. "
         + (
             f"Offloading all checkpoints would take {format_size(needed)} of host memory, and this process can have "
             f"{format_size(host)}. "
@@ -170,7 +170,7 @@ def _too_long(work: Workload, ladder: Ladder, host: int | None) -> str:
             else ""
         )
         + "Lower max_length, train LoRA adapters on a bf16 or 4-bit model, "
-        + "allow auto_checkpointing, " * (top == Rung())
+        + "allow auto_checkpointing, " * (top == MemoryLevel())
         + "or raise memory_limit. `hf-pack fit MODEL` shows what each would give."
     )
 

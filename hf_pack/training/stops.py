@@ -20,7 +20,7 @@ from hf_pack.data.causal import single_ids, stop_ids, stop_tokens
 from hf_pack.data.chat.template import Template
 from hf_pack.data.encode import Encoder
 from hf_pack.data.source import Source
-from hf_pack.model import stop_rows
+from hf_pack.model import adapters
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.inspection import read_traits, unwrap
 
@@ -63,22 +63,22 @@ def prepare_stop_tokens(model: nn.Module, encoders: Sequence[Encoder], may_add: 
     """
     if not (stops := _template_stops(encoders)):
         return []
-    tokenizer, base, can_grow = encoders[0].tokenizer, unwrap(model), may_add and stop_rows.can_grow(model)
+    tokenizer, base, can_grow = encoders[0].tokenizer, unwrap(model), may_add and adapters.can_grow(model)
     known, ends = single_ids(tokenizer, stops), [*base_stops(model), *_listed(tokenizer.eos_token_id)]
     is_foreign = tokenizer.chat_template != tokenizer.init_kwargs.get("chat_template")
     new = [stop for stop in stops if stop not in known and can_grow and is_foreign]
     spare = vars(tokenizer).get(_SPARE_ROWS, {})
-    untouched = [stop for stop, row in known.items() if stop in spare and spare[stop] == stop_rows.sample(base, row)]
-    unlearned = gather([*stop_rows.unlearned(base, known, ends), *untouched])[0]
+    untouched = [stop for stop, row in known.items() if stop in spare and spare[stop] == adapters.sample(base, row)]
+    unlearned = gather([*adapters.unlearned(base, known, ends), *untouched])[0]
     if not (started := list(dict.fromkeys([*unlearned, *new]))):
         return []
-    unfit = gather(stop_rows.unlearned(base, {str(token): token for token in ends}, ()))[0]
+    unfit = gather(adapters.unlearned(base, {str(token): token for token in ends}, ()))[0]
     if (learned := next((token for token in ends if str(token) not in unfit), None)) is None:
         return []
     tokenizer.add_tokens(new, special_tokens=True)
     rows = single_ids(tokenizer, started)
-    vars(tokenizer)[_SPARE_ROWS] = spare | {stop: stop_rows.sample(base, rows[stop]) for stop in new}
-    return started if stop_rows.make_trainable(model, list(rows.values()), len(tokenizer), like=learned) else []
+    vars(tokenizer)[_SPARE_ROWS] = spare | {stop: adapters.sample(base, rows[stop]) for stop in new}
+    return started if adapters.make_trainable(model, list(rows.values()), len(tokenizer), like=learned) else []
 
 
 def lacks_rows(model: nn.Module, encoders: Sequence[Encoder]) -> bool:
@@ -86,7 +86,7 @@ def lacks_rows(model: nn.Module, encoders: Sequence[Encoder]) -> bool:
     if not encoders or len(tokenizer := encoders[0].tokenizer) <= (size := encoders[0].traits.vocab_size or 0):
         return False
     rows = single_ids(tokenizer, _template_stops(encoders)).values()
-    return max(rows, default=0) >= size and stop_rows.can_grow(model)
+    return max(rows, default=0) >= size and adapters.can_grow(model)
 
 
 def restore_stop_tokens(model: nn.Module, encoders: Sequence[Encoder], checkpoint: Path) -> None:
@@ -98,13 +98,13 @@ def restore_stop_tokens(model: nn.Module, encoders: Sequence[Encoder], checkpoin
     tokenizer.add_tokens([stop for stop in stops if stop in added and not single_ids(tokenizer, [stop])], True)
     rows = list(single_ids(tokenizer, stops).values())
     if (file := checkpoint / "adapter_config.json").is_file():
-        trained = stop_rows.trained_rows(json.loads(file.read_bytes()).get("trainable_token_indices"))
-        present = stop_rows.trained_rows(getattr(adapter_config(model), "trainable_token_indices", None))
+        trained = adapters.trained_rows(json.loads(file.read_bytes()).get("trainable_token_indices"))
+        present = adapters.trained_rows(getattr(adapter_config(model), "trainable_token_indices", None))
         rows = [row for row in trained if row in rows and row not in present]
     elif adapter_config(model) is not None:
         return
     if rows:
-        stop_rows.make_trainable(model, rows, len(tokenizer), like=None)
+        adapters.make_trainable(model, rows, len(tokenizer), like=None)
 
 
 def adopt_stop_tokens(model: nn.Module, source: Source | None, tokenizer: PreTrainedTokenizerBase | None) -> None:

@@ -1,31 +1,37 @@
-"""The few lines that say, before the first step, what is about to be trained."""
+"""The few lines that say, before the first step, what is about to be trained.
+
+JOINED What shared prefixes save on a dataset, counted on the passes of its first updates.
+"""
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pack.core.example import Example
-from hf_pack.core.ladder import Rung
+from hf_pack.core.memory import MemoryLevel
 from hf_pack.core.text import format_size, one_line, printable
 from hf_pack.data.causal import stop_tokens
 from hf_pack.data.mixture import MixedStream, Mixture
-from hf_pack.data.notes import remarks_of
 from hf_pack.data.pairs import Pairs
+from hf_pack.data.parse import remarks_of
 from hf_pack.data.preview import preview
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.model.verification.verify import Verification
 from hf_pack.objectives.usual import TargetLoss
+from hf_pack.planning.binpack import Plan
+from hf_pack.planning.prefixes import Hashes, find_sharing
 from hf_pack.planning.profile import ENOUGH_UPDATES, padded_share
-from hf_pack.planning.sampler import BY_PREFIX, PackSampler
+from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
+from hf_pack.training.budget import Budget, host_bytes
 from hf_pack.training.loaders import PackLoader
 from hf_pack.training.loss import Loss
-from hf_pack.training.memory.budget import Budget
-from hf_pack.training.memory.plan import host_bytes
-from hf_pack.training.savings import savings
+from hf_pack.training.packer import Packer
 
 FEW_UPDATES = 30
 FULL_PASS = 2048  # tokens. With fewer, a GPU spends much of a pass waiting for the host to launch its kernels.
@@ -107,15 +113,17 @@ def _speed_line(loader: PackLoader, args: TrainingArguments, whole_updates: bool
 
 
 def _memory_line(model: nn.Module, source: Source, budget: Budget) -> str:
-    ladder, parts = budget.ladder, [f"activation checkpointing {budget.remark}"] if budget.remark else []
+    memory_plan, parts = budget.memory_plan, [f"activation checkpointing {budget.remark}"] if budget.remark else []
     lengths = source.lengths if isinstance(source, Corpus) else np.array([source.longest().tokens])
-    usual, top = ladder.rung(budget.tokens), ladder.rung(longest := int(lengths.max()))
-    if usual != Rung():
-        parts.append(f"a full pass {usual.describe(ladder.layers)}")
+    usual, top = memory_plan.level_for(budget.tokens), memory_plan.level_for(longest := int(lengths.max()))
+    if usual != MemoryLevel():
+        parts.append(f"a full pass {usual.describe(memory_plan.layers)}")
     if top > usual:
-        reach = int(ladder.reach[ladder.rungs.index(usual)])
-        count = f"{np.count_nonzero(lengths > reach):,} " * isinstance(source, Corpus)
-        parts.append(f"{count}examples over {reach:,} tokens run alone, and the longest {top.describe(ladder.layers)}")
+        most = int(memory_plan.max_tokens[memory_plan.levels.index(usual)])
+        count = f"{np.count_nonzero(lengths > most):,} " * isinstance(source, Corpus)
+        parts.append(
+            f"{count}examples over {most:,} tokens run alone, and the longest {top.describe(memory_plan.layers)}"
+        )
     if host := host_bytes(model, max(top, usual), max(longest, budget.tokens)):
         parts.append(f"{format_size(host)} of host memory")
     return "; ".join(parts)
@@ -211,3 +219,48 @@ def first_examples(loader: PackLoader, count: int, tokenizer: PreTrainedTokenize
         assert isinstance(source, Corpus)
         examples = [example for batch in _first_batches(source, loader, count) for example in batch][:count]
     return preview([packer.masked(example) for example in examples], packer.schema.traits, tokenizer)
+
+
+COUNTED_EXAMPLES = 256  # at least, in whole updates
+SURVEYED_EXAMPLES, SURVEYED_TOKENS = 20_000, 2**23  # at most, to tell what grouping would do when it is off
+
+
+class Savings(NamedTuple):
+    """Shares of the tokens."""
+
+    shared: float
+    grouped: float | None  # with group_by_prefix; None if that is on
+    surveyed: int | None  # the examples that `grouped` was found from, unless those are all
+
+    def __str__(self) -> str:
+        text = f"{self.shared:.0%} of the tokens are shared prefixes and are not computed again"
+        if self.grouped is None:
+            return f"{text}, with group_by_prefix"
+        sample = f" (judging by the first {self.surveyed:,} examples)" if self.surveyed else ""
+        gain = f"make that {self.grouped:.0%}" if self.grouped >= self.shared + 0.01 else "save no more"
+        return f"{text}; group_by_prefix=True would {gain}{sample}"
+
+
+def savings(corpus: Corpus, sampler: PackSampler, packer: Packer, limit: int, merged: bool = True) -> Savings:
+    """Unless `merged`, a pass holds examples of one micro-batch only."""
+    how = sampler.batching
+    shared = _saved(corpus, sampler.plan(0), how, packer, limit, merged)
+    if how.order == BY_PREFIX:
+        return Savings(shared, None, None)
+    count = max(1, int(np.searchsorted(np.cumsum(corpus.lengths[:SURVEYED_EXAMPLES]), SURVEYED_TOKENS)))
+    hashes = Hashes.of(corpus.openings(np.arange(count)))
+    plan = PackSampler(corpus.lengths[:count], replace(how, order=BY_PREFIX, drop_last=False), hashes).plan(0)
+    return Savings(shared, _saved(corpus, plan, how, packer, limit, merged), count if count < len(corpus) else None)
+
+
+def _saved(corpus: Corpus, plan: Plan, how: Batching, packer: Packer, limit: int, merged: bool) -> float:
+    step, examples, tokens, computed = how.accumulation * how.ranks if merged else 1, 0, 0, 0
+    for start in range(0, len(plan), step):
+        update = [corpus[position] for batch in plan[start : start + step] for position in batch]
+        for members in packer.plan(update, limit):
+            texts = [sequence.inputs for example in members for sequence in example.sequences.values()]
+            sharing, size = find_sharing(texts, limit), sum(map(len, texts))
+            tokens, computed = tokens + size, computed + (size if sharing is None else len(sharing.kept))
+        if (examples := examples + len(update)) >= COUNTED_EXAMPLES:
+            break
+    return 1 - computed / tokens

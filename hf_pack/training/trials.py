@@ -10,13 +10,11 @@ from torch import nn
 
 from hf_pack.core.example import Example
 from hf_pack.core.machine import gather
-from hf_pack.core.modes import learning_apart, without_gradient_hooks
+from hf_pack.core.modes import inner_backward, patched, without_gradient_hooks
 from hf_pack.core.pack import Batch, Passes
-from hf_pack.model.inspection import evaluating
-from hf_pack.model.inventory import is_sharded
-from hf_pack.model.patches import patched
+from hf_pack.model.inspection import evaluating, is_sharded
 from hf_pack.model.runner import runners_in
-from hf_pack.model.verification.probe import without_chance
+from hf_pack.model.verification.baseline import without_randomness
 from hf_pack.training.packer import Packer
 
 TRIED_EXAMPLES = 6
@@ -46,7 +44,7 @@ def _differs(model: nn.Module, total: Total, examples: list[Example], packer: Pa
     sharded = is_sharded(model)
     batches = [packer.batch(members) for members in (examples, *([example] for example in examples))]
     batches[0]["pack"].passes = passes
-    with _undisturbed(model), nullcontext() if sharded else learning_apart():
+    with _undisturbed(model), nullcontext() if sharded else inner_backward():
         (together, pulls), *alone = (_value_and_pulls(total, batch) for batch in batches)
     gap, apart = _gap(model), torch.cat([sizes for _, sizes in alone]).sort(descending=True).values
     differs = not abs(together - sum(value for value, _ in alone)) <= gap * sum(abs(value) for value, _ in alone) + 1e-6
@@ -102,7 +100,11 @@ def _gap(model: nn.Module) -> float:
 def _undisturbed(model: nn.Module) -> Iterator[None]:
     parameters = list(model.parameters())
     gradients = [parameter.grad for parameter in parameters]
-    with evaluating(model, parameters[0].device), patched(without_chance(model)), without_gradient_hooks(parameters):
+    with (
+        evaluating(model, parameters[0].device),
+        patched(without_randomness(model)),
+        without_gradient_hooks(parameters),
+    ):
         try:
             for parameter in parameters:  # a loss may run backward by itself
                 parameter.grad = None

@@ -22,17 +22,16 @@ from hf_pack.core.example import Example
 from hf_pack.core.machine import gather, world_size
 from hf_pack.core.pack import Batch, Pack
 from hf_pack.model.parallel import forget_backward, reduce_gradients
-from hf_pack.model.passes import PassChanged
-from hf_pack.model.thinning import is_observed
+from hf_pack.model.runner import PassChanged
+from hf_pack.model.wiring import is_observed
 from hf_pack.objectives.objective import weight_of
 from hf_pack.planning.passes import compute_cost, deal_to_ranks
 from hf_pack.planning.sampler import Batching
+from hf_pack.training.budget import Budget, whole_batch_failure
 from hf_pack.training.loss import Loss, output_is_hooked
-from hf_pack.training.memory.budget import Budget, whole_batch_failure
-from hf_pack.training.memory.device import is_out_of_memory, release_memory
-from hf_pack.training.memory.gauges import placed_for
-from hf_pack.training.meter import Counts
+from hf_pack.training.measuring import is_out_of_memory, placed_for, release_memory
 from hf_pack.training.packer import Packer, examples_of, joined
+from hf_pack.training.session import Counts
 
 
 class _LossEdited(Exception):
@@ -125,7 +124,7 @@ class Updates:
             passes = self._passes(model, todo.pop(0))
             losses = []
             for inputs in passes:
-                with placed_for(model, self.budget.ladder.rung(inputs["pack"].computed_tokens)):
+                with placed_for(model, self.budget.memory_plan.level_for(inputs["pack"].computed_tokens)):
                     loss = self._attempt(model, inputs, synchronise and inputs is passes[-1])
                 if loss is None:
                     self._after_failure(model, inputs)
@@ -190,13 +189,13 @@ class Updates:
         self.metrics = []
         if pack.passes is not None and not self.loss.whole:  # it will be divided
             return
-        if pack.weightless:
+        if pack.dummy:
             self._failure = "Not even a few tokens fit in memory. Check what else is using the device."
         elif self.budget.can_shrink(pack):
             self.budget.shrink(pack.computed_tokens if self.packer.shares else pack.tokens)
         elif self.loss.stop_assuming("a whole batch does not fit in memory"):
             self.budget.recoveries += 1
-        elif self.budget.climb(max(map(self.packer.tokens, pack.examples))):
+        elif self.budget.raise_level(max(map(self.packer.tokens, pack.examples))):
             pass
         elif len(pack) > 1 and not self.skips:
             self._failure = whole_batch_failure(pack)
@@ -231,7 +230,7 @@ class Updates:
                     parameter.grad.mul_(before.weight / (self.counts.weight or 1))
 
     def _count(self, packs: Iterable[Pack]) -> Counts:
-        real = (pack for pack in packs if not pack.weightless)
+        real = (pack for pack in packs if not pack.dummy)
         return Counts.total(Counts(len(pack), pack.tokens, weight_of(self.loss.objective, pack)) for pack in real)
 
 

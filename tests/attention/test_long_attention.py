@@ -8,16 +8,16 @@ from model.test_exactness import assert_packs_exactly, with_prefixes
 from reference import assert_equal
 
 from hf_pack import DataCollatorForPacking
-from hf_pack.attention import blocks, portable, scores
-from hf_pack.attention.scores import Scoring
+from hf_pack.attention import portable
+from hf_pack.attention.portable import Scoring
 from hf_pack.attention.segments import FULL, Segments
-from hf_pack.training.memory.counting import allocator_peak
+from hf_pack.training.counting import allocator_peak
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "is_long", lambda *_: True)
-    monkeypatch.setattr(blocks, "MOST_QUERIES", 3)
+    monkeypatch.setattr(portable, "is_long", lambda *_: True)
+    monkeypatch.setattr(portable, "MOST_QUERIES", 3)
 
 
 @pytest.mark.parametrize("t4", [False, True])
@@ -30,7 +30,7 @@ def small_blocks(monkeypatch):
     ],
 )
 def test_blocks_give_the_reference(family, head, t4, small_blocks, monkeypatch):
-    monkeypatch.setattr(scores, "NATIVE_GQA", () if t4 else ("cpu",))
+    monkeypatch.setattr(portable, "NATIVE_GQA", () if t4 else ("cpu",))
     examples = with_prefixes() if head == "causal" else tiny.examples(head=head)
     assert_packs_exactly(tiny.model(family, head), examples, head, share_prefixes=True)
 

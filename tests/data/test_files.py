@@ -20,10 +20,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_pack import load_examples
-from hf_pack.data.files import formats, textfile, uniform
+from hf_pack.data.files import formats, uniform
 from hf_pack.data.files.files import READERS
+from hf_pack.data.files.formats import TextFile
 from hf_pack.data.files.shards import read_shards
-from hf_pack.data.files.textfile import TextFile
 from hf_pack.scripts import load_held_out
 
 quick = settings(max_examples=80, deadline=None, derandomize=True)
@@ -187,7 +187,7 @@ def test_a_long_file_whose_first_accent_comes_late(encoding, tmp_path):
 
 
 def test_a_record_past_the_size_limit_is_refused(tmp_path):
-    path = write(tmp_path, "a.jsonl", '{"text": "a"}\n{"text": "' + "a" * textfile.MAX_RECORD_CHARACTERS + '"}\n')
+    path = write(tmp_path, "a.jsonl", '{"text": "a"}\n{"text": "' + "a" * formats.MAX_RECORD_CHARACTERS + '"}\n')
     with pytest.raises(ValueError, match="line 2: a record is over"):
         list(formats.read_json(TextFile.open(path)))
 
@@ -286,8 +286,8 @@ def test_conllu_gives_its_words(name):
 def test_an_endless_record_is_refused_before_it_is_read_whole(name, opening, tmp_path, monkeypatch):
     for module, constant in [
         (formats, "MAX_RECORD_CHARACTERS"),
-        (textfile, "MAX_RECORD_CHARACTERS"),
-        (textfile, "_BLOCK"),
+        (formats, "MAX_RECORD_CHARACTERS"),
+        (formats, "_BLOCK"),
     ]:
         monkeypatch.setattr(module, constant, 100)
     file = TextFile(write(tmp_path, name, opening + '"text": "' + "a" * 100_000 + '"}'), "utf-8")
@@ -300,7 +300,7 @@ def test_an_endless_record_is_refused_before_it_is_read_whole(name, opening, tmp
 
 
 def test_a_list_of_records_is_read_through_a_window(monkeypatch):
-    for module, constant in [(formats, "MAX_RECORD_CHARACTERS"), (textfile, "_BLOCK")]:
+    for module, constant in [(formats, "MAX_RECORD_CHARACTERS"), (formats, "_BLOCK")]:
         monkeypatch.setattr(module, constant, 100)
     records = [{"text": "é" * size} for size in range(40)]
     for indent in (None, 1):

@@ -31,8 +31,8 @@ from benchmarks.markdown import stored
 from hf_pack import load_examples
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.chat.template import Template
-from hf_pack.data.notes import Note, warnings_of
 from hf_pack.data.pairs import Pairs
+from hf_pack.data.parse import Note, warnings_of
 from hf_pack.data.preparation import Preparation
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for

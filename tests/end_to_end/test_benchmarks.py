@@ -51,9 +51,9 @@ def test_a_rival_climbs_to_its_best_batch_size_and_checkpoints_when_it_must(monk
         return {"tokens_per_second": speeds[size, checkpointing]}
 
     monkeypatch.setattr(speed._Race, "_measure", measure)
-    results = list(speed._Race(Bench(False, math.inf), None, None, [], []).climb("flattening"))
+    results = list(speed._Race(Bench(False, math.inf), None, None, [], []).raise_level("flattening"))
     assert [own.get("tokens_per_second") for own in results] == [50, 80, None, 70, 90, 60]
-    late = list(speed._Race(Bench(False, 0.0), None, None, [], []).climb("padded"))
+    late = list(speed._Race(Bench(False, 0.0), None, None, [], []).raise_level("padded"))
     assert speed.verdict([*results, *late, {"contender": "hf_pack", "tokens_per_second": 135}]) == {
         "hf_pack_against_the_fastest": 1.5,
         "fastest": "flattening",

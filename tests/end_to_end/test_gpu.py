@@ -15,14 +15,14 @@ from model.test_exactness import with_prefixes
 from reference import assert_equal
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.attention import portable, scores, varlen
-from hf_pack.attention.check import check_kernel, check_sdpa
-from hf_pack.attention.scores import Scoring
+from hf_pack.attention import portable, varlen
+from hf_pack.attention.portable import Scoring
 from hf_pack.attention.segments import Segments
+from hf_pack.attention.varlen import check_kernel, check_sdpa
 from hf_pack.core.machine import has_bf16
 from hf_pack.planning.prefixes import find_sharing
 from hf_pack.training.forward import Request
-from hf_pack.training.memory.device import release_memory
+from hf_pack.training.measuring import release_memory
 
 ON_CPU = os.environ.get("HF_PACK_TEST_DEVICE") == "cpu"
 DEVICE = torch.device("cpu" if ON_CPU else "cuda:0")
@@ -65,7 +65,7 @@ def test_every_head_size_that_is_given_to_the_kernel_trains(size, dtype, dropout
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("band", [(-1, 0), (3, 0), (-1, -1)])
 def test_grouped_keys_need_no_copies_on_the_portable_path(band, dtype, monkeypatch):
-    monkeypatch.setattr(scores, "NATIVE_GQA", ())
+    monkeypatch.setattr(portable, "NATIVE_GQA", ())
     torch.manual_seed(0)
     inputs, results = [torch.randn(533, heads, 64).to(dtype) for heads in (8, 2, 2)], []
     for device, own, repeats in ((DEVICE, dtype, 1), ("cpu", torch.float32, 4)):
@@ -81,7 +81,7 @@ def test_grouped_keys_need_no_copies_on_the_portable_path(band, dtype, monkeypat
 @pytest.mark.parametrize("size", [64, 256])
 def test_sdpa_is_right_at_the_edges_of_its_tiles(size, dtype, monkeypatch):
     """Among them 33, 65 and 129 queries with a mask and without gradients."""
-    monkeypatch.setattr(scores, "NATIVE_GQA", ())
+    monkeypatch.setattr(portable, "NATIVE_GQA", ())
     for band in ((-1, 0), (20, 0), (-1, -1)):
         check_sdpa.__wrapped__(varlen.Use(DEVICE, dtype, 8, 2, size, band, 0.0))
 

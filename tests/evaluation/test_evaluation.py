@@ -20,7 +20,7 @@ from reference import assert_equal
 from scipy import stats
 from sklearn import metrics as sk
 
-from hf_pack.training.memory.counting import LiveBytes
+from hf_pack.training.counting import LiveBytes
 
 LENGTHS = (2, 60, 7, 23, 5, 41, 13, 3, 30, 9, 17)
 SCORES = ["accuracy", "mcc", "precision", "recall", "f1", "precision_macro", "recall_macro", "f1_macro"]

@@ -12,16 +12,16 @@ import torch
 import torch.nn.functional as F
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.attention import portable, scores, varlen
-from hf_pack.attention.check import check_kernel, check_sdpa
+from hf_pack.attention import portable, varlen
 from hf_pack.attention.segments import Segments
-from hf_pack.core import machine as ranks
-from hf_pack.evaluation import offload
-from hf_pack.model.call import Strategy
+from hf_pack.attention.varlen import check_kernel, check_sdpa
+from hf_pack.core import machine
+from hf_pack.model import recompute
+from hf_pack.model.inputs import Strategy
 from hf_pack.model.runner import runner_of
+from hf_pack.training import measuring
+from hf_pack.training.counting import optimizer_bytes
 from hf_pack.training.forward import Request
-from hf_pack.training.memory import device
-from hf_pack.training.memory.optimizers import optimizer_bytes
 from model.test_exactness import assert_packs_exactly, with_prefixes
 
 MODELS = [("mistral", "causal"), ("modernbert", "masked"), ("esm", "masked"), ("bert", "sequence"), ("bart", "seq2seq")]
@@ -144,7 +144,7 @@ def test_heads_that_have_no_backward_on_a_card_take_the_portable_path(
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_a_t4_keeps_no_repeated_keys(family, monkeypatch):
-    monkeypatch.setattr(scores, "NATIVE_GQA", ())
+    monkeypatch.setattr(portable, "NATIVE_GQA", ())
     monkeypatch.setattr(torch.Tensor, "repeat_interleave", None)
     for examples in (with_prefixes(), tiny.examples([100, 3, 4]), tiny.examples([30])):
         assert_packs_exactly(tiny.model(family), examples, share_prefixes=True)
@@ -175,7 +175,7 @@ def test_a_pass_never_reads_a_value_back_from_the_device(family, head, dropout):
 
 def test_offloading_alternates_between_two_buffers(monkeypatch):
     buffers = []
-    monkeypatch.setattr(offload, "_pinned", lambda size: buffers.append(size) or torch.empty(size, dtype=torch.uint8))
+    monkeypatch.setattr(recompute, "_pinned", lambda size: buffers.append(size) or torch.empty(size, dtype=torch.uint8))
     for name, replacement in (
         ("Stream", mock.Mock()),
         ("current_stream", mock.Mock()),
@@ -183,7 +183,7 @@ def test_offloading_alternates_between_two_buffers(monkeypatch):
     ):
         monkeypatch.setattr(torch.cuda, name, replacement)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
-    source, destination, offloader = torch.randn(18, 5), torch.zeros(18, 5), offload.Offloader()
+    source, destination, offloader = torch.randn(18, 5), torch.zeros(18, 5), recompute.Offloader()
     for chunk, place in zip(source.split(4), destination.split(4), strict=True):
         offloader._stage(chunk, place)
     assert not destination[12:].any()  # the last two copies are still under way
@@ -207,7 +207,7 @@ def efficient_kernel(monkeypatch):
 
     stand_in = mock.Mock(always=False, cudnn=set(), strides=set())
     monkeypatch.setattr(F, "scaled_dot_product_attention", attend)
-    monkeypatch.setattr(scores, "NATIVE_GQA", ())
+    monkeypatch.setattr(portable, "NATIVE_GQA", ())
     torch.backends.cuda.enable_cudnn_sdp(True)
     check_sdpa.cache_clear()
     yield stand_in
@@ -243,7 +243,7 @@ def test_sequences_beyond_the_grid_take_further_launches(shared, kernel, monkeyp
     monkeypatch.setattr(varlen, "MOST_SEQUENCES", 2)
     source = torch.tensor([0, 1, 2, 0, 1, 3, 4, 5, 6, 0, 7, 8, 9]).numpy()
     segments = Segments([3, 1, 3, 2, 1], [3, 3, 3, 3, 1], source) if shared else Segments([3, 1, 3, 2, 1])
-    tensors, how = torch.randn(3, 10, 2, 8), scores.Scoring(None, (-1, 0))
+    tensors, how = torch.randn(3, 10, 2, 8), portable.Scoring(None, (-1, 0))
     reference.assert_equal(varlen.attend(*tensors, segments, how), portable.attend(*tensors, segments, how))
     assert [len(call.args[3]) - 1 for call in kernel.call_args_list] == [2, 2, 1]
 
@@ -252,8 +252,8 @@ def test_pinned_memory_is_given_back_round_sizing_and_after_training(monkeypatch
     trainer, steps = reference.trainer(tiny.model(), tiny.examples()), []
     card = mock.Mock(wraps=torch, OutOfMemoryError=torch.OutOfMemoryError, cuda=mock.Mock(), device=torch.device)
     card.accelerator.empty_host_cache = lambda: steps.append(trainer.state.global_step)
-    monkeypatch.setattr(device, "torch", card)
-    monkeypatch.setattr(device, "_backend", lambda _: None)
+    monkeypatch.setattr(measuring, "torch", card)
+    monkeypatch.setattr(measuring, "_backend", lambda _: None)
     trainer.train()
     assert steps == [0, 0, 1]
 
@@ -270,6 +270,6 @@ def test_the_state_of_an_8_bit_optimizer_is_counted_as_the_trainer_holds_it():
 def test_the_host_group_waits_as_long_as_ddp_does(monkeypatch):
     reference.trainer(tiny.model(), ddp_timeout=7200)
     nccl = mock.Mock(**{"get_world_size.return_value": 2, "get_backend.return_value": "nccl"})
-    monkeypatch.setattr(ranks, "dist", nccl)
-    ranks.gather(None)
+    monkeypatch.setattr(machine, "dist", nccl)
+    machine.gather(None)
     nccl.new_group.assert_called_once_with(backend="gloo", timeout=timedelta(hours=2))

@@ -51,12 +51,12 @@ def test_edited_ids_keep_their_boundaries_and_single_examples_are_plain():
 def test_a_second_model_in_compute_loss_is_isolated_once_it_is_prepared():
     teacher, seen = tiny.model("gpt2"), []
 
-    class Taught(PackingTrainer):
+    class Overriding(PackingTrainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             seen.append(teacher(**inputs).logits.detach())
             return F.mse_loss(model(**inputs).logits, seen[-1])
 
-    trainer = reference.trainer(tiny.model(), EXAMPLES, kind=Taught, **reference.in_order(6))
+    trainer = reference.trainer(tiny.model(), EXAMPLES, kind=Overriding, **reference.in_order(6))
     with pytest.raises(ValueError, match=r"DataCollatorForPacking\(model=that_model\)"):
         trainer.train()
     DataCollatorForPacking(model=teacher)

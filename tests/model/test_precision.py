@@ -9,9 +9,9 @@ import tiny
 import torch
 
 from hf_pack import DataCollatorForPacking, verify_packing
-from hf_pack.model import flat
-from hf_pack.model.call import Layout
-from hf_pack.model.verification import precision
+from hf_pack.model import running
+from hf_pack.model.inputs import Layout
+from hf_pack.model.verification import baseline
 from model.test_verification import lose_the_window
 
 
@@ -66,7 +66,7 @@ def test_tokens_that_a_head_forbids_do_not_hide_a_fault(lowest, dtype, monkeypat
 
 
 def test_a_pack_that_is_not_finite_does_not_match(monkeypatch):
-    monkeypatch.setattr(flat, "_joined", lambda parts: parts[0] * float("nan"))
+    monkeypatch.setattr(running, "_joined", lambda parts: parts[0] * float("nan"))
     assert verify_packing(tiny.model().bfloat16()).strategy.layout is Layout.PADDED
 
 
@@ -89,10 +89,10 @@ def test_the_tolerance_follows_the_arithmetic_and_not_the_weights():
 
 
 def test_tf32_counts_as_the_arithmetic_that_it_is(monkeypatch):
-    assert precision.single_precision_on("cuda") is torch.float32
+    assert baseline.single_precision_on("cuda") is torch.float32
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
     assert (
-        precision.single_precision_on("cuda") is torch.float16 and precision.single_precision_on("cpu") is torch.float32
+        baseline.single_precision_on("cuda") is torch.float16 and baseline.single_precision_on("cpu") is torch.float32
     )
 
 

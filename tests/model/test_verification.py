@@ -18,7 +18,7 @@ from hf_pack import DataCollatorForPacking, verify_packing
 from hf_pack.attention import segments, varlen
 from hf_pack.model import families
 from hf_pack.model import inspection as traits
-from hf_pack.model.call import Layout
+from hf_pack.model.inputs import Layout
 
 
 def lose_the_window(monkeypatch):

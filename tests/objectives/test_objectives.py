@@ -18,7 +18,7 @@ from reference import assert_equal
 from torch import nn
 
 from hf_pack import Objective, PackingTrainer, encode_pack
-from hf_pack.training.memory.counting import LiveBytes
+from hf_pack.training.counting import LiveBytes
 
 LENGTHS = (3, 5, 8, 2, 10, 7, 4, 6, 9, 3, 11, 5, 6, 2, 8, 4, 7, 3, 5)
 BATCH, ACCUMULATION = 4, 2
@@ -417,7 +417,7 @@ def test_dropout_draws_are_the_same_when_a_pass_runs_again():
         model, batch = Retriever(hidden_dropout_prob=0.3), grouped("query", "document")[:8]
         with pytest.MonkeyPatch.context() as patch:
             if not recomputed:
-                patch.setattr("hf_pack.model.passes.checkpoint", lambda function, *args, **_: function(*args))
+                patch.setattr("hf_pack.model.runner.checkpoint", lambda function, *args, **_: function(*args))
             reference.trainer(model, batch, **reference.in_order(8, max_tokens_per_forward=12)).train()
         return reference.weights(model)
 

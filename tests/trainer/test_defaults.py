@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from hf_pack import PackingArguments, PackingTrainer, profile_packing
 from hf_pack.cli import main
 from hf_pack.finetuning import Job
-from hf_pack.planning import profile as batch_size
+from hf_pack.planning import profile
 from hf_pack.planning.profile import examples_per_update, row_length
 
 WITH_AN_OUTLIER = tiny.examples([5, 6, 4] * 20 + [120])
@@ -55,7 +55,7 @@ def test_a_row_holds_the_average_example_and_ignores_how_long_an_outlier_is(leng
 
 
 def test_a_chosen_update_grows_only_while_enough_updates_are_left():
-    enough, short = batch_size.ENOUGH_UPDATES, np.full(16 * batch_size.ENOUGH_UPDATES, 20)
+    enough, short = profile.ENOUGH_UPDATES, np.full(16 * profile.ENOUGH_UPDATES, 20)
     assert examples_per_update(short[:900], 2, 1, -1) == examples_per_update(short[: 4 * enough - 1], 2, 1, -1) == 2
     assert examples_per_update(short, 2, 1, -1) == 16 and examples_per_update(short, 2, 2, -1) == 32
     assert examples_per_update(short, 2, 1, 4 * enough) == 4 and examples_per_update(short * 1000, 2, 1, -1) == 2
@@ -72,7 +72,7 @@ def test_a_chosen_update_grows_only_while_enough_updates_are_left():
     ],
 )
 def test_the_command_chooses_the_batch_only_where_none_is_given(flags, updates, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(batch_size, "ENOUGH_UPDATES", 4)
+    monkeypatch.setattr(profile, "ENOUGH_UPDATES", 4)
     words = ["--model_name_or_path", saved(tmp_path), "--dataset", pairs(tmp_path), "--output_dir", str(tmp_path / "a")]
     main(["train", *words, *flags.split()])
     printed = capsys.readouterr().out

@@ -19,9 +19,9 @@ from hf_pack import PackingTrainer
 from hf_pack.data.chat.render import Chat
 from hf_pack.data.chat.saved import saved_template
 from hf_pack.data.chat.template import RESULT, TOOLS, calling
-from hf_pack.data.notes import Note
+from hf_pack.data.parse import Note
 from hf_pack.model import merging
-from hf_pack.model.auto import load_pretrained
+from hf_pack.model.loading import load_pretrained
 
 IDS = torch.tensor([[5, 9, 33, 7, 60]])
 TARGETS = {"target_modules": ["q_proj", "down_proj"]}

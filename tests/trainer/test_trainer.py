@@ -27,7 +27,7 @@ def tagged(count, seed=0, longest=30):
 
 class Recording(PackingTrainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
-        if not inputs["pack"].weightless:
+        if not inputs["pack"].dummy:
             numbers = [(own.input_ids[0] - 4) * 50 + own.input_ids[1] - 4 for own in inputs["pack"].examples]
             vars(self).setdefault("batches", []).append(numbers)
         return super().training_step(model, inputs, num_items_in_batch)

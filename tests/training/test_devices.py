@@ -19,12 +19,12 @@ from benchmarks import support
 from hf_pack import PackingArguments, PackingTrainer, estimate_fit, verify_packing
 from hf_pack.core.pack import on_device
 from hf_pack.core.text import GIB
-from hf_pack.model import bounds
-from hf_pack.model.bounds import CheckedIndices
+from hf_pack.model import inspection
+from hf_pack.model.inspection import CheckedIndices
 from hf_pack.scripts import parse_flags, weights_dtype
-from hf_pack.trainer.finite import finite_or
-from hf_pack.training.memory import device, gauges
-from hf_pack.training.memory.counting import LiveBytes
+from hf_pack.trainer.trainer import finite_or
+from hf_pack.training import measuring
+from hf_pack.training.counting import LiveBytes
 from training.test_memory import LONG
 
 MIB = 2**20
@@ -37,7 +37,7 @@ class SpillingCard(LiveBytes):
 
     def __init__(self, model, free, enforces):
         super().__init__(model.parameters())
-        self.free, self.enforces = free + device.HEADROOM, enforces
+        self.free, self.enforces = free + measuring.HEADROOM, enforces
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         before, result = self.live, super().__torch_dispatch__(func, types, args, kwargs)
@@ -71,8 +71,8 @@ class SpillingCard(LiveBytes):
 @pytest.mark.parametrize("enforces", [False, True])
 def test_passes_fit_the_free_memory_though_the_driver_never_objects(enforces, monkeypatch):
     card = SpillingCard(model := tiny.model(num_hidden_layers=3), 6 * MIB, enforces)
-    monkeypatch.setattr(gauges, "Counted", gauges.Tried)
-    monkeypatch.setattr(device, "_backend", lambda _: card)
+    monkeypatch.setattr(measuring, "Counted", measuring.Tried)
+    monkeypatch.setattr(measuring, "_backend", lambda _: card)
 
     class Watch(transformers.TrainerCallback):
         def on_train_begin(self, *args, **kwargs):
@@ -87,14 +87,14 @@ def test_passes_fit_the_free_memory_though_the_driver_never_objects(enforces, mo
 
 def test_the_room_is_the_least_of_what_is_free_allowed_and_asked_for(monkeypatch):
     card, cuda = SpillingCard(torch.nn.Identity(), 20 * GIB, False), torch.device("cuda", 0)
-    monkeypatch.setattr(device, "_backend", lambda _: card)
-    assert (device.room(cuda, None), device.room(cuda, 16 * GIB)) == (20 * GIB, 15 * GIB)
+    monkeypatch.setattr(measuring, "_backend", lambda _: card)
+    assert (measuring.room(cuda, None), measuring.room(cuda, 16 * GIB)) == (20 * GIB, 15 * GIB)
     card.fraction = 0.5  # the user's own
-    with device.capped([cuda], 16 * GIB):
-        assert device.room(cuda, None) == 12 * GIB
+    with measuring.capped([cuda], 16 * GIB):
+        assert measuring.room(cuda, None) == 12 * GIB
     assert card.fraction == 0.5
     card.fraction = 2**64 / card.total  # "no limit", as the cudaMallocAsync allocator says it
-    with device.capped([cuda], None):
+    with measuring.capped([cuda], None):
         assert card.fraction * card.total == pytest.approx(20 * GIB)
     assert card.fraction == 1
 
@@ -103,13 +103,13 @@ def test_the_room_is_the_least_of_what_is_free_allowed_and_asked_for(monkeypatch
     "status", ["CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED"]
 )
 def test_a_librarys_word_for_a_lack_of_memory_is_understood(status):
-    assert device.is_out_of_memory(RuntimeError(f"CUDA error: {status} when calling `create(handle)`"))
-    assert not device.is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"))
+    assert measuring.is_out_of_memory(RuntimeError(f"CUDA error: {status} when calling `create(handle)`"))
+    assert not measuring.is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"))
 
 
 def test_sizing_also_tries_a_pass_full_of_the_shortest_examples(monkeypatch):
     """The card here holds any number of tokens, but only 40 examples."""
-    monkeypatch.setattr(gauges, "Counted", gauges.Tried)
+    monkeypatch.setattr(measuring, "Counted", measuring.Tried)
 
     class Crowded(PackingTrainer):
         def compute_loss(self, model, inputs, **kwargs):
@@ -212,7 +212,7 @@ def inkling():
 
 @pytest.mark.parametrize("build", [inkling, looks_up_the_row])
 def test_verification_never_runs_into_an_index_error(build, monkeypatch):
-    monkeypatch.setattr(bounds, "RECOVERS", ())
+    monkeypatch.setattr(inspection, "RECOVERS", ())
     model = build()
     with FatalIndices() as card:
         report = verify_packing(model)

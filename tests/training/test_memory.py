@@ -15,13 +15,13 @@ from reference import assert_equal
 
 from benchmarks.shapes import SHAPES
 from hf_pack import DataCollatorForPacking, estimate_fit
-from hf_pack.core.ladder import Ladder, Rung
+from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.core.text import GIB, parse_size
 from hf_pack.model.adapters import add_adapters
 from hf_pack.model.runner import runners_in
-from hf_pack.training.memory import gauges
-from hf_pack.training.memory.counting import LiveBytes
-from hf_pack.training.memory.search import most_tokens
+from hf_pack.training import measuring
+from hf_pack.training.budget import most_tokens
+from hf_pack.training.counting import LiveBytes
 
 EXAMPLES = tiny.examples([4 + 5 * number % 17 for number in range(40)])
 
@@ -124,7 +124,7 @@ def test_an_example_that_cannot_fit_is_refused_at_start_up():
 
 
 def test_trying_on_the_device_finds_a_size_that_fits_and_leaves_no_trace(monkeypatch):
-    monkeypatch.setattr(gauges, "Counted", gauges.Tried)  # what a GPU does
+    monkeypatch.setattr(measuring, "Counted", measuring.Tried)  # what a GPU does
     options = {"optim": "adamw_torch", "learning_rate": 1e-2, "num_train_epochs": 2, "auto_checkpointing": False}
     model = tiny.model(num_hidden_layers=3, attention_dropout=0.1)
     twin, trainer = copy.deepcopy(model), reference.trainer(model, LONG, max_length=128, **options)
@@ -161,7 +161,7 @@ def test_the_estimate_equals_a_real_run(family, head, method, checkpointing):
     (row,) = estimate_fit(model.config, "2MiB", task=head, max_length=100, tokens=300, **options).rows
     model = add_adapters(model, tiny.lora_config(r=16), False) if method == "lora" else model
     batch = DataCollatorForPacking(model=model)([{"input_ids": [5] * 100, "labels": [5] * 100}] * 3)
-    runners_in(model)[0].ladder = Ladder.only(Rung(2 * checkpointing))
+    runners_in(model)[0].memory_plan = MemoryPlan.only(MemoryLevel(2 * checkpointing))
     model(**batch).loss.backward()
     with LiveBytes([*model.parameters(), *(p.grad for p in model.parameters() if p.grad is not None)]) as real:
         model(**batch).loss.backward()

@@ -104,7 +104,7 @@ def test_ranks_are_dealt_by_what_is_left_after_sharing():
 
 
 def test_a_shared_prefix_takes_no_memory_for_each_example():
-    from hf_pack.training.memory.counting import allocator_peak
+    from hf_pack.training.counting import allocator_peak
 
     model = tiny.model(max_position_embeddings=1024)
     packer = reference.trainer(model, questions(1, 2)).get_train_dataloader().packer
@@ -252,7 +252,7 @@ def updates_of(data, epoch=0, **options):
         tiny.model(max_position_embeddings=512), data, group_by_prefix=True, **options
     ).get_train_dataloader()
     loader.set_epoch(epoch)
-    batches = [[own.index for own in batch["pack"].examples] for batch in loader if not batch["pack"].weightless]
+    batches = [[own.index for own in batch["pack"].examples] for batch in loader if not batch["pack"].dummy]
     return [sum(own, []) for own in reference.chunks(batches, options["gradient_accumulation_steps"])]
 
 

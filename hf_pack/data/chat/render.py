@@ -1,21 +1,160 @@
-"""A conversation as the texts to train on, with their targets and an account of what the template did to it."""
+"""Conversations rewritten for a template that lacks a role or a form, so that nothing is lost.
+
+JOINED A conversation as the texts to train on, with their targets and an account of what the template did to it.
+"""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import copy
+from itertools import product, takewhile
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_pack.data.chat.messages import ROLES, Message, Tools, has_reasoning, is_target, stray_keys, with_reasoning_apart
-from hf_pack.data.chat.replies import NotFound, Replies
-from hf_pack.data.chat.rewriting import Conversation, rewritings
+from hf_pack.data.chat.messages import (
+    REASONING,
+    ROLES,
+    Message,
+    Tools,
+    as_json,
+    has_reasoning,
+    is_target,
+    stray_keys,
+    turn,
+    with_reasoning,
+    with_reasoning_apart,
+)
+from hf_pack.data.chat.replies import Kind, NotFound, Replies, Trace
 from hf_pack.data.chat.template import Refusal, Template
-from hf_pack.data.chat.tracing import Kind, Trace
 from hf_pack.data.chat.turns import separate_turns
-from hf_pack.data.notes import Note
-from hf_pack.data.quoting import quoted
-from hf_pack.data.spans import Text
+from hf_pack.data.parse import Note
+from hf_pack.data.tokens import Text, quoted
+
+# Each step includes those before it.
+AS_GIVEN, RENAMED, ONE_SYSTEM, NO_SYSTEM = _ROLE_STEPS = range(4)
+COMPLETED, TEXT_AS_REASONING, RESULTS_AS_TEXT, ALL_AS_TEXT = range(1, 5)
+_STEPS = sorted(product(_ROLE_STEPS, range(ALL_AS_TEXT + 1)), key=lambda steps: steps[::-1])
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: Tools
+    notes: Note = Note(0)
+
+
+def rewritings(template: Template, given: Conversation) -> Iterator[Conversation]:
+    """The ways to put a conversation to the template, from the least changed to the most."""
+    tried = []
+    for roles, calls in _STEPS:
+        if (conversation := _rewritten(template, given, roles, calls))[:2] not in tried:
+            tried.append(conversation[:2])
+            yield conversation
+
+
+def _rewritten(template: Template, given: Conversation, roles: int, calls: int) -> Conversation:
+    messages, tools, notes = given
+    if roles >= RENAMED:
+        renamed = {"developer": "system", "ipython": "tool"}
+        messages = [own | {"role": renamed.get(own["role"], own["role"])} for own in messages]
+    if calls >= COMPLETED:
+        messages, tools = _with_ids(messages), tools and [_described(tool) for tool in tools]
+    if calls >= TEXT_AS_REASONING:
+        messages = list(map(_text_as_reasoning, messages))
+    native = calls < ALL_AS_TEXT and template.takes_calls
+    if native and any(len(own.get("tool_calls", ())) > 1 for own in messages) and not template.takes_parallel_calls:
+        messages, notes = _one_call_at_a_time(messages), notes | Note.CALLS_IN_TURN
+    before = messages, tools
+    if tools and (calls >= ALL_AS_TEXT or not template.takes_tools):
+        system, *others = messages if messages[0]["role"] == "system" else [turn("system", ""), *messages]
+        written = f"{system['content']}\n\n<tools>\n{as_json(tools)}\n</tools>".lstrip()
+        messages, tools = [system | {"content": written}, *others], None
+    if not native:
+        messages = list(map(_calls_as_text, messages))
+    if any(own["role"] == "tool" for own in messages) and (calls >= RESULTS_AS_TEXT or not template.takes_results):
+        messages = _as_user(messages, "tool", "<tool_response>\n{}\n</tool_response>", "\n")
+    if roles >= ONE_SYSTEM:
+        opening = list(takewhile(lambda own: own["role"] == "system", messages if roles == ONE_SYSTEM else ()))
+        system_text = "\n\n".join(own["content"] for own in opening)
+        messages = [turn("system", system_text)] * bool(opening) + _as_user(messages[len(opening) :], "system")
+    return Conversation(messages, tools, notes | Note.REWRITTEN * (roles >= RENAMED or (messages, tools) != before))
+
+
+def _as_user(messages: list[Message], role: str, form: str = "{}", separator: str = "\n\n") -> list[Message]:
+    """Messages of `role` become the user's, joined to any beside them, as many templates insist on alternation."""
+    result: list[Message] = []
+    was_changed = False
+    for message in messages:
+        changed = message["role"] == role
+        message = turn("user", form.format(message["content"])) if changed else message
+        if (changed or was_changed) and result and result[-1]["role"] == message["role"] == "user":
+            message = message | {"content": result.pop()["content"] + separator + message["content"]}
+        result.append(message)
+        was_changed = changed
+    return result
+
+
+def _calls_as_text(message: Message) -> Message:
+    written = [f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
+    content = "\n".join(filter(None, [message["content"], *written]))
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+
+
+def _text_as_reasoning(message: Message) -> Message:
+    """gpt-oss takes either beside a call, and renders both alike."""
+    if not (message.get("tool_calls") and message["content"] and message.get(REASONING[0])):
+        return message
+    return with_reasoning(message | {"content": ""}, f"{message[REASONING[0]]}\n\n{message['content']}")
+
+
+def _described(tool: Message) -> Message:
+    return tool | {
+        "function": {"description": "", "parameters": {"type": "object", "properties": {}}} | tool["function"]
+    }
+
+
+def _answers(messages: list[Message], at: int) -> list[int | None]:
+    """For each call of message `at`, where its result is: by id, else by the function's name, else in order."""
+    following = list(takewhile(lambda later: messages[later]["role"] == "tool", range(at + 1, len(messages))))
+    calls = messages[at]["tool_calls"]
+    for key, wanted in (
+        ("tool_call_id", [own.get("id") for own in calls]),
+        ("name", [own["function"]["name"] for own in calls]),
+    ):
+        waiting, answers = list(following), list[int | None]()
+        for value in wanted:
+            answers.append(next((own for own in waiting if value and messages[own].get(key) == value), None))
+            waiting = [own for own in waiting if own != answers[-1]]
+        if not waiting:
+            return answers
+    return [*[None] * (len(calls) - len(following)), *following][: len(calls)]  # a joint result follows the last call
+
+
+def _with_ids(messages: list[Message]) -> list[Message]:
+    """Ids of the nine characters that Mistral's templates demand, and the function's name on each result."""
+    result, made = list(messages), 0
+    for at, message in enumerate(messages):
+        if "tool_calls" in message:
+            calls = [call | {"id": f"call{made + own:05}"} for own, call in enumerate(message["tool_calls"])]
+            result[at], made = message | {"tool_calls": calls}, made + len(calls)
+            for call, answer in zip(calls, _answers(messages, at), strict=True):
+                if answer is not None:
+                    result[answer] = messages[answer] | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+    return result
+
+
+def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
+    result: list[Message] = []
+    moved: set[int | None] = set()
+    for at, message in enumerate(messages):
+        if len(message.get("tool_calls", ())) < 2:
+            result += [message] * (at not in moved)
+            continue
+        for call, answer in zip(message["tool_calls"], _answers(messages, at), strict=True):
+            result += [message | {"tool_calls": [call]}, *([] if answer is None else [messages[answer]])]
+            message = with_reasoning(message | {"content": ""}, None)
+            moved.add(answer)
+    return result
+
 
 NO_TEMPLATE = (
     "The data holds conversations, but the tokenizer has no chat template. Use an instruction-tuned model, or set "
@@ -108,14 +247,14 @@ def _whole(trace: Trace, trains_all: bool) -> tuple[Text, Note]:
     """And what its replies lose in one text."""
     text, messages, stops = trace.text, trace.messages, trace.template.stops
     replies, spans, barred = Replies(trace), [], []
-    notes = Note(Note.HIDDEN * any(is_target(messages[turn]) for turn, _ in trace.lost))
-    for turn, message in enumerate(messages):
+    notes = Note(Note.HIDDEN * any(is_target(messages[number]) for number, _ in trace.lost))
+    for number, message in enumerate(messages):
         if not is_target(message):
-            barred += replies.find(turn).spans if trains_all and message["role"] == "assistant" else []
+            barred += replies.find(number).spans if trains_all and message["role"] == "assistant" else []
             continue
-        reply = replies.find(turn)
+        reply = replies.find(number)
         (start, end), stop = reply.spans[-1], stops.call if "tool_calls" in message else stops.reply
-        if not reply.stops and stop and turn + 1 == len(messages):  # GLM stops by opening the next turn
+        if not reply.stops and stop and number + 1 == len(messages):  # GLM stops by opening the next turn
             text, reply.spans[-1] = text[:end] + stop, (start, end + len(stop))
         elif not reply.stops:
             notes |= Note.NO_STOP

@@ -138,7 +138,7 @@ class Template:
 
     @cached_property
     def stops(self) -> Stops:
-        """Found by comparing what follows a reply at the end of a conversation, and in its middle.
+        """They come from comparing what follows a reply at the end of a conversation, and in its middle.
 
                       at the end               in the middle                stops
         ChatML        <|im_end|>               <|im_end|><|im_start|>user   <|im_end|>

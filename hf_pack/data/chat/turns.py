@@ -16,11 +16,10 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from hf_pack.data.chat.messages import REASONING, Message, Tools, is_target, with_reasoning
-from hf_pack.data.chat.replies import Replies
+from hf_pack.data.chat.replies import Kind, Replies, Stretch, Trace
 from hf_pack.data.chat.template import CLOSED_THOUGHT, TOOLS, USER, Refusal, Template, calling
-from hf_pack.data.chat.tracing import Kind, Stretch, Trace
-from hf_pack.data.notes import Note
-from hf_pack.data.spans import Text
+from hf_pack.data.parse import Note
+from hf_pack.data.tokens import Text
 
 _OPENED = re.compile(r"<think>\s*\Z")
 _OPENING = re.compile(r"\A\s*<think>\s*")

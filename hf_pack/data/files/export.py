@@ -11,9 +11,8 @@ from typing import Any
 
 from hf_pack.core.text import in_a_spreadsheet
 from hf_pack.data.files.files import READERS, load_examples
-from hf_pack.data.files.formats import Record, read_json
+from hf_pack.data.files.formats import Record, TextFile, read_json
 from hf_pack.data.files.tables import read_cells, read_table
-from hf_pack.data.files.textfile import TextFile
 from hf_pack.data.shapes import normal_name
 
 TEXT_FORMATS = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")

@@ -1,20 +1,61 @@
-"""`load_examples`: a path, a glob or a hub name in, a `datasets` dataset out. It unpickles nothing and runs no code."""
+"""Which of a folder's files belong to which split.
+
+`load_examples`: a path, a glob or a hub name in, a `datasets` dataset out. It unpickles nothing and runs no code.
+
+JOINED Where a record stands in the user's files.
+
+It is found by its contents, by reading them again. That costs nothing until an error has to name it, and holds however
+the dataset was shuffled, filtered or split.
+"""
 
 import glob
 import hashlib
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_pack import __version__
-from hf_pack.data.files.formats import Records, read_conll, read_conllu, read_fasta, read_json, read_text
+from hf_pack.data.files.formats import Records, TextFile, read_conll, read_conllu, read_fasta, read_json, read_text
 from hf_pack.data.files.shards import read_shards
-from hf_pack.data.files.splits import MissingSplit, files_of_split
 from hf_pack.data.files.tables import read_table
-from hf_pack.data.files.textfile import TextFile
-from hf_pack.data.splits import splits_named_by
+from hf_pack.data.parse import BadExample
+from hf_pack.data.shapes import splits_named_by
+
+
+class MissingSplit(ValueError):
+    pass
+
+
+def files_of_split(files: list[Path], split: str, source: str) -> list[Path]:
+    """Files that all say the same, or nothing, are one dataset, which is also given when `train` is asked for."""
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    # A subfolder that names a split decides for all its files.
+    named = {
+        file: next(filter(None, map(splits_named_by, Path(os.path.relpath(file, root)).parts)), []) for file in files
+    }
+    splits, wanted = (
+        {file: (own or ["train"])[0] for file, own in named.items()},
+        (splits_named_by(split) or [split])[0],
+    )
+    if not any(named.values()) or (len(set(splits.values())) == 1 and wanted == "train"):
+        return files
+    if not (chosen := [file for file in files if splits[file] == wanted]):
+        raise MissingSplit(f"{source} has the splits {sorted(set(splits.values()))}, not {split!r}. Name one of them.")
+    if len(chosen) < len(files) and (any(len(own) != 1 for own in named.values()) or not os.path.isdir(source)):
+        other = next(file for file in files if splits[file] != wanted)
+        warnings.warn(
+            f"{len(files) - len(chosen)} of the files of {source}, such as {other.name}, are named as another split "
+            f"than {split!r}, and are left out. To read them too, rename them.",
+            stacklevel=3,
+        )
+    return chosen
+
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
@@ -209,3 +250,52 @@ def _pick_split(dataset: Any, split: str, source: str) -> Any:
     if split not in dataset:
         raise MissingSplit(f"{source} has the splits {list(dataset)}, not {split!r}. Name one of them.")
     return dataset[split]
+
+
+@contextmanager
+def naming_lines(dataset: Any) -> Iterator[None]:
+    """An error about one of its examples gets that record's file and line, if `load_examples` has read it."""
+    try:
+        yield
+    except BadExample as error:
+        sources = getattr(getattr(dataset, "info", None), "download_checksums", None) or {}
+        tables = [name for name, source in sources.items() if "rows" in source]
+        if tables and getattr(dataset, "_indices", None) is not None:
+            error.index, error.place = dataset._indices.column(0)[error.index].as_py(), f"{tables[0]}, counting from 0"
+        if sources := {Path(name): source for name, source in sources.items() if "format" in source}:
+            with suppress(OSError, ValueError), warnings.catch_warnings(action="ignore"):
+                error.index, error.place = _find(_record_at(dataset, error.index), sources) or (error.index, None)
+        raise
+
+
+def _record_at(dataset: Any, index: int) -> Mapping[str, Any]:
+    rows = dataset.with_format(None)
+    return rows[index] if hasattr(rows, "__len__") else next(islice(rows, index, None), {})
+
+
+def _find(record: Mapping[str, Any], sources: dict[Path, Any]) -> tuple[int, str] | None:
+    """The number and the place of the first record like it."""
+    places = (place for path, source in sources.items() for place in _places(path, source))
+    columns: set[str] = set()
+    for number, (place, written) in enumerate(places):
+        columns |= written.keys()  # a record that lacks one of them has None there
+        if record.keys() >= written.keys() and all(
+            _is_same(written.get(name), value) for name, value in record.items() if name in columns or value is None
+        ):
+            return number, place
+    return None
+
+
+def _places(path: Path, source: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    if source["format"] == "parquet":
+        from pyarrow.parquet import ParquetFile
+
+        rows = (row for batch in ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
+        return ((f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
+    records = READERS[source["format"]](TextFile.open(path, source["encoding"]))
+    return ((f"{path}, line {line}", record) for line, record in records)
+
+
+def _is_same(written: Any, loaded: Any) -> bool:
+    """A number among texts is loaded as text, and NaN does not equal itself."""
+    return written == loaded or json.dumps(written, default=str) in (loaded, json.dumps(loaded, default=str))

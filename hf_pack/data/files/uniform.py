@@ -16,10 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
 
-from hf_pack.data.batching import in_batches
-from hf_pack.data.files.arrow import NUMERIC_COLUMNS, Kinds, infer_kinds, storage_schema
-from hf_pack.data.files.formats import is_json_lines, read_json
-from hf_pack.data.files.textfile import TextFile
+from hf_pack.data.files.cache import NUMERIC_COLUMNS, Kinds, infer_kinds, storage_schema
+from hf_pack.data.files.formats import TextFile, is_json_lines, read_json
+from hf_pack.data.parse import in_batches
 from hf_pack.data.shapes import TEXT_COLUMNS
 
 SAMPLED_RECORDS = 256

@@ -11,25 +11,31 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_pack.attention import interface as attention
-from hf_pack.attention import scores, varlen
-from hf_pack.attention.check import check_kernel, check_sdpa
+from hf_pack.attention import portable, varlen
+from hf_pack.attention.varlen import check_kernel, check_sdpa
 from hf_pack.core.example import IGNORE, Example, TokenSequence
-from hf_pack.core.ladder import Ladder, Rung
+from hf_pack.core.memory import MemoryLevel, MemoryPlan
+from hf_pack.core.modes import Patch, patched, running
 from hf_pack.core.pack import Pack, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
-from hf_pack.model.bounds import checked_indices
-from hf_pack.model.call import Call, Layout, Strategy
-from hf_pack.model.fallback import run_padded
-from hf_pack.model.flat import run_flat
-from hf_pack.model.inspection import evaluating
-from hf_pack.model.patches import Patch, patched, running
+from hf_pack.model.inputs import Call, Layout, Strategy
+from hf_pack.model.inspection import checked_indices, evaluating
 from hf_pack.model.recompute import layers_of
+from hf_pack.model.running import run_flat, run_padded
 from hf_pack.model.states import States
-from hf_pack.model.thinning import positions_read, thinned
-from hf_pack.model.verification.learning import Lesson, raised
-from hf_pack.model.verification.probe import off_zero, probe_call, probe_examples, run_alone, shortened_settings
-from hf_pack.model.verification.reference import Attention, Reference, attending
+from hf_pack.model.verification.baseline import (
+    Attention,
+    Baseline,
+    attending,
+    off_zero,
+    probe_call,
+    probe_examples,
+    run_alone,
+    shortened_settings,
+)
+from hf_pack.model.verification.gradients import GradientCheck, raised
+from hf_pack.model.wiring import positions_read, thinned
 
 _PACKED = (Layout.FLAT, Layout.ISOLATED)
 
@@ -74,7 +80,7 @@ def verify(model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, 
         reason = "its attention depends on the length of the row"
         return Verification(True, False, _kernel(strategy, frozenset()), 0.0, 0.0, reason, strategy)
     kept = [Patch(config, "problem_type", traits.problem_type)] if hasattr(config, "__dict__") else []
-    # The first call may be a reference model's, with the adapters off.
+    # The first call may be a baseline model's, with the adapters off.
     kept += [
         Patch(module, "_disable_adapters", False) for module in model.modules() if "_disable_adapters" in vars(module)
     ]
@@ -105,7 +111,7 @@ def _with_narrow_windows(call: Call) -> Verification:
     narrowed = shortened_settings(call.model)
     try:
         with patched(narrowed):
-            return _first_exact(_Judge(call))
+            return _first_exact(StrategySearch(call))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # the model itself cannot run with those settings
@@ -113,7 +119,7 @@ def _with_narrow_windows(call: Call) -> Verification:
             raise
         names = ", ".join(sorted({patch.attribute for patch in narrowed}))
         untested = f"examples longer than its {names}, as narrowing that raised {type(error).__name__}"
-        return _also_untested(_first_exact(_Judge(call)), untested)
+        return _also_untested(_first_exact(StrategySearch(call)), untested)
 
 
 def _also_untested(report: Verification, what: str) -> Verification:
@@ -122,27 +128,27 @@ def _also_untested(report: Verification, what: str) -> Verification:
 
 class _Outcome(NamedTuple):
     failure: str | None
-    reference: Reference
+    baseline: Baseline
     error: float = inf
     kernels: frozenset[str] = frozenset()
     causal: bool = False  # no position attends to a later one
     untested: str | None = None  # why the gradient was not compared
 
 
-class _Judge:
+class StrategySearch:
     """Runs the probe in one way after another."""
 
     def __init__(self, call: Call) -> None:
         self.call, self._attending = call, attending(call.model)
         self.recomputes = any(families.checkpoints_by_itself(type(module)) for module in call.model.modules())
         try:
-            first = Reference(call, Attention.PRECISE)
+            first = Baseline(call, Attention.PRECISE)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # its attention uses the product in some other way than for a softmax
-            first = Reference(call, Attention.EAGER)
-        self._references = dict.fromkeys([Attention.PRECISE] if self._attending else Attention, first)
-        usable = first if first.finite else self._reference(Attention.OWN)
+            first = Baseline(call, Attention.EAGER)
+        self._baselines = dict.fromkeys([Attention.PRECISE] if self._attending else Attention, first)
+        usable = first if first.finite else self._baseline(Attention.OWN)
         self.own_loss = usable.finite and not call.traits.headless and not usable.has_usual_loss()
 
     def attempt(self, strategy: Strategy) -> _Outcome:
@@ -150,15 +156,15 @@ class _Judge:
             outputs, attended = self._run(strategy)
             kernels = frozenset(attended.kernels)
             flat = Attention.EAGER if "eager" in kernels else Attention.PRECISE
-            reference = self._reference(flat if strategy.layout is Layout.FLAT else Attention.OWN)
-            error = reference.error(outputs)
+            baseline = self._baseline(flat if strategy.layout is Layout.FLAT else Attention.OWN)
+            error = baseline.error(outputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as problem:
-            return _Outcome(raised(problem), self._references[Attention.PRECISE])
+            return _Outcome(raised(problem), self._baselines[Attention.PRECISE])
         causal = self.call.traits.causal or all(band is not None and band[1] == 0 for band in attended.bands or [None])
-        matches = reference.finite and error <= reference.tolerance
-        return _Outcome(None if matches else f"changed the output by {error:.1e}", reference, error, kernels, causal)
+        matches = baseline.finite and error <= baseline.tolerance
+        return _Outcome(None if matches else f"changed the output by {error:.1e}", baseline, error, kernels, causal)
 
     def best_on(self, plain: Strategy, outcome: _Outcome) -> tuple[Strategy, _Outcome, str | None]:
         """`plain`, whose outputs match, with whatever of fused layers and shared prefixes also gives the gradient.
@@ -172,9 +178,9 @@ class _Judge:
         if plain.layout in _PACKED and not self.recomputes:
             unfused = self.attempt(replace(plain, fused=True)).failure
             extras += [] if unfused else [replace(strategy, fused=True) for strategy in extras]
-        lesson = Lesson(call, outcome.reference, self.recomputes)
+        check = GradientCheck(call, outcome.baseline, self.recomputes)
         for strategy in reversed(extras):
-            failure, untested = lesson.compare(partial(run, strategy=strategy))
+            failure, untested = check.compare(partial(run, strategy=strategy))
             if untested and self.recomputes and plain.layout in _PACKED:
                 failure = "cannot be checked against the model's own checkpointing"
             if failure is None:
@@ -182,8 +188,8 @@ class _Judge:
             unfused = failure if strategy.fused else unfused
         note = f"fusing its layers {unfused}" if unfused and not strategy.fused else None
         if failure is None:
-            strategy = replace(strategy, thins=self._can_thin(strategy, outcome.reference.tolerance))
-            strategy = replace(strategy, tiles=self._can_tile(strategy, outcome.reference))
+            strategy = replace(strategy, thins=self._can_thin(strategy, outcome.baseline.tolerance))
+            strategy = replace(strategy, tiles=self._can_tile(strategy, outcome.baseline))
         return strategy, outcome._replace(failure=failure, untested=untested), note
 
     def _can_thin(self, strategy: Strategy, tolerance: float) -> bool:
@@ -202,21 +208,21 @@ class _Judge:
         read = slice(None) if call.traits.pooled else on_device(positions_read(call), whole.device)
         return bool((thin[read] - whole[read]).norm() <= tolerance / 10 * whole[read].norm())
 
-    def _can_tile(self, strategy: Strategy, reference: Reference) -> bool:
+    def _can_tile(self, strategy: Strategy, baseline: Baseline) -> bool:
         if strategy.layout not in _PACKED or self.recomputes or not layers_of(self.call.model):
             return False
         try:
-            call = replace(self.call, ladder=Ladder.only(Rung(tiled=True)))
-            return reference.error(_outputs(run(call, replace(strategy, tiles=True)))) <= reference.tolerance
+            call = replace(self.call, memory_plan=MemoryPlan.only(MemoryLevel(tiled=True)))
+            return baseline.error(_outputs(run(call, replace(strategy, tiles=True)))) <= baseline.tolerance
         except torch.OutOfMemoryError:
             raise
         except Exception:  # its layer calls those parts in some other way
             return False
 
-    def _reference(self, how: Attention) -> Reference:
-        if how not in self._references:
-            self._references[how] = Reference(self.call, how)
-        return self._references[how]
+    def _baseline(self, how: Attention) -> Baseline:
+        if how not in self._baselines:
+            self._baselines[how] = Baseline(self.call, how)
+        return self._baselines[how]
 
     def _run(self, strategy: Strategy) -> tuple[list[torch.Tensor], attention.Attended]:
         states = learning = run(replace(self.call), strategy)
@@ -225,7 +231,7 @@ class _Judge:
                 learning = run(replace(self.call), strategy)
             for use in states.attended.varlen_uses | learning.attended.varlen_uses:
                 check_kernel(use)
-        if self.call.device.type not in scores.NATIVE_GQA:  # a CPU's kernel is the one that the tests run
+        if self.call.device.type not in portable.NATIVE_GQA:  # a CPU's kernel is the one that the tests run
             for use in states.attended.sdpa_uses:
                 check_sdpa(use)
         return _outputs(states), learning.attended
@@ -248,17 +254,17 @@ def _sparsely_labelled(example: Example) -> Example:
     return replace(example, sequences={name: sparse(own) for name, own in example.sequences.items()})
 
 
-def _first_exact(judge: _Judge) -> Verification:
-    reason, unfused = "it computes a loss of its own" if judge.own_loss else None, None
+def _first_exact(search: StrategySearch) -> Verification:
+    reason, unfused = "it computes a loss of its own" if search.own_loss else None, None
     compared = ["outputs"]
-    for strategy in _strategies(judge.call, judge.own_loss):
-        if (outcome := judge.attempt(strategy)).failure is None:
-            strategy, outcome, unfused = judge.best_on(strategy, outcome)
+    for strategy in _strategies(search.call, search.own_loss):
+        if (outcome := search.attempt(strategy)).failure is None:
+            strategy, outcome, unfused = search.best_on(strategy, outcome)
         if outcome.failure is None:
             compared += [] if outcome.untested else ["loss and gradient in training mode"]
             break
         reason = reason or f"{'the varlen kernel' if strategy.varlen else 'packing'} {outcome.failure}"
-    reference, packed = outcome.reference, strategy.layout in _PACKED
+    baseline, packed = outcome.baseline, strategy.layout in _PACKED
     reason = reason or (None if packed else "its attention cannot be isolated")
     reason = (None if strategy.layout is Layout.ISOLATED else reason) or unfused
     return Verification(
@@ -266,10 +272,10 @@ def _first_exact(judge: _Judge) -> Verification:
         packed=packed,
         kernel=_kernel(strategy, outcome.kernels),
         error=outcome.error,
-        tolerance=reference.tolerance,
-        reason=reason if reference.finite else _not_finite(reference.dtype),
+        tolerance=baseline.tolerance,
+        reason=reason if baseline.finite else _not_finite(baseline.dtype),
         strategy=strategy,
-        finite=reference.finite,
+        finite=baseline.finite,
         compared=tuple(compared),
         untested=outcome.untested and f"the gradient, {outcome.untested}",
     )

@@ -1,0 +1,389 @@
+"""The tiny pack that verification runs, and what the unmodified model makes of its examples.
+
+JOINED The arithmetic that a model really uses, and a more careful one for its attention scores.
+
+JOINED What the probe's examples give alone, and how far a pack may be from that.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from enum import Enum, auto
+from math import inf, isfinite
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING
+
+from hf_pack.core.example import DECODER, MAIN, Example, TokenSequence
+from hf_pack.core.modes import Patch, autocast_dtype, override, patched
+from hf_pack.core.pack import Pack, row_tensors
+from hf_pack.core.traits import Traits
+from hf_pack.model import families
+from hf_pack.model.families import PROBE_SETTINGS
+from hf_pack.model.inputs import Call
+from hf_pack.model.inspection import example_losses, loss_and_logits, text_config
+from hf_pack.model.wiring import use_attention
+from hf_pack.planning.prefixes import find_sharing
+
+LENGTHS = (7, 3, 12, 9)
+TARGET_LENGTHS = (4, 8, 2, 6)
+MOST_CLASSES = 64
+SHARED_PREFIX = 5  # the last two examples open alike
+NEAR_ZERO, STAND_IN_SIZE = 1e-3, 0.02
+LARGEST_COPIED_BUFFER = 2**22
+_RANDOM = re.compile("drop|jitter|noise")
+
+
+def probe_examples(model: PreTrainedModel, traits: Traits) -> list[Example]:
+    rng, config = np.random.default_rng(0), text_config(model)
+    settings = getattr(config, "__dict__", {}) | getattr(getattr(model, "config", None), "__dict__", {})
+    named = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index"))]
+    ordinary = np.setdiff1d(
+        np.arange(min(traits.vocab_size or 16, 8192)), [token for token in named if isinstance(token, int)]
+    )
+    texts = [rng.choice(ordinary, min(length, traits.context or length)) for length in LENGTHS]
+    _add_special_tokens(texts, settings, traits.vocab_size or 0)
+    texts[3][:SHARED_PREFIX] = texts[2][:SHARED_PREFIX]
+    return [_example(text, length, ordinary, traits, rng) for text, length in zip(texts, TARGET_LENGTHS, strict=True)]
+
+
+def _add_special_tokens(texts: list[np.ndarray], settings: dict[str, Any], vocab_size: int) -> None:
+    """At the ends, where tokenizers put them, and inside, as in a conversation. Some models look for them."""
+
+    def put(kind: str, text: np.ndarray, where: slice) -> None:
+        token = settings.get(f"{kind}_token_id")
+        token = token[0] if isinstance(token, list) and token else token
+        if isinstance(token, int) and 0 <= token < vocab_size:
+            text[where] = token
+
+    put("mask", texts[0], slice(1, 6))  # unevenly, since ESM rescales by their share
+    for text in (texts[0], texts[2]):
+        put("bos", text, slice(1))
+        put("cls", text, slice(1))
+    counts_ends = settings.get("is_encoder_decoder")  # its classifier wants one EOS in every text
+    for kind, at in {"sep": 6, "pad": 7, "eos": 9}.items():
+        if not (counts_ends and settings.get(f"{kind}_token_id") == settings.get("eos_token_id")):
+            put(kind, texts[2], slice(at, at + 1))
+    for text in texts if counts_ends else texts[:1]:
+        put("eos", text, slice(-1, None))
+
+
+def _example(text: np.ndarray, length: int, ordinary: np.ndarray, traits: Traits, rng: np.random.Generator) -> Example:
+    outputs, types = (
+        traits.outputs or 1,
+        (np.arange(len(text)) > 1).astype(np.int64) if traits.token_types > 1 else None,
+    )
+    labels = None if traits.headless or traits.pooled or traits.has_decoder or traits.spans else text % outputs
+    sequences = {MAIN: TokenSequence(text, labels, types, causal=traits.causal)}
+    if traits.has_decoder:
+        sequences[DECODER] = TokenSequence(target := rng.choice(ordinary, length), target)
+    if not traits.pooled:
+        return Example(sequences)
+    if outputs > 1 and traits.problem_type in (None, "single_label_classification"):
+        return Example(sequences, np.array(length % outputs))
+    return Example(sequences, np.array(rng.integers(2, size=outputs if outputs > 1 else None), dtype=np.float32))
+
+
+def probe_call(
+    model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, examples: list[Example], device: torch.device
+) -> Call:
+    pack = Pack(examples)
+    if traits.causal or traits.headless or (traits.looks_back and traits.pooled and not traits.choices):
+        pack.sharing = find_sharing([sequence.inputs for sequence in pack.sequences])
+    row = row_tensors(pack, traits)
+    return Call(
+        model, forward, traits, pack, {name: row[name][0].to(device) for name in row.keys() - {"labels", "sequence_id"}}
+    )
+
+
+def run_alone(call: Call) -> list[Any]:
+    """The stock forward's output for each example, unpadded."""
+    outputs = []
+    for example, sequence in zip(call.pack.examples, call.pack.sequences, strict=True):
+        columns = {"input_ids": sequence.input_ids, "attention_mask": np.ones_like(sequence.input_ids)}
+        if sequence.token_type_ids is not None:
+            columns["token_type_ids"] = sequence.token_type_ids
+        if call.traits.has_decoder:
+            columns["labels"] = example.sequences[DECODER].input_ids
+        tensors = {name: torch.tensor(values[None], device=call.device) for name, values in columns.items()}
+        outputs.append(call.forward(**call.arguments(**tensors)))
+    return outputs
+
+
+def logits_alone(call: Call, outputs: list[Any]) -> torch.Tensor:
+    """Of what `run_alone` returned, laid out as a pack's."""
+    logits = [loss_and_logits(output)[1] if call.traits.has_decoder else call.result(output) for output in outputs]
+    return torch.cat([block.reshape(1, -1) if call.traits.pooled else block[0] for block in logits])
+
+
+def labelled_batch(call: Call) -> dict[str, torch.Tensor]:
+    """Rows of one length, whose labels go through as many classes as a small batch can hold."""
+    traits, first = call.traits, call.pack.examples[0]
+    assert first.labels is not None
+    rows = min(max(traits.outputs or 2, 2), MOST_CLASSES) if traits.classifies else 2
+    if traits.pooled and traits.pad_id is None and isinstance(call.model, PreTrainedModel):
+        rows = 1  # a decoder's classifier refuses more
+    ids, labels = np.stack([first.input_ids] * rows), np.stack([first.labels] * rows)
+    if traits.classifies and labels.dtype.kind == "i":
+        labels = np.arange(labels.size).reshape(labels.shape) % (traits.outputs or 1)
+    elif not (traits.classifies or traits.has_decoder):  # a loss may weigh the end of a text differently
+        ends = getattr(text_config(call.model), "eos_token_id", None)
+        for at, token in enumerate((ends if isinstance(ends, list) else [ends])[: labels.shape[1] - 1], start=1):
+            labels[-1, -at] = (
+                token if isinstance(token, int) and 0 <= token < (traits.outputs or 0) else labels[-1, -at]
+            )
+    columns = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": labels}
+    return {name: torch.tensor(values, device=call.device) for name, values in columns.items()}
+
+
+def shortened_settings(model: nn.Module) -> list[Patch]:
+    """A window of 4,096 tokens would go unnoticed by the probe, so it is narrowed while the probe runs."""
+    holders = [
+        holder for module in model.modules() for holder in (module, vars(module).get("config")) if holder is not None
+    ]
+    return [
+        Patch(holder, name, small)
+        for holder in {id(holder): holder for holder in holders if hasattr(holder, "__dict__")}.values()
+        for name, small in PROBE_SETTINGS.items()
+        if type(value := vars(holder).get(name)) is int and value > small
+    ]
+
+
+def swapping(model: nn.Module, table: str, stand_ins: dict[torch.Tensor, torch.Tensor]) -> list[Patch]:
+    """Puts `stand_ins` in the place of some "_parameters" or "_buffers", wherever the model holds them."""
+    return [
+        Patch(module, table, {name: stand_ins.get(tensor, tensor) for name, tensor in vars(module)[table].items()})
+        for module in model.modules()
+        if any(tensor in stand_ins for tensor in vars(module)[table].values())
+    ]
+
+
+def is_plain(parameter: torch.Tensor) -> bool:
+    """Not sharded, quantised or offloaded."""
+    return type(parameter) is nn.Parameter and parameter.is_floating_point() and not parameter.is_meta
+
+
+def off_zero(model: nn.Module) -> list[Patch]:
+    """An adapter that starts at zero does nothing yet, so the probe would not see it mix examples."""
+    generator, stand_ins = torch.Generator().manual_seed(0), dict[torch.Tensor, torch.Tensor]()
+    adapted = {
+        weight for layer in model.modules() if "_disable_adapters" in vars(layer) for weight in layer.parameters()
+    }
+    for parameter in model.parameters():
+        if (
+            (parameter.requires_grad or parameter in adapted)
+            and is_plain(parameter)
+            and parameter.numel()
+            and parameter.detach().abs().max() < NEAR_ZERO
+        ):
+            drawn = torch.randn(parameter.shape, generator=generator, dtype=torch.float32, device="cpu")
+            stand_ins[parameter] = nn.Parameter((drawn * STAND_IN_SIZE).to(parameter.device, parameter.dtype))
+    return swapping(model, "_parameters", stand_ins)
+
+
+def without_randomness(model: nn.Module) -> list[Patch]:
+    """Training mode with dropout off, on copies of the buffers that it may update."""
+    buffers = {buffer: buffer.clone() for buffer in model.buffers() if buffer.numel() <= LARGEST_COPIED_BUFFER}
+    patches = swapping(model, "_buffers", buffers)
+    for module in model.modules():
+        patches += [Patch(module, "training", True)] + [Patch(module, "p", 0.0)] * (
+            "Drop" in type(module).__name__ and "p" in vars(module)
+        )
+        for holder in (module, vars(module).get("config")):
+            settings = getattr(holder, "__dict__", {})
+            patches += [
+                Patch(holder, name, 0.0) for name in settings if type(settings[name]) is float and _RANDOM.search(name)
+            ]
+    return patches
+
+
+def rounding_noise(model: nn.Module, step: float) -> list[Patch]:
+    """Moves each embedding by one rounding step. What that does to the output is the noise to expect of this model."""
+
+    def nudged(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        vectors = forward(*args, **kwargs)
+        if not isinstance(vectors, torch.Tensor):
+            return vectors
+        signs = torch.randint(2, vectors.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+        return (vectors * (1 + step * signs.to(vectors.device))).to(vectors.dtype)
+
+    return [override(module, nudged) for module in model.modules() if isinstance(module, nn.Embedding)]
+
+
+def without_dropout(model: nn.Module) -> list[Patch]:
+    """NEFTune's noise stays: it is only there if somebody has asked for it."""
+    return [
+        patch
+        for patch in without_randomness(model)
+        if type(patch.value) is float
+        and patch.attribute != "neftune_noise_alpha"
+        and vars(patch.target).get(patch.attribute)
+    ]
+
+
+_PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_SOFTMAXES = (F.softmax, torch.softmax, torch.Tensor.softmax)
+_MANTISSA_LIKE = {"tf32": torch.float16, "bf16": torch.bfloat16}
+
+
+class Coarsest(TorchDispatchMode):
+    """Notes the precisions that are computed in. The weights do not tell: FSDP and quantised layers cast as they go."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._dtypes = {torch.float64}
+        if any(type(getattr(module, "state", None)).__name__ == "MatmulLtState" for module in model.modules()):
+            self._dtypes.add(torch.bfloat16)  # bitsandbytes' int8 matmul quantises activations about this finely
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return max(self._dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and result.dtype.itemsize > 1:
+            self._dtypes.add(result.dtype)
+            if result.dtype == torch.float32:
+                self._dtypes.add(single_precision_on(result.device.type, "conv" in func.__name__))
+        return result
+
+
+def single_precision_on(device_type: str, convolution: bool = False) -> torch.dtype:
+    """A dtype with the mantissa that products of fp32 tensors are set to have."""
+    backends: Any = torch.backends
+    if device_type == "cuda":
+        setting = backends.cudnn.conv if convolution else backends.cuda.matmul
+    else:
+        setting = backends.mkldnn.conv if convolution else backends.mkldnn.matmul
+    return _MANTISSA_LIKE.get(setting.fp32_precision, torch.float32)
+
+
+def with_single_precision_scores(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An eager attention module's forward, with q.k in fp32 up to the softmax, as SDPA and the varlen kernel have it.
+
+    In half precision that product overflows, or loses the differences that the softmax is about.
+    """
+    with _SinglePrecisionScores():
+        return forward(*args, **kwargs)
+
+
+class _SinglePrecisionScores(TorchFunctionMode):
+    _after_softmax = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _SOFTMAXES:
+            self._after_softmax = True
+        elif func in _PRODUCTS and len(args) == 2 and args[0].ndim == args[1].ndim == 4:
+            (left, right), weighs_values, self._after_softmax = args, self._after_softmax, False
+            if (dtype := autocast_dtype(right.device) or right.dtype).itemsize == 2:
+                with torch.autocast(right.device.type, enabled=False):
+                    product = left.to(dtype).float() @ right.to(dtype).float()
+                return product.to(dtype) if weighs_values else product
+        return func(*args, **(kwargs or {}))
+
+
+NOISE_MARGIN = 4  # times the error that one rounding of the embeddings causes
+SMALLEST_TOLERANCE, LARGEST_TOLERANCE = 1e-4, 0.5  # examples that mix differ by about 1
+
+
+class Attention(Enum):
+    """A way of running is compared with the stock attention that rounds as it does."""
+
+    PRECISE = auto()  # eager, with fp32 scores; not SDPA, which may ignore what eager code does
+    EAGER = auto()
+    OWN = auto()  # as the model was loaded
+
+
+class _ClassWeights(TorchFunctionMode):
+    """Notes a loss that weighs classes. A vocabulary has too many for the probe to hold each."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= func in (F.cross_entropy, F.nll_loss) and (kwargs or {}).get("weight") is not None
+        return func(*args, **(kwargs or {}))
+
+
+def attending(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if families.uses_interface(type(module))]
+
+
+class Baseline:
+    def __init__(self, call: Call, how: Attention) -> None:
+        model, modules = call.model, attending(call.model)
+        self._call, self.patches = call, list[Patch]()
+        if modules and how is not Attention.OWN:
+            self.patches += use_attention(model.modules(), "eager")
+        if how is Attention.PRECISE:
+            self.patches += [override(module, with_single_precision_scores) for module in modules]
+        with patched(self.patches):
+            self._outputs = self._alone()
+            with Coarsest(model) as coarsest:
+                run_alone(replace(call, pack=Pack(call.pack.examples[:1])))
+            self.dtype, step = coarsest.dtype, torch.finfo(coarsest.dtype).eps
+            with patched(rounding_noise(model, step)):
+                nudged = self._alone()
+        config = text_config(model)
+        experts = any(getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
+        self._robust = experts and step > 1e-4  # in low precision, rounding sends the odd token to another expert
+        self._robust |= NOISE_MARGIN * self.error(nudged) > LARGEST_TOLERANCE  # or to attend to another token
+        noise = self.error(nudged)
+        self.finite = isfinite(noise)
+        self.tolerance = min(LARGEST_TOLERANCE, max(SMALLEST_TOLERANCE, 2 * step, NOISE_MARGIN * noise))
+
+    def error(self, outputs: list[torch.Tensor]) -> float:
+        """Infinite unless both sides are finite, but for tokens that the head forbids with -inf on both."""
+        errors = []
+        for got, wanted in zip(outputs, self._outputs, strict=True):
+            if got.shape != wanted.shape:
+                raise ValueError(f"the output has shape {tuple(got.shape)} instead of {tuple(wanted.shape)}")
+            got, wanted = got.to(wanted.device, torch.float32), wanted.float()
+            forbidden = torch.maximum(got, wanted) <= max(-1e30, torch.finfo(self.dtype).min)
+            got, wanted = got.masked_fill(forbidden, 0.0), wanted.masked_fill(forbidden, 0.0)
+            if forbidden.all(-1).any() or not (got.isfinite().all() and wanted.isfinite().all()):
+                return inf
+            scale = wanted.square().mean().sqrt().clamp(min=1e-2 if len(wanted) == len(self._call.pack) else 1e-12)
+            by_row = ((got - wanted).square().mean(-1).sqrt() / scale).nan_to_num(inf, inf)
+            errors.append(float((by_row.quantile(0.7) if self._robust else by_row.max()).nan_to_num(inf, inf)))
+        return max(errors)
+
+    def has_usual_loss(self) -> bool:
+        """In training mode, on a batch with every class in it: class weights cancel out of one example's mean."""
+        call, traits = self._call, self._call.traits
+        if "labels" not in call.parameters or traits.choices:
+            return True
+        if (given := vars(call.model).get("_loss_function")) is not None and given not in LOSS_MAPPING.values():
+            return False  # no probe can show that it treats every token alike
+        inputs = labelled_batch(call)
+        labels = inputs["labels"].clone()
+        with patched(self.patches + without_randomness(call.model)), _ClassWeights() as weights:
+            loss, logits = loss_and_logits(output := call.forward(**call.arguments(**inputs)))
+        if weights.seen:
+            return False
+        logits, labels = logits.float(), labels.to(logits.device)
+        if traits.pooled:
+            usual = [example_losses(logits.reshape(len(labels), -1), labels, traits.problem_type, 0.0).mean()]
+        else:
+            usual = [F.cross_entropy(logits.flatten(0, 1), labels.flatten())]
+            if traits.causal:  # a few causal models leave the shift to the caller; a pack always shifts
+                usual.append(F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
+        tolerance = max(1e-4, 2 * torch.finfo(loss.dtype).eps)  # both come from the same logits
+        router_loss = call.router_loss(output)
+        loss = loss.float() - (0.0 if router_loss is None else router_loss)
+        return any(torch.isclose(loss.to(value.device), value, rtol=tolerance, atol=tolerance) for value in usual)
+
+    def _alone(self) -> list[torch.Tensor]:
+        call = self._call
+        rows = [logits_alone(call, outputs := run_alone(call))]
+        if call.options.get("output_hidden_states"):
+            rows.append(torch.cat([output["hidden_states"][-1][0] for output in outputs]))
+        return rows

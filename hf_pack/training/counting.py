@@ -1,0 +1,204 @@
+"""Peak memory of a real forward and backward pass, counted on tensors that have shapes but no data.
+
+JOINED The state that an optimizer keeps once it has stepped.
+"""
+
+import os
+import re
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from hf_pack.core.modes import Patch, has_foreign_hooks, is_on_host, patched
+from hf_pack.model.inspection import is_layer
+
+_NUMBERING = re.compile(r"idx|index|layer_(id|num)")
+
+
+class LiveBytes(TorchDispatchMode):
+    """Adds up the storages that operations create, and takes them off again when they are freed."""
+
+    def __init__(self, existing: Iterable[torch.Tensor] = ()) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        existing = list(existing)
+        self._trained_shapes = {tensor.shape for tensor in existing if tensor.requires_grad}
+        self._existing = [tensor.untyped_storage() for tensor in existing]
+        self._known = set(map(id, self._existing))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._known:
+                self._known.add(id(storage))
+                self.live += (size := 0 if is_on_host() else storage.nbytes())
+                weakref.finalize(storage, self._free, id(storage), size)
+        if not self._sums_gradients(func, result):
+            self.peak = max(self.peak, self.live + _workspace(func, args))
+        return result
+
+    def _sums_gradients(self, func: Any, result: Any) -> bool:
+        """Autograd adds up a tied weight's gradients in place, except under a dispatch mode such as this one."""
+        in_backward = func is torch.ops.aten.add.Tensor and not torch.is_grad_enabled()
+        return in_backward and result.shape in self._trained_shapes
+
+    def _free(self, key: int, size: int) -> None:
+        self._known.discard(key)
+        self.live -= size
+
+
+def _workspace(func: Any, args: Any) -> int:
+    """What the varlen kernel's backward allocates inside, where no dispatch mode sees it."""
+    if func is not torch.ops.aten._flash_attention_backward.default or args[6] is None:
+        return 0
+    query, key, segments = args[1], args[2], len(args[6]) - 1
+    tokens, heads, size = query.shape
+    sums = (
+        (tokens + 128 * segments) * heads * (-(-size // 32) * 32 + 1) * 4
+    )  # the query's gradient and a row sum, in fp32
+    per_query_head = 2 * len(key) * heads * size * key.element_size()  # the gradients of grouped keys and values
+    return sums + per_query_head * (key.shape[1] < heads)
+
+
+def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """Of a sharded tensor, this rank's part."""
+    return sum(getattr(tensor, "_local_tensor", tensor).numel() * tensor.element_size() for tensor in tensors)
+
+
+def allocator_peak(function: Callable[..., Any], *arguments: Any) -> int:
+    """The most bytes that a real call holds on a CPU. The allocator's events also see what kernels allocate inside."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function(*arguments)
+    results: Any = profile.profiler
+    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), default=0)
+
+
+class Counter:
+    """For a model that is real or on the meta device. Its tensors are swapped for fake ones while it is counted."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._mode, fakes = FakeTensorMode(allow_non_fake_inputs=True), dict[int, Any]()
+
+        def fake(tensor: torch.Tensor | None) -> Any:
+            if tensor is None or getattr(tensor, "quant_state", None) is not None:  # it carries its own shape
+                return tensor
+            if id(tensor) not in fakes:
+                twin = fakes[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                if isinstance(tensor, nn.Parameter):
+                    twin = fakes[id(tensor)] = nn.Parameter(twin, tensor.requires_grad)
+                    twin.grad = torch.empty_like(twin) if tensor.requires_grad else None
+            return fakes[id(tensor)]
+
+        with self._mode:
+            self._patches = [
+                Patch(module, table, {name: fake(tensor) for name, tensor in vars(module)[table].items()})
+                for module in model.modules()
+                for table in ("_parameters", "_buffers")
+                if vars(module)[table]
+            ]
+        self._patches += [Patch(module, "training", True) for module in model.modules()]
+        self._existing = [*fakes.values(), *(twin.grad for twin in fakes.values() if twin.grad is not None)]
+        lists = [own for own in model.modules() if isinstance(own, nn.ModuleList) and all(map(is_layer, own))]
+        self._stacks = [{layer: _kind(layer) for layer in own} for own in lists if not has_foreign_hooks(own.modules())]
+
+    def peak(self, step: Callable[[], None], ways: Mapping[nn.Module, Hashable]) -> int:
+        """Beyond weights and gradients, which are taken to exist already, as in a later micro-batch.
+
+        `ways` tells apart the layers that are run differently.
+        """
+        live = LiveBytes(self._existing)
+        kinds = [
+            {layer: (kind, ways.get(layer), vars(layer).get("gradient_checkpointing")) for layer, kind in stack.items()}
+            for stack in self._stacks
+        ]
+        shortcuts = [patch for stack in kinds for patch in _Shortcuts(stack, live).patches()]
+        with self._mode, patched(self._patches + shortcuts), live:
+            step()
+        return live.peak
+
+
+def _kind(layer: nn.Module) -> tuple[Any, ...]:
+    """Layers of one kind take the same memory."""
+    return tuple(
+        (
+            type(module),
+            *((weight.shape, weight.dtype, weight.requires_grad) for weight in module.parameters(recurse=False)),
+            *(
+                value
+                for name, value in vars(module).items()
+                if isinstance(value, str | int | None) and not _NUMBERING.search(name)
+            ),
+        )
+        for module in layer.modules()
+    )
+
+
+class _Shortcuts:
+    """Of each kind of layer, the first builds what all share, the second shows what one keeps, and the last one's
+    backward is where they peak. The others only take what the second has kept, which makes counting ten times faster.
+    """
+
+    def __init__(self, kinds: Mapping[nn.Module, Hashable], live: LiveBytes) -> None:
+        self._kinds, self._live, self._alike = kinds, live, defaultdict(list)
+        for layer, kind in kinds.items():
+            self._alike[kind].append(layer)
+        self._kept: dict[nn.Module, int] = {}
+        self._previous: tuple[nn.Module, int] | None = None
+        self._others: tuple[Any, ...] | None = None  # what a layer returns beside the hidden states
+
+    def patches(self) -> list[Patch]:
+        return [Patch(layer, "_call_impl", partial(self._call, layer, layer._call_impl)) for layer in self._kinds]
+
+    def _call(self, layer: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._previous is not None and torch._C._current_graph_task_id() < 0:
+            self._kept[self._previous[0]] = self._live.live - self._previous[1]
+        self._previous, alike = (layer, self._live.live), self._alike[self._kinds[layer]]
+        if layer in alike[2:-1] and alike[1] in self._kept and args and self._others is not None:
+            hidden = _Keeping.apply(args[0], max(0, self._kept[alike[1]]), *layer.parameters())
+            return (hidden, *self._others[1:]) if self._others else hidden
+        output = call(*args, **kwargs)
+        self._others = (None, *output[1:]) if isinstance(output, tuple) else () if torch.is_tensor(output) else None
+        return output
+
+
+class _Keeping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, size: int, *weights: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(hidden.new_empty(size, dtype=torch.uint8))
+        return torch.empty_like(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return torch.empty_like(grad), *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+_COPIES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1, "lion": 1, "ademamix": 3}  # Adam's kin have two
+
+
+def state_bytes(name: str, model: nn.Module, parameters: Sequence[torch.Tensor], momentum: bool = False) -> int:
+    """By a name that `optim` takes, or that of a class. The Trainer keeps an embedding's 8-bit state in 32 bits."""
+    copies = next((count for kind, count in _COPIES.items() if kind in name.lower()), 2) or int(momentum)
+    entry = next((size for bits, size in (("8bit", 1), ("4bit", 0.5)) if bits in name.lower()), None)
+    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+
+    def entry_bytes(weight: torch.Tensor) -> float:
+        return 4 if entry == 1 and id(weight) in embeddings else entry or weight.element_size()
+
+    return int(copies * sum(tensor_bytes([each]) / each.element_size() * entry_bytes(each) for each in parameters))
+
+
+def optimizer_bytes(optimizer: torch.optim.Optimizer, model: nn.Module, parameters: Sequence[torch.Tensor]) -> int:
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    name = f"{type(optimizer).__name__}{getattr(getattr(optimizer, 'args', None), 'optim_bits', 32)}bit"
+    return state_bytes(name, model, parameters, bool(getattr(optimizer, "defaults", {}).get("momentum")))

@@ -1,0 +1,343 @@
+"""The passes of a model that has no weights, counted on fake tensors.
+
+JOINED What fits on a card, worked out from a model's config: no weights, no GPU.
+"""
+
+import copy
+import sys
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from math import inf
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from tqdm.auto import tqdm
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.training_args import OptimizerNames
+
+from hf_pack.core.memory import MemoryLevel, MemoryPlan
+from hf_pack.core.pack import Pack, row_tensors
+from hf_pack.core.text import GIB, format_size, parse_size
+from hf_pack.data.overlong import stretched
+from hf_pack.model.adapters import add_adapters
+from hf_pack.model.head import default_chunk_tokens
+from hf_pack.model.inputs import Layout, Strategy
+from hf_pack.model.loading import auto_class, base_of
+from hf_pack.model.recompute import layers_of, savings_of
+from hf_pack.model.runner import runners_in
+from hf_pack.model.verification.verify import attends_through_interface
+from hf_pack.objectives.usual import schema_for
+from hf_pack.training import budget
+from hf_pack.training.budget import PRECISION, most_tokens, usable_bytes, worst_pack
+from hf_pack.training.counting import Counter, state_bytes, tensor_bytes
+from hf_pack.training.forward import Request, prepare
+from hf_pack.training.measuring import on_memory_plan
+
+
+class MetaModel:
+    def __init__(
+        self, module: nn.Module, dtype: torch.dtype, lengths: tuple[int | None, int | None], device: str
+    ) -> None:
+        """`lengths` are those of the longest and of the shortest examples."""
+        self.module, self._dtype, self.traits = module, dtype, prepare(module)
+        self.max_length = lengths[0] or min(2048, self.traits.context or 2048)
+        self.lengths = tuple({self.max_length, min(lengths[1] or self.max_length, self.max_length)})
+        self._chunk, self._count = default_chunk_tokens(device, self.traits.outputs), cache(self._counted)
+        (self._runner,) = runners_in(module)
+        layout = Layout.FLAT if attends_through_interface(self._runner.model) else Layout.ISOLATED
+        self._runner.assume(Strategy(layout, varlen=device == "cuda", fused=True, tiles=True))
+        hosted = budget.has_host(torch.device(device))
+        self.memory_plan = budget.memory_plan_for(module, sys.maxsize * hosted, hosted)
+
+    @classmethod
+    def of(
+        cls,
+        config: PreTrainedConfig,
+        lora: LoraConfig | None,
+        dtype: torch.dtype,
+        lengths: tuple[int | None, int | None],
+        device: str,
+        task: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> "MetaModel":
+        """Frozen weights are in `dtype`, and trained ones in fp32."""
+        options = {"dtype": dtype if lora else torch.float32, "trust_remote_code": trust_remote_code}
+        with torch.device("meta"):
+            model = auto_class(config, task).from_config(copy.deepcopy(config), **options)
+            model = add_adapters(model, lora, True) if lora else model
+        return cls(model, dtype, lengths, device)
+
+    def peak(self, level: MemoryLevel, tokens: int, lengths: tuple[int, ...]) -> int:
+        """Of a pass full of examples of one of these `lengths`; without any, of one example."""
+        level = level._replace(host_embedding=False)
+        return max(self._count(level, tokens, min(length, tokens)) for length in lengths or [tokens])
+
+    def logit_bytes(self, tokens: int) -> int:
+        width, size = 0 if self.traits.pooled else self.traits.outputs or 0, self._dtype.itemsize
+        return min(tokens, self._chunk) * width * (4 + size * (1 + (size < 4)))
+
+    def added_work(self, level: MemoryLevel) -> float:
+        """A frozen matrix takes two products, a trained one three, and a recomputed one another."""
+        model: Any = self._runner.model
+        layers = [weight for layer in layers_of(model) for weight in layer.parameters() if weight.ndim > 1]
+        head = [] if (table := model.get_output_embeddings()) is None else [table.weight]
+        products = sum((2 + weight.requires_grad) * weight.numel() for weight in layers + head)
+        return (
+            level.recomputed and sum(map(torch.numel, layers)) * level.recomputed / self.memory_plan.layers / products
+        )
+
+    @cached_property
+    def _counter(self) -> Counter:
+        return Counter(self.module)
+
+    def _counted(self, level: MemoryLevel, tokens: int, length: int) -> int:
+        scores = self.traits.label_per_output and self.traits.pooled
+        record = {"input_ids": [5], "labels": [0] * ((self.traits.outputs or 1) if scores else 1)}
+        example = stretched(schema_for(self.traits).parse(record, 0), length)
+        pack = Pack(
+            worst_pack(example, tokens) if length < tokens or not self.traits.has_decoder else [example],
+            chunk_tokens=self._chunk,
+        )
+
+        def step() -> None:
+            with torch.autocast("cpu", self._dtype, enabled=self._dtype != torch.float32):
+                loss = self.module(**row_tensors(pack, self.traits), pack=pack, pack_request=Request())["loss"]
+            loss.backward()
+
+        try:
+            with on_memory_plan(self.module, MemoryPlan.only(level)):
+                return self._counter.peak(step, savings_of(self._runner.model, level))
+        except RuntimeError as error:
+            raise ValueError(
+                f"This model's forward pass depends on its values, so it cannot be counted ({str(error)[:80]}). "
+                "PackingTrainer still finds the pass size by trying on the GPU."
+            ) from error
+
+
+METHODS = ("full", "lora", "qlora")
+NF4_BYTES = (4 + 8 / 64 + 32 / (64 * 256)) / 8  # per weight, with double quantisation
+SMALLEST_PASS, PROBE, LARGEST_PASS, LONGEST_EXAMPLE = 128, 8192, 2**17, 2**20
+
+
+@dataclass(frozen=True)
+class FitRow:
+    """Bytes at `tokens`, which is `max_tokens_per_forward` unless a pass size was asked for or nothing fits."""
+
+    method: str
+    checkpointing: bool
+    max_tokens_per_forward: int  # 0: does not fit
+    tokens: int
+    weights: int
+    adapters: int
+    gradients: int
+    optimizer: int
+    activations: int
+    logits: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.adapters + self.gradients + self.optimizer + self.activations + self.logits
+
+
+@dataclass(frozen=True)
+class Longest:
+    """One example alone in its pass, on the cheapest level that holds it."""
+
+    method: str
+    tokens: int  # 0: none fits
+    how: str
+    total: int  # bytes on the device
+    host_memory: int
+    added_work: float  # by recomputation, as a share of the weights' matmuls without it
+
+    def __str__(self) -> str:
+        if not self.tokens:
+            return f"{self.method:7}{'does not fit':>13}"
+        sizes = f"{self.total / GIB:9.2f}{self.host_memory / GIB:9.2f}"
+        return f"{self.method:7}{self.tokens:13,}{sizes}{self.added_work:12.0%}  {self.how}"
+
+
+@dataclass(frozen=True)
+class Fit:
+    max_tokens_per_forward: int  # of the method and checkpointing that were asked for
+    flags: str
+    memory_limit: int
+    allowance: int  # kept free for the CUDA context and the allocator
+    max_length: int
+    rows: tuple[FitRow, ...]
+    longest_example: int = 0  # for the method that was asked for, with every means of saving memory
+    longest: tuple[Longest, ...] = ()  # for each method
+    at_max_length: Longest | None = None
+    context: int | None = None  # no example is longer
+
+    def __str__(self) -> str:
+        parts = ("weights", "adapters", "gradients", "optimizer", "activations", "logits", "total")
+        lines = [
+            f"Estimated for {format_size(self.memory_limit)}, of which {format_size(self.allowance)} is kept for the "
+            f"CUDA context and the allocator. Examples of up to {self.max_length:,} tokens; sizes in GiB.",
+            f"{'method':7}{'checkpointing':>14}{'tokens/pass':>13}" + "".join(f"{part:>12}" for part in parts),
+        ]
+        for row in self.rows:
+            tokens = f"{row.max_tokens_per_forward:,}" if row.max_tokens_per_forward else "does not fit"
+            sizes = "".join(f"{getattr(row, part) / GIB:12.2f}" for part in parts)
+            lines.append(f"{row.method:7}{'yes' if row.checkpointing else 'no':>14}{tokens:>13}{sizes}")
+        header = f"{'method':7}{'tokens':>13}{'device':>9}{'host':>9}{'added work':>12}  its pass"
+        context = f", up to the model's context of {self.context:,}" if self.context else ""
+        lines += ["", f"The longest example{context}:", header, *map(str, self.longest)]
+        lines += ["", "An example of max_length:", str(self.at_max_length)] if self.at_max_length else []
+        return "\n".join([*lines, "", f"Flags: {self.flags}"])
+
+
+def estimate_fit(
+    model: str | PreTrainedConfig,
+    memory_limit: int | str = "24GiB",
+    *,
+    method: str = "lora",
+    checkpointing: bool = True,
+    lora_r: int = 16,
+    dtype: str = "bfloat16",
+    max_length: int | None = None,
+    min_length: int | None = None,
+    task: str | None = None,
+    tokens: int | None = None,
+    device: str = "cuda",
+    compare: bool = True,
+    trust_remote_code: bool = False,
+    lora_dropout: float = 0.0,
+    optim: str = "adamw_torch",
+    progress: bool = False,
+) -> Fit:
+    """Counts the real packed forward and backward pass on fake tensors, with every position a target.
+
+    Args:
+        model: A hub name, a folder, a config.json or a config.
+        method: "full" (fp32 weights under autocast), "lora" or "qlora" (both on all linear layers).
+        max_length: The longest example. Default: 2,048, or the model's context if that is shorter.
+        min_length: The length of the shortest examples, if a pass can be full of them. Many short examples need more
+            memory in CUDA's attention kernel than few long ones. Default: all examples have `max_length`.
+        task: The head, as for `hf-pack check`. Default: the one that the config names.
+        tokens: Break memory down at this pass size instead of at the largest that fits.
+        device: "cuda" or "cpu", whose kernels keep different tensors.
+        compare: Also estimate the other methods, with and without checkpointing.
+        optim: As in `TrainingArguments`.
+        progress: Show a bar on standard error.
+    """
+    if method not in METHODS or dtype not in ("bfloat16", "float16", "float32") or device not in ("cuda", "cpu"):
+        raise ValueError(f"method is one of {METHODS}, dtype bfloat16, float16 or float32, and device cuda or cpu.")
+    if min(lora_r, max_length or 1, 1 if min_length is None else min_length, tokens or 1) < 1:
+        raise ValueError("lora_r, max_length, min_length and tokens must be positive.")
+    if not 0 <= lora_dropout < 1:
+        raise ValueError(f"lora_dropout must be at least 0 and below 1, not {lora_dropout}.")
+    optim = OptimizerNames(optim).value
+    limit = parse_size(memory_limit, "memory_limit")
+    room = usable_bytes(limit, device)
+    config = (
+        model
+        if isinstance(model, PreTrainedConfig)
+        else AutoConfig.from_pretrained(
+            model if Path(model).is_file() else base_of(model) or model, trust_remote_code=trust_remote_code
+        )
+    )
+
+    @cache
+    def build(adapters: bool) -> MetaModel:
+        lora = LoraConfig(r=lora_r, lora_dropout=lora_dropout, target_modules="all-linear") if adapters else None
+        precision = getattr(torch, dtype)
+        return MetaModel.of(config, lora, precision, (max_length, min_length), device, task, trust_remote_code)
+
+    rows, longest = dict[tuple[str, bool], FitRow](), dict[str, Longest]()
+    for own in (bar := tqdm(METHODS if compare else [method], "Counting", leave=False, disable=not progress)):
+        bar.set_postfix_str(own)
+        estimate = _Estimate(build(own != "full"), own, optim, room)
+        rows |= {(own, how): estimate.row(how, tokens) for how in ((False, True) if compare else [checkpointing])}
+        longest[own] = estimate.longest()
+        if own == method:
+            length, context = estimate.model.max_length, estimate.model.traits.context
+            at_max_length = estimate.example(length) if 0 < length < longest[own].tokens else None
+    best = next((own for own in (method, *reversed(longest)) if longest[own].tokens), None)
+    flags = "none: it does not fit"
+    if best is not None:
+        size = rows[best, checkpointing].max_tokens_per_forward
+        flags = _flags(best, dtype, lora_r, lora_dropout, optim)
+        flags += f" --max_length {min(length, longest[best].tokens)}" + f" --max_tokens_per_forward {size}" * bool(size)
+        flags += f" --memory_limit {str(memory_limit).replace(' ', '')}"
+    sizes = rows[method, checkpointing].max_tokens_per_forward, flags, limit, limit - room, length
+    return Fit(*sizes, tuple(rows.values()), longest[method].tokens, tuple(longest.values()), at_max_length, context)
+
+
+class _Estimate:
+    """Of one method. LoRA and QLoRA have the same passes, and share their counts."""
+
+    def __init__(self, model: MetaModel, method: str, optim: str, room: int) -> None:
+        self.model, self._method, self._memory_plan = model, method, model.memory_plan
+        trained = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
+        self._gradients, self._optimizer = tensor_bytes(trained), state_bytes(optim, model.module, trained)
+        self._adapters = 0 if method == "full" else self._gradients
+        self._weights = tensor_bytes([*model.module.parameters(), *model.module.buffers()]) - self._adapters
+        self._unpacked = 0
+        if method == "qlora":  # each quantised matrix is unpacked for the moment of its matmul
+            matrices = [
+                layer.get_base_layer().weight for layer in model.module.modules() if isinstance(layer, LoraLayer)
+            ]
+            self._weights += int(sum(matrix.numel() for matrix in matrices) * NF4_BYTES) - tensor_bytes(matrices)
+            self._unpacked = max(tensor_bytes([matrix]) for matrix in matrices)
+        self._fixed = self._weights + self._adapters + self._gradients + self._optimizer + self._unpacked
+        self._room = room
+
+    def row(self, checkpointing: bool, tokens: int | None) -> FitRow:
+        level = MemoryLevel(self._memory_plan.layers * checkpointing)
+        most = self._most(level, self.model.lengths, LARGEST_PASS)
+        shown = tokens or most or SMALLEST_PASS
+        live = self.model.peak(level, shown, self.model.lengths) if tokens or self._left(level) > 0 else 0
+        logits = min(live, self.model.logit_bytes(shown))
+        held = self._weights, self._adapters, self._gradients, self._optimizer
+        return FitRow(self._method, checkpointing, most, shown, *held, live - logits + self._unpacked, logits)
+
+    def longest(self) -> Longest:
+        context = self.model.traits.context or LONGEST_EXAMPLE
+        return self.example(tokens := self._most(self._memory_plan.levels[-1], (), context), fills=tokens < context)
+
+    def example(self, tokens: int, fills: bool = False) -> Longest:
+        def share(level: MemoryLevel, tokens: int) -> float:
+            return self.model.peak(level, tokens, ()) / left if (left := self._left(level)) > 0 else inf
+
+        if not tokens:
+            return Longest(self._method, 0, "", 0, 0, 0.0)
+        level = self._memory_plan.levels[
+            budget.cheapest([share], self._memory_plan, tokens, len(self._memory_plan.levels) - 1 if fills else 0) or 0
+        ]
+        total = self._room - self._left(level) + self.model.peak(level, tokens, ())
+        host = budget.host_bytes(self.model.module, level, tokens)
+        return Longest(
+            self._method, tokens, level.describe(self._memory_plan.layers), total, host, self.model.added_work(level)
+        )
+
+    def _left(self, level: MemoryLevel) -> int:
+        return self._room - self._fixed + budget.host_bytes(self.model.module, level._replace(offloaded=0), 0)
+
+    def _most(self, level: MemoryLevel, lengths: tuple[int, ...], high: int) -> int:
+        if (left := self._left(level)) <= 0:
+            return 0
+        peak, low = partial(self.model.peak, level, lengths=lengths), min(SMALLEST_PASS, high)
+        # Long passes are dominated by what grows with the tokens, so two of them give a line that is nearly right.
+        far = min(high, 16 * PROBE if level.offloaded else 4 * PROBE if level.recomputed else PROBE // 2)
+        if peak(far) <= left and far == high:
+            return high
+        slope = max(1, (peak(far) - peak(far // 2 or 1)) / (far - far // 2))
+        guess = max(low, min(high, int((far + (left - peak(far)) / slope) * (1 - PRECISION / 4))))
+        if peak(guess) > left:
+            return most_tokens(peak, left, far if guess > far and peak(far) <= left else low, guess)
+        nearly = peak(guess) + slope * guess * PRECISION > left
+        return guess if nearly or guess == high else most_tokens(peak, left, guess, high)
+
+
+def _flags(method: str, dtype: str, lora_r: int, lora_dropout: float, optim: str) -> str:
+    """None for checkpointing, which each pass gets as it needs it."""
+    adapters = f"--lora_r {lora_r}" + f" --lora_dropout {lora_dropout}" * bool(lora_dropout)
+    flags = {"full": "--no_lora", "lora": adapters, "qlora": f"{adapters} --load_in_4bit"}[method]
+    flags += {"bfloat16": " --bf16", "float16": " --fp16", "float32": " --bf16 false"}[dtype]
+    return flags + f" --optim {optim}" * (optim != "adamw_torch")

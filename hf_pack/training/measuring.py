@@ -1,0 +1,313 @@
+"""How much of a GPU this process may use, and how much of that it has used.
+
+Running out cannot be left to the driver: on Windows and WSL2 it spills into RAM, and training crawls on without an
+error. So PyTorch's allocator is held to the memory that is really free, and what a pass takes is measured.
+
+JOINED The share of the room that a pass takes on a level: tried on a GPU, counted on a CPU, and approached under FSDP.
+"""
+
+import gc
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from math import inf
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_pack.core.machine import free_host_bytes, gather
+from hf_pack.core.memory import MemoryLevel, MemoryPlan
+from hf_pack.core.modes import Patch, has_foreign_hooks, patched, random_state_kept
+from hf_pack.core.text import GIB, format_size
+from hf_pack.model.families import is_attention
+from hf_pack.model.inspection import backbones, inventory_of, is_sharded, text_config
+from hf_pack.model.recompute import embedding_on_host, layers_of, movable_embedding, savings_of
+from hf_pack.model.runner import runners_in
+from hf_pack.training.budget import CUDA_CONTEXT, usable_bytes
+from hf_pack.training.counting import Counter, allocator_peak, optimizer_bytes, tensor_bytes
+
+HEADROOM = GIB // 2  # left free for what comes later from outside the allocator: kernels, NCCL's buffers, a desktop
+_SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    )
+
+
+def release_memory(collect: bool = True) -> None:
+    if collect:
+        gc.collect()
+    torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
+def release_pinned_memory() -> None:
+    """What offloading has pinned stays in a cache of PyTorch's, where it counts as taken."""
+    if torch.cuda.is_initialized():
+        (getattr(torch.accelerator, "empty_host_cache", None) or vars(torch._C)["_host_emptyCache"])()  # torch 2.11
+
+
+def devices_of(model: nn.Module, main: torch.device) -> list[torch.device]:
+    """`main`, and the others of its kind that a `device_map` has spread the model over."""
+    others = {parameter.device for parameter in model.parameters() if parameter.device.type == main.type}
+    if main.index is None and (backend := _backend(main)) is not None:
+        main = torch.device(main.type, backend.current_device())
+    return [main, *(device for device in others if (device.index or 0) != (main.index or 0))]
+
+
+def room(device: torch.device, limit: int | None) -> int | None:
+    """The bytes that PyTorch may hold on `device`, with those that it holds already. None if there is no telling."""
+    if device.type == "mps":
+        return min(torch.mps.recommended_max_memory(), limit or 2**62)
+    if (backend := _backend(device)) is None:
+        return None
+    free, total = backend.mem_get_info(device)
+    allowed = [
+        max(0, free - HEADROOM) + backend.memory_reserved(device),
+        int(backend.get_per_process_memory_fraction(device) * total),
+    ]
+    return min(allowed if limit is None else [*allowed, max(0, limit - CUDA_CONTEXT)])
+
+
+def spare_bytes(device: torch.device, limit: int | None, weights: int) -> int:
+    """What may still be allocated."""
+    if (backend := _backend(device)) is not None:
+        return usable_bytes(room(device, limit) or 0, "cpu") - backend.memory_allocated(device)
+    return usable_bytes(room(device, limit) or limit or free_host_bytes() + weights, "cpu") - weights
+
+
+@contextmanager
+def capped(devices: Iterable[torch.device], limit: int | None) -> Iterator[None]:
+    """Inside, the allocator empties its cache, and then raises, where it would pass `room`."""
+    with ExitStack() as stack:
+        for device in devices:
+            if (backend := _backend(device)) is not None:
+                before = min(1.0, backend.get_per_process_memory_fraction(device))  # cudaMallocAsync says more
+                total = backend.mem_get_info(device)[1]
+                backend.set_per_process_memory_fraction(min(before, (room(device, limit) or 0) / total), device)
+                stack.callback(backend.set_per_process_memory_fraction, before, device)
+        yield
+
+
+def share_used(devices: list[torch.device], limit: int | None, work: Callable[[], None]) -> float:
+    """Does `work`, and returns the largest share of its `room` that a device needed."""
+    for device in devices:
+        if (backend := _backend(device)) is not None:
+            backend.reset_peak_memory_stats(device)
+    with capped(devices, limit):
+        work()
+    rooms = {device: size for device in devices if (size := room(device, limit)) is not None}
+    return max((_peak(device) / max(size, 1) for device, size in rooms.items()), default=0.0)
+
+
+def _peak(device: torch.device) -> int:
+    """MPS keeps no peak, but its cache still holds all that it took."""
+    return (
+        torch.mps.driver_allocated_memory() if device.type == "mps" else _backend(device).max_memory_allocated(device)
+    )
+
+
+def _backend(device: torch.device) -> Any:
+    """`torch.cuda`, or its like."""
+    backend = getattr(torch, device.type, None)
+    return backend if hasattr(backend, "mem_get_info") and hasattr(backend, "get_per_process_memory_fraction") else None
+
+
+TRIAL_MARGIN = 0.95  # real packs fragment memory more than a single trial does
+FIRST_APPROACH = 32  # tokens
+Step = Callable[[int], None]  # forward and backward on that many tokens
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    device: torch.device
+    limit: int | None
+    longest: int  # tokens that the longest example computes
+    companions: list[nn.Module]  # other models that the objective runs
+
+    @property
+    def trained(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+
+def on_memory_plan(model: nn.Module, memory_plan: MemoryPlan) -> AbstractContextManager[None]:
+    return patched(Patch(runner, "memory_plan", memory_plan) for runner in runners_in(model))
+
+
+@contextmanager
+def placed_for(model: nn.Module, level: MemoryLevel) -> Iterator[None]:
+    """Round forward and backward, and round the handler of an error in them, whose traceback holds their tensors."""
+    runner = runners_in(model)[0] if level.host_embedding else None
+    if runner is None or (table := movable_embedding(runner.model)) is None:
+        yield
+        return
+    with patched([Patch(runner, "device", table.weight.device)]), embedding_on_host(table, release_memory):
+        yield
+
+
+class Tried:
+    """Real passes, with gradients and optimizer state in place. They leave no trace."""
+
+    margin = TRIAL_MARGIN
+
+    def __init__(self, work: Workload) -> None:
+        self.work, self.share = work, cache(self._share)
+
+    def basis(self, step: Step, level: MemoryLevel, tokens: int) -> str:
+        return "tried on the device"
+
+    def has_plenty(self, tokens: int) -> bool:
+        return False
+
+    def _share(self, step: Step, level: MemoryLevel, tokens: int) -> float:
+        work = self.work
+        for unit in inventory_of(work.model).shards:
+            unit.reshard()
+        parameters, devices = work.trained, devices_of(work.model, work.device)
+        stepped, gradients = getattr(work.optimizer, "state", {}), [parameter.grad for parameter in parameters]
+
+        def attempt() -> None:
+            ballast = []
+            for device in {parameter.device for parameter in parameters}:
+                to_come = [weight for weight in parameters if weight.device == device and weight not in stepped]
+                size = optimizer_bytes(work.optimizer, work.model, to_come)
+                ballast.append(torch.empty(size, dtype=torch.uint8, device=device))
+            for parameter in parameters:  # as in a later micro-batch
+                parameter.grad = torch.zeros_like(parameter)
+            step(tokens)
+
+        with placed_for(work.model, level), on_memory_plan(work.model, MemoryPlan.only(level)), ExitStack() as stack:
+            stack.enter_context(patched(Patch(module, "training", True) for module in work.model.modules()))
+            for device in devices:
+                stack.enter_context(random_state_kept(device))
+            try:
+                return self._measured(devices, attempt) / self.margin
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or is_sharded(work.model):
+                    raise
+            finally:
+                for parameter, gradient in zip(parameters, gradients, strict=True):
+                    parameter.grad = gradient
+                release_memory(collect=False)
+        release_memory()
+        return inf
+
+    def _measured(self, devices: list[torch.device], attempt: Callable[[], None]) -> float:
+        return share_used(devices, self.work.limit, attempt)
+
+
+class Approached(Tried):
+    """Trials that must not run out of memory: it would leave FSDP's other ranks waiting, and kill a CPU process.
+
+    So passes grow step by step, and one is only run if those before it say that it fits. All ranks get one answer.
+    """
+
+    def __init__(self, work: Workload) -> None:
+        super().__init__(work)
+        self._known: dict[tuple[Step, MemoryLevel], dict[int, float]] = {}
+        self._agreed = (lambda share: max(gather(share))) if is_sharded(work.model) else float
+
+    def has_plenty(self, tokens: int) -> bool:
+        return not self._agreed(not _is_well_within_memory(self.work, tokens))
+
+    def _share(self, step: Step, level: MemoryLevel, tokens: int) -> float:
+        known = self._known.setdefault((step, level), {})
+        while tokens not in known:
+            size = min(tokens, 2 * max(known, default=FIRST_APPROACH // 2))
+            if len(known) > 1 and size > (last := max(known)):
+                before = max(own for own in known if own <= last // 2 or own == min(known))
+                slope = max(known[last] - known[before], 1e-12) / (last - before)
+                size = min(size, last + int((1 - known[last]) / slope))
+                if size < min(tokens, 1.05 * last + 1):
+                    return known[last] + slope * (tokens - last)
+            known[size] = self._agreed(super()._share(step, level, size))
+        return known[tokens]
+
+    def _measured(self, devices: list[torch.device], attempt: Callable[[], None]) -> float:
+        if self.work.device.type != "cpu":
+            return super()._measured(devices, attempt)
+        weights, room = _weights_and_room(self.work)
+        return (weights + allocator_peak(attempt)) / room * self.margin  # the room has its allowance
+
+
+class Counted:
+    """On fake tensors. A model that needs real values to run, as routed experts do, is approached instead."""
+
+    margin = 1.0
+
+    def __init__(self, work: Workload) -> None:
+        self.work, self.share = work, cache(self._share)
+        layers = nn.ModuleList(own for runner in runners_in(work.model) for own in layers_of(runner.model))
+        self._instead = Approached(work) if has_foreign_hooks(layers.modules()) else None  # one may keep a fake tensor
+        weights, self._room = _weights_and_room(work)
+        self._fixed = weights + tensor_bytes(work.trained) + optimizer_bytes(work.optimizer, work.model, work.trained)
+
+    def basis(self, step: Step, level: MemoryLevel, tokens: int) -> str:
+        size = format_size(self.share(step, level, tokens) * self._room)
+        return f"{'measured' if self._instead else 'estimated'} at {size}"
+
+    def has_plenty(self, tokens: int) -> bool:
+        return _is_well_within_memory(self.work, tokens)
+
+    @cached_property
+    def _counter(self) -> Counter:
+        return Counter(nn.ModuleList([self.work.model, *self.work.companions]))
+
+    def _share(self, step: Step, level: MemoryLevel, tokens: int) -> float:
+        model = self.work.model
+        ways = {layer: way for runner in runners_in(model) for layer, way in savings_of(runner.model, level).items()}
+        if self._instead is None:
+            quiet = patched([Patch(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)])
+            with (
+                suppress(Exception),
+                quiet,
+                on_memory_plan(model, MemoryPlan.only(level)),
+                random_state_kept(self.work.device),
+            ):
+                return (self._fixed + self._counter.peak(lambda: step(tokens), ways)) / self._room
+            self._instead = Approached(self.work)
+        return self._instead.share(step, level, tokens)
+
+
+Meter = Tried | Counted
+
+
+def meter_for(work: Workload) -> Meter:
+    return (Approached if is_sharded(work.model) else Counted if work.device.type == "cpu" else Tried)(work)
+
+
+def _weights_and_room(work: Workload) -> tuple[int, int]:
+    weights = tensor_bytes(nn.ModuleList([work.model, *work.companions]).parameters())
+    return weights, max(1, usable_bytes(work.limit or free_host_bytes() + weights, "cpu"))
+
+
+def _is_well_within_memory(work: Workload, tokens: int) -> bool:
+    """By an upper bound, which spares small models on a CPU the seconds that counting takes."""
+    if work.limit is not None or work.device.type != "cpu":
+        return False
+    model, trained = nn.ModuleList([work.model, *work.companions]), work.trained
+    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    widths = sum(
+        sum(weight.shape) for layer in layers for weight in layer.parameters(False) if min(weight.shape, default=1) > 1
+    )
+    configs = [vars(text_config(backbone)) for backbone in backbones(model)]
+    # With dropout or softcap, a model's own attention keeps every layer's scores.
+    keeps_scores = any(
+        value
+        for config in configs
+        for name, value in config.items()
+        if re.search("att.*(drop|softcap)|dropout_rate", name)
+    )
+    scores = sum(1 for layer in layers if is_attention(type(layer))) * 32 * work.longest if keeps_scores else 0
+    weights, room = _weights_and_room(work)
+    fixed = weights + 2 * tensor_bytes(trained) + optimizer_bytes(work.optimizer, work.model, trained)
+    return fixed + tokens * 4 * (2 * widths + 3 * scores) < room

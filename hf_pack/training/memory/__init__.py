@@ -1,1 +1,0 @@
-"""What fits on the device, by counting and by trying."""
