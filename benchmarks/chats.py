@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.encode import ChatOptions
-from hf_pack.data.preparation import Preparation
+from hf_pack.data.preparation import DataOptions
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 
@@ -39,7 +39,7 @@ def tokenizer_for(template: str, eos: str = "</s>") -> Any:
 
 def corpus_of(records: Any, tokenizer: Any, separate: bool | None = None, **kwargs: Any) -> Corpus:
     chat = ChatOptions(kwargs=kwargs, separate_turns=separate)
-    return Corpus(records, Preparation(schema_for(Traits(Task.CAUSAL)), tokenizer, chat=chat, progress=False))
+    return Corpus(records, DataOptions(schema_for(Traits(Task.CAUSAL)), tokenizer, chat=chat, progress=False))
 
 
 def read_back(corpus: Corpus, tokenizer: Any, row: int = 0) -> tuple[list[str], list[str]]:

@@ -61,13 +61,13 @@ def _read(path: Path) -> dict[str, Any]:
 
     from hf_pack import load_examples
     from hf_pack.core.traits import Task, Traits
-    from hf_pack.data.preparation import Preparation
+    from hf_pack.data.preparation import DataOptions
     from hf_pack.data.source import Corpus
     from hf_pack.objectives.usual import schema_for
 
     datasets.config.HF_DATASETS_CACHE = path.parent
     tokenizer, started = AutoTokenizer.from_pretrained(TOKENIZER), time.perf_counter()
-    preparation = Preparation(
+    preparation = DataOptions(
         schema_for(Traits(Task.CAUSAL)), tokenizer, max_length=512, overlong="split", progress=False
     )
     try:

@@ -14,7 +14,7 @@ from benchmarks.markdown import stored
 from benchmarks.workloads import WORKLOADS, load_model, tokenise
 from hf_pack import DataCollatorForPacking
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data.preparation import Preparation
+from hf_pack.data.preparation import DataOptions
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
@@ -51,7 +51,7 @@ def _grouping(count: int = 1_000_000, passage: int = 112, question: int = 16) ->
     tokens = np.hstack([passages, rng.integers(49_152, size=(count, question), dtype=np.uint16)])
     column = pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * tokens.shape[1], tokens.ravel())
     corpus = Corpus(
-        Dataset(pa.table({"input_ids": column}), fingerprint="grouping"), Preparation(SCHEMA, progress=False)
+        Dataset(pa.table({"input_ids": column}), fingerprint="grouping"), DataOptions(SCHEMA, progress=False)
     )
     started = time.perf_counter()
     sampler = PackSampler(corpus.lengths, Batching(128, 1, BY_PREFIX, accumulation=16), corpus.hashes)

@@ -15,7 +15,7 @@ from benchmarks.chats import TOOLS, call, corpus_of, result, say, tokenizer_for,
 from benchmarks.markdown import stored, table
 from hf_pack import load_examples
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data.preparation import Preparation
+from hf_pack.data.preparation import DataOptions
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 
@@ -56,7 +56,7 @@ def measure(folder: Path) -> dict[str, Any]:
 
 def _split(tokens: int) -> list[Any]:
     data = datasets.Dataset.from_dict({"input_ids": [list(range(tokens))]})
-    return list(Corpus(data, Preparation(schema_for(Traits(Task.CAUSAL)), max_length=128, progress=False)))
+    return list(Corpus(data, DataOptions(schema_for(Traits(Task.CAUSAL)), max_length=128, progress=False)))
 
 
 def _load(records: list[Any]) -> dict[str, float]:

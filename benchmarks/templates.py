@@ -22,8 +22,8 @@ def row(name: str, source: str) -> dict[str, Any]:
         except ValueError:
             found["refused"].append(kind)
             continue
-        assert corpus.reading.encoder is not None
-        found["stops"] = list(stop_tokens(corpus.reading.encoder))
+        assert corpus.spec.encoder is not None
+        found["stops"] = list(stop_tokens(corpus.spec.encoder))
         if warned := warnings_of(corpus.notes):
             raise AssertionError(f"On {name}, the conversation {kind!r} is not trained as written: {warned[0]}.")
         found["rewritten"] += [kind] * bool({Note.REWRITTEN, Note.CALLS_IN_TURN} & set(corpus.notes))

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from hf_pack import load_examples
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data.preparation import Preparation
+from hf_pack.data.preparation import DataOptions
 from hf_pack.data.shapes import Columns
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
@@ -126,7 +126,7 @@ def tokenise(name: str, path: str, max_length: int | None = MAX_LENGTH) -> list[
         outputs=len(labels) if name == "intents" else None,
         label2id={label: at for at, label in enumerate(labels)},
     )
-    preparation = Preparation(
+    preparation = DataOptions(
         schema_for(traits),
         load_tokenizer(workload),
         Columns(),

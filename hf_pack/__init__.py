@@ -32,7 +32,7 @@ _HOMES = {
     "disable_packing": "compat.enable",
     "enable_packing": "compat.enable",
     "encode_pack": "model.runner",
-    "estimate_fit": "training.memory.fit",
+    "estimate_fit": "training.fit",
     "load_examples": "data.files.files",
     "plan_packs": "planning.binpack",
     "profile_packing": "planning.profile",

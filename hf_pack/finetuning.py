@@ -32,8 +32,8 @@ from hf_pack.evaluation.metrics import refuse_missing_metric
 from hf_pack.model.inspection import looks_ahead
 from hf_pack.model.loading import base_of, load_pretrained, load_tokenizer
 from hf_pack.scripts import held_out_of_each, load_held_out, weights_dtype
+from hf_pack.trainer.data_options import named_columns
 from hf_pack.trainer.earlier import MERGED
-from hf_pack.trainer.setup import named_columns
 from hf_pack.trainer.trainer import PackingTrainer
 from hf_pack.training import checkpoints
 from hf_pack.training.resume import Resumed

@@ -92,7 +92,7 @@ def held_out_of_each(
     """No prompt that one holds out is trained on in another. One whose examples are all the same holds out None."""
     from hf_pack.data.holding_out import hold_out, hold_out_before_0_4
     from hf_pack.data.shapes import Columns
-    from hf_pack.trainer.setup import named_columns
+    from hf_pack.trainer.data_options import named_columns
 
     if args is not None and _began_before_0_4(args):
         return list(map(hold_out_before_0_4, datasets))
@@ -137,7 +137,7 @@ def describe_labels(data: "Dataset", args: "PackingArguments", model: str | None
     from hf_pack.data import labels
     from hf_pack.data.shapes import WORDS, normal_name
     from hf_pack.objectives.usual import schema_for
-    from hf_pack.trainer.setup import named_columns
+    from hf_pack.trainer.data_options import named_columns
 
     names = map(normal_name, [args.text_column] if args.text_column else WORDS)
     first = {normal_name(name): value for name, value in data[0].items()}

@@ -14,14 +14,15 @@ from hf_pack.core.traits import Task, Traits
 from hf_pack.data import parse
 from hf_pack.data.pairs import Pairs, holds_pairs
 from hf_pack.data.parse import is_tokenised
-from hf_pack.data.preparation import Preparation
+from hf_pack.data.preparation import DataOptions
 from hf_pack.data.preview import preview
+from hf_pack.data.scan import scan
 from hf_pack.data.shapes import WORDS, normal_name
-from hf_pack.data.source import Corpus, scan
+from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.profile import PackingProfile, profile_packing
 from hf_pack.planning.sampler import Batching, PackSampler
-from hf_pack.trainer.setup import chat_options, named_columns
+from hf_pack.trainer.data_options import chat_options, named_columns
 from hf_pack.training.packer import Packer
 from hf_pack.training.summary import Savings, savings
 
@@ -133,7 +134,7 @@ def survey(
         dataset = dataset.remove_columns([label] if label else [])
     elif not (shown or pairs):  # labels do not change lengths, and only the model knows their meaning
         dataset = dataset.select_columns([name for name in ("input_ids", "attention_mask") if name in names])
-    dataset, preparation = Preparation(schema, tokenizer, named, chat=chat_options(options, tokenizer, None)).suited_to(
+    dataset, preparation = DataOptions(schema, tokenizer, named, chat=chat_options(options, tokenizer, None)).suited_to(
         dataset
     )
     dataset, reading = preparation.tokenised(dataset)

@@ -76,7 +76,7 @@ def _is_dataset(value: Any) -> bool:
 def mix(parts: Mapping[str, Source], weights: Sequence[float] | None, seed: int, named: Columns) -> Source:
     if weights is not None and len(weights) != len(parts):
         raise ValueError(f"There are {len(weights)} dataset_weights for {len(parts)} datasets. Give one for each.")
-    encoders = [part.reading.encoder for part in parts.values()]
+    encoders = [part.spec.encoder for part in parts.values()]
     read = {normal_name(name) for encoder in encoders if encoder for name in encoder.columns.names()}
     if unread := [name for name in named.names() if normal_name(name) not in read and any(encoders)]:
         raise ValueError(f"The column {unread[0]!r} is named in the arguments, but no dataset has it. Check its name.")
@@ -90,7 +90,7 @@ class _Mixed(Source):
         self.shares = None if weights is None else np.array(weights) / sum(weights)
         self.overlong = max((part.overlong for part in self._parts), key=lambda own: own.limit)
         self.row_length = max(part.row_length for part in self._parts)
-        self.reading = max((part.reading for part in self._parts), key=lambda own: bool(own.schema.weight_column))
+        self.spec = max((part.spec for part in self._parts), key=lambda own: bool(own.schema.weight_column))
         described = [(part.fingerprint, part.overlong.policy) for part in self._parts]
         shares = None if self.shares is None else self.shares.round(12).tolist()
         self.fingerprint = "mixture-" + hashlib.sha256(repr((described, shares)).encode()).hexdigest()[:16]
@@ -122,7 +122,7 @@ class Mixture(_Mixed, Corpus):
         number = int(np.searchsorted(self._starts, position, side="right")) - 1
         corpus, own = self._corpora[number], position - int(self._starts[number])
         example = corpus[int(self._positions[number][own])]
-        repeat = own // len(corpus) if self.reading.schema.masks else 0  # its index seeds its mask
+        repeat = own // len(corpus) if self.spec.schema.masks else 0  # its index seeds its mask
         return replace(example, dataset=number, index=example.index + repeat * len(corpus))
 
     def describe(self) -> str:

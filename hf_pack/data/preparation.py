@@ -18,9 +18,9 @@ from hf_pack.data.labels import class_names, knows
 from hf_pack.data.overlong import Overlong, frame_ids
 from hf_pack.data.pairs import Pairs
 from hf_pack.data.parse import LABELS, TARGET_MASKS, BadExample, Record, in_batches, is_tokenised
+from hf_pack.data.scan import is_arrow, is_of_datasets, reads_plainly
 from hf_pack.data.schemas import Schema
 from hf_pack.data.shapes import Columns, normal_name
-from hf_pack.data.source import is_arrow, is_of_datasets, reads_plainly
 from hf_pack.data.unread import Unread
 
 RECORDS_AT_A_TIME = 256
@@ -35,7 +35,7 @@ def column_values(dataset: Any, column: str) -> Sequence[Any]:
 
 
 @dataclass(frozen=True)
-class Reading:
+class DatasetSpec:
     """How one dataset's records are read, decided from its first ones."""
 
     schema: Schema
@@ -47,7 +47,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Preparation:
+class DataOptions:
     """The options that decide what an example's tokens are."""
 
     schema: Schema
@@ -69,7 +69,7 @@ class Preparation:
     joins_prompts: bool = False  # a text in the column `prompt` goes through no template, as in TRL
     as_before_0_4: bool = False  # a run that is resumed keeps the defaults that it began with
 
-    def suited_to(self, dataset: Any) -> tuple[Any, "Preparation"]:
+    def suited_to(self, dataset: Any) -> tuple[Any, "DataOptions"]:
         """For a dataset of `datasets`, whose storage changes some values unless they are read with care."""
         if not is_of_datasets(dataset) or not getattr(dataset, "features", None):
             return dataset, self
@@ -84,7 +84,7 @@ class Preparation:
             record = {**({column: record[column]} if column and column in record else {}), **transform(record)}
         return record
 
-    def reading(self, record: Any, sample: Sequence[Record] = ()) -> Reading:
+    def spec(self, record: Any, sample: Sequence[Record] = ()) -> DatasetSpec:
         if not isinstance(record, Mapping):
             raise ValueError(f"An example must be a dict such as {{'text': ...}}, not a {type(record).__name__}.")
         names, schema = list(record), self.schema
@@ -98,7 +98,7 @@ class Preparation:
             labelled = any(name in names for name in (*LABELS, *TARGET_MASKS))
             unused = tuple(name for name in names if not schema.reads(name))
             running_text = splits and not (labelled and self.as_before_0_4)
-            return Reading(schema.fitted_to(sample) if sample else schema, None, running_text, (), unused, labelled)
+            return DatasetSpec(schema.fitted_to(sample) if sample else schema, None, running_text, (), unused, labelled)
         named = self.columns.among(names) if self.one_of_several else self.columns
         columns = schema.recognise(names, named)
         if self.tokenizer is None:
@@ -135,7 +135,7 @@ class Preparation:
             class_names=classes if knows(schema.traits, classes) else (),
             running_text=running_text,
         )
-        return Reading(schema, self._as_it_began(encoder), running_text, passed_on, unused)
+        return DatasetSpec(schema, self._as_it_began(encoder), running_text, passed_on, unused)
 
     def _as_it_began(self, encoder: Encoder) -> Encoder:
         if not self.as_before_0_4:
@@ -152,7 +152,7 @@ class Preparation:
             unread=Unread(),
         )
 
-    def policy(self, reading: Reading, longest: int | None = None) -> Overlong:
+    def policy(self, reading: DatasetSpec, longest: int | None = None) -> Overlong:
         schema, context = self.schema, self.schema.traits.context
         if self.max_length and context and self.max_length > context and (longest is None or longest > context):
             raise ValueError(f"max_length is {self.max_length} but the model reads at most {context} tokens. Lower it.")
@@ -184,14 +184,14 @@ class Preparation:
             closes_targets=self.as_before_0_4,
         )
 
-    def tokenised(self, dataset: Any) -> tuple[Any, Reading]:
+    def tokenised(self, dataset: Any) -> tuple[Any, DatasetSpec]:
         if not len(dataset):
             raise ValueError("The dataset is empty. Check its path, its split and any filter applied to it.")
         dataset = _Transformed(dataset, self.transformed) if self.transforms else dataset
         listed = isinstance(dataset, list) and all(isinstance(record, Mapping) for record in dataset)
         sampled = range(0, len(dataset), -(-len(dataset) // SAMPLED_RECORDS)) if self.schema.carries_all else ()
         first = {name: None for record in dataset for name in record} | dict(dataset[0]) if listed else dataset[0]
-        reading = self.reading(first, [dataset[row] for row in sampled])
+        reading = self.spec(first, [dataset[row] for row in sampled])
         if reading.encoder is None:
             return dataset, reading
         if reads_plainly(dataset):
@@ -208,7 +208,7 @@ class Preparation:
         start = 0
         for chunk in in_batches(records, RECORDS_AT_A_TIME):
             names |= {name: None for record in chunk for name in record}
-            reading = self.reading(names | (first := first or dict(chunk[0])))
+            reading = self.spec(names | (first := first or dict(chunk[0])))
             if reading.encoder is None:
                 raise ValueError("Some examples are tokenised and others are not. Give them all in one form.")
             encoded = reading.encoder.encode(chunk, range(start, start := start + len(chunk)))

@@ -1,9 +1,4 @@
-"""One pass over a tokenised dataset before training: check every example and measure it.
-
-An Arrow dataset is read through its list offsets, with no Python loop over rows.
-
-JOINED A user's dataset seen as checked examples that respect `max_length`: a `Corpus` if it has a size, or a `Stream`.
-"""
+"""A user's dataset seen as checked examples that respect `max_length`: a `Corpus` if it has a size, or a `Stream`."""
 
 import hashlib
 import zlib
@@ -14,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,179 +17,14 @@ import pyarrow.compute as pc
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from hf_pack.core.example import IGNORE, Example
+from hf_pack.core.example import Example
 from hf_pack.core.pack import positions_of
-from hf_pack.core.traits import Traits
 from hf_pack.data import parse
 from hf_pack.data.overlong import Overlong, Removed, stretched
-from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, TURNS, Note, Record, count_notes
-from hf_pack.data.preparation import SAMPLED_RECORDS, Preparation, Reading, column_values
-from hf_pack.data.schemas import Schema
+from hf_pack.data.parse import LABELS, PER_TOKEN, Note, Record, count_notes
+from hf_pack.data.preparation import SAMPLED_RECORDS, DataOptions, DatasetSpec, column_values
+from hf_pack.data.scan import is_of_datasets, reads_plainly, scan
 from hf_pack.planning.prefixes import Chunk, Hashes
-
-ROWS_AT_A_TIME = 8192
-SCANNED_AT_A_TIME = 2**22
-
-
-class Sizes(NamedTuple):
-    """One entry per row."""
-
-    tokens: np.ndarray
-    longest: np.ndarray
-    targets: np.ndarray
-    checksums: np.ndarray
-
-
-def is_of_datasets(dataset: Any) -> bool:
-    """Sized or streamed, and recognised without importing `datasets`."""
-    return any(kind.__module__.startswith("datasets.") for kind in type(dataset).__mro__)
-
-
-def is_arrow(dataset: Any) -> bool:
-    """A `datasets.Dataset`, recognised without importing `datasets`."""
-    return hasattr(dataset, "_indices") and hasattr(dataset, "data") and hasattr(dataset, "with_format")
-
-
-def reads_plainly(dataset: Any) -> bool:
-    """An Arrow dataset whose rows are what its table holds, with no transform in between."""
-    return is_arrow(dataset) and dataset.format["type"] != "custom"
-
-
-def scan(dataset: Any, schema: Schema, *, progress: bool = True, notes: Counter[Note] | None = None) -> Sizes:
-    """Raises, as `Schema.parse` does, for the first example that cannot be used. Identical pairs go into `notes`."""
-    with tqdm(total=len(dataset), desc="Checking examples", delay=2, disable=not progress) as bar:
-        table = np.zeros((len(dataset), len(Sizes._fields)), dtype=np.int64)
-        one_by_one = np.arange(len(dataset))
-        if (
-            reads_plainly(dataset)
-            and schema.plain
-            and not (schema.grouped or schema.per_token)
-            and "input_ids" in dataset.column_names
-        ):
-            table, doubtful = _scan_arrow(dataset, schema, bar)
-            one_by_one = np.flatnonzero(doubtful)
-        for index in one_by_one.tolist():
-            example = schema.parse(dataset[index], index)
-            checksum = int(example.input_ids.sum()) + int(_weight_bits(np.array(example.weight)))
-            table[index] = (
-                schema.size(example),
-                example.longest,
-                schema.targets(example) * bool(example.weight),
-                checksum,
-            )
-            if notes is not None and example.notes & Note.IDENTICAL:
-                notes[Note.IDENTICAL] += 1
-            bar.update(bar.n < bar.total)
-    return Sizes(*np.ascontiguousarray(table.T))
-
-
-def _weight_bits(weights: np.ndarray) -> np.ndarray:
-    """0 for the usual weight, so that data without weights keeps the fingerprint that checkpoints hold."""
-    return (weights.astype(np.float32).view(np.int32) ^ np.float32(1).view(np.int32)).astype(np.int64)
-
-
-def _scan_arrow(dataset: Any, schema: Schema, bar: tqdm) -> tuple[np.ndarray, np.ndarray]:
-    table = dataset.data.table.select(dataset.column_names)
-    rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
-    bar.reset(len(table))
-    sizes, doubtful = [], []
-    for batch in table.to_batches(ROWS_AT_A_TIME):
-        step = max(1, len(batch) * SCANNED_AT_A_TIME * 4 // max(batch.nbytes, 1))
-        for start in range(0, len(batch), step):
-            part = batch.slice(start, step)
-            try:
-                measured, unsure = _measure_batch(part, schema)
-            except (AttributeError, TypeError, ValueError):  # an unusual Arrow type: leave these rows to the parser
-                measured, unsure = np.zeros((len(part), len(Sizes._fields)), np.int64), np.ones(len(part), bool)
-            sizes.append(measured)
-            doubtful.append(unsure)
-            bar.update(len(part))
-    chosen = slice(None) if rows is None else rows
-    return np.concatenate(sizes)[chosen], np.concatenate(doubtful)[chosen]
-
-
-def _measure_batch(batch: pa.RecordBatch, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
-    """The sizes of all rows at once, and the rows that the parser has to look at because something is off."""
-    traits, names = schema.traits, batch.schema.names
-    ids, lengths = _flat(batch["input_ids"])
-    columns = {name: _flat(batch[name]) for name in PER_TOKEN if name in names}
-    label_column = next((batch[name] for name in LABELS if name in names), None)
-    if label_column is not None and schema.labels_tokens:
-        columns["labels"] = _flat(label_column)
-    if any(not np.array_equal(column_lengths, lengths) for _, column_lengths in columns.values()):
-        raise ValueError("columns of different lengths")
-
-    kept = columns["attention_mask"][0] != 0 if "attention_mask" in columns else np.ones(len(ids), dtype=bool)
-    tokens = longest = _row_sums(kept, lengths)
-    unsure = (tokens == 0) | (_row_sums((ids < 0) | (ids >= (traits.vocab_size or np.inf)), lengths) > 0)
-    if TURNS in names:
-        unsure |= _lengths(batch[TURNS]) > 2
-    targets = tokens if schema.masks else np.zeros_like(tokens)
-    if traits.causal or "labels" in columns:
-        labels = columns["labels"][0] if "labels" in columns else ids
-        supervised = kept & (labels != IGNORE)
-        for name in set(TARGET_MASKS) & set(columns):
-            supervised &= columns[name][0] != 0
-        unsure |= _row_sums(_outside(labels, traits), lengths) > 0
-        if traits.causal and "labels" in columns:  # the parser keeps a labelled token that closes the text
-            closing = ~kept & np.roll(kept, 1) & (labels != IGNORE)
-            unsure |= _row_sums(closing, lengths) > 0
-        if schema.unlabelled_id is not None:
-            unsure |= (_row_sums(ids == schema.unlabelled_id, lengths) > 0) | bool(
-                {"labels", *TARGET_MASKS} & set(columns)
-            )
-        if traits.causal:  # an example's first token is never a target
-            firsts = (np.cumsum(tokens) - tokens)[tokens > 0]
-            supervised[firsts if kept.all() else np.flatnonzero(kept)[firsts]] = False
-        targets = _row_sums(supervised, lengths)
-    elif label_column is not None and traits.has_decoder:
-        labels, label_lengths = _flat(label_column)
-        unsure |= (label_lengths == 0) | (_row_sums(_outside(labels, traits) | (labels == IGNORE), label_lengths) > 0)
-        tokens, longest, targets = tokens + label_lengths, np.maximum(tokens, label_lengths), label_lengths
-    elif label_column is not None:
-        unsure |= ~_plain_example_labels(label_column, traits)
-        targets = np.ones_like(tokens)
-    weights = np.ones(len(batch))
-    if schema.weight_column is not None:
-        weights = batch[schema.weight_column].to_numpy(zero_copy_only=False)
-        unsure |= ~(np.isfinite(weights) & (weights >= 0))
-    checksums = _row_sums(ids * kept, lengths) + _weight_bits(weights)
-    return np.stack([tokens, longest, targets * (weights > 0), checksums], axis=1), unsure
-
-
-def _plain_example_labels(column: pa.Array, traits: Traits) -> np.ndarray:
-    if not pa.types.is_primitive(column.type):
-        values, lengths = column.flatten().to_numpy(zero_copy_only=False), _lengths(column)
-        fits = (lengths == traits.outputs) & (traits.problem_type != "single_label_classification")
-        return fits & (_row_sums(~np.isfinite(values), lengths) == 0)
-    values = column.to_numpy(zero_copy_only=False)
-    if traits.outputs == 1:
-        return np.isfinite(values)
-    single_label = traits.problem_type in (None, "single_label_classification")
-    return (values >= 0) & (values < traits.outputs) & (values == np.round(values)) & single_label
-
-
-def _lengths(column: pa.Array) -> np.ndarray:
-    return column.value_lengths().fill_null(0).to_numpy().astype(np.int64)
-
-
-def _flat(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    values = column.flatten().to_numpy(zero_copy_only=False)
-    if values.dtype.kind not in "biu":
-        raise TypeError("not integers")
-    return values, _lengths(column)
-
-
-def _outside(labels: np.ndarray, traits: Traits) -> np.ndarray:
-    return (labels != IGNORE) & ((labels < 0) | (labels >= (traits.outputs or np.inf)))
-
-
-def _row_sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    sums = np.zeros(len(lengths), dtype=np.int64)
-    if len(values):
-        sums[lengths > 0] = np.add.reduceat(values, (np.cumsum(lengths) - lengths)[lengths > 0], dtype=np.int64)
-    return sums
-
 
 CHECKED_IN_A_STREAM = 64  # examples at its head, before the first step
 TOKENS_AT_A_TIME = 2**19
@@ -208,7 +38,7 @@ def is_stream(dataset: Any) -> bool:
 
 
 class Source(ABC):
-    reading: Reading
+    spec: DatasetSpec
     overlong: Overlong
     removed: Removed
     notes: Counter[Note]  # how many examples have each
@@ -240,7 +70,7 @@ class Source(ABC):
 class Corpus(Source):
     """Random access to the pieces that `overlong` leaves of each row. Tokens stay where they are until fetched."""
 
-    def __init__(self, dataset: Any, preparation: Preparation, reading: Reading | None = None) -> None:
+    def __init__(self, dataset: Any, preparation: DataOptions, reading: DatasetSpec | None = None) -> None:
         """With a `reading`, the dataset is tokenised already."""
         self._given, self._rows = dataset, len(dataset)
         self.notes = Counter()
@@ -249,10 +79,10 @@ class Corpus(Source):
             dataset, reading = preparation.tokenised(dataset)
             if reading.encoder is not None and parse.COLUMN in dataset[0]:
                 self.notes = count_notes(column_values(dataset, parse.COLUMN))
-        self.reading = reading
-        schema, self.removed = self.reading.schema, Removed()
+        self.spec = reading
+        schema, self.removed = self.spec.schema, Removed()
         sizes = scan(dataset, schema, progress=preparation.progress, notes=self.notes)
-        self.overlong = overlong = preparation.policy(self.reading, int(sizes.longest.max()))
+        self.overlong = overlong = preparation.policy(self.spec, int(sizes.longest.max()))
         self._dataset = dataset
         if reads_plainly(dataset):
             self._dataset = dataset.with_format("numpy", columns=list(filter(schema.reads, dataset.column_names)))
@@ -296,7 +126,7 @@ class Corpus(Source):
         example = self._read(row)
         if example.longest <= self.overlong.limit:
             return example
-        if self._overlong_lengths.get(example.index) != self.reading.schema.size(example):
+        if self._overlong_lengths.get(example.index) != self.spec.schema.size(example):
             raise ValueError(
                 f"Example {example.index} has another length each time it is read, and is now over the limit of "
                 f"{self.overlong.limit}. Set a max_length that the dataset's transform never exceeds."
@@ -351,11 +181,11 @@ class Corpus(Source):
             )
 
     def _read(self, row: int) -> Example:
-        return self.reading.schema.parse(self._dataset[row], row)
+        return self.spec.schema.parse(self._dataset[row], row)
 
     def _read_piece(self, row: int, number: int) -> Example | None:
         """Parses the piece alone, so that a document's pieces do not each cost the whole. None if that would differ."""
-        schema = self.reading.schema
+        schema = self.spec.schema
         record = _unconverted(self._dataset, row) if reads_plainly(self._dataset) else self._dataset[row]
         if not isinstance(record, Mapping) or schema.unlabelled_id is not None or schema.carries_all:
             return None
@@ -436,7 +266,7 @@ class Stream(Source):
     the user has asked for errors, training leaves it out and counts it.
     """
 
-    def __init__(self, records: Records, preparation: Preparation, naming: Naming = nullcontext) -> None:
+    def __init__(self, records: Records, preparation: DataOptions, naming: Naming = nullcontext) -> None:
         """Errors about its examples are raised inside `naming` of the dataset."""
         self._naming = naming
         records.source, preparation = preparation.suited_to(records.source)
@@ -444,8 +274,8 @@ class Stream(Source):
         if not (head := records.head(SAMPLED_RECORDS if preparation.schema.carries_all else 1)):
             raise ValueError("The stream is empty. Check its source and any filter applied to it.")
         sample = list(map(preparation.transformed, head))
-        self.reading = preparation.reading(sample[0], sample)
-        self.overlong = preparation.policy(self.reading)
+        self.spec = preparation.spec(sample[0], sample)
+        self.overlong = preparation.policy(self.spec)
         first, *_ = examples = list(self._parsed(records.head(CHECKED_IN_A_STREAM)))
         if refused := list(filter(self.overlong.refuses, examples)):
             among = f"of the stream's first {len(examples)} examples"
@@ -453,7 +283,7 @@ class Stream(Source):
         self.first_notes = count_notes(example.notes for example in examples)
         self.fingerprint = f"stream-{zlib.crc32(first.input_ids.tobytes()):08x}"
         self._first = self.overlong.truncated(first)
-        self.row_length = self.overlong.limit * (len(first.sequences) if self.reading.schema.grouped else 1)
+        self.row_length = self.overlong.limit * (len(first.sequences) if self.spec.schema.grouped else 1)
 
     def __iter__(self) -> Iterator[Example]:
         return self.shortened(self.whole_examples())
@@ -497,12 +327,12 @@ class Stream(Source):
         """A finite stream read into memory, for an evaluation that has to know its size."""
         if not (examples := list(self.whole_examples())):
             raise ValueError("The stream is empty. Check its source and any filter applied to it.")
-        corpus = Corpus(examples, self.preparation, self.reading)
+        corpus = Corpus(examples, self.preparation, self.spec)
         corpus.notes = count_notes(example.notes for example in examples)
         return corpus
 
     def _parsed(self, records: Iterable[Record]) -> Iterator[Example]:
         records = map(self.preparation.transformed, records)
-        if self.reading.encoder is not None:
+        if self.spec.encoder is not None:
             records = self.preparation.encoded(records)
-        return (self.reading.schema.parse(record, index) for index, record in enumerate(records))
+        return (self.spec.schema.parse(record, index) for index, record in enumerate(records))

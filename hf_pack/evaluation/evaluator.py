@@ -143,7 +143,7 @@ class Evaluator:
         return [(own.metrics["chosen"], own.metrics["rejected"]) for own in results if isinstance(own, Result)]
 
     def _generate(self, loader: PackLoader) -> Texts:
-        args, options, tokenizer = self.inputs.args, self.inputs.options, self.inputs.preparation.tokenizer
+        args, options, tokenizer = self.inputs.args, self.inputs.options, self.inputs.tokenizer
         stops = [own for own in (*loader.prompts.stops, getattr(tokenizer, "eos_token_id", None)) if own is not None]
         config = settings_for(self.model, options, getattr(args, "generation_config", None), self.generation, stops)
         limit, weights = memory_limit_bytes(options), tensor_bytes(self.model.parameters())

@@ -49,7 +49,7 @@ def with_generation_config(model: nn.Module, folder: Path | None) -> Iterator[No
 def with_saved_template(processing_class: Any, source: Source | None) -> Iterator[None]:
     """Inside, the chat template has the variables of training, and writes tools and roles as training did."""
     parts = [] if source is None else list(source.parts.values())
-    encoders = [encoder for part in parts if (encoder := part.reading.encoder) and encoder.chat.template]
+    encoders = [encoder for part in parts if (encoder := part.spec.encoder) and encoder.chat.template]
     notes = {note for part in parts for note in (*part.notes, *(part.first_notes if isinstance(part, Stream) else ()))}
     patches = []
     if encoders:

@@ -315,7 +315,7 @@ class PackingTrainer(SavingTrainer):
             resumed=self._resumed,
             keeps_steps=getattr(self.training_step, "__func__", None) is not PackingTrainer.training_step,
         )
-        stops.adopt_stop_tokens(self.model, train_dataloader.source, self._inputs.preparation.tokenizer)
+        stops.adopt_stop_tokens(self.model, train_dataloader.source, self._inputs.tokenizer)
         self._prepare_saving(resume_from_checkpoint)
         self._limits.training = self._session.updates.budget
         if isinstance(self._loss.objective, DPO):

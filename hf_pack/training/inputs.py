@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.text import printable
@@ -15,8 +15,9 @@ from hf_pack.data.files.files import naming_lines
 from hf_pack.data.mixture import mix, named_datasets
 from hf_pack.data.pairs import Pairs
 from hf_pack.data.parse import warnings_of
-from hf_pack.data.preparation import Preparation
-from hf_pack.data.source import Corpus, Records, Source, Stream, is_of_datasets, is_stream, reads_plainly
+from hf_pack.data.preparation import DataOptions
+from hf_pack.data.scan import is_of_datasets, reads_plainly
+from hf_pack.data.source import Corpus, Records, Source, Stream, is_stream
 from hf_pack.planning.sampler import BY_PREFIX, Batching
 from hf_pack.training.loaders import PackLoader, batch_size, make_loader
 from hf_pack.training.packer import Packer
@@ -66,13 +67,17 @@ class DatasetCache:
 class Inputs:
     args: TrainingArguments
     options: PackingOptions
-    preparation: Preparation
+    preparation: DataOptions
     packer: Packer  # for training
     keeps_batches: bool  # the loss may depend on which examples are in a batch together
     needs_targets: bool
     kept: DatasetCache
     resumed_order: Mapping[str, Any] = field(default_factory=dict)  # the data order of a checkpoint
     saved_stops: tuple[int, ...] = ()  # training data is made to end with one of these
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return self.preparation.tokenizer
 
     def source(self, dataset: Any, name: str, every_row: bool = False) -> Source:
         """With `every_row`, overlong examples are not dropped."""
@@ -114,7 +119,7 @@ class Inputs:
         for first in (self.kept.first_record(dataset) for dataset in datasets if dataset is not None):
             with suppress(ValueError):  # reading the data will say what is wrong, and where
                 if isinstance(first, Mapping):
-                    encoders.append(self.preparation.reading(self.preparation.transformed(first)).encoder)
+                    encoders.append(self.preparation.spec(self.preparation.transformed(first)).encoder)
         return [encoder for encoder in encoders if encoder is not None]
 
     def whole_examples(self, dataset: Any) -> Corpus:
@@ -151,7 +156,7 @@ class Inputs:
 
     def training_loader(self, dataset: Any) -> PackLoader:
         args, source = self.args, self._training_source(dataset)
-        if (column := self.options.weight_column) and source.reading.schema.weight_column is None:
+        if (column := self.options.weight_column) and source.spec.schema.weight_column is None:
             raise ValueError(f"weight_column is {column!r}, but the training data has no such column. Check its name.")
         if isinstance(source, Corpus) and not source.targets and self.needs_targets:
             raise ValueError(NO_TARGET)

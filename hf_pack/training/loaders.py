@@ -67,7 +67,7 @@ def _lengths(source: Source, options: PackingOptions) -> np.ndarray:
         return source.lengths
     assert isinstance(source, Stream)
     head = source.head(min(PROFILED_IN_A_STREAM, options.stream_buffer_size)) or [source.first]
-    return np.array(gather([source.reading.schema.size(example) for example in head])[0])
+    return np.array(gather([source.spec.schema.size(example) for example in head])[0])
 
 
 COMPARED_EXAMPLES = 64  # at the head of a stream, to tell whether all ranks read the same one

@@ -135,7 +135,7 @@ def _read_otherwise(resumed: Resumed, loader: PackLoader, now: dict[str, Any], l
     before = resumed.order
     if before[_DATA].removesuffix("+corrected") == now[_DATA]:  # a mark of releases 0.2 and 0.3
         return {_DATA: now[_DATA]}
-    if "began_before_0_4" in resumed.state or not any(part.reading.encoder for part in loader.source.parts.values()):
+    if "began_before_0_4" in resumed.state or not any(part.spec.encoder for part in loader.source.parts.values()):
         return {}
     warnings.warn(
         f"hf_pack: {resumed.folder} is of an earlier release, and the data does not give the tokens that it recorded. "

@@ -6,8 +6,7 @@ JOINED The state of one call of `train()`.
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -29,17 +28,7 @@ from hf_pack.training.inputs import NO_TARGET, Inputs
 from hf_pack.training.loaders import Lookahead, PackLoader, StreamBatches
 from hf_pack.training.loss import Loss
 from hf_pack.training.measuring import on_memory_plan, release_pinned_memory
-from hf_pack.training.updates import Updates
-
-
-class Counts(NamedTuple):
-    examples: int = 0
-    tokens: int = 0
-    weight: float = 0.0  # the loss's denominator
-
-    @staticmethod
-    def total(parts: Iterable["Counts"]) -> "Counts":
-        return Counts._make(map(sum, zip(Counts(), *parts, strict=True)))
+from hf_pack.training.updates import Counts, Updates
 
 
 class Meter:
@@ -147,7 +136,7 @@ class Session:
             )
             tqdm.write(self.summary)
             if options.preview:
-                tqdm.write(summary.first_examples(loader, options.preview, inputs.preparation.tokenizer))
+                tqdm.write(summary.first_examples(loader, options.preview, inputs.tokenizer))
 
     def next_update(self, batches: Iterator[Batch], count: int) -> list[Batch]:
         self.meter.start()

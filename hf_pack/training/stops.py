@@ -112,7 +112,7 @@ def adopt_stop_tokens(model: nn.Module, source: Source | None, tokenizer: PreTra
     if (config := getattr(unwrap(model), "generation_config", None)) is None or not read_traits(model).causal:
         return
     _published_stops(unwrap(model))  # noted before the config changes
-    encoders = [None] if source is None else [part.reading.encoder for part in source.parts.values()]
+    encoders = [None] if source is None else [part.spec.encoder for part in source.parts.values()]
     taught = [token for encoder in encoders if encoder for token in stop_ids(encoder).values()]
     if None in encoders and (template := getattr(tokenizer, "chat_template", None)):
         taught += single_ids(tokenizer, Template(tokenizer, template, {}).final_stops).values()

@@ -49,7 +49,7 @@ def summary(
     rate: float,
 ) -> str:
     """`unmerged` is why passes keep to their micro-batches, if they do."""
-    source, how, reading = loader.source, loader.batching, loader.source.reading
+    source, how, reading = loader.source, loader.batching, loader.source.spec
     lines = _reading_lines(source)
     if isinstance(source, Corpus):
         lines |= _corpus_lines(source, loader, args, steps, isinstance(loss.objective, TargetLoss))
@@ -131,12 +131,12 @@ def _memory_line(model: nn.Module, source: Source, budget: Budget) -> str:
 
 def _reading_lines(source: Source) -> dict[str, str]:
     def columns(part: Source) -> str:
-        encoder, unused = part.reading.encoder, part.reading.unused_columns
+        encoder, unused = part.spec.encoder, part.spec.unused_columns
         read = encoder.describe() if encoder else "tokenised" if unused or part is not source else ""
         return read + (f"; not used: {', '.join(unused)}" if unused else "")
 
     def stops(part: Source) -> str | None:
-        encoder = part.reading.encoder
+        encoder = part.spec.encoder
         return " or ".join(stop_tokens(encoder)) if encoder and encoder.traits.causal else None
 
     def remarks(part: Source) -> str:
@@ -166,7 +166,7 @@ def _corpus_lines(
 ) -> dict[str, str]:
     sampler, how, rows = _sampler(loader), loader.batching, args.per_device_train_batch_size
     examples, tokens = len(corpus), int(corpus.lengths.sum())
-    schema = corpus.reading.schema
+    schema = corpus.spec.schema
     pairs = isinstance(schema, Pairs)
     targets = " with each prompt counted once" * (pairs and schema.shares_prompts)
     targets += "" if schema.masks or (pairs and not schema.traits.causal) else f", {corpus.targets:,} targets"

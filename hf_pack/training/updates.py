@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,7 +32,16 @@ from hf_pack.training.budget import Budget, whole_batch_failure
 from hf_pack.training.loss import Loss, output_is_hooked
 from hf_pack.training.measuring import is_out_of_memory, placed_for, release_memory
 from hf_pack.training.packer import Packer, examples_of, joined
-from hf_pack.training.session import Counts
+
+
+class Counts(NamedTuple):
+    examples: int = 0
+    tokens: int = 0
+    weight: float = 0.0  # the loss's denominator
+
+    @staticmethod
+    def total(parts: Iterable["Counts"]) -> "Counts":
+        return Counts._make(map(sum, zip(Counts(), *parts, strict=True)))
 
 
 class _LossEdited(Exception):

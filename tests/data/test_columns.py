@@ -16,7 +16,7 @@ from hf_pack import load_examples
 from hf_pack.cli import main
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.pairs import Pairs
-from hf_pack.data.preparation import Preparation
+from hf_pack.data.preparation import DataOptions
 from hf_pack.data.shapes import Columns
 from hf_pack.data.source import Corpus
 from hf_pack.scripts import held_out
@@ -32,7 +32,7 @@ def chatml():
 
 
 def sides(record, tokenizer):
-    (example,) = Corpus([record], Preparation(Pairs(Traits(Task.CAUSAL)), tokenizer))
+    (example,) = Corpus([record], DataOptions(Pairs(Traits(Task.CAUSAL)), tokenizer))
     return [tokenizer.decode(side.input_ids) for side in example.sequences.values()]
 
 

@@ -8,7 +8,6 @@ import re
 import tempfile
 import tracemalloc
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_pack import load_examples
-from hf_pack.data.files import formats, uniform
+from hf_pack.data.files import formats
 from hf_pack.data.files.files import READERS
 from hf_pack.data.files.formats import TextFile
 from hf_pack.data.files.shards import read_shards
@@ -324,9 +323,9 @@ shapes = st.sampled_from(
 
 @settings(max_examples=200, deadline=None, derandomize=True)
 @given(shapes, st.lists(st.tuples(leaves, leaves), min_size=1, max_size=3))
-def test_values_stay_as_written_whichever_parser_reads_them(shape, pairs):
+def test_values_stay_as_written(shape, pairs):
     records = [{"text": "a"} | shape(*pair) for pair in pairs]
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(uniform, "SAMPLED_RECORDS", 1):
+    with tempfile.TemporaryDirectory() as folder:
         loaded = list(load_examples(write(folder, "a.jsonl", "\n".join(map(json.dumps, records)))))
     for record, own in zip(records, loaded, strict=True):
         if isinstance(own.get("answer"), str) and not isinstance(record["answer"], str):  # a number among texts
@@ -334,10 +333,9 @@ def test_values_stay_as_written_whichever_parser_reads_them(shape, pairs):
         assert json.dumps(own) == json.dumps(record)
 
 
-def test_chats_of_one_shape_take_the_fast_parser_and_keep_their_type(tmp_path):
+def test_chats_of_one_shape_keep_their_type(tmp_path):
     chat = {"messages": [{"role": "user", "content": 'a "b"\n'}], "meta": {"quality": 1.0}}
     path = write(tmp_path, "a.jsonl", f"{json.dumps(chat)}\n" * 3)
-    assert sum(map(len, uniform.read_uniform([TextFile.open(path)])[1])) == 3
     assert list(data := load_examples(path)) == [chat] * 3 and data.features["messages"] == Json()
 
 

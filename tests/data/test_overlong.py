@@ -16,14 +16,14 @@ from data.test_records import CHAT, CHATML, SPECIALS
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data import scan as scanning
 from hf_pack.data.overlong import Removed
-from hf_pack.data.preparation import Preparation
+from hf_pack.data.preparation import DataOptions
 from hf_pack.data.schemas import Schema
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 
 
 def corpus(records, task=Task.CAUSAL, **options):
-    preparation = Preparation(schema_for(Traits(task, tiny.VOCAB, tiny.VOCAB)), tiny.tokenizer(), **options)
+    preparation = DataOptions(schema_for(Traits(task, tiny.VOCAB, tiny.VOCAB)), tiny.tokenizer(), **options)
     return Corpus(records, preparation)
 
 
@@ -66,7 +66,7 @@ def test_a_long_prompt_is_cut_at_the_front_so_that_a_target_is_left():
 
 
 def test_an_encoder_keeps_its_special_tokens():
-    preparation = Preparation(
+    preparation = DataOptions(
         schema_for(Traits(Task.SEQUENCE, outputs=2, token_types=2)),
         tiny.tokenizer(frame="<s> $A </s>"),
         max_length=9,
@@ -126,9 +126,9 @@ def test_an_arrow_dataset_is_measured_without_visiting_its_rows(monkeypatch):
 @pytest.mark.parametrize("container", [list, Dataset.from_list])
 def test_a_piece_of_a_split_document_is_read_without_the_rest(task, container, monkeypatch):
     record = {"input_ids": [tiny.BOS, *range(10, 60), tiny.EOS], "attention_mask": [1] * 52}
-    preparation = Preparation(schema_for(Traits(task)), tiny.tokenizer(), max_length=8)
+    preparation = DataOptions(schema_for(Traits(task)), tiny.tokenizer(), max_length=8)
     pieces = Corpus(container([record]), preparation)
-    wanted = pieces.overlong.pieces(pieces.reading.schema.parse(record, 0), pieces.removed)
+    wanted = pieces.overlong.pieces(pieces.spec.schema.parse(record, 0), pieces.removed)
     monkeypatch.setattr(Corpus, "_read", None)
     assert [own.input_ids.tolist() for own in pieces] == [own.input_ids.tolist() for own in wanted]
 
@@ -167,14 +167,14 @@ def test_what_the_model_cannot_read_is_refused_in_evaluation_too():
 
 def test_a_chat_that_is_given_as_text_is_not_split():
     tokenizer = tiny.tokenizer(CHATML, SPECIALS)
-    preparation = Preparation(schema_for(Traits(Task.CAUSAL)), tokenizer, max_length=16)
+    preparation = DataOptions(schema_for(Traits(Task.CAUSAL)), tokenizer, max_length=16)
     assert len(Corpus([{"text": "a" * 30}], preparation)) == 2
     with pytest.raises(ValueError, match="Too long: 1 of 1"):
         Corpus([{"text": tokenizer.apply_chat_template(CHAT, tokenize=False)}], preparation)
 
 
 def test_a_cut_target_has_no_stop_token():
-    preparation = Preparation(
+    preparation = DataOptions(
         schema_for(Traits(Task.SEQ2SEQ)), tiny.tokenizer(frame="$A </s>"), max_length=4, overlong="truncate"
     )
     (example,) = Corpus([{"source": "a", "target": "bcdefg"}], preparation)

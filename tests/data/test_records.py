@@ -10,7 +10,7 @@ from datasets import Dataset
 from transformers import EsmTokenizer
 
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data.preparation import Preparation
+from hf_pack.data.preparation import DataOptions
 from hf_pack.data.shapes import Columns
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
@@ -59,7 +59,7 @@ CHAT = [
 def read(record, tokenizer=None, task=Task.CAUSAL, container=list, traits=None, **options):
     """The example's text, and each stretch of its targets."""
     tokenizer = tokenizer or tiny.tokenizer()
-    preparation = Preparation(schema_for(traits or Traits(task)), tokenizer, **options)
+    preparation = DataOptions(schema_for(traits or Traits(task)), tokenizer, **options)
     (example,) = Corpus(container([record]), preparation)
     stretches = [
         list(group) for kept, group in groupby(example.labels.reshape(-1), lambda label: label != -100) if kept
@@ -245,7 +245,7 @@ def test_words_are_tagged_with_a_tokenizer_that_has_no_offsets(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join(["<cls>", "<pad>", "<eos>", "<unk>", "<mask>", *"MKV"]))
     tokenizer, traits = EsmTokenizer(str(tmp_path / "vocab.txt")), Traits(Task.TOKENS, label2id={"H": 0, "E": 1})
     (example,) = Corpus(
-        [{"tokens": ["M", "KV", "J", "K"], "tags": list("HEEH")}], Preparation(schema_for(traits), tokenizer)
+        [{"tokens": ["M", "KV", "J", "K"], "tags": list("HEEH")}], DataOptions(schema_for(traits), tokenizer)
     )
     assert example.input_ids.tolist() == [0, 5, 6, 7, 3, 6, 2]
     assert example.labels.tolist() == [-100, 0, 1, -100, 1, 0, -100]

@@ -33,7 +33,7 @@ from hf_pack.core.traits import Task, Traits
 from hf_pack.data.chat.template import Template
 from hf_pack.data.pairs import Pairs
 from hf_pack.data.parse import Note, warnings_of
-from hf_pack.data.preparation import Preparation
+from hf_pack.data.preparation import DataOptions
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 
@@ -400,7 +400,7 @@ def test_with_a_loss_on_all_tokens_every_message_is_trained_once(name):
     record, tokenizer = reasoning_chat(7), tokenizer_for(TEMPLATES[name])
     record["messages"][5]["weight"] = 0
     record["messages"].append(say("user", "QUESTION007"))
-    corpus = Corpus([record], Preparation(schema_for(Traits(Task.CAUSAL)), tokenizer, completion_only=False))
+    corpus = Corpus([record], DataOptions(schema_for(Traits(Task.CAUSAL)), tokenizer, completion_only=False))
     trained = "".join(read_back(corpus, tokenizer)[1])
     for word in set(re.findall(r"[A-Z]+\d{3}", json.dumps(record))):
         assert trained.count(word) == (word not in ("REPLY002", "THOUGHT002")), word
@@ -447,7 +447,7 @@ def test_reasoning_turns_thinking_on_and_the_saved_template_keeps_it_on(tmp_path
 def test_reasoning_on_one_side_of_a_pair_is_compared(name):
     tokenizer = tokenizer_for(TEMPLATES[name])
     record = {"prompt": "QUESTION1", "chosen": "<think>THOUGHT1</think>REPLY1", "rejected": "REPLY2"}
-    chosen, rejected = read_back(Corpus([record], Preparation(Pairs(Traits(Task.CAUSAL)), tokenizer)), tokenizer)[1]
+    chosen, rejected = read_back(Corpus([record], DataOptions(Pairs(Traits(Task.CAUSAL)), tokenizer)), tokenizer)[1]
     assert "THOUGHT1" in chosen and "REPLY2" in rejected
 
 

@@ -8,7 +8,6 @@ import marshal
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,7 @@ from datasets import Dataset, config
 from filelock import FileLock
 
 from hf_pack.data.exact import read_exactly
-from hf_pack.data.files.formats import Record, Records, TextFile, read_json
-from hf_pack.data.files.uniform import NotUniform, read_uniform
+from hf_pack.data.files.formats import Record, Records, TextFile
 from hf_pack.data.parse import in_batches
 
 Kinds = dict[str, tuple[bool, str]]
@@ -124,9 +122,6 @@ def load_parsed(paths: list[Path], encoding: str | None, read: Reader, fingerpri
 
 
 def _parse(files: list[TextFile], read: Reader, target: Path) -> None:
-    if read is read_json:
-        with suppress(NotUniform):
-            return _write(*read_uniform(files), target)
     records = (record for file in files for _, record in read(file))
     with tempfile.TemporaryFile(dir=target.parent) as spill:  # a column's type is known only at the end
         sizes = []
