@@ -3,7 +3,8 @@
 `released/0.1.0` holds a checkpoint and the final weights of `run("run", save_strategy="steps", save_steps=3)`, as that
 release wrote them. `chat_state.json` is the `packing_state.json` that it wrote for `run_chats("run", ...)`.
 
-`released/0.2.0` holds a checkpoint and the final adapter of `command(case, "--save_steps 3")`, for each case.
+`released/0.2.0` holds a checkpoint and the final adapter of `command(case, "--save_steps 3")`, for each of its cases,
+and what `released/runs.py` stores.
 """
 
 import shutil
@@ -14,6 +15,7 @@ import reference
 import tiny
 import torch
 from objectives.test_preference import turns
+from released import runs
 from safetensors.torch import load_file
 
 from end_to_end.test_commands import written
@@ -110,3 +112,10 @@ def test_a_checkpoint_made_with_the_old_defaults_resumes_with_its_own_batches_an
     for checkpoint in ("True", f"out/checkpoint-{6 if case == 'prompts' else 4}"):  # the second is of this release
         adapter = command(case, f"--save_steps 1 --resume_from_checkpoint {checkpoint}")
         reference.assert_equal(adapter, load_file(stored / "final.safetensors"), 1e-6)
+
+
+@pytest.mark.parametrize("case", runs.CASES)
+def test_a_scripts_checkpoint_resumes_to_that_releases_weights(case, tmp_path):
+    stored = STORED.with_name("0.2.0") / case
+    trainer = runs.train(case, tmp_path, stored / "checkpoint-3")
+    reference.assert_equal(reference.weights(trainer.model), load_file(stored / "final.safetensors"), 1e-6)
