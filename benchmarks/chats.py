@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.encode import ChatOptions
-from hf_pack.data.preparation import DataOptions
+from hf_pack.data.options import DataOptions
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 

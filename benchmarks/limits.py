@@ -61,7 +61,7 @@ def _read(path: Path) -> dict[str, Any]:
 
     from hf_pack import load_examples
     from hf_pack.core.traits import Task, Traits
-    from hf_pack.data.preparation import DataOptions
+    from hf_pack.data.options import DataOptions
     from hf_pack.data.source import Corpus
     from hf_pack.objectives.usual import schema_for
 

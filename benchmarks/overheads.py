@@ -14,7 +14,7 @@ from benchmarks.markdown import stored
 from benchmarks.workloads import WORKLOADS, load_model, tokenise
 from hf_pack import DataCollatorForPacking
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data.preparation import DataOptions
+from hf_pack.data.options import DataOptions
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler

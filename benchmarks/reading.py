@@ -15,7 +15,7 @@ from benchmarks.chats import TOOLS, call, corpus_of, result, say, tokenizer_for,
 from benchmarks.markdown import stored, table
 from hf_pack import load_examples
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data.preparation import DataOptions
+from hf_pack.data.options import DataOptions
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.chats import CONVERSATIONS, corpus_of, tokenizer_for, trl_templates
 from benchmarks.markdown import stored, table
 from hf_pack.data.causal import stop_tokens
-from hf_pack.data.parse import Note, warnings_of
+from hf_pack.data.records import Note, warnings_of
 
 
 def measure() -> list[dict[str, Any]]:

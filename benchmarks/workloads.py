@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from hf_pack import load_examples
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data.preparation import DataOptions
+from hf_pack.data.options import DataOptions
 from hf_pack.data.shapes import Columns
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for

@@ -11,14 +11,13 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data import parse
+from hf_pack.data.options import DataOptions
 from hf_pack.data.pairs import Pairs, holds_pairs
 from hf_pack.data.parse import is_tokenised
-from hf_pack.data.preparation import DataOptions
-from hf_pack.data.preview import preview
-from hf_pack.data.scan import scan
+from hf_pack.data.records import COLUMN, count_notes, warnings_of
+from hf_pack.data.schemas import preview
 from hf_pack.data.shapes import WORDS, normal_name
-from hf_pack.data.source import Corpus
+from hf_pack.data.source import Corpus, scan
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.profile import PackingProfile, profile_packing
 from hf_pack.planning.sampler import Batching, PackSampler
@@ -138,7 +137,7 @@ def survey(
         dataset
     )
     dataset, reading = preparation.tokenised(dataset)
-    for text in parse.warnings_of(parse.count_notes(dataset[parse.COLUMN][:] if parse.COLUMN in dataset[0] else ())):
+    for text in warnings_of(count_notes(dataset[COLUMN][:] if COLUMN in dataset[0] else ())):
         warnings.warn(f"{text}.", stacklevel=2)
     lengths = scan(dataset, schema).longest if pairs else scan(dataset, schema).tokens
     examples = [schema.parse(record, index) for index, record in enumerate(islice(dataset, shown or 0))]
@@ -148,7 +147,7 @@ def survey(
         corpus = Corpus(dataset, replace(preparation, max_length=max_length, overlong=overlong), reading)
     if pairs:  # `max_length` limits each side, and a row holds the longest pair
         profile = profile_packing(corpus.lengths, max_length=max_length and corpus.row_length, batch_size=batch_size)
-        for text in parse.warnings_of(corpus.notes):
+        for text in warnings_of(corpus.notes):
             warnings.warn(f"{text}.", stacklevel=2)
     if schema.shares_prompts:
         ratio = options.packing_ratio or 1

@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoConfig, PreTrainedModel, TrainingArguments
 
 from hf_pack.core.options import NOT_OFFERED, PackingOptions
-from hf_pack.data.parse import Record
+from hf_pack.data.records import Record
 from hf_pack.model.loading import auto_class
 
 FIELDS = tuple(field.name for field in fields(PackingOptions))

@@ -14,7 +14,6 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import IGNORE
-from hf_pack.data import parse
 from hf_pack.data.chat.messages import (
     Message,
     Tools,
@@ -41,8 +40,9 @@ from hf_pack.data.encode import (
     one_sequence_each,
     text_of,
 )
-from hf_pack.data.parse import TURNS, Note, Record
-from hf_pack.data.shapes import normal_name
+from hf_pack.data.parse import TURNS
+from hf_pack.data.records import COLUMN, Note, Record
+from hf_pack.data.shapes import is_a_switch, normal_name
 from hf_pack.data.tokens import (
     BARRED,
     CONTEXT,
@@ -54,7 +54,6 @@ from hf_pack.data.tokens import (
     tokenise_spans,
     tokenise_texts,
 )
-from hf_pack.data.unread import is_a_switch
 
 
 def render(encoder: Encoder, chat: Chat, record: Record, trains_history: bool = True) -> Rendered:
@@ -279,7 +278,7 @@ def _as_prompt(encoder: Encoder, chat: Chat, record: Record) -> Rendered | None:
 def tokenise_rendered(encoder: Encoder, rendered: list[Rendered]) -> Tokenised:
     frame = _Frame(encoder.tokenizer)
     tokenised = iter(tokenise_spans(encoder.tokenizer, [text for record in rendered for text in record.sequences]))
-    result: Tokenised = {"input_ids": [], "labels": [], TURNS: [], parse.COLUMN: []}
+    result: Tokenised = {"input_ids": [], "labels": [], TURNS: [], COLUMN: []}
     for record in rendered:
         parts = list(islice(tokenised, len(record.sequences)))
         if not record.templated:
@@ -289,7 +288,7 @@ def tokenise_rendered(encoder: Encoder, rendered: list[Rendered]) -> Tokenised:
         result["input_ids"].append(np.concatenate(ids, dtype=np.int32))
         result["labels"].append(np.concatenate(labels, dtype=np.int32))
         result[TURNS].append([size for part, added in zip(parts, ids, strict=True) for size in (part.kept, len(added))])
-        result[parse.COLUMN].append(int(record.notes))
+        result[COLUMN].append(int(record.notes))
     return result
 
 
@@ -377,4 +376,4 @@ def reads_two_texts(encoder: Encoder) -> bool:
 
 
 def without_targets(encoded: Tokenised) -> Tokenised:
-    return {name: encoded[name] for name in ("input_ids", parse.COLUMN)}
+    return {name: encoded[name] for name in ("input_ids", COLUMN)}

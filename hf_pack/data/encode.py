@@ -14,13 +14,12 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
-from hf_pack.data import parse
 from hf_pack.data.chat.messages import as_json
 from hf_pack.data.labels import encode_class, encode_label, read_label
-from hf_pack.data.parse import PART_SUFFIX, TURNS, BadExample, Record, in_batches, size_of
-from hf_pack.data.shapes import Columns
+from hf_pack.data.parse import PART_SUFFIX, TURNS
+from hf_pack.data.records import COLUMN, BadExample, Record, in_batches, size_of
+from hf_pack.data.shapes import Columns, Unread
 from hf_pack.data.tokens import special_tokens_round, tokenise_texts
-from hf_pack.data.unread import Unread
 
 LONGEST_WHOLE = 2**20  # characters of a record that has to be tokenised at once
 Tokenised = dict[str, list[Any]]
@@ -104,8 +103,8 @@ class Encoder:
         result = self.labels(each)
         for name, column in self.columns.group:
             encoded = one_sequence_each(self.how(replace(self, columns=self.columns.only(column)), each), each, column)
-            if noted := encoded.pop(parse.COLUMN, None):
-                result[parse.COLUMN] = list(map(or_, noted, result.get(parse.COLUMN, noted)))
+            if noted := encoded.pop(COLUMN, None):
+                result[COLUMN] = list(map(or_, noted, result.get(COLUMN, noted)))
             result |= {f"{name}_{key}": values for key, values in encoded.items()}
         return result
 

@@ -15,8 +15,8 @@ import numpy as np
 from hf_pack.core.example import IGNORE
 from hf_pack.data import shapes
 from hf_pack.data.chat.messages import as_turns, read_messages
-from hf_pack.data.parse import TARGET_MASKS, Record, is_tokenised, per_token_values
-from hf_pack.data.scan import is_of_datasets, reads_plainly
+from hf_pack.data.parse import TARGET_MASKS, is_tokenised, per_token_values
+from hf_pack.data.records import Record, is_of_datasets, reads_plainly
 from hf_pack.data.shapes import ColumnMatcher, Columns
 from hf_pack.planning.prefixes import common_length
 

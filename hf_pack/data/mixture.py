@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
 from hf_pack.core.example import Example
 from hf_pack.core.pack import starts_of
-from hf_pack.data.shapes import Columns, normal_name, splits_named_by
+from hf_pack.data.shapes import Columns, normal_name
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.planning.prefixes import Chunk
 
@@ -20,57 +19,6 @@ _CANNOT_RESTART = (
     "hf_pack: the dataset {!r} has ended and cannot start again, so it gets less than its share from here on. Pass a "
     "generator function, not a generator."
 )
-
-
-def named_datasets(given: Any) -> dict[str, Any] | None:
-    """None for a single dataset. A list holds several if its items are datasets, and not records."""
-    if isinstance(given, Mapping):
-        labels = [name for name in map(str, given) if name.isidentifier()]  # and no paths
-        if held_out := [name for name in labels if splits_named_by(name)[:1] not in ([], ["train"])]:
-            raise ValueError(
-                f"train_dataset holds the splits {list(given)}, and {held_out[0]!r} would be trained on. Pass one, "
-                "such as dataset['train']; or, to train on all, rename it."
-            )
-        named = {str(name): dataset for name, dataset in given.items()}
-    elif isinstance(given, list | tuple) and given and _is_dataset(given[0]):
-        named = {str(number): dataset for number, dataset in enumerate(given)}
-    else:
-        return None
-    if not named or not all(map(_is_dataset, named.values())):
-        raise ValueError("Several datasets are a list or a dict of datasets. For columns, use Dataset.from_dict.")
-    return named
-
-
-def without_frames(given: Any) -> Any:
-    """A pandas DataFrame becomes its rows, with None in empty cells, also as one of several datasets."""
-    if _is_frame(given):
-        rows = given.astype(object).where(given.notna(), None).to_dict("records")
-        return [{str(name): _listed(value) for name, value in row.items()} for row in rows]
-    if isinstance(given, Mapping) and any(map(_is_frame, given.values())):
-        return {name: without_frames(part) for name, part in given.items()}
-    if isinstance(given, list | tuple) and given and _is_dataset(given[0]) and any(map(_is_frame, given)):
-        return list(map(without_frames, given))
-    return given
-
-
-def _is_frame(value: Any) -> bool:
-    return hasattr(value, "iloc") and hasattr(value, "columns")
-
-
-def _listed(value: Any) -> Any:
-    """pandas reads a list as an array, at any depth."""
-    if isinstance(value, dict):
-        return {key: _listed(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray):
-        return list(map(_listed, value)) if value.dtype == object else value.tolist()
-    return value
-
-
-def _is_dataset(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return not value or isinstance(value[0], Mapping)
-    iterates = callable(value) or isinstance(value, Iterable) or hasattr(value, "__getitem__")
-    return iterates and not isinstance(value, Mapping | str | bytes) and not hasattr(value, "dtype")
 
 
 def mix(parts: Mapping[str, Source], weights: Sequence[float] | None, seed: int, named: Columns) -> Source:

@@ -15,7 +15,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import DECODER, END, IGNORE, MAIN, START, Example, TokenSequence
-from hf_pack.data.parse import BadExample
+from hf_pack.data.records import BadExample
 from hf_pack.planning.prefixes import common_length
 
 _OPENING = 8  # tokens

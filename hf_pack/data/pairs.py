@@ -23,7 +23,8 @@ from hf_pack.data.causal import render
 from hf_pack.data.chat.messages import Message, as_turns, read_history, read_messages
 from hf_pack.data.chat.render import Chat, Rendered
 from hf_pack.data.encode import Each, Encoder, Tokenised, has_history_in_prose, one_sequence_each, text_of
-from hf_pack.data.parse import PART_SUFFIX, BadExample, Note, Record
+from hf_pack.data.parse import PART_SUFFIX
+from hf_pack.data.records import COLUMN, BadExample, Note, Record
 from hf_pack.data.schemas import Schema
 from hf_pack.data.shapes import SIDES, ColumnMatcher, Columns, normal_name
 from hf_pack.data.tokens import Text
@@ -62,9 +63,9 @@ def encode_pairs(encoder: Encoder, each: Each) -> Tokenised:
             _start_together(*sides)
         else:
             sides = list(map(causal.without_targets, sides))
-    noted = [own.pop(parse.COLUMN, [0] * len(pairs)) for own in sides]
+    noted = [own.pop(COLUMN, [0] * len(pairs)) for own in sides]
     result = {f"{side}_{key}": values for side, own in zip(SIDES, sides, strict=True) for key, values in own.items()}
-    return result | {parse.COLUMN: list(map(or_, *noted))}
+    return result | {COLUMN: list(map(or_, *noted))}
 
 
 def _as_sentences(encoder: Encoder, pairs: list["_Pair"], side: int) -> Tokenised:

@@ -7,118 +7,15 @@ JOINED Records taken so many at a time that a batch of long ones needs no more m
 JOINED The fields of a tokenised record as checked arrays. Every complaint about an example's contents is worded here.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from enum import IntFlag, auto
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 
 from hf_pack.core.example import IGNORE, TokenSequence
-from hf_pack.core.text import printable
 from hf_pack.core.traits import Traits
-
-
-class BadExample(ValueError):
-    """Whoever knows the dataset's files fills in the `place`, and corrects the `index` to count their records."""
-
-    def __init__(self, index: int, cause: str = "", place: str | None = None) -> None:
-        super().__init__(index, cause, place)
-        self.index, self.cause, self.place = index, cause, place
-
-    def __str__(self) -> str:
-        if not self.cause:  # a dataloader worker's error is made anew from its text
-            return str(self.index)
-        return f"Example {self.index}{f' ({self.place})' if self.place else ''}: {printable(self.cause)}"
-
-
-COLUMN = "hf_pack_notes"
-
-
-class Note(IntFlag):
-    HIDDEN = auto()
-    NO_STOP = auto()
-    THINKING_OFF = auto()
-    THINKING_ON = auto()
-    KWARGS_UNREAD = auto()
-    WHOLE_FLOATS = auto()
-    REWRITTEN = auto()
-    CALLS_IN_TURN = auto()
-    SEPARATED = auto()
-    IDENTICAL = auto()
-
-
-_WHOLE = "Each is one sequence, as separate_turns=False or a scoring head asks"
-_WARNINGS = {
-    Note.HIDDEN: f"have reasoning, or text beside a call, that the chat template leaves out. {_WHOLE}",
-    Note.NO_STOP: f"have a reply that the chat template does not end with a stop token. {_WHOLE}",
-    Note.THINKING_OFF: (
-        "have reasoning, which is trained, but chat_template_kwargs turn thinking off. Turn it on, also at inference"
-    ),
-    Note.KWARGS_UNREAD: "have chat_template_kwargs that the chat template never reads. Check their names",
-    Note.IDENTICAL: "are pairs whose two sides are identical, so they teach no preference. Remove them",
-    Note.WHOLE_FLOATS: (
-        "have an argument such as 3.0, which Arrow also makes of a 3 if another call has a fraction there. To keep "
-        "either as written, store the arguments as JSON strings, or read the JSON file with load_examples"
-    ),
-}
-_REMARKS = {
-    Note.REWRITTEN: "have roles, tools or calls that the template lacks, and those are written into the text",
-    Note.CALLS_IN_TURN: "have parallel calls, which this template takes one after another",
-    Note.SEPARATED: "have replies that each follow their own prompt, as the template changes earlier turns",
-    Note.THINKING_ON: "have reasoning, so thinking is turned on for them and in the saved template",
-}
-
-
-def count_notes(values: Iterable[int]) -> Counter[Note]:
-    counts: Counter[Note] = Counter()
-    for value, times in Counter(values).items():
-        counts.update(dict.fromkeys(Note(value), times))
-    return counts
-
-
-def warnings_of(counts: Counter[Note]) -> list[str]:
-    return _worded(counts, _WARNINGS)
-
-
-def remarks_of(counts: Counter[Note]) -> list[str]:
-    """For the summary: nothing is lost, but inference has to do the same."""
-    return _worded(counts, _REMARKS)
-
-
-def _worded(counts: Counter[Note], words: dict[Note, str]) -> list[str]:
-    return [f"{counts[note]:,} examples {text}" for note, text in words.items() if counts[note]]
-
-
-T = TypeVar("T")
-BATCH_CHARACTERS = 2**19  # a tokenizer needs up to 400 bytes for each token that it returns
-
-
-def size_of(value: Any) -> int:
-    """The characters of the texts in a value. A number in a list counts as one."""
-    if isinstance(value, str):
-        return len(value)
-    if isinstance(value, dict):
-        return sum(map(size_of, value.values()))
-    if isinstance(value, list | tuple) and value:
-        return len(value) if isinstance(value[0], int | float) else sum(map(size_of, value))
-    return 0
-
-
-def in_batches(items: Iterable[T], count: int, characters: int = BATCH_CHARACTERS) -> Iterator[list[T]]:
-    """A batch ends with its `count`th item, or with the one that brings it to so many `characters`."""
-    batch, size = [], 0
-    for item in items:
-        batch.append(item)
-        if (size := size + size_of(item)) >= characters or len(batch) == count:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-Record = Mapping[str, Any]
+from hf_pack.data.records import Record
 
 TARGET_MASKS = ("completion_mask", "assistant_masks")
 PER_TOKEN = ("attention_mask", "token_type_ids", "special_tokens_mask", *TARGET_MASKS)

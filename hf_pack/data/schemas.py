@@ -6,21 +6,24 @@ JOINED Masks for masked language modelling. An example's mask never depends on t
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, ClassVar
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import DECODER, END, IGNORE, MAIN, START, TURN, Example, TokenSequence
+from hf_pack.core.text import one_line
 from hf_pack.core.traits import Traits
 from hf_pack.data import parse, shapes
 from hf_pack.data.causal import encode_causal, encode_scored
 from hf_pack.data.encode import Each, Encoder, Tokenised
-from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURNS, BadExample, Record
+from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURNS
+from hf_pack.data.records import COLUMN, BadExample, Record
 from hf_pack.data.shapes import ColumnMatcher, Columns
 from hf_pack.planning.prefixes import distinct_tokens
 
-_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURNS, parse.COLUMN})
+_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURNS, COLUMN})
 _ENDS = ("start_positions", "end_positions")
 _OF_A_SEQUENCE = ("input_ids", "labels", *PER_TOKEN)
 
@@ -75,7 +78,7 @@ class Schema:
                 {name: value for name, value in columns.items() if name not in aligned},
                 1.0 if weighted_by is None else parse.parse_weight(fields.get(weighted_by), weighted_by),
                 index,
-                int(fields.get(parse.COLUMN, 0)),
+                int(fields.get(COLUMN, 0)),
             )
         except ValueError as error:
             raise BadExample(index, str(error)) from None
@@ -379,3 +382,35 @@ class Masker:
             sequence, input_ids=np.where(replaced, replacement, ids), labels=np.where(selected, ids, IGNORE)
         )
         return replace(example, sequences={MAIN: sequence})
+
+
+SHOWN_CHARACTERS = 400  # of one stretch of text; a longer one loses its middle
+
+
+def preview(examples: Sequence[Example], traits: Traits, tokenizer: PreTrainedTokenizerBase | None) -> str:
+    def text(ids: np.ndarray) -> str:
+        shown = " ".join(map(str, ids)) if tokenizer is None else one_line(tokenizer.decode(ids.tolist()))
+        half = SHOWN_CHARACTERS // 2
+        return shown if len(shown) <= SHOWN_CHARACTERS else f"{shown[:half]} ... {shown[-half:]}"
+
+    def marked(sequence: TokenSequence) -> str:
+        ids, labels, stretches = sequence.input_ids, sequence.target_labels, []
+        for is_target, group in groupby(range(len(ids)), key=lambda position: labels[position] != IGNORE):
+            at = list(group)
+            if not is_target:
+                stretches.append(text(ids[at][ids[at] != IGNORE]))
+            elif traits.classifies:
+                stretches += [f" {text(ids[[position]])}[[{labels[position]}]]" for position in at]
+            else:
+                stretches.append(f"[[{text(labels[at])}]]")
+        return "".join(stretches)
+
+    lines = ["Packed examples; targets are in [[double brackets]]."]
+    for example in examples:
+        lines.append(f"--- example {example.index}: {example.tokens} tokens, {example.targets} targets")
+        parts = [
+            ("" if name in (MAIN, DECODER) else f"{name}: ") + marked(sequence)
+            for name, sequence in example.sequences.items()
+        ]
+        lines.append(" ".join(parts) + ("" if example.label is None else f" [[{example.label}]]"))
+    return "\n".join(lines)

@@ -8,22 +8,29 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from hf_pack.core.example import Example
+from hf_pack.core.example import IGNORE, Example
 from hf_pack.core.pack import positions_of
-from hf_pack.data import parse
+from hf_pack.core.traits import Traits
+from hf_pack.data.options import SAMPLED_RECORDS, DataOptions, DatasetSpec
 from hf_pack.data.overlong import Overlong, Removed, stretched
-from hf_pack.data.parse import LABELS, PER_TOKEN, Note, Record, count_notes
-from hf_pack.data.preparation import SAMPLED_RECORDS, DataOptions, DatasetSpec, column_values
-from hf_pack.data.scan import is_of_datasets, reads_plainly, scan
+from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, TURNS
+from hf_pack.data.records import (
+    COLUMN,
+    Note,
+    Record,
+    Records,
+    column_values,
+    count_notes,
+    reads_plainly,
+)
+from hf_pack.data.schemas import Schema
 from hf_pack.planning.prefixes import Chunk, Hashes
 
 CHECKED_IN_A_STREAM = 64  # examples at its head, before the first step
@@ -31,10 +38,6 @@ TOKENS_AT_A_TIME = 2**19
 SHORT_IN_A_STREAM = 20  # tokens; a stream's shortest examples are not known beforehand
 
 Naming = Callable[[Any], AbstractContextManager[Any]]
-
-
-def is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
 class Source(ABC):
@@ -77,8 +80,8 @@ class Corpus(Source):
         if reading is None:
             dataset, preparation = preparation.suited_to(dataset)
             dataset, reading = preparation.tokenised(dataset)
-            if reading.encoder is not None and parse.COLUMN in dataset[0]:
-                self.notes = count_notes(column_values(dataset, parse.COLUMN))
+            if reading.encoder is not None and COLUMN in dataset[0]:
+                self.notes = count_notes(column_values(dataset, COLUMN))
         self.spec = reading
         schema, self.removed = self.spec.schema, Removed()
         sizes = scan(dataset, schema, progress=preparation.progress, notes=self.notes)
@@ -227,40 +230,6 @@ def _unconverted(dataset: Any, row: int) -> Record:
     }
 
 
-class Records:
-    """An iterable dataset, a generator function or a generator.
-
-    Nothing tells whether it would start again, so what was read to look at it opens the next pass.
-    """
-
-    def __init__(self, source: Iterable[Record] | Callable[[], Iterable[Record]]) -> None:
-        self.source: Any = source
-        self._head: list[Record] = []
-        self._rest: Iterator[Record] | None = None
-
-    @property
-    def starts_anew(self) -> bool:
-        """The next pass needs nothing that this process holds, so a worker can make it."""
-        return self._rest is None and not isinstance(self.source, Iterator)
-
-    def head(self, count: int) -> list[Record]:
-        if is_of_datasets(self.source):  # these always start again
-            return list(islice(self.source, count))
-        self._rest = self._rest or iter(self)
-        self._head += islice(self._rest, max(0, count - len(self._head)))
-        return self._head[:count]
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.source, "set_epoch"):
-            self.source.set_epoch(epoch)
-
-    def __iter__(self) -> Iterator[Record]:
-        if self._rest is None:
-            return iter(self.source if isinstance(self.source, Iterable) else self.source())
-        opened, self._head, self._rest = chain(self._head, self._rest), [], None
-        return opened
-
-
 class Stream(Source):
     """Its head is checked like a `Corpus`. A later example that cannot be shortened is too late to refuse, so unless
     the user has asked for errors, training leaves it out and counts it.
@@ -336,3 +305,152 @@ class Stream(Source):
         if self.spec.encoder is not None:
             records = self.preparation.encoded(records)
         return (self.spec.schema.parse(record, index) for index, record in enumerate(records))
+
+
+SCANNED_ROWS = 8192
+SCANNED_TOKENS = 2**22
+
+
+class Sizes(NamedTuple):
+    """One entry per row."""
+
+    tokens: np.ndarray
+    longest: np.ndarray
+    targets: np.ndarray
+    checksums: np.ndarray
+
+
+def scan(dataset: Any, schema: Schema, *, progress: bool = True, notes: Counter[Note] | None = None) -> Sizes:
+    """Raises, as `Schema.parse` does, for the first example that cannot be used. Identical pairs go into `notes`."""
+    with tqdm(total=len(dataset), desc="Checking examples", delay=2, disable=not progress) as bar:
+        table = np.zeros((len(dataset), len(Sizes._fields)), dtype=np.int64)
+        one_by_one = np.arange(len(dataset))
+        if (
+            reads_plainly(dataset)
+            and schema.plain
+            and not (schema.grouped or schema.per_token)
+            and "input_ids" in dataset.column_names
+        ):
+            table, doubtful = _scan_arrow(dataset, schema, bar)
+            one_by_one = np.flatnonzero(doubtful)
+        for index in one_by_one.tolist():
+            example = schema.parse(dataset[index], index)
+            checksum = int(example.input_ids.sum()) + int(_weight_bits(np.array(example.weight)))
+            table[index] = (
+                schema.size(example),
+                example.longest,
+                schema.targets(example) * bool(example.weight),
+                checksum,
+            )
+            if notes is not None and example.notes & Note.IDENTICAL:
+                notes[Note.IDENTICAL] += 1
+            bar.update(bar.n < bar.total)
+    return Sizes(*np.ascontiguousarray(table.T))
+
+
+def _weight_bits(weights: np.ndarray) -> np.ndarray:
+    """0 for the usual weight, so that data without weights keeps the fingerprint that checkpoints hold."""
+    return (weights.astype(np.float32).view(np.int32) ^ np.float32(1).view(np.int32)).astype(np.int64)
+
+
+def _scan_arrow(dataset: Any, schema: Schema, bar: tqdm) -> tuple[np.ndarray, np.ndarray]:
+    table = dataset.data.table.select(dataset.column_names)
+    rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    bar.reset(len(table))
+    sizes, doubtful = [], []
+    for batch in table.to_batches(SCANNED_ROWS):
+        step = max(1, len(batch) * SCANNED_TOKENS * 4 // max(batch.nbytes, 1))
+        for start in range(0, len(batch), step):
+            part = batch.slice(start, step)
+            try:
+                measured, unsure = _measure_batch(part, schema)
+            except (AttributeError, TypeError, ValueError):  # an unusual Arrow type: leave these rows to the parser
+                measured, unsure = np.zeros((len(part), len(Sizes._fields)), np.int64), np.ones(len(part), bool)
+            sizes.append(measured)
+            doubtful.append(unsure)
+            bar.update(len(part))
+    chosen = slice(None) if rows is None else rows
+    return np.concatenate(sizes)[chosen], np.concatenate(doubtful)[chosen]
+
+
+def _measure_batch(batch: pa.RecordBatch, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+    """The sizes of all rows at once, and the rows that the parser has to look at because something is off."""
+    traits, names = schema.traits, batch.schema.names
+    ids, lengths = _flat(batch["input_ids"])
+    columns = {name: _flat(batch[name]) for name in PER_TOKEN if name in names}
+    label_column = next((batch[name] for name in LABELS if name in names), None)
+    if label_column is not None and schema.labels_tokens:
+        columns["labels"] = _flat(label_column)
+    if any(not np.array_equal(column_lengths, lengths) for _, column_lengths in columns.values()):
+        raise ValueError("columns of different lengths")
+
+    kept = columns["attention_mask"][0] != 0 if "attention_mask" in columns else np.ones(len(ids), dtype=bool)
+    tokens = longest = _row_sums(kept, lengths)
+    unsure = (tokens == 0) | (_row_sums((ids < 0) | (ids >= (traits.vocab_size or np.inf)), lengths) > 0)
+    if TURNS in names:
+        unsure |= _lengths(batch[TURNS]) > 2
+    targets = tokens if schema.masks else np.zeros_like(tokens)
+    if traits.causal or "labels" in columns:
+        labels = columns["labels"][0] if "labels" in columns else ids
+        supervised = kept & (labels != IGNORE)
+        for name in set(TARGET_MASKS) & set(columns):
+            supervised &= columns[name][0] != 0
+        unsure |= _row_sums(_outside(labels, traits), lengths) > 0
+        if traits.causal and "labels" in columns:  # the parser keeps a labelled token that closes the text
+            closing = ~kept & np.roll(kept, 1) & (labels != IGNORE)
+            unsure |= _row_sums(closing, lengths) > 0
+        if schema.unlabelled_id is not None:
+            unsure |= (_row_sums(ids == schema.unlabelled_id, lengths) > 0) | bool(
+                {"labels", *TARGET_MASKS} & set(columns)
+            )
+        if traits.causal:  # an example's first token is never a target
+            firsts = (np.cumsum(tokens) - tokens)[tokens > 0]
+            supervised[firsts if kept.all() else np.flatnonzero(kept)[firsts]] = False
+        targets = _row_sums(supervised, lengths)
+    elif label_column is not None and traits.has_decoder:
+        labels, label_lengths = _flat(label_column)
+        unsure |= (label_lengths == 0) | (_row_sums(_outside(labels, traits) | (labels == IGNORE), label_lengths) > 0)
+        tokens, longest, targets = tokens + label_lengths, np.maximum(tokens, label_lengths), label_lengths
+    elif label_column is not None:
+        unsure |= ~_plain_example_labels(label_column, traits)
+        targets = np.ones_like(tokens)
+    weights = np.ones(len(batch))
+    if schema.weight_column is not None:
+        weights = batch[schema.weight_column].to_numpy(zero_copy_only=False)
+        unsure |= ~(np.isfinite(weights) & (weights >= 0))
+    checksums = _row_sums(ids * kept, lengths) + _weight_bits(weights)
+    return np.stack([tokens, longest, targets * (weights > 0), checksums], axis=1), unsure
+
+
+def _plain_example_labels(column: pa.Array, traits: Traits) -> np.ndarray:
+    if not pa.types.is_primitive(column.type):
+        values, lengths = column.flatten().to_numpy(zero_copy_only=False), _lengths(column)
+        fits = (lengths == traits.outputs) & (traits.problem_type != "single_label_classification")
+        return fits & (_row_sums(~np.isfinite(values), lengths) == 0)
+    values = column.to_numpy(zero_copy_only=False)
+    if traits.outputs == 1:
+        return np.isfinite(values)
+    single_label = traits.problem_type in (None, "single_label_classification")
+    return (values >= 0) & (values < traits.outputs) & (values == np.round(values)) & single_label
+
+
+def _lengths(column: pa.Array) -> np.ndarray:
+    return column.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+
+
+def _flat(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    values = column.flatten().to_numpy(zero_copy_only=False)
+    if values.dtype.kind not in "biu":
+        raise TypeError("not integers")
+    return values, _lengths(column)
+
+
+def _outside(labels: np.ndarray, traits: Traits) -> np.ndarray:
+    return (labels != IGNORE) & ((labels < 0) | (labels >= (traits.outputs or np.inf)))
+
+
+def _row_sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    sums = np.zeros(len(lengths), dtype=np.int64)
+    if len(values):
+        sums[lengths > 0] = np.add.reduceat(values, (np.cumsum(lengths) - lengths)[lengths > 0], dtype=np.int64)
+    return sums

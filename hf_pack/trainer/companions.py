@@ -18,9 +18,9 @@ from transformers.utils import cached_file
 from hf_pack import __version__
 from hf_pack.core.modes import Patch, patched
 from hf_pack.core.text import code_block, in_markdown
-from hf_pack.data.chat.saved import saved_template, with_defaults
+from hf_pack.data.chat.render import saved_template, with_defaults
 from hf_pack.data.chat.template import Template
-from hf_pack.data.parse import Note
+from hf_pack.data.records import Note
 from hf_pack.data.source import Source, Stream
 from hf_pack.model.families import is_for_media
 from hf_pack.model.inspection import backbones, read_traits, unwrap

@@ -12,12 +12,11 @@ from hf_pack.core.options import PackingOptions
 from hf_pack.data import labels
 from hf_pack.data.chat.template import date_in
 from hf_pack.data.encode import ChatOptions
-from hf_pack.data.mixture import named_datasets
-from hf_pack.data.parse import Record, is_tokenised
-from hf_pack.data.preparation import DataOptions, column_values
+from hf_pack.data.options import DataOptions
+from hf_pack.data.parse import is_tokenised
+from hf_pack.data.records import Record, column_values, is_stream, named_datasets
 from hf_pack.data.schemas import Schema
 from hf_pack.data.shapes import Columns
-from hf_pack.data.source import is_stream
 from hf_pack.model.inspection import read_traits, unwrap
 from hf_pack.objectives.usual import schema_for
 from hf_pack.training.resume import Resumed

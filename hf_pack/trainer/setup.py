@@ -21,7 +21,8 @@ from hf_pack.core.pack import Batch
 from hf_pack.core.traits import Traits
 from hf_pack.data.overlong import frame_ids
 from hf_pack.data.pairs import Pairs, holds_pairs
-from hf_pack.data.parse import LABELS, Record
+from hf_pack.data.parse import LABELS
+from hf_pack.data.records import Record
 from hf_pack.data.schemas import Masker, MaskingRates
 from hf_pack.model.adapters import add_adapters, add_tokens
 from hf_pack.model.inspection import backbones, read_traits, unwrap

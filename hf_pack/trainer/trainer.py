@@ -32,8 +32,7 @@ from hf_pack.core.machine import gather, set_timeout
 from hf_pack.core.modes import Patch, is_library_code, patched, without_cudnn_attention
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
-from hf_pack.data.mixture import named_datasets, without_frames
-from hf_pack.data.source import is_stream
+from hf_pack.data.records import is_stream, named_datasets, without_frames
 from hf_pack.evaluation import metrics
 from hf_pack.evaluation.evaluator import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics

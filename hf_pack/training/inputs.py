@@ -12,12 +12,11 @@ from hf_pack.core.options import PackingOptions
 from hf_pack.core.text import printable
 from hf_pack.data.encode import Encoder
 from hf_pack.data.files.files import naming_lines
-from hf_pack.data.mixture import mix, named_datasets
+from hf_pack.data.mixture import mix
+from hf_pack.data.options import DataOptions
 from hf_pack.data.pairs import Pairs
-from hf_pack.data.parse import warnings_of
-from hf_pack.data.preparation import DataOptions
-from hf_pack.data.scan import is_of_datasets, reads_plainly
-from hf_pack.data.source import Corpus, Records, Source, Stream, is_stream
+from hf_pack.data.records import Records, is_of_datasets, is_stream, named_datasets, reads_plainly, warnings_of
+from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.planning.sampler import BY_PREFIX, Batching
 from hf_pack.training.loaders import PackLoader, batch_size, make_loader
 from hf_pack.training.packer import Packer

@@ -21,7 +21,7 @@ from hf_pack.core.example import Example
 from hf_pack.core.machine import gather
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.pack import Batch
-from hf_pack.data.preparation import RECORDS_AT_A_TIME
+from hf_pack.data.options import RECORDS_AT_A_TIME
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.planning.passes import share_of_rank
 from hf_pack.planning.profile import examples_per_update, row_length

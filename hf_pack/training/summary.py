@@ -19,8 +19,8 @@ from hf_pack.core.text import format_size, one_line, printable
 from hf_pack.data.causal import stop_tokens
 from hf_pack.data.mixture import MixedStream, Mixture
 from hf_pack.data.pairs import Pairs
-from hf_pack.data.parse import remarks_of
-from hf_pack.data.preview import preview
+from hf_pack.data.records import remarks_of
+from hf_pack.data.schemas import preview
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.model.verification.verify import Verification
 from hf_pack.objectives.usual import TargetLoss

@@ -15,8 +15,8 @@ from data.test_records import CHAT, CHATML, GEMMA, SPECIALS, read
 from hf_pack import load_examples
 from hf_pack.cli import main
 from hf_pack.core.traits import Task, Traits
+from hf_pack.data.options import DataOptions
 from hf_pack.data.pairs import Pairs
-from hf_pack.data.preparation import DataOptions
 from hf_pack.data.shapes import Columns
 from hf_pack.data.source import Corpus
 from hf_pack.scripts import held_out

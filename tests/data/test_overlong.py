@@ -14,11 +14,10 @@ from transformers import AutoModelForQuestionAnswering
 
 from data.test_records import CHAT, CHATML, SPECIALS
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data import scan as scanning
+from hf_pack.data.options import DataOptions
 from hf_pack.data.overlong import Removed
-from hf_pack.data.preparation import DataOptions
 from hf_pack.data.schemas import Schema
-from hf_pack.data.source import Corpus
+from hf_pack.data.source import Corpus, scan
 from hf_pack.objectives.usual import schema_for
 
 
@@ -109,8 +108,8 @@ def records(draw):
 def test_the_arrow_scan_agrees_with_the_parser(rows, task):
     shuffled = Dataset.from_list(rows).shuffle(seed=0)
     assert np.array_equal(
-        scanning.scan(shuffled, schema_for(Traits(task, 10, 10))),
-        scanning.scan(list(shuffled), schema_for(Traits(task, 10, 10))),
+        scan(shuffled, schema_for(Traits(task, 10, 10))),
+        scan(list(shuffled), schema_for(Traits(task, 10, 10))),
     )
 
 

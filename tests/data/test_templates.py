@@ -31,9 +31,9 @@ from benchmarks.markdown import stored
 from hf_pack import load_examples
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.chat.template import Template
+from hf_pack.data.options import DataOptions
 from hf_pack.data.pairs import Pairs
-from hf_pack.data.parse import Note, warnings_of
-from hf_pack.data.preparation import DataOptions
+from hf_pack.data.records import Note, warnings_of
 from hf_pack.data.source import Corpus
 from hf_pack.objectives.usual import schema_for
 
@@ -371,8 +371,8 @@ def test_a_chat_of_many_separate_turns_does_not_enlarge_the_batches():
 def test_turns_that_are_spliced_and_stored_as_changes_equal_those_rendered_whole(name, calls, monkeypatch):
     record = reasoning_chat(9, calls)
     spliced = read(name, record, container=Dataset.from_list)
-    monkeypatch.setattr("hf_pack.data.chat.turns._Turns._spliced", lambda *_: None)
-    monkeypatch.setattr("hf_pack.data.chat.turns._Turns._boundary", lambda *_: 0)
+    monkeypatch.setattr("hf_pack.data.chat.replies._Turns._spliced", lambda *_: None)
+    monkeypatch.setattr("hf_pack.data.chat.replies._Turns._boundary", lambda *_: 0)
     assert spliced == read(name, record) and len(spliced[0]) >= 8
 
 

@@ -16,10 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.chats import tokenizer_for, trl_templates
 from hf_pack import PackingTrainer
-from hf_pack.data.chat.render import Chat
-from hf_pack.data.chat.saved import saved_template
+from hf_pack.data.chat.render import Chat, saved_template
 from hf_pack.data.chat.template import RESULT, TOOLS, calling
-from hf_pack.data.parse import Note
+from hf_pack.data.records import Note
 from hf_pack.model import merging
 from hf_pack.model.loading import load_pretrained
 

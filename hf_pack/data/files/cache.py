@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from hf_pack.data.exact import read_exactly
 from hf_pack.data.files.formats import Record, Records, TextFile
-from hf_pack.data.parse import in_batches
+from hf_pack.data.records import in_batches
 
 Kinds = dict[str, tuple[bool, str]]
 

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from hf_pack.data.files.formats import MAX_RECORD_CHARACTERS, Records, TextFile
-from hf_pack.data.parse import in_batches
+from hf_pack.data.records import in_batches
 from hf_pack.data.shapes import TEXT_COLUMNS, normal_name
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells

@@ -17,21 +17,14 @@ from hf_pack.data.encode import ChatOptions, Encoder
 from hf_pack.data.labels import class_names, knows
 from hf_pack.data.overlong import Overlong, frame_ids
 from hf_pack.data.pairs import Pairs
-from hf_pack.data.parse import LABELS, TARGET_MASKS, BadExample, Record, in_batches, is_tokenised
-from hf_pack.data.scan import is_arrow, is_of_datasets, reads_plainly
+from hf_pack.data.parse import LABELS, TARGET_MASKS, is_tokenised
+from hf_pack.data.records import BadExample, Record, in_batches, is_arrow, is_of_datasets, reads_plainly
 from hf_pack.data.schemas import Schema
-from hf_pack.data.shapes import Columns, normal_name
-from hf_pack.data.unread import Unread
+from hf_pack.data.shapes import Columns, Unread, normal_name
 
 RECORDS_AT_A_TIME = 256
 MAPPED_BYTES = 2**25  # of the records that `datasets` hands over at a time
 SAMPLED_RECORDS = 32  # to tell which columns have a value per token
-
-
-def column_values(dataset: Any, column: str) -> Sequence[Any]:
-    if reads_plainly(dataset):
-        return dataset.with_format(None)[column][:]
-    return [dataset[row][column] for row in range(len(dataset))]
 
 
 @dataclass(frozen=True)
