@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from benchmarks.harness import isolated
-from hf_pack.fused.products import linear
+from hf_pack.fused import linear
 
 PRODUCTS = 5
 

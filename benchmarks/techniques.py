@@ -12,10 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.pace import Pace
 from benchmarks.workloads import MAX_LENGTH, WORKLOADS, count_tokens, load_model, tokenise, twin
-from hf_pack import DataCollatorForPacking
+from hf_pack import DataCollatorForPacking, fused
 from hf_pack.attention import portable
 from hf_pack.core.text import GIB
-from hf_pack.fused import products
 from hf_pack.model import fusing
 from hf_pack.training.counting import allocator_peak
 
@@ -26,7 +25,7 @@ SWITCHES_OFF: dict[str, Any] = {
     "+ folded LoRA": mock.patch.object(fusing, "_adapter", lambda layer: None),
     "+ fused gated MLP": mock.patch.dict(fusing.ACTIVATIONS, clear=True),
     "+ fused norms": mock.patch.object(fusing, "_norm_forward", lambda forward, norm, x: forward(x)),
-    "+ oneDNN where it is faster": mock.patch.object(products, "has_onednn_gain", lambda: False),
+    "+ oneDNN where it is faster": mock.patch.object(fused, "has_onednn_gain", lambda: False),
 }
 TECHNIQUES = [BASE, CHUNKED, *SWITCHES_OFF]
 

@@ -1,15 +1,24 @@
-"""The options of packing, as `TrainingArguments`, and the defaults that depend on the job."""
+"""`PackingArguments`, the defaults that depend on the job, and the arguments as they may be shown to others."""
 
+import copy
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from transformers import TrainingArguments
 
 from hf_pack.core.machine import set_timeout
+from hf_pack.core.modes import Patch
 from hf_pack.core.options import PackingOptions
-from hf_pack.evaluation.metrics import settle_direction
 
 # With adapters, and without.
 LEARNING_RATES = {"targets": (3e-4, TrainingArguments.learning_rate), "pairs": (2e-5, 1e-6), "reward": (1e-4, 1e-5)}
+CONFIG_TEXT = "_resolved_config"  # on a script's arguments: the text of the config that repeats its run
+_LOWER_IS_BETTER = ("perplexity", "mse", "rmse", "mae", "wer", "cer", "rewards/rejected", "logps/rejected")
+_SECRET = re.compile(r"(^|[_-])(token|(api|access|secret|wandb)[_-]key|password|secret|authorization)$")
+_MARKUP = re.compile(r"<.*>|\[.*]")  # as in `eos_token`, which is text
+_LOCAL = ("_flags", CONFIG_TEXT)  # what a script was called with, which holds the paths of its data
 
 
 @dataclass
@@ -18,8 +27,9 @@ class PackingArguments(PackingOptions, TrainingArguments):
 
     def __post_init__(self) -> None:
         self.validate()
-        self._direction_given = self.greater_is_better is not None
+        direction_given = self.greater_is_better is not None
         super().__post_init__()
+        self._guessed_direction = None if direction_given else self.greater_is_better
         settle_direction(self)
         set_timeout(self.ddp_timeout)
 
@@ -34,3 +44,40 @@ def set_default_learning_rate(args: TrainingArguments, kind: str, has_adapters: 
     is_stock = kind == "targets" and not adds_adapters and not isinstance(args, PackingArguments)
     if not gives_a_learning_rate(args):
         args.learning_rate = LEARNING_RATES[kind][is_stock or not has_adapters]
+
+
+def settle_direction(args: TrainingArguments, datasets: Collection[str] = ()) -> None:
+    """Sets `greater_is_better`, unless the user has. The stock guess is True for every name but a loss's.
+
+    Plain `TrainingArguments` keep no trace of having guessed, so there a True is taken for the guess.
+    """
+    metric, direction = (args.metric_for_best_model or "").removeprefix("eval_"), args.greater_is_better
+    if not metric or direction not in (None, getattr(args, "_guessed_direction", direction)):
+        return
+    names = {metric, *(metric.removeprefix(f"{dataset}_") for dataset in datasets)}
+    if not names.isdisjoint(_LOWER_IS_BETTER):
+        args.greater_is_better = args._guessed_direction = False
+    elif direction is None:  # the metric was set later
+        args.greater_is_better = args._guessed_direction = not metric.endswith("loss")
+
+
+def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
+    """At any depth, as in `model_init_kwargs`."""
+    return {
+        name: without_secrets(value) if type(value) is dict else value
+        for name, value in values.items()
+        if not (isinstance(value, str) and _SECRET.search(str(name).lower()) and not _MARKUP.fullmatch(value))
+    }
+
+
+def public_copy(args: TrainingArguments) -> TrainingArguments:
+    public = copy.copy(args)
+    kept = without_secrets(vars(args))
+    vars(public).update({name: None if name in _LOCAL else kept.get(name) for name in vars(args)})
+    return public
+
+
+def nested_secrets_hidden(args: TrainingArguments) -> list[Patch]:
+    """Loggers write the arguments out, and mask only the fields whose own name ends in `_token`."""
+    nested = {name: value for name, value in vars(args).items() if type(value) is dict}
+    return [Patch(args, name, kept) for name, kept in without_secrets(nested).items() if kept != nested[name]]

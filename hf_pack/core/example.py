@@ -5,11 +5,13 @@ a translation        {"input_ids": ..., "decoder": ...}
 a pair               {"chosen": ..., "rejected": ...}
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 IGNORE = -100  # the label of a position that has no target
 START, END = 1, 2  # the labels of the two ends of a span; a span of one token has their sum
@@ -118,3 +120,12 @@ class Example:
         if self.label is not None:
             return int(self.label.dtype.kind == "f" or bool((self.label != IGNORE).any()))
         return sum(sequence.targets for sequence in self.sequences.values())
+
+
+def pad_rows(rows: Sequence[ArrayLike], value: int | Sequence[int], *, left: bool = False) -> np.ndarray:
+    """[[1, 2, 3], [4]] -> [[1, 2, 3], [4, value, value]], in int64. There may be a `value` for each row."""
+    lengths = np.array([np.size(row) for row in rows])[:, None]
+    columns = np.arange(lengths.max())
+    padded = np.full((len(rows), len(columns)), np.reshape(value, (-1, 1)), dtype=np.int64)
+    padded[(columns[::-1] if left else columns) < lengths] = np.concatenate(rows)
+    return padded

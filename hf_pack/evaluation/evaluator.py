@@ -23,12 +23,11 @@ from hf_pack.core.text import parse_size
 from hf_pack.data.source import Corpus, Stream
 from hf_pack.evaluation import arrays
 from hf_pack.evaluation.arrays import LogitStorage
-from hf_pack.evaluation.generation import Generation, Prompts, settings_for
+from hf_pack.evaluation.generation import Generation, Prompts, Texts, settings_for
 from hf_pack.evaluation.loop import Evaluation
 from hf_pack.evaluation.metrics import Metrics, is_of_texts
 from hf_pack.evaluation.reader import Reader
-from hf_pack.evaluation.results import LogitOptions, Prediction, Result
-from hf_pack.evaluation.texts import Texts, refuse_other_formats, write_predictions
+from hf_pack.evaluation.results import LogitOptions, Prediction, Result, refuse_other_formats, write_predictions
 from hf_pack.model.inspection import read_traits
 from hf_pack.objectives.preference import LogProbabilities
 from hf_pack.training.budget import CPU_PASS, Budget

@@ -8,7 +8,7 @@ the ranks. Padding changes the rounding, so a text in which two tokens were near
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import nn
 from tqdm.auto import tqdm
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import EvalPrediction, GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from hf_pack.core.example import DECODER, IGNORE, MAIN, Example
+from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, pad_rows
 from hf_pack.core.machine import gather, world_size
 from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import PackingOptions
@@ -255,10 +255,9 @@ class Generation:
     def _generate(self, batch: list[int]) -> tuple[list[np.ndarray], list[bool]]:
         """The texts, and whether each held a near tie."""
         rows, causal = [self.prompts.rows[at].ids for at in batch], self._traits.causal
-        gaps = [(gap, 0) if causal else (0, gap) for gap in (max(map(len, rows)) - len(row) for row in rows)]
         # Padding repeats a token of the prompt, so that a repetition penalty finds nothing new in it.
-        ids = np.stack([np.pad(row, gap, "edge") for row, gap in zip(rows, gaps, strict=True)])
-        mask = np.stack([np.pad(np.ones_like(row), gap) for row, gap in zip(rows, gaps, strict=True)])
+        ids = pad_rows(rows, [row[0] if causal else row[-1] for row in rows], left=causal)
+        mask = pad_rows([np.ones_like(row) for row in rows], 0, left=causal)
         config, leads = copy.deepcopy(self.config), _Leads()
         config.update(max_new_tokens=int(self._new_tokens(batch[0])), max_length=None)
         if config.do_sample:
@@ -280,3 +279,66 @@ class Generation:
         starts = output[:, : int(not causal)].cpu().numpy()
         texts = [np.r_[start, row[:end]] for start, row, end in zip(starts, new, ends, strict=True)]
         return gather((texts, close))[0] if self._shards else (texts, close)
+
+
+EXACT_MATCH = "exact_match"
+
+
+def reads_text(module: Any) -> bool:
+    """Of an `evaluate` module, as for ROUGE or BLEU."""
+    return any(getattr(own.get("predictions"), "dtype", None) == "string" for own in _features(module))
+
+
+def _features(module: Any) -> list[Any]:
+    features = getattr(module, "features", None) or []
+    return features if isinstance(features, list) else [features]
+
+
+@dataclass
+class Texts:
+    prompts: list[Prompt]
+    generated: list[np.ndarray]
+    config: GenerationConfig
+    tokenizer: Any
+    has_decoder: bool
+
+    def text(self, at: int) -> str:
+        return self._decoded(self.generated[at][self.has_decoder :])
+
+    def reference(self, at: int) -> str | None:
+        return None if (answer := self.prompts[at].answer) is None else self._decoded(answer)
+
+    def metrics(self, modules: Sequence[tuple[Any, dict[str, Any]]]) -> dict[str, Any]:
+        pairs = [
+            (self.text(at), answer) for at in range(len(self.prompts)) if (answer := self.reference(at)) is not None
+        ]
+        if not pairs:
+            return {}
+        texts, references = ([own.strip() for own in side] for side in zip(*pairs, strict=True))
+        values = {EXACT_MATCH: float(np.mean([text == wanted for text, wanted in zip(texts, references, strict=True)]))}
+        values["generated_tokens"] = float(np.mean([len(own) - self.has_decoder for own in self.generated]))
+        for module, options in modules:
+            single = any(getattr(own.get("references"), "dtype", None) == "string" for own in _features(module))
+            given = references if single else [[own] for own in references]
+            scores = module.compute(predictions=texts, references=given, **options) or {}
+            values |= {f"{module.name}_{name}" if name == "score" else name: value for name, value in scores.items()}
+        return values
+
+    def prediction(self, with_inputs: bool) -> EvalPrediction:
+        """Padded as by `Seq2SeqTrainer`: texts with the pad token, and labels with -100."""
+        answers = [own.answer for own in self.prompts]
+        labelled = any(own is not None for own in answers)
+        return EvalPrediction(
+            pad_rows(self.generated, self.config.pad_token_id),
+            pad_rows([() if own is None else own for own in answers], IGNORE) if labelled else None,
+            pad_rows([own.ids for own in self.prompts], IGNORE) if with_inputs else None,
+        )
+
+    def _decoded(self, ids: np.ndarray) -> str:
+        """Without the stop token. Without a tokenizer, the ids stand for the text."""
+        kept = ids[: len(ids) - bool(len(ids) and ids[-1] in (self.config.eos_token_id or ()))].tolist()
+        return (
+            " ".join(map(str, kept))
+            if self.tokenizer is None
+            else self.tokenizer.decode(kept, skip_special_tokens=True)
+        )

@@ -10,13 +10,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from transformers import TrainingArguments
 from transformers.trainer_utils import default_compute_objective
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
+from hf_pack.evaluation.generation import EXACT_MATCH, reads_text
 from hf_pack.evaluation.results import Result
-from hf_pack.evaluation.texts import EXACT_MATCH, reads_text
 from hf_pack.objectives.objective import NLL, Objective
 
 _AVERAGED = tuple(
@@ -201,21 +200,9 @@ def _regression_score(name: str, predicted: np.ndarray, expected: np.ndarray) ->
     return float(correlate(predicted, expected).statistic)
 
 
-_LOWER_IS_BETTER = ("perplexity", "mse", "rmse", "mae", "wer", "cer", "rewards/rejected", "logps/rejected")
 _UNASKED = re.compile(
     r"_(examples|targets|perplexity|nll_loss|(rewards|logps)/\w+|log_odds_\w+|model_preparation_time)$"
 )
-
-
-def settle_direction(args: TrainingArguments, datasets: Collection[str] = ()) -> None:
-    """The stock arguments take every name but a loss's for higher-is-better, and do not say when they have guessed."""
-    if not (metric := (args.metric_for_best_model or "").removeprefix("eval_")):
-        return
-    names = {metric, *(metric.removeprefix(f"{dataset}_") for dataset in datasets)}
-    if not names.isdisjoint(_LOWER_IS_BETTER) and not getattr(args, "_direction_given", False):
-        args.greater_is_better = False
-    elif args.greater_is_better is None:  # the metric was set later
-        args.greater_is_better = not metric.endswith("loss")
 
 
 def search_objective(metrics: Mapping[str, float]) -> float:

@@ -17,10 +17,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
+from hf_pack import fused
 from hf_pack.core.modes import Patch, autocast_dtype, cast, override, patched
-from hf_pack.fused import products
-from hf_pack.fused.layers import GELU_TANH, SILU, Weights, gated, gated_mlp, project, rms_norm
-from hf_pack.fused.products import Quantised
+from hf_pack.fused import GELU_TANH, SILU, Quantised, Weights, gated, gated_mlp, project, rms_norm
 
 # By name, so that bitsandbytes need not be imported.
 _ROLES = {
@@ -37,13 +36,13 @@ def role_of(kind: type) -> str | None:
 
 
 def through_onednn(layer: Any) -> list[Patch]:
-    gains = type(layer) is nn.Linear and layer.weight.is_cpu and products.has_onednn_gain() and not is_replaced(layer)
+    gains = type(layer) is nn.Linear and layer.weight.is_cpu and fused.has_onednn_gain() and not is_replaced(layer)
     return [override(layer, plain_forward, layer)] if gains else []
 
 
 def plain_forward(forward: Any, layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
     x = input
-    weights = weights_of(layer, x) if products.suits_onednn(x, layer.weight) and not autocast_dtype(x.device) else None
+    weights = weights_of(layer, x) if fused.suits_onednn(x, layer.weight) and not autocast_dtype(x.device) else None
     return forward(x) if weights is None else project(x, weights)
 
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_pack.core.memory import MemoryLevel
 from hf_pack.core.modes import Patch, as_now, has_foreign_hooks, is_library_code, lock_of, on_host, override, patched
-from hf_pack.fused.layers import in_tiles
+from hf_pack.fused import in_tiles
 from hf_pack.model import families
 from hf_pack.model.inspection import inventory_of, is_layer
 

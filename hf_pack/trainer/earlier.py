@@ -5,13 +5,11 @@ Nothing moves until the new files are complete, and only files with names that a
 JOINED Tokens and keys stay out of everything that is written or uploaded.
 """
 
-import copy
 import filecmp
 import json
-import re
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,20 +17,18 @@ from typing import Any
 
 from torch import nn
 from tqdm.auto import tqdm
-from transformers import TrainingArguments
 from transformers.utils import hf_api
 
 from hf_pack.core.modes import Patch, patched
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.inspection import backbones, unwrap
 from hf_pack.model.loading import BASE_OPTIONS, LOADED_FROM
-from hf_pack.trainer.companions import CARD, is_generated
+from hf_pack.trainer.model_files import CARD, is_generated
 from hf_pack.training import checkpoints
 from hf_pack.training.checkpoints import STAGING
 
 EARLIER, MERGED = "_earlier", "merged"
 RUN_CONFIG, RESUMED_CONFIG = "resolved_config.yaml", "resolved_config.resumed.yaml"
-CONFIG_TEXT = "_resolved_config"  # on a script's arguments: what that file is to hold
 _ADAPTER = ("adapter_config.json", BASE_OPTIONS, "adapter_model.*")
 _MODEL = ("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*")
 _BESIDE = ("generation_config.json", "training_args.bin")
@@ -189,9 +185,6 @@ def _same(one: Path, other: Path) -> bool:
     return filecmp.cmp(one, other, shallow=False)
 
 
-_SECRET = re.compile(r"(^|[_-])(token|(api|access|secret|wandb)[_-]key|password|secret|authorization)$")
-_MARKUP = re.compile(r"<.*>|\[.*]")  # as in `eos_token`, which is text
-_LOCAL = ("_flags", CONFIG_TEXT)  # what a script was called with, which holds the paths of its data
 _NOT_UPLOADED = [
     f"*{RUN_CONFIG}",
     f"*{RESUMED_CONFIG}",
@@ -201,28 +194,6 @@ _NOT_UPLOADED = [
     ".unfinished/*",
     *(f"*.{kind}" for kind in ("csv", "tsv", "jsonl", "ndjson", "parquet")),  # data, and predictions that hold it
 ]
-
-
-def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
-    """At any depth, as in `model_init_kwargs`."""
-    return {
-        name: without_secrets(value) if type(value) is dict else value
-        for name, value in values.items()
-        if not (isinstance(value, str) and _SECRET.search(str(name).lower()) and not _MARKUP.fullmatch(value))
-    }
-
-
-def public_copy(args: TrainingArguments) -> TrainingArguments:
-    public = copy.copy(args)
-    kept = without_secrets(vars(args))
-    vars(public).update({name: None if name in _LOCAL else kept.get(name) for name in vars(args)})
-    return public
-
-
-def nested_secrets_hidden(args: TrainingArguments) -> list[Patch]:
-    """Loggers write the arguments out, and mask only the fields whose own name ends in `_token`."""
-    nested = {name: value for name, value in vars(args).items() if type(value) is dict}
-    return [Patch(args, name, kept) for name, kept in without_secrets(nested).items() if kept != nested[name]]
 
 
 @contextmanager

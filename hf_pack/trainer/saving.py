@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
+from hf_pack.arguments import CONFIG_TEXT, public_copy
 from hf_pack.core.machine import gather
 from hf_pack.core.modes import Patch, patched
 from hf_pack.core.text import format_size
@@ -23,7 +24,8 @@ from hf_pack.data.source import Source
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.inspection import is_sharded, unwrap
 from hf_pack.model.merging import merged_bytes, merged_copy
-from hf_pack.trainer.companions import (
+from hf_pack.trainer.earlier import Outputs, outputs_of, public_uploads
+from hf_pack.trainer.model_files import (
     CARD,
     adapter_usage,
     card_text,
@@ -31,7 +33,6 @@ from hf_pack.trainer.companions import (
     with_generation_config,
     with_saved_template,
 )
-from hf_pack.trainer.earlier import CONFIG_TEXT, Outputs, outputs_of, public_copy, public_uploads
 from hf_pack.training import checkpoints, stops
 from hf_pack.training.counting import optimizer_bytes
 from hf_pack.training.session import Session

@@ -26,7 +26,13 @@ from transformers import (
 from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
 
-from hf_pack.arguments import PackingArguments, gives_a_learning_rate, set_default_learning_rate
+from hf_pack.arguments import (
+    PackingArguments,
+    gives_a_learning_rate,
+    nested_secrets_hidden,
+    set_default_learning_rate,
+    settle_direction,
+)
 from hf_pack.compat.arguments import FIELDS, Collator, hub_options, load_model, options_of, trusts_remote_code
 from hf_pack.core.machine import gather, set_timeout
 from hf_pack.core.modes import Patch, is_library_code, patched, without_cudnn_attention
@@ -45,8 +51,8 @@ from hf_pack.objectives.choice import choose_objective
 from hf_pack.objectives.objective import Objective, models_of
 from hf_pack.objectives.preference import DPO
 from hf_pack.objectives.reference import Reference
-from hf_pack.trainer.companions import processor_files
-from hf_pack.trainer.earlier import nested_secrets_hidden, outputs_of
+from hf_pack.trainer.earlier import outputs_of
+from hf_pack.trainer.model_files import processor_files
 from hf_pack.trainer.refusals import (
     FOREIGN_LOADER,
     refuse_arguments,
@@ -581,7 +587,7 @@ class PackingTrainer(SavingTrainer):
         if (metric := args.metric_for_best_model) is None:
             return
         datasets = self.eval_dataset if isinstance(self.eval_dataset, dict) else ()
-        metrics.settle_direction(args, datasets)
+        settle_direction(args, datasets)
         hooks = [self.evaluate, self.log, *(callback.on_evaluate for callback in self.callback_handler.callbacks)]
         only_ours = objective._built_in and not self.compute_metrics and all(isinstance(name, str) for name in asked)
         if only_ours and args.eval_strategy != "no" and all(map(is_library_code, hooks)):

@@ -21,8 +21,7 @@ from hypothesis import strategies as st
 from hf_pack import load_examples
 from hf_pack.data.files import formats
 from hf_pack.data.files.files import READERS
-from hf_pack.data.files.formats import TextFile
-from hf_pack.data.files.shards import read_shards
+from hf_pack.data.files.formats import TextFile, read_shards
 from hf_pack.scripts import load_held_out
 
 quick = settings(max_examples=80, deadline=None, derandomize=True)

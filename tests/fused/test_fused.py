@@ -12,9 +12,8 @@ from peft.tuners.lora import Linear as LoraLinear
 from reference import assert_equal
 from transformers.models.llama import modeling_llama as llama
 
-from hf_pack import DataCollatorForPacking, verify_packing
+from hf_pack import DataCollatorForPacking, fused, verify_packing
 from hf_pack.core.modes import patched
-from hf_pack.fused import layers, products
 from hf_pack.model import fusing
 
 EVERY_KERNEL = {"_Projection", "_Gated", "_RMSNorm"}
@@ -72,9 +71,9 @@ def test_every_mix_of_trained_and_frozen_tensors_gets_its_gradients(activation, 
 
 @pytest.mark.parametrize("avx512", [False, True])
 def test_either_matmul_library_is_exact(avx512, monkeypatch):
-    monkeypatch.setattr(products, "MIN_WORK", 0)
-    monkeypatch.setattr(products, "has_onednn_gain", torch.backends.mkldnn.is_available)
-    monkeypatch.setattr(products, "has_avx512", lambda: avx512)
+    monkeypatch.setattr(fused, "MIN_WORK", 0)
+    monkeypatch.setattr(fused, "has_onednn_gain", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(fused, "has_avx512", lambda: avx512)
     assert_packs_exactly(tiny.with_lora(tiny.model("qwen2")), tiny.examples(), logits_chunk_tokens=7)
     assert_packs_exactly(tiny.model("bert", "masked"), tiny.examples(head="masked"), "masked", logits_chunk_tokens=7)
 
@@ -149,18 +148,18 @@ def test_an_expert_that_gets_no_token_returns_no_rows(lora):
 
 
 def test_the_norm_that_a_gpu_gets_is_exact(monkeypatch):
-    monkeypatch.setattr(layers, "FUSED_BY_PYTORCH", ("cpu",))
+    monkeypatch.setattr(fused, "FUSED_BY_PYTORCH", ("cpu",))
     model = with_uneven_norms(tiny.model())
     assert "_RMSNorm" not in kernels_in(packed_loss(copy.deepcopy(model)))
     assert verify_packing(model).strategy.fused
     assert_packs_exactly(model, tiny.examples())
 
 
-@pytest.mark.parametrize("function", [layers._Gated, layers._GatedMLP, layers._RMSNorm, layers._Projection])
+@pytest.mark.parametrize("function", [fused._Gated, fused._GatedMLP, fused._RMSNorm, fused._Projection])
 def test_a_wrong_gradient_is_caught_at_start_up(function, monkeypatch):
     right = function.backward
     monkeypatch.setattr(function, "backward", lambda ctx, *grads: right(ctx, *(1.2 * grad for grad in grads)))
-    report = verify_packing(tiny.model() if function is layers._Gated else tiny.with_lora(tiny.model()))
+    report = verify_packing(tiny.model() if function is fused._Gated else tiny.with_lora(tiny.model()))
     assert report.packed and not report.strategy.fused and "fusing its layers changed the gradient" in report.reason
 
 

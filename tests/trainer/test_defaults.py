@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_pack import PackingArguments, PackingTrainer, profile_packing
+from hf_pack.arguments import settle_direction
 from hf_pack.cli import main
 from hf_pack.finetuning import Job
 from hf_pack.planning import profile
@@ -157,6 +158,14 @@ def test_the_best_checkpoint_has_the_lowest_perplexity(kind, metric, direction, 
     data = tiny.examples()
     (trainer := PackingTrainer(tiny.model(), args, None, data, {"a": data} if "_a_" in metric else data)).train()
     assert Path(trainer.state.best_model_checkpoint).name == f"checkpoint-{step}"
+
+
+@pytest.mark.parametrize("at_first", [None, "perplexity"])
+def test_a_direction_that_is_set_later_is_kept(at_first):
+    args = PackingArguments(**reference.settings(metric_for_best_model=at_first))
+    args.metric_for_best_model, args.greater_is_better = "perplexity", True
+    settle_direction(args)
+    assert args.greater_is_better
 
 
 def test_a_name_that_only_ends_like_one_of_ours_keeps_the_stock_direction():

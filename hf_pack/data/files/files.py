@@ -21,8 +21,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hf_pack import __version__
-from hf_pack.data.files.formats import Records, TextFile, read_conll, read_conllu, read_fasta, read_json, read_text
-from hf_pack.data.files.shards import read_shards
+from hf_pack.data.files.formats import (
+    Records,
+    TextFile,
+    read_conll,
+    read_conllu,
+    read_fasta,
+    read_json,
+    read_shards,
+    read_text,
+)
 from hf_pack.data.files.tables import read_table
 from hf_pack.data.records import BadExample
 from hf_pack.data.shapes import splits_named_by

@@ -1,1 +1,0 @@
-"""Tensor functions that give what the stock layers give, in fewer passes over memory. They know no model."""
