@@ -17,7 +17,7 @@ from typing import Any
 
 from peft import LoraConfig, PeftConfig
 from torch import nn
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, BitsAndBytesConfig, set_seed
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, set_seed
 
 from hf_pack import flags as command_line
 from hf_pack.arguments import PackingArguments
@@ -30,7 +30,7 @@ from hf_pack.data.parse import is_tokenised
 from hf_pack.data.shapes import LABEL, TEXT, normal_name
 from hf_pack.evaluation.metrics import refuse_missing_metric
 from hf_pack.model.inspection import looks_ahead
-from hf_pack.model.loading import base_of, load_pretrained, load_tokenizer
+from hf_pack.model.loading import base_of, load_pretrained, load_tokenizer, weight_options
 from hf_pack.scripts import held_out_of_each, load_held_out, weights_dtype
 from hf_pack.trainer.data_options import named_columns
 from hf_pack.trainer.earlier import MERGED
@@ -306,16 +306,10 @@ class Job:
         return {"": None}
 
     def _load(self, name: str, task: str, frozen: bool, **options: Any) -> Any:
-        options["dtype"] = dtype = weights_dtype(self.args, frozen)
-        if self.flags.load_in_4bit:
-            options["device_map"] = {"": self.args.device}
-            options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_use_double_quant=True,
-                bnb_4bit_compute_dtype=dtype,
-            )
-        return load_pretrained(name, task, self.flags.trust_remote_code, **hub_options(self.args), **options)
+        options |= hub_options(self.args) | weight_options(
+            self.args.device, weights_dtype(self.args, frozen), self.flags.load_in_4bit
+        )
+        return load_pretrained(name, task, self.flags.trust_remote_code, **options)
 
 
 def _report(trainer: PackingTrainer, *evaluations: Mapping[str, float]) -> None:

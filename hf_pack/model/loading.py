@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from peft import (
     PeftConfig,
@@ -91,6 +92,16 @@ def load_pretrained(
         model = PeftModel.from_pretrained(model, name, is_trainable=trainable)
     vars(model)[LOADED_FROM] = name
     return model
+
+
+def weight_options(device: torch.device, dtype: str, in_4bit: bool) -> dict[str, Any]:
+    """For `load_pretrained`. Weights in 4 bits are quantised on `device` as they load, and compute in `dtype`."""
+    if not in_4bit:
+        return {"dtype": dtype}
+    quantisation = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    return {"dtype": dtype, "device_map": {"": device}, "quantization_config": quantisation}
 
 
 def _base_options(adapter: str) -> dict[str, Any]:
