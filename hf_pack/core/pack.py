@@ -18,8 +18,8 @@ import torch
 from torch.overrides import get_default_nowrap_functions
 from torch.utils._pytree import tree_leaves
 
-from hf_pack.core.example import DECODER, END, IGNORE, START, Example
-from hf_pack.core.traits import Traits
+from hf_pack.core.example import DECODER, Example
+from hf_pack.core.traits import Traits, span_of
 
 STRAY_PACK = (
     "A pack's input_ids were embedded outside a packed call, where its examples would mix. For a second model, use "
@@ -225,13 +225,8 @@ def row_tensors(pack: Pack, traits: Traits) -> dict[str, torch.Tensor]:
     if any(given is not None for given in types):
         filled = [np.zeros(n) if given is None else given for given, n in zip(types, pack.lengths, strict=True)]
         tensors["token_type_ids"] = row(np.concatenate(filled), 0)
-    if traits.spans and pack_labels(pack) is not None:
-        tensors["start_positions"], tensors["end_positions"] = torch.from_numpy(span_ends(pack).T.copy())
-    elif (labels := pack_labels(pack)) is not None:
-        if pack.sequences[0].labels is not None:
-            tensors["labels"] = row(labels, IGNORE)
-        else:
-            tensors["labels"] = torch.from_numpy(labels[None] if pack.examples[0].label is None else labels)
+    if (labels := pack_labels(pack)) is not None:
+        tensors |= traits.head_kind.label_tensors(labels, pack.examples, pack.filler)
     return tensors
 
 
@@ -256,8 +251,7 @@ def pack_labels(pack: Pack) -> np.ndarray | None:
 
 def span_ends(pack: Pack) -> np.ndarray:
     """[examples, 2]: where each span starts and ends within its example, or IGNORE."""
-    marks = [np.maximum(sequence.target_labels, 0) for sequence in pack.sequences]
-    return np.array([[np.append(np.flatnonzero(row & end), IGNORE)[0] for end in (START, END)] for row in marks])
+    return np.array([span_of(sequence) for sequence in pack.sequences])
 
 
 def with_labels(pack: Pack, labels: np.ndarray, traits: Traits) -> Pack:

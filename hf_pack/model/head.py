@@ -32,8 +32,9 @@ from hf_pack.core.modes import (
     patched,
     without_gradient_hooks,
 )
+from hf_pack.core.traits import first_output
 from hf_pack.model import families
-from hf_pack.model.inspection import Inventory, first_output
+from hf_pack.model.inspection import Inventory
 
 
 class Split:

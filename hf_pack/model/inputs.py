@@ -16,7 +16,7 @@ from hf_pack.core.pack import Pack, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.head import Head
-from hf_pack.model.inspection import Inventory, first_output, inventory_of, parameters_of, routes, text_config
+from hf_pack.model.inspection import Inventory, inventory_of, parameters_of, routes, text_config
 from hf_pack.model.recompute import Saving, savings_of
 from hf_pack.model.states import Blocks, States
 
@@ -80,11 +80,12 @@ class Call:
     def states(self, rows: torch.Tensor | None, head: Head | None = None) -> States:
         return States.of(self.pack, self.traits, rows, head)
 
-    def arguments(self, **tensors: Any) -> dict[str, Any]:
+    def arguments(self, **tensors: torch.Tensor) -> dict[str, Any]:
         """Keyword arguments for the stock forward: those of `tensors` that it names, and no cache."""
-        arguments = {name: value for name, value in tensors.items() if name in self.parameters}
-        if self.traits.choices:  # each sequence as an example with one choice
-            arguments = {name: value if value is None else value[:, None] for name, value in arguments.items()}
+        as_input = self.traits.head_kind.as_input
+        arguments: dict[str, Any] = {
+            name: as_input(value) for name, value in tensors.items() if name in self.parameters
+        }
         caches = "kwargs" in self.parameters and getattr(text_config(self.model), "use_cache", False)
         if isinstance(self.model, PreTrainedModel) and ("use_cache" in self.parameters or caches):
             arguments["use_cache"] = False
@@ -102,7 +103,7 @@ class Call:
     def head_arguments(self, positions: int) -> dict[str, Any]:
         """Stand-ins that let the stock forward reach its head when the backbone is a stub."""
         ids = self.tensors["input_ids"].new_zeros((1, positions))
-        arguments = self.arguments(input_ids=ids, decoder_input_ids=ids if self.traits.has_decoder else None)
+        arguments = self.arguments(input_ids=ids, **({"decoder_input_ids": ids} if self.traits.has_decoder else {}))
         arguments.pop("output_hidden_states", None)
         return arguments | ({"output_router_logits": False} if self.routes else {})
 
@@ -119,6 +120,4 @@ class Call:
         return auxiliary * getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 0.0))
 
     def result(self, output: Any) -> torch.Tensor:
-        if self.traits.spans:
-            return torch.stack([output["start_logits"], output["end_logits"]], dim=-1)
-        return first_output(output, "last_hidden_state" if self.traits.headless else "logits")
+        return self.traits.head_kind.read(output)

@@ -29,7 +29,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto import modeling_auto
 
 from hf_pack.core.modes import Patch, lock_of, patched, random_state_kept
-from hf_pack.core.traits import Task, Traits
+from hf_pack.core.traits import Task, Traits, first_output
 from hf_pack.model.families import is_for_media, position_pad_id, staying_trainable
 from hf_pack.model.fusing import role_of
 
@@ -96,13 +96,6 @@ def text_config(model: nn.Module) -> PreTrainedConfig:
 
 def parameters_of(forward: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(forward).parameters
-
-
-def first_output(output: Any, name: str = "logits") -> torch.Tensor:
-    """The logits, or a backbone's hidden states, out of whatever a forward without labels returned."""
-    if isinstance(output, Mapping):
-        return output[name] if name in output else next(value for value in output.values() if value is not None)
-    return output if isinstance(output, torch.Tensor) else next(value for value in output if value is not None)
 
 
 def loss_and_logits(output: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -104,9 +104,7 @@ class States:
     @classmethod
     def of(cls, pack: Pack, traits: Traits, rows: torch.Tensor | None, head: Head | None = None) -> "States":
         lengths = tuple(length for example in pack.examples for length in traits.output_lengths(example))
-        labels = None if traits.headless or traits.takes_pack else pack_labels(pack)
-        if labels is None or labels.dtype.kind == "f" or labels.shape != (sum(lengths),):
-            labels = np.full(sum(lengths), IGNORE)
+        labels = traits.head_kind.row_labels(pack_labels(pack), sum(lengths))
         return cls(pack, traits, rows, lengths, pack.names, labels, head)
 
     def __getitem__(self, name: str) -> "States":
@@ -190,10 +188,7 @@ class States:
 
     def logits(self) -> torch.Tensor:
         """All of them at once: [tokens, V], or [sequences, outputs] if the head pools, or [examples, choices]."""
-        if self.traits.choices:  # an example with fewer choices than another can choose none of the rest
-            counts = [len(example.sequences) for example in self.pack.examples]
-            return padded(self.values[:, 0], counts, max(torch.finfo(self.values.dtype).min, -1e9))
-        return self.apply_head(self.values)
+        return self.traits.head_kind.arranged(self.apply_head(self.values), self.pack.examples)
 
     def column(self, name: str) -> torch.Tensor | Values:
         """Another column of the data. A tensor of [examples, ...] or [tokens] if it makes one, and else a list."""
@@ -232,8 +227,7 @@ class States:
         return self.pack.chunk_tokens or default_chunk_tokens(self.device.type, self.traits.outputs)
 
     def apply_head(self, rows: torch.Tensor) -> torch.Tensor:
-        if self.traits.headless:
-            raise ValueError("This model has no head, so it has no logits. Load it with an AutoModelFor... class.")
+        self.traits.head_kind.require_logits()
         return rows if self.head is None else self.head(rows)
 
     def map_targets(
