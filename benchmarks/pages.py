@@ -1,23 +1,80 @@
 """Fills the tables of the docs from the stored results. A table stands between two comments that carry its name."""
 
 import re
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
+from statistics import mean, median
 
-from benchmarks.batches import default_batches, update_sizes
-from benchmarks.harness import ROOT
-from benchmarks.limits import limits
-from benchmarks.long_tail import long_tail
-from benchmarks.markdown import stored, table
-from benchmarks.pairs import pairs
-from benchmarks.reading import reading
-from benchmarks.speed_tables import chart, evaluation, evaluation_memory, headlines, overheads, techniques, training
-from benchmarks.templates import templates
-from benchmarks.workloads import WORKLOADS
-from hf_pack.core.text import GIB
+from benchmarks.chats import CONVERSATIONS
+from benchmarks.harness import GIB, ROOT, Run, stored
+from benchmarks.training import MEMORY_LIMIT
+from benchmarks.workloads import HEADLINES, WORKLOADS
 
 DOCS = ROOT / "docs"
+SECTION = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", flags=re.S)
+SPEEDS = ["tokens/s", "vs best other", "runs"]
+
+
+def write() -> None:
+    for page in (ROOT / "README.md", *DOCS.glob("*.md")):
+        page.write_text(filled(page.read_text()))
+    chart(DOCS / "speed.png")
+
+
+def filled(text: str) -> str:
+    return SECTION.sub(lambda at: f"{at[1]}{_section(at[2])}\n{at[3]}", text)
+
+
+def _section(name: str) -> str:
+    """A table of times names its processor, if that is not the page's."""
+    if name in SUMMARIES:
+        return SUMMARIES[name]()
+    found = stored(name)
+    text = (TIMED | UNTIMED)[name](found["results"])
+    processor = found["environment"]["cpu"]
+    if name in TIMED and processor != stored("dolly")["environment"]["cpu"]:
+        text += f"\n\nMeasured on {processor}."
+    return text
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A short row, such as that of a run that failed, is filled up with empty cells."""
+    lines = [header, ["---"] * len(header), *([*row, *[""] * (len(header) - len(row))] for row in rows)]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(texts)
+
+
+def _cells(run: Run, **formats: str) -> list[str]:
+    return [format(run[name], spec) for name, spec in formats.items()]
+
+
+def _best_rival(runs: list[Run]) -> Run:
+    """hf_pack's run is the first."""
+    return max(runs[1:], key=lambda run: run["speed"])
+
+
+def _speeds(run: Run, runs: list[Run]) -> list[str]:
+    """The columns `SPEEDS`."""
+    return [f"{run['speed']:,.0f}", f"{run['speed'] / _best_rival(runs)['speed']:.2f}x", _each_speed(run)]
+
+
+def _each_speed(run: Run) -> str:
+    return ", ".join(f"{speed:,.0f}" for speed in run["speeds"])
+
+
+def _matmul_rate(runs: Iterable[Run]) -> float | None:
+    """Runs that were stored with the machine's FLOP/s meanwhile are compared at the mean of those."""
+    rates = [run["matmul_rate"] for run in runs if "matmul_rate" in run]
+    return mean(rates) if rates else None
+
+
+def _speed_at(rate: float | None, run: Run) -> float:
+    return run["speed"] if rate is None else run["tokens_per_second"] * rate / run["matmul_rate"]
 
 
 def machine() -> str:
@@ -26,54 +83,123 @@ def machine() -> str:
     return f"{environment['cpu']}; {environment['ram_gib']} GiB of RAM; fp32; {versions}."
 
 
-def with_its_processor(name: str, build: Callable[[], str]) -> str:
-    """A table of times, which names its processor if that is not the page's."""
-    own, usual = (stored(part)["environment"]["cpu"] for part in (name, "dolly"))
-    return build() + f"\n\nMeasured on {own}." * (own != usual)
+def _leads() -> list[tuple[str, Run, Run]]:
+    """Each headline's title, hf_pack's run, and the fastest other."""
+    results = {WORKLOADS[name].title: stored(name)["results"] for name in HEADLINES}
+    return [(title, runs[0], _best_rival(runs)) for title, runs in results.items()]
 
 
-def planning() -> str:
-    result = stored("planning")["results"]
-    fills = [
+def headlines() -> str:
+    rows = [
         [
-            name,
-            f"{run['sequences']:,}",
-            f"{run['fill']:.2%}",
-            f"{run['plan_seconds']:.2f}",
-            f"{run['plan_seconds'] / run['argsort_seconds']:.1f}x",
-            f"{run['peak_gib']:.2f}",
+            title,
+            f"**{ours['speed'] / rival['speed']:.2f}x**",
+            f"{rival['name']}, batch {rival['batch_size']}",
+            f"{ours['flops_over_least']:.2f} / {rival['flops_over_least']:.2f}",
+            f"{ours['peak_gib']:.1f} / {rival['peak_gib']:.1f}",
         ]
-        for name, run in result["fill"].items()
+        for title, ours, rival in _leads()
     ]
-    fills += [
-        ["log-normal, capacity 131,072", f"{run['sequences']:,}", f"{run['fill']:.2%}", f"{run['seconds']:.2f}", "", ""]
-        for run in result["scaling"]
-    ]
-    balance = [
-        [run["hidden_size"], run["rows"], f"{run['mean_excess']:.1%}", f"{run['worst_excess']:.1%}"]
-        for run in result["balance"]
-    ]
-    start = result["start_up"]
-    return "\n\n".join(
-        [
-            table(["lengths", "sequences", "fill", "seconds", "vs `numpy.argsort`", "peak GiB"], fills),
-            f"A trainer on a shuffled Arrow dataset of {start['rows']:,} rows and {start['tokens']:,} tokens "
-            f"checks it, plans and yields its first batch in {start['seconds']:.1f} s.",
-            "The slowest of 64 simulated ranks, above the mean cost of a step, on lengths drawn from Dolly:",
-            table(["hidden size", "rows per batch", "mean of 20 steps", "worst step"], balance),
-        ]
+    return table(["", "speed", "against", "FLOPs over the least, ours / theirs", "peak GiB"], rows)
+
+
+def chart(path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    axes = figure.subplots()
+    ratios = {title: ours["speed"] / rival["speed"] for title, ours, rival in _leads()}
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#d95f02"), fmt="{:.2f}x", padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xlabel("speed against the fastest stock set-up, on two CPU cores")
+    axes.margins(x=0.1)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def _contest(runs: list[Run], header: list[str], **formats: str) -> str:
+    rows = []
+    for run in runs:
+        figures = [run["failed"]] if "failed" in run else _speeds(run, runs) + _cells(run, **formats)
+        rows.append([run["name"], run["batch_size"], *figures])
+    return table(["", "batch", *SPEEDS, *header], rows)
+
+
+def training(name: str, runs: list[Run]) -> str:
+    header = ["tokens", "computed", "passes", "FLOPs over least", "peak GiB"]
+    return _paragraphs(
+        f"{WORKLOADS[name].model}; {WORKLOADS[name].per_update} examples per update.",
+        _contest(runs, header, tokens=",", computed=",", passes=",", flops_over_least=".2f", peak_gib=".1f"),
     )
 
 
-def host() -> str:
-    rows = [
-        [run["contender"], "yes" if run["checkpointing"] else "no", f"{run['before_ms']:.1f}", f"{run['pass_ms']:.0f}"]
-        for run in stored("host")["results"]
-    ]
-    return table(["", "checkpointing", "ms before the first operator", "ms forward and backward"], rows)
+def pairs(runs: list[Run]) -> str:
+    return _contest(runs, ["tokens", "computed", "peak GiB"], tokens=",", computed=",", peak_gib=".1f")
 
 
-def adapters() -> str:
+def long_tail(result: Run) -> str:
+    rows = []
+    for run in result["runs"]:
+        figures = [*_speeds(run, result["runs"]), f"{run['forwards']:.2f}"] if run["speed"] else ["over the limit"]
+        rows.append([run["name"], f"{run['tensors_gib']:.2f}", *figures])
+    lengths = result["lengths"]
+    return _paragraphs(
+        f"{len(lengths)} conversations of {lengths[0]:,} to {lengths[-1]:,} tokens, {sum(lengths):,} in all; "
+        f"the limit is {MEMORY_LIMIT / GIB:.0f} GiB.",
+        table(["", "peak GiB of tensors", *SPEEDS, "layers run forward, per token"], rows),
+    )
+
+
+def one_line(results: dict[str, list[Run]]) -> str:
+    rows = []
+    for name, pair in results.items():
+        without, with_it = (_speed_at(_matmul_rate(pair), run) for run in pair)
+        timed = " / ".join(f"{run.get('speed') or run['tokens_per_second']:.0f}" for run in pair)
+        peaks = " / ".join(f"{run['peak_gib']:.1f}" for run in pair)
+        rows.append([name, f"{pair[0]['tokens']:,}", f"{with_it / without:.2f}x", timed, peaks])
+    return table(["", "tokens", "speed with the line", "tokens/s as timed, without / with", "peak GiB"], rows)
+
+
+def techniques(result: Run) -> str:
+    rate = _matmul_rate(run for row in result["rows"].values() for run in row["runs"])
+    rows = []
+    for name, row in result["rows"].items():
+        speeds = [_speed_at(rate, run) for run in row["runs"]]
+        figures = (f"{summarise(speeds):.0f}" for summarise in (median, min, max))
+        rows.append([name, *figures, *_cells(row, peak_gib=".2f", operators=",")])
+    header = ["", "median tokens/s", "slowest", "fastest", "peak GiB of tensors, without weights", "operators"]
+    sample = f"{result['examples']} examples, {result['tokens']:,} tokens, {result['rounds']} rounds"
+    return _paragraphs(f"{sample}; {rate / 1e9:.0f} GFLOP/s." if rate else f"{sample}.", table(header, rows))
+
+
+def update_sizes(sweeps: list[Run]) -> str:
+    rows = []
+    for sweep in sweeps:
+        first, *others = sweep["runs"]
+        cells = [f"{run['updates']:,}: {run['loss'] / first['loss'] - 1:+.1%}" for run in others]
+        method = "all weights" if "--no_lora" in sweep["flags"] else "LoRA"
+        epochs = sweep["flags"].partition("--num_train_epochs ")[2] or 1
+        model = sweep["model"].rpartition("/")[2]
+        rows.append([f"{model}, {method}", sweep["data"], epochs, f"{first['updates']:,}: {first['loss']:.3f}", *cells])
+    return table(["model", "data", "epochs", "2 examples", "4", "8", "16", "32"], rows)
+
+
+def default_batches(runs: list[Run]) -> str:
+    columns = {
+        "stock": "stock `Trainer`",
+        "trainer": "`PackingTrainer`",
+        "ratio 1": "`hf-pack train --packing_ratio 1`",
+        "command": "`hf-pack train`",
+    }
+    rows = []
+    for run in runs:
+        data = f"{run['data']}, and a long record" if run["long"] else run["data"]
+        rows.append([data, *(f"{run[name]['updates']:,}: {run[name]['loss']:.5f}" for name in columns)])
+    return table(["", *columns.values()], rows)
+
+
+def adapters(runs: list[Run]) -> str:
     rows = [
         [
             "4-bit" if run["quantised"] else "fp32",
@@ -82,105 +208,178 @@ def adapters() -> str:
             f"{1 - run['hf_pack'] / run['stock']:.0%}",
             f"{run['gradient_error']:.0e}",
         ]
-        for run in stored("adapters")["results"]
+        for run in runs
     ]
     return table(["weights", "dropout", "PEFT, MiB", "hf_pack, MiB", "saved", "relative error of the gradients"], rows)
 
 
-def objectives() -> str:
-    rows = [
-        [
-            run["loss"],
-            *(f"{run[name] / 2**20:,.0f}" for name in ("plain", "hf_pack")),
-            f"{run['hf_pack'] / run['plain']:.2f}",
-            f"{run['gradient_error']:.0e}",
-        ]
-        for run in stored("objectives")["results"]
-    ]
+def objectives(runs: list[Run]) -> str:
+    rows = []
+    for run in runs:
+        peaks = (f"{run[name] / 2**20:,.0f}" for name in ("plain", "hf_pack"))
+        rows.append([run["loss"], *peaks, f"{run['hf_pack'] / run['plain']:.2f}", f"{run['gradient_error']:.0e}"])
     return table(["", "plain, MiB", "hf_pack, MiB", "ratio", "relative error of the gradients"], rows)
 
 
-def one_line() -> str:
+def evaluation(runs: list[Run]) -> str:
+    rate = _matmul_rate(runs)
+
+    def figures(run: Run) -> list[str]:
+        if "failed" in run:
+            return [run["failed"]]
+        timed = f"{run['tokens_per_second']:,.0f} at {run['matmul_rate'] / 1e9:.0f}" if rate else _each_speed(run)
+        return [f"{_speed_at(rate, run):,.0f}", f"{run['peak_gib']:.2f}", timed]
+
+    rows = [[run["contender"], run["wanted"], run["count"], *figures(run)] for run in runs]
+    return table(["", "computes", "examples", "tokens/s", "peak anonymous GiB", "as timed"], rows)
+
+
+def evaluation_memory(runs: list[Run]) -> str:
+    rows = [_cells(run, wanted="", count=",", logits_gib=".2f", peak_gib=".2f", added_gib=".2f") for run in runs]
+    return table(["hf_pack", "examples", "GiB of logits", "peak anonymous GiB", "of that, added by the call"], rows)
+
+
+def estimate(runs: list[Run]) -> str:
     rows = []
-    for name, pair in stored("one_line")["results"].items():
-        without, with_it = (run["tokens_per_second"] / run["matmul_rate"] for run in pair)
-        timed = " / ".join(f"{run['tokens_per_second']:.0f}" for run in pair)
-        peaks = " / ".join(f"{run['peak_gib']:.1f}" for run in pair)
-        rows.append([name, f"{pair[0]['tokens']:,}", f"{with_it / without:.2f}x", timed, peaks])
-    return table(["", "tokens", "speed with the line", "tokens/s as timed, without / with", "peak GiB"], rows)
-
-
-def estimate() -> str:
-    rows = [
-        [
-            run["model"].partition("/")[2],
-            run["method"],
-            run["level"],
-            f"{(run['held'] + run['measured']) / GIB:.2f}",
-            *(f"{(run['estimated'] - run['measured']) / (held + run['measured']):+.1%}" for held in (run["held"], 0)),
-        ]
-        for run in stored("estimate")["results"]
-    ]
+    for run in runs:
+        total = run["held"] + run["measured"]
+        errors = (f"{(run['estimated'] - run['measured']) / whole:+.1%}" for whole in (total, run["measured"]))
+        rows.append([run["model"].partition("/")[2], run["method"], run["level"], f"{total / GIB:.2f}", *errors])
     return table(["model", "method", "the pass", "measured GiB", "error", "without weights and gradients"], rows)
 
 
-def fits() -> str:
-    def count(tokens: int) -> str:
-        return f"{tokens:,}" if tokens else "no"
-
-    rows = [
-        [
-            name,
-            {"lora": "LoRA", "qlora": "QLoRA"}.get(own["method"], own["method"]),
-            *(count(row["max_tokens_per_forward"]) for row in fit["rows"] if row["method"] == own["method"]),
-            count(own["tokens"]) + " (context)" * (own["tokens"] == fit["context"]),
-            f"{own['host_memory'] / GIB:.1f}",
-            f"{own['added_work']:.0%}",
+def fits(results: dict[str, Run]) -> str:
+    def cells(fit: Run, longest: Run) -> list[object]:
+        method = longest["method"]
+        sizes = [row["max_tokens_per_forward"] for row in fit["rows"] if row["method"] == method]
+        return [
+            {"lora": "LoRA", "qlora": "QLoRA"}.get(method, method),
+            *(f"{tokens:,}" if tokens else "no" for tokens in sizes),
+            f"{longest['tokens']:,}" + (" (context)" if longest["tokens"] == fit["context"] else ""),
+            f"{longest['host_memory'] / GIB:.1f}",
+            f"{longest['added_work']:.0%}",
             "estimated",
         ]
-        for name, fit in stored("fits")["results"].items()
-        for own in fit["longest"]
-        if own["tokens"]
-    ]
+
+    rows = [[name, *cells(fit, row)] for name, fit in results.items() for row in fit["longest"] if row["tokens"]]
     passes = ["pass, nothing recomputed", "pass, all layers recomputed"]
     return table(["model", "method", *passes, "longest example", "its host GiB", "its added work", "source"], rows)
+
+
+def host(runs: list[Run]) -> str:
+    rows = [
+        [run["contender"], "yes" if run["checkpointing"] else "no", *_cells(run, before_ms=".1f", pass_ms=".0f")]
+        for run in runs
+    ]
+    return table(["", "checkpointing", "ms before the first operator", "ms forward and backward"], rows)
+
+
+def overheads(result: Run) -> str:
+    rows = []
+    for name, run in result["planning"].items():
+        seconds = run["planning_seconds"]
+        rows.append([WORKLOADS[name].title, f"{seconds * 1000:.1f}", f"{seconds / run['update_seconds']:.3%}"])
+    grouping, layer = result["grouping"], result["last_layer"]
+    return _paragraphs(
+        table(["", "ms to collate an update and plan its passes", "share of the update"], rows),
+        f"`group_by_prefix` on {grouping['examples']:,} examples of {grouping['tokens']:,} tokens in all, in Arrow: "
+        f"{grouping['start_seconds']:.0f} s more at start-up, {grouping['epoch_seconds']:.1f} s for each epoch, and "
+        f"{grouping['hash_bytes'] / 2**20:.0f} MiB of hashes.",
+        f"On a prompt of {layer['tokens']:,} tokens with a short answer, leaving out the last layer's MLP at positions "
+        f"without a target saves {layer['mlp_share']:.1%} of the FLOPs, and {layer['time_saved']:.1%} of the time "
+        f"(the median of {layer['rounds']} pairs of passes). Its queries and output projection are another "
+        f"{layer['attention_share']:.1%}, which is not worth taking attention apart for.",
+    )
+
+
+def planning(result: Run) -> str:
+    fills = []
+    for name, run in result["fill"].items():
+        cells = _cells(run, sequences=",", fill=".2%", plan_seconds=".2f")
+        fills.append([name, *cells, f"{run['plan_seconds'] / run['argsort_seconds']:.1f}x", f"{run['peak_gib']:.2f}"])
+    for run in result["scaling"]:
+        fills.append(["log-normal, capacity 131,072", *_cells(run, sequences=",", fill=".2%", seconds=".2f")])
+    balance = [_cells(run, hidden_size="", rows="", mean_excess=".1%", worst_excess=".1%") for run in result["balance"]]
+    start = result["start_up"]
+    return _paragraphs(
+        table(["lengths", "sequences", "fill", "seconds", "vs `numpy.argsort`", "peak GiB"], fills),
+        f"A trainer on a shuffled Arrow dataset of {start['rows']:,} rows and {start['tokens']:,} tokens "
+        f"checks it, plans and yields its first batch in {start['seconds']:.1f} s.",
+        "The slowest of 64 simulated ranks, above the mean cost of a step, on lengths drawn from Dolly:",
+        table(["hidden size", "rows per batch", "mean of 20 steps", "worst step"], balance),
+    )
+
+
+def reading(result: Run) -> str:
+    growth = []
+    for name, run in result["growth"].items():
+        few, many = run["seconds"]
+        growth.append([f"{run['size']:,} {name}", f"{few:.3f}", f"{many:.3f}", f"{many / few:.1f}x"])
+    loading = []
+    for name, run in result["loading"].items():
+        ratio = f"{run['hf_pack'] / run['datasets']:.2f}x"
+        loading.append([name, *_cells(run, datasets=".2f", hf_pack=".2f"), ratio, f"{run['cached']:.3f}"])
+    return _paragraphs(
+        table(["", "seconds", "with ten times as many", "ratio"], growth),
+        table(["200 MB of JSONL", "`load_dataset`, s", "`load_examples`, s", "ratio", "cached, s"], loading),
+    )
+
+
+def limits(result: Run) -> str:
+    cases = [[name, *_cells(run, outcome="", seconds=".1f", gib=".2f")] for name, run in result["cases"].items()]
+    groups = {
+        "at most 15 times as long": [ratios for ratios in result["chats"].values() if ratios["template"] <= 15],
+        "longer": [ratios for ratios in result["chats"].values() if ratios["template"] > 15],
+    }
+    chats = []
+    for title, group in groups.items():
+        if group:
+            columns = ([ratios[what] for ratios in group] for what in ("time", "storage"))
+            figures = (f"{summarise(column):.1f}x" for column in columns for summarise in (median, max))
+            chats.append([f"{len(group)} that themselves take {title}", *figures])
+    return _paragraphs(
+        table(["under a cap of 3 GB", "result", "seconds", "peak GiB"], cases),
+        table(["100 turns over 10, on templates", "time, median", "most", "storage, median", "most"], chats),
+    )
 
 
 def support() -> str:
     found = stored("support")
     counts = Counter(row["status"] for row in found["results"])
     built = len(found["results"]) - counts["not built"]
-    summary = (
-        f"With transformers {found['environment']['versions']['transformers']}: {built} built, of which "
-        f"{counts['packed']} "
-        f"packed ({counts['packed'] / built:.0%}), {counts['fallback']} fallback, {counts['refused']} refused with an "
-        f"error and {counts['WRONG']} wrong. {counts['not built']} could not be built tiny."
-    )
     rows = [
         [row["model"], row["status"], "" if row["status"] == "not built" else row["detail"]]
         for row in sorted(found["results"], key=lambda row: row["model"].lower())
     ]
-    return f"{summary}\n\n{table(['model', 'status', 'how'], rows)}"
-
-
-def filled(text: str) -> str:
-    timed: dict[str, Callable[[], str]] = {name: partial(training, name) for name in WORKLOADS}
-    timed |= {
-        build.__name__: build
-        for build in (techniques, overheads, host, one_line, evaluation, planning, reading, limits, long_tail, pairs)
-    }
-    tables: dict[str, Callable[[], str]] = {
-        build.__name__: build
-        for build in (machine, headlines, adapters, objectives, evaluation_memory, estimate, fits, support, templates)
-    }
-    tables |= {build.__name__: build for build in (default_batches, update_sizes)}
-    tables |= {name: partial(with_its_processor, name, build) for name, build in timed.items()}
-    return re.sub(
-        r"(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda at: f"{at[1]}{tables[at[2]]()}\n{at[3]}", text, flags=re.S
+    return _paragraphs(
+        f"With transformers {found['environment']['versions']['transformers']}: {built} built, of which "
+        f"{counts['packed']} packed ({counts['packed'] / built:.0%}), {counts['fallback']} fallback, "
+        f"{counts['refused']} refused with an error and {counts['WRONG']} wrong. "
+        f"{counts['not built']} could not be built tiny.",
+        table(["model", "status", "how"], rows),
     )
 
 
-def write() -> None:
-    for page in (ROOT / "README.md", *DOCS.glob("*.md")):
-        page.write_text(filled(page.read_text()))
-    chart(DOCS / "speed.png")
+def templates(rows: list[Run]) -> str:
+    alike = defaultdict(list)
+    for row in rows:
+        stops = " ".join(f"`{stop}`".replace("|", "\\|") for stop in row["stops"])
+        alike[stops, *(", ".join(row[name]) for name in ("rewritten", "separated", "refused"))].append(row["template"])
+    refusals = sum(len(row["refused"]) for row in rows)
+    header = ["templates", "stop tokens", "rewritten", "a sequence for each reply", "refused"]
+    return _paragraphs(
+        f"{len(rows)} templates and {len(CONVERSATIONS)} kinds of conversation: {refusals} refusals.",
+        table(header, [[", ".join(names), *cells] for cells, names in alike.items()]),
+    )
+
+
+def _by_name(*functions: Callable[..., str]) -> dict[str, Callable[..., str]]:
+    return {function.__name__: function for function in functions}
+
+
+# Each of these is given the results that are stored under its name.
+TIMED = _by_name(pairs, long_tail, one_line, techniques, evaluation, host, overheads, planning, reading, limits)
+TIMED |= {name: partial(training, name) for name in WORKLOADS}
+UNTIMED = _by_name(update_sizes, default_batches, adapters, objectives, evaluation_memory, estimate, fits, templates)
+# These read what they need themselves.
+SUMMARIES = _by_name(machine, headlines, support)

@@ -13,13 +13,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
+from benchmarks.harness import Run
 from hf_pack import DataCollatorForPacking, verify_packing
 from hf_pack.core.traits import Task
 from hf_pack.model.inspection import read_traits
 
-VOCABULARY, MOST_PARAMETERS, SECONDS = 128, 30_000_000, 40
+VOCABULARY = 128
+MOST_PARAMETERS = 30_000_000
+SECONDS = 40  # for each model
 LENGTHS = (37, 2, 19, 50, 11, 26)
 _SMALL = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input entity_vocab_size",
@@ -46,17 +50,14 @@ _SMALL = {
     4: (
         "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads "
         "decoder_attention_heads num_key_value_heads num_experts num_local_experts n_routed_experts "
-        "moe_num_experts linear_num_key_heads linear_num_value_heads rotary_dim index_n_heads"
+        "moe_num_experts linear_num_key_heads linear_num_value_heads rotary_dim index_n_heads "
+        "num_hidden_layers n_layer n_layers num_layers"
     ),
-    2: "num_experts_per_tok moe_topk moe_k encoder_layers decoder_layers",
+    2: "num_experts_per_tok moe_topk moe_k encoder_layers decoder_layers eos_token_id decoder_start_token_id",
     1: "n_group topk_group n_groups first_k_dense_replace pad_token_id pad_index",
     0: "bos_token_id num_kv_shared_layers",
 }
 SMALL = {name: value for value, names in _SMALL.items() for name in names.split()}
-SMALL |= dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], 4) | {
-    "eos_token_id": 2,
-    "decoder_start_token_id": 2,
-}
 SPECIAL: dict[str, dict[str, Any]] = {
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "mask_token_id": 3, "token_dropout": True},
     "mamba2": {"num_heads": 8},
@@ -73,23 +74,57 @@ SPECIAL: dict[str, dict[str, Any]] = {
 }
 
 
-def shrunk(config_class: Any) -> Any:
-    defaults = config_class()
-    settings = {name: SMALL[name] for name, value in vars(defaults).items() if name in SMALL and type(value) is int}
-    settings |= {
-        name: value
-        for name, value in SMALL.items()
-        if name in ("num_key_value_heads", "head_dim") and vars(defaults).get(name, 0) is None
-    }
-    for name in getattr(defaults, "sub_configs", {}):
-        if (part := getattr(defaults, name, None)) is not None:
-            settings[name] = shrunk(type(part))
-    return config_class(**settings | SPECIAL.get(config_class.model_type, {}))
+def measure(only: tuple[str, ...] = ()) -> list[Run]:
+    transformers.logging.set_verbosity_error()
+    signal.signal(signal.SIGALRM, _too_slow)
+    rows = []
+    for causal in (True, False):
+        names = (
+            modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+            if causal
+            else modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        )
+        families = {class_name: family for family, class_name in names.items() if not only or family in only}
+        for class_name, family in families.items():
+            signal.alarm(SECONDS)
+            with warnings.catch_warnings(action="ignore"):
+                rows.append({"model": class_name, "family": family, "causal": causal} | check(class_name, causal))
+            signal.alarm(0)
+            print(*rows[-1].values(), flush=True)
+    return rows
 
 
-def build(family: str, class_name: str, causal: bool) -> Any:
+def _too_slow(*_: Any) -> None:
+    raise TimeoutError(f"took over {SECONDS} seconds")
+
+
+def check(class_name: str, causal: bool) -> Run:
+    rng = np.random.default_rng(1)
+    sequences = [rng.integers(4, VOCABULARY, length).tolist() for length in LENGTHS]
+    try:
+        model = build(class_name, causal)
+        wanted = _alone(model, sequences, models_loss=False)
+        if not all(part.isfinite().all() for part in wanted):
+            raise ValueError("not finite")
+    except Exception as error:
+        return {"status": "not built", "detail": f"{type(error).__name__}: {str(error).strip()[:60]}"}
+    try:
+        report = verify_packing(model)
+        if report.strategy.own_loss:
+            wanted = _alone(model, sequences, models_loss=True)
+        output = model(**DataCollatorForPacking(model=model)([{"input_ids": ids, "labels": ids} for ids in sequences]))
+        got = _with_gradients(model, output.logits[0], output.loss)
+    except Exception as error:
+        return {"status": "refused", "detail": f"{type(error).__name__}: {str(error).strip()[:100]}"}
+    pairs = zip(got, wanted, strict=True)
+    difference = max(float((mine - theirs).abs().max() / theirs.abs().max()) for mine, theirs in pairs)
+    status = "WRONG" if not difference < 1e-3 else "packed" if report.packed else "fallback"
+    return {"status": status, "detail": report.kernel, "reason": report.reason, "difference": difference}
+
+
+def build(class_name: str, causal: bool) -> PreTrainedModel:
     kind = getattr(transformers, class_name)
-    config = shrunk(kind.config_class)
+    config = _shrunk(kind.config_class)
     if causal and hasattr(config, "is_decoder"):
         config.is_decoder = True
     with torch.device("meta"):
@@ -103,69 +138,31 @@ def build(family: str, class_name: str, causal: bool) -> Any:
     return model
 
 
-def outcome(model: Any, logits: torch.Tensor, loss: torch.Tensor) -> list[torch.Tensor]:
+def _shrunk(config_class: type[PretrainedConfig]) -> PretrainedConfig:
+    defaults = config_class()
+    values = vars(defaults)
+    settings = {name: SMALL[name] for name, value in values.items() if name in SMALL and type(value) is int}
+    settings |= {name: SMALL[name] for name in ("num_key_value_heads", "head_dim") if values.get(name, 0) is None}
+    for name in getattr(defaults, "sub_configs", {}):
+        if (part := getattr(defaults, name, None)) is not None:
+            settings[name] = _shrunk(type(part))
+    return config_class(**settings | SPECIAL.get(config_class.model_type, {}))
+
+
+def _alone(model: PreTrainedModel, sequences: list[list[int]], models_loss: bool) -> list[torch.Tensor]:
+    shift = int(read_traits(model).task is Task.CAUSAL)
+    logits = []
+    total = torch.zeros(())
+    for sequence in sequences:
+        ids = torch.tensor([sequence])
+        output = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids.clone())
+        logits.append(output.logits[0])
+        targets = ids[0, shift:]
+        loss = output.loss if models_loss else F.cross_entropy(output.logits[0, : len(targets)], targets)
+        total = total + len(targets) * loss
+    return _with_gradients(model, torch.cat(logits), total / sum(len(sequence) - shift for sequence in sequences))
+
+
+def _with_gradients(model: PreTrainedModel, logits: torch.Tensor, loss: torch.Tensor) -> list[torch.Tensor]:
     grads = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], materialize_grads=True)
     return [logits.detach().clamp(-1e4, 1e4), loss.detach(), torch.cat([grad.flatten() for grad in grads])]
-
-
-def alone(model: Any, examples: list[dict[str, Any]], own_loss: bool) -> list[torch.Tensor]:
-    shift, rows, total, count = int(read_traits(model).task is Task.CAUSAL), [], torch.zeros(()), 0
-    for example in examples:
-        ids = torch.tensor([example["input_ids"]])
-        output = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids.clone())
-        rows.append(output.logits[0])
-        targets = ids[0, shift:]
-        total = total + len(targets) * (
-            output.loss if own_loss else F.cross_entropy(output.logits[0, : len(targets)], targets)
-        )
-        count += len(targets)
-    return outcome(model, torch.cat(rows), total / count)
-
-
-def check(family: str, class_name: str, causal: bool) -> dict[str, Any]:
-    rng = np.random.default_rng(1)
-    examples = [dict.fromkeys(("input_ids", "labels"), rng.integers(4, VOCABULARY, n).tolist()) for n in LENGTHS]
-    try:
-        model = build(family, class_name, causal)
-        wanted = alone(model, examples, own_loss=False)
-        if not all(part.isfinite().all() for part in wanted):
-            raise ValueError("not finite")
-    except Exception as error:
-        return {"status": "not built", "detail": f"{type(error).__name__}: {str(error).strip()[:60]}"}
-    try:
-        report = verify_packing(model)
-        wanted = alone(model, examples, own_loss=True) if report.strategy.own_loss else wanted
-        output = model(**DataCollatorForPacking(model=model)(examples))
-        got = outcome(model, output.logits[0], output.loss)
-    except Exception as error:
-        return {"status": "refused", "detail": f"{type(error).__name__}: {str(error).strip()[:100]}"}
-    difference = max(
-        float((mine - theirs).abs().max() / theirs.abs().max()) for mine, theirs in zip(got, wanted, strict=True)
-    )
-    status = "WRONG" if not difference < 1e-3 else "packed" if report.packed else "fallback"
-    return {"status": status, "detail": report.kernel, "reason": report.reason, "difference": difference}
-
-
-def _too_slow(*_: Any) -> None:
-    raise TimeoutError(f"took over {SECONDS} seconds")
-
-
-def measure(only: tuple[str, ...] = ()) -> list[dict[str, Any]]:
-    transformers.logging.set_verbosity_error()
-    signal.signal(signal.SIGALRM, _too_slow)
-    rows = []
-    for causal, names in (
-        (True, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
-        (False, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
-    ):
-        for class_name, family in {
-            name: family for family, name in names.items() if not only or family in only
-        }.items():
-            signal.alarm(SECONDS)
-            with warnings.catch_warnings(action="ignore"):
-                rows.append(
-                    {"model": class_name, "family": family, "causal": causal} | check(family, class_name, causal)
-                )
-            signal.alarm(0)
-            print(*rows[-1].values(), flush=True)
-    return rows

@@ -1,94 +1,90 @@
-"""Training speed and peak memory of hf_pack and its alternatives, at the same examples per update.
+"""Training by hf_pack and by its alternatives, side by side.
 
-python -m benchmarks.training --data FILE [--workload dolly]
+    python -m benchmarks.training --data FILE [--workload dolly]
+
+measures speed and peak memory on a file of your own, at the same examples per update.
 """
 
 import argparse
 import json
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from multiprocessing import get_context
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from pkgutil import resolve_name
-from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
-from benchmarks.harness import ENVIRONMENT, save
-from benchmarks.workloads import OURS, WORKLOADS, SetUp, tokenise
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
-ROUNDS = 3
-Run = dict[str, Any]
+from benchmarks import workloads
+from benchmarks.harness import (
+    GIB,
+    OURS,
+    ROUNDS,
+    Run,
+    SetUp,
+    contest_in_processes,
+    isolated,
+    isolated_turns,
+    quiet_folder,
+    save,
+    time_in_turns,
+)
+from benchmarks.rivals import PAIRS_PER_UPDATE, Contender, Epoch, PairEpoch, Positions, timed
+from benchmarks.workloads import DOLLY, WORKLOADS, Record, count_tokens, length, load_model, load_tokenizer, tokenise
+from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, enable_packing, fused, load_examples
+from hf_pack.attention import portable
+from hf_pack.finetuning import Job
+from hf_pack.model import fusing
+from hf_pack.training.counting import allocator_peak, tensor_bytes
 
+MEMORY_LIMIT = 2 * GIB
+# Every how many layers a rival recomputes, to stay within that limit.
+RECOMPUTING = {"": 0, ", every other layer": 2, ", checkpointing": 1}
+SCRIPT = SetUp("padded", 4)  # to which one line is added
 
-def contest(
-    set_ups: Sequence[SetUp], run: Callable[[SetUp], Run], rounds: int = ROUNDS, retire: Callable[[SetUp], Any] = id
-) -> list[Run]:
-    """Every set-up runs once. Then hf_pack and the fastest other take turns, until each has run `rounds` times."""
-    runs: dict[SetUp, list[Run]] = {}
-    best = None
-    for set_up in set_ups:
-        runs[set_up] = [run(set_up)]
-        if not set_up.name.startswith(OURS):
-            best, *slower = sorted(filter(None, (best, set_up)), key=lambda own: -speed(runs[own][0]))
-            for own in slower:
-                retire(own)
-    for _ in range(rounds - 1):
-        for set_up in (own for own in set_ups if own.name.startswith(OURS) or own == best):
-            runs[set_up].append(run(set_up))
-    return [
-        own._asdict() | results[-1] | {"speeds": list(map(speed, results)), "speed": median(map(speed, results))}
-        for own, results in runs.items()
-    ]
-
-
-def speed(run: Run) -> float:
-    return run["tokens"] / run["seconds"] if "seconds" in run else 0.0
-
-
-def measure(name: str, data: str, rounds: int = ROUNDS) -> list[Run]:
-    build = "benchmarks.contenders:contender"
-    return in_processes(WORKLOADS[name].set_ups, build, (name, tokenise(name, data)), rounds)
-
-
-def in_processes(set_ups: Sequence[SetUp], build: str, arguments: tuple[Any, ...], rounds: int) -> list[Run]:
-    """Each set-up has a process of its own, which waits while the others run.
-
-    `build` is a `module:function` that takes the set-up and `arguments`, and returns something that can `run`.
-    """
-    pools = dict[SetUp, ProcessPoolExecutor]()
-
-    def run(set_up: SetUp) -> Run:
-        if set_up not in pools:
-            pools[set_up] = ProcessPoolExecutor(
-                1, get_context("spawn"), _start, (ENVIRONMENT, build, (set_up, *arguments))
-            )
-        try:
-            result = pools[set_up].submit(_run).result()
-        except BrokenProcessPool:  # the operating system has ended it
-            result = {"failed": "out of memory"}
-        print(*set_up, result, flush=True)
-        return result
-
-    try:
-        return contest(set_ups, run, rounds, lambda set_up: pools.pop(set_up).shutdown())
-    finally:
-        for pool in pools.values():
-            pool.shutdown()
+UNCHUNKED = "attention per example"
+SWITCHES_OFF: dict[str, Any] = {
+    "+ grouped attention calls": mock.patch.dict(portable.CALL_COST, cpu=-1),
+    "+ folded LoRA": mock.patch.object(fusing, "_adapter", lambda layer: None),
+    "+ fused gated MLP": mock.patch.dict(fusing.ACTIVATIONS, clear=True),
+    "+ fused norms": mock.patch.object(fusing, "_norm_forward", lambda forward, norm, x: forward(x)),
+    "+ oneDNN where it is faster": mock.patch.object(fused, "has_onednn_gain", lambda: False),
+}
+TECHNIQUES = [UNCHUNKED, "+ chunked head", *SWITCHES_OFF]
 
 
-_contender: list[Any] = []  # of this process
+class DataFile(NamedTuple):
+    name: str
+    flags: str
+    record_of: Callable[[str], Record]  # a text as one more of its records
 
 
-def _start(environment: dict[str, str], build: str, arguments: tuple[Any, ...]) -> None:
-    os.environ.clear()
-    os.environ.update(environment)
-    _contender.append(resolve_name(build)(*arguments))
-
-
-def _run() -> Run:
-    return _contender[0].run()
+FILES = {
+    "Dolly": DataFile(DOLLY.file, "--pair_format plain", lambda text: {"prompt": text, "response": text[:2000]}),
+    "Glaive": DataFile(
+        workloads.GLAIVE_FILE,
+        "",
+        lambda text: {"conversations": [{"from": "human", "value": text}, {"from": "gpt", "value": text[:2000]}]},
+    ),
+    "Banking77": DataFile(
+        "banking77_train.csv",
+        "--prompt_column text --completion_column category",
+        lambda text: {"text": text, "category": "card_arrival"},
+    ),
+}
+ALL_WEIGHTS = "--no_lora --learning_rate 5e-5"
+# The model, the data, further flags, and the examples per update.
+SWEEPS = [
+    ("distilbert/distilgpt2", "Banking77", "", (2, 4)),
+    ("random", "Banking77", "", (2, 4, 8, 16, 32)),
+    ("random", "Dolly", "", (2, 4, 8)),
+    ("random", "Glaive", "", (2, 4, 8)),
+    ("random", "Banking77", ALL_WEIGHTS, (2, 4, 8)),
+    ("random", "Banking77", f"{ALL_WEIGHTS} --num_train_epochs 4", (2, 4, 8)),
+]
 
 
 def main() -> None:
@@ -98,10 +94,247 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=ROUNDS)
     parser.add_argument("--save", action="store_true", help="replace the published result")
     options = parser.parse_args()
-    result = measure(options.workload, str(options.data), options.repeats)
+    result = compare(options.workload, options.data, options.repeats)
     if options.save:
         save(options.workload, result)
     print(json.dumps(result, indent=1))
+
+
+def compare(name: str, file: Path, rounds: int = ROUNDS) -> list[Run]:
+    workload = WORKLOADS[name]
+    return contest_in_processes(workload.set_ups, partial(Epoch.on_cpu, workload, tokenise(name, file)), rounds)
+
+
+def pairs(folder: Path) -> list[Run]:
+    """DPO against TRL's DPOTrainer."""
+    tokenizer = load_tokenizer()
+
+    def both_sides(pair: Record) -> list[int]:
+        chats = (pair["prompt"] + pair[side] for side in ("chosen", "rejected"))
+        return [token for chat in chats for token in tokenizer.apply_chat_template(chat)["input_ids"]]
+
+    everything = [{"input_ids": both_sides(pair), "pair": pair} for pair in workloads.read_pairs(folder)]
+    sample = workloads.spread_sample(everything, PAIRS_PER_UPDATE)
+    set_ups = [SetUp(OURS, 1), SetUp("TRL", 2), SetUp("TRL", 1)]  # the larger first, while no other holds memory
+    return contest_in_processes(set_ups, partial(PairEpoch.on_cpu, sample))
+
+
+def long_tail(folder: Path, count: int = 12, context: int = 8192) -> Run:
+    """Within a memory limit, on conversations of which a few are long. A batch of 1 needs least, and pads nothing."""
+    everything = [chat for chat in tokenise("dolly", folder / workloads.GLAIVE_FILE, None) if length(chat) <= context]
+    sample = workloads.spread_sample(everything, count)
+    sample[sample.index(max(sample, key=length))] = max(everything, key=length)
+    names = [OURS, *(rival + suffix for rival in ("stock", "TRL") for suffix in RECOMPUTING)]
+    runs = contest_in_processes([SetUp(name, 1) for name in names], partial(LimitedEpoch, sample))
+    return {"lengths": sorted(map(length, sample)), "runs": runs}
+
+
+class LimitedEpoch:
+    """Each call trains one update, if the longest example stays within `MEMORY_LIMIT`."""
+
+    def __init__(self, examples: list[Record], set_up: SetUp) -> None:
+        rival = set_up.name.partition(",")[0]
+        arguments: dict[str, Any] = {}
+        if every := RECOMPUTING[set_up.name.removeprefix(rival)]:
+            arguments = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"every_n_layers": every}}
+        if rival != "stock":
+            arguments["max_length"] = None
+        self.contender = Contender(
+            SetUp({"stock": "padded", "TRL": "unpacked TRL"}.get(rival, OURS), 1),
+            load_model(),
+            load_tokenizer(),
+            arguments=arguments,
+            packing={"memory_limit": str(MEMORY_LIMIT)},
+        )
+        self.examples = examples
+        weights = list(self.contender.model.parameters())
+        held = tensor_bytes(weights) + 3 * tensor_bytes(weight for weight in weights if weight.requires_grad)
+        with quiet_folder() as folder:  # this is the warm-up too
+            self.peak = held + allocator_peak(self._trainer([max(examples, key=length)], folder).train)
+
+    def __call__(self) -> Run:
+        result = {"tensors_gib": self.peak / GIB}
+        if self.peak > MEMORY_LIMIT:
+            return result
+        with quiet_folder() as folder:
+            trainer = self._trainer(self.examples, folder)
+            norms = [layer.input_layernorm for layer in trainer.model.get_decoder().layers]
+            trainer.add_callback(positions := Positions(*norms))
+            result |= timed(trainer, self.examples)
+        return result | {"forwards": sum(positions.calls) / len(norms) / result["tokens"]}
+
+    def _trainer(self, examples: list[Record], folder: str) -> transformers.Trainer:
+        self.contender.model.zero_grad()
+        return self.contender.with_new_modules(gradient_accumulation_steps=len(examples)).trainer(examples, folder)
+
+
+def one_line(folder: Path, block: int = 128) -> dict[str, list[Run]]:
+    """The same script without and with `enable_packing(model)`."""
+    examples = tokenise("dolly", folder / DOLLY.file)
+    ids = [token for example in examples for token in example["input_ids"]]
+    blocks = [dict.fromkeys(["input_ids", "labels"], ids[at : at + block]) for at in range(0, 16 * block, block)]
+    scripts = {
+        "Trainer on Dolly": partial(_trainer_script, examples[:24]),
+        "TRL's DPOTrainer": partial(_dpo_script, workloads.read_pairs(folder)[:8]),
+        "Trainer on blocks without padding": partial(_trainer_script, blocks),
+    }
+    return {
+        name: list(isolated_turns({packed: partial(script, packed) for packed in (False, True)}).values())
+        for name, script in scripts.items()
+    }
+
+
+def _trainer_script(examples: list[Record], packed: bool) -> Run:
+    model = load_model()
+    contender = Contender(SCRIPT, enable_packing(model) if packed else model, load_tokenizer())
+    batch = examples[: SCRIPT.batch_size]
+    warm_up = [{name: values[-16 - at :] for name, values in row.items()} for at, row in enumerate(batch)]
+    with quiet_folder() as folder:
+        contender.trainer(warm_up, folder).train()
+        return timed(contender.trainer(examples, folder), examples)
+
+
+def _dpo_script(records: list[Record], packed: bool) -> Run:
+    model = load_model(lora=False)
+    contender = Contender(SCRIPT, enable_packing(model) if packed else model, load_tokenizer(), {"max_length": 512})
+    with quiet_folder() as folder:
+        trainer = contender.dpo_trainer(records, folder, workloads.lora_config())
+        batch = trainer.data_collator(list(trainer.train_dataset))
+        rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        start = batch["input_ids"][:2, :8]
+        warm_up = model.model(start, attention_mask=torch.ones_like(start).tril(6))
+        warm_up.last_hidden_state[:, 0].sum().backward()
+        model.zero_grad()
+        return timed(trainer, [{"input_ids": ids[mask > 0]} for ids, mask in rows])
+
+
+def techniques(folder: Path) -> Run:
+    """One technique after another on one pack. They take turns in one process, so that small gains can be told."""
+    examples: list[Record] = []
+    for example in tokenise("dolly", folder / DOLLY.file):
+        if count_tokens([*examples, example]) <= workloads.MAX_LENGTH:
+            examples.append(example)
+    return isolated(partial(_compare_techniques, examples))
+
+
+def _compare_techniques(examples: list[Record], rounds: int = 7) -> Run:
+    loaded = load_model().train()
+    passes = {}
+    for name in TECHNIQUES:
+        model = workloads.twin(loaded)  # a model's rewiring is worked out once
+        passes[name] = partial(_pass_with, name, model, DataCollatorForPacking(model=model)(examples))
+        passes[name]()  # warm-up and verification
+    tokens = count_tokens(examples)
+    rows = {}
+    for name, times in time_in_turns(passes, rounds).items():
+        peak = allocator_peak(passes[name])
+        with _Operators() as operators:
+            passes[name]()
+        runs = [{"speed": tokens / seconds} for seconds in times]
+        rows[name] = {"runs": runs, "peak_gib": peak / GIB, "operators": operators.count}
+    return {"examples": len(examples), "tokens": tokens, "rounds": rounds, "rows": rows}
+
+
+def _pass_with(technique: str, model: transformers.PreTrainedModel, batch: Record) -> None:
+    """Forward and backward, with the techniques up to this one."""
+    with ExitStack() as stack:
+        for name, switch in SWITCHES_OFF.items():
+            if TECHNIQUES.index(name) > TECHNIQUES.index(technique):
+                stack.enter_context(switch)
+        if technique == UNCHUNKED:
+            logits = model(**{name: value for name, value in batch.items() if name != "labels"}).logits
+            torch.nn.functional.cross_entropy(logits[0, :-1], batch["labels"][0, 1:]).backward()
+        else:
+            model(**batch).loss.backward()
+
+
+class _Operators(TorchDispatchMode):
+    """Counts those that compute, each of which a GPU would have to launch."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (func.is_view or "empty" in func.__name__ or "view" in func.__name__):
+            self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def update_sizes(folder: Path) -> list[Run]:
+    """What the size of an update does to the held-out loss."""
+    results = []
+    for model, name, flags, sizes in SWEEPS:
+        with quiet_folder() as scratch:
+            path = _save_random_model(scratch) if model == "random" else model
+            data = ["--dataset", str(folder / FILES[name].name), *FILES[name].flags.split()]
+            words = ["--model_name_or_path", path, *data, *flags.split(), "--per_device_train_batch_size"]
+            runs = [{"examples": size} | _command([*words, str(size)]) for size in sizes]
+        results.append({"model": model, "data": name, "flags": flags, "runs": runs})
+    return results
+
+
+def default_batches(folder: Path) -> list[Run]:
+    """Where the default batches end, also when the first record is long."""
+    return [_default_batches(folder, name, long) for name in FILES for long in (False, True)]
+
+
+def _default_batches(folder: Path, name: str, long: bool) -> Run:
+    with quiet_folder() as scratch:
+        file = folder / FILES[name].name
+        if long:
+            records = [FILES[name].record_of((folder / "wiki_demo.txt").read_text()[:18_000]), *load_examples(file)]
+            file = Path(scratch, "data.jsonl")
+            file.write_text("\n".join(map(json.dumps, records)))
+        words = [
+            "--model_name_or_path",
+            _save_random_model(scratch),
+            "--dataset",
+            str(file),
+            *FILES[name].flags.split(),
+        ]
+        commands = {"command": _command(words), "ratio 1": _command([*words, "--packing_ratio", "1"])}
+        return {"data": name, "long": long} | _both_trainers(words) | commands
+
+
+def _save_random_model(folder: str) -> str:
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"vocab_size": workloads.SMALL_VOCABULARY, "max_position_embeddings": 16_384}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **workloads.SPECIAL_IDS)).save_pretrained(folder)
+    workloads.small_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _command(words: list[str]) -> Run:
+    """`hf-pack train` with these flags."""
+    with quiet_folder() as folder:
+        job = Job([*words, "--output_dir", folder, "--save_strategy", "no", "--disable_tqdm", "true"])
+        return _held_out_loss(_trainer_of(job))
+
+
+def _both_trainers(words: list[str]) -> Run:
+    """One epoch on all weights, with otherwise default arguments, on the command's examples and held-out part."""
+    with quiet_folder() as folder:
+        job = Job([*words, "--no_lora", "--output_dir", folder])
+        reader = _trainer_of(job)
+        train = workloads.as_records(reader.get_train_dataloader().source)  # type: ignore[arg-type]
+        held_out = workloads.as_records(reader.get_eval_dataloader().source)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"output_dir": folder, "num_train_epochs": 1, "disable_tqdm": True}
+        collator = transformers.DataCollatorForSeq2Seq(job.tokenizer)
+        stock = transformers.Trainer(job.load_model(), transformers.TrainingArguments(**options), collator, train)
+        updates = stock.train().global_step
+        ours = PackingTrainer(job.load_model(), PackingArguments(**options), train_dataset=train, eval_dataset=held_out)
+        # The stock evaluation would give a mean of batch means.
+        loss = PackingTrainer(stock.model, PackingArguments(folder)).evaluate(held_out)["eval_loss"]
+        return {"stock": {"updates": updates, "loss": loss}, "trainer": _held_out_loss(ours)}
+
+
+def _trainer_of(job: Job) -> PackingTrainer:
+    data = {"train_dataset": job.train_dataset, "eval_dataset": job.eval_dataset, "processing_class": job.tokenizer}
+    return PackingTrainer(job.load_model(), job.args, **data, peft_config=job.adapters)
+
+
+def _held_out_loss(trainer: PackingTrainer) -> Run:
+    return {"updates": trainer.train().global_step, "loss": trainer.evaluate()["eval_loss"]}
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import tiny
 import torch
 from datasets import Dataset
 
-from benchmarks import templates as table
 from benchmarks.chats import (
     ASK,
     ASK_AGAIN,
@@ -20,6 +19,7 @@ from benchmarks.chats import (
     TOOLS,
     call,
     corpus_of,
+    outcomes,
     read_back,
     reasoning_chat,
     result,
@@ -27,7 +27,7 @@ from benchmarks.chats import (
     tokenizer_for,
     trl_templates,
 )
-from benchmarks.markdown import stored
+from benchmarks.harness import stored
 from hf_pack import load_examples
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.chat.template import Template
@@ -102,7 +102,7 @@ def test_the_manuals_table_is_current():
     rows = {row["template"]: row for row in stored("templates")["results"]}
     assert not any(row["refused"] for row in rows.values())
     for name in ("gptoss", "glm4moe", "gemma3"):
-        assert table.row(name, TEMPLATES[name]) == rows[name]
+        assert outcomes(name, TEMPLATES[name]) == rows[name]
 
 
 # docs/chat.md gives the reason for each.

@@ -4,57 +4,55 @@ import json
 import math
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks import pages
-from benchmarks.gpu import __main__ as gpu
-from benchmarks.gpu import speed
-from benchmarks.gpu.bench import Bench
-from benchmarks.pace import Pace, Pause
-from benchmarks.speed_tables import levelled
-from benchmarks.training import contest
-from benchmarks.workloads import SetUp
+from benchmarks import gpu, pages
+from benchmarks.gpu import Bench
+from benchmarks.harness import SetUp, contest, summarised
 
-
-def test_pauses_are_not_counted_and_only_nearby_ones_give_the_rate():
-    pace = Pace()
-    pace.pauses = [Pause(0, 1, 999), Pause(9.5, 10.5, 100), Pause(14, 15, 200), Pause(30, 31, 999)]
-    assert pace.figures(850, (10, 20)) == {"tokens_per_second": 100, "matmul_rate": 150}
-
-
-def test_runs_are_compared_at_one_speed_of_the_machine():
-    runs = [{"tokens_per_second": 50, "matmul_rate": 1}, {"tokens_per_second": 150, "matmul_rate": 3}, {"failed": "x"}]
-    assert [run["speed"] for run in levelled(runs)[0]] == [100, 100, 0]
+# In miniature, these differ from another stage only in the size of a model that is then made tiny.
+REPEATED_STAGES = ("lora-8b", "qlora-1b", "updates-1b")
 
 
 def test_hf_pack_takes_turns_with_the_fastest_other_and_medians_count():
-    seconds, order = {"hf_pack": [1, 5, 2], "slow": [9], "fast": [4, 4, 8]}, []
-    runs = contest(
-        [SetUp(name, 1) for name in seconds],
-        lambda own: order.append(own.name) or {"tokens": 8, "seconds": seconds[own.name].pop(0)},
+    seconds = {"hf_pack": [1, 5, 2], "slow": [9], "fast": [4, 4, 8], "slower": [10]}
+    order, retired = [], []
+
+    def run(set_up):
+        order.append(set_up.name)
+        return {"tokens": 8, "seconds": seconds[set_up.name].pop(0)}
+
+    runs = contest([SetUp(name, 1) for name in seconds], run, retire=lambda set_up: retired.append(set_up.name))
+    assert order == [*seconds, "hf_pack", "fast", "hf_pack", "fast"] and retired == ["slow", "slower"]
+    assert [run["speed"] for run in runs] == [4, 8 / 9, 2, 0.8]
+
+
+def test_tables_that_were_stored_as_single_runs_show_alternating_ones_too():
+    slow, fast = (
+        summarised([{"tokens": 600, "seconds": seconds, "peak_gib": 1} for seconds in times])
+        for times in ((6, 4, 12), (2, 3, 1))
     )
-    assert order == ["hf_pack", "slow", "fast", *["hf_pack", "fast"] * 2] and [run["speed"] for run in runs] == [
-        4,
-        8 / 9,
-        2,
-    ]
+    assert pages.one_line({"script": [slow, fast]}).endswith("| script | 600 | 3.00x | 100 / 300 | 1.0 / 1.0 |")
+    case = {"contender": "stock", "wanted": "loss", "count": 4}
+    assert pages.evaluation([case | slow]).endswith("| stock | loss | 4 | 100 | 1.00 | 100, 150, 50 |")
 
 
-def test_a_rival_climbs_to_its_best_batch_size_and_checkpoints_when_it_must(monkeypatch):
+def test_a_rival_goes_up_to_its_best_batch_size_and_checkpoints_when_it_must():
     speeds = {(2, False): 50, (4, False): 80, (8, True): 70, (16, True): 90, (32, True): 60, (64, True): 999}
 
-    def measure(_, contender, size, checkpointing):
-        if (size, checkpointing) not in speeds:
+    def measure(set_up, checkpointing):
+        if (set_up.batch_size, checkpointing) not in speeds:
             raise torch.OutOfMemoryError
-        return {"tokens_per_second": speeds[size, checkpointing]}
+        return {"tokens_per_second": speeds[set_up.batch_size, checkpointing]}
 
-    monkeypatch.setattr(speed._Race, "_measure", measure)
-    results = list(speed._Race(Bench(False, math.inf), None, None, [], []).raise_level("flattening"))
-    assert [own.get("tokens_per_second") for own in results] == [50, 80, None, 70, 90, 60]
-    late = list(speed._Race(Bench(False, 0.0), None, None, [], []).raise_level("padded"))
-    assert speed.verdict([*results, *late, {"contender": "hf_pack", "tokens_per_second": 135}]) == {
+    with mock.patch.object(Bench, "reset_peak"):
+        results = list(gpu.BatchSizeSearch(Bench(False, math.inf), measure).results("flattening"))
+    assert [run.get("tokens_per_second") for run in results] == [50, 80, None, 70, 90, 60]
+    late = list(gpu.BatchSizeSearch(Bench(False, 0.0), measure).results("padded"))
+    assert gpu.verdict([*results, *late, {"contender": "hf_pack", "tokens_per_second": 135}]) == {
         "hf_pack_against_the_fastest": 1.5,
         "fastest": "flattening",
         "not_fully_measured": ["padded"],
@@ -77,10 +75,10 @@ def test_the_gpu_command_saves_what_it_has_when_a_stage_fails(tmp_path, monkeypa
     assert "RuntimeError: the card" in failed[1]["failed"] and passed == [{"second": 2}]
 
 
-@pytest.mark.parametrize("stage", gpu.STAGES)
+@pytest.mark.parametrize("stage", [stage for stage in gpu.STAGES if stage not in REPEATED_STAGES])
 def test_every_stage_of_the_gpu_command_is_rehearsed(stage, tmp_path):
     """The first is `test_gpu.py`, as far as it can run on a CPU."""
-    passed = gpu.run(stage, Bench(True, time.monotonic() + 600), tmp_path)
+    passed = gpu.run_stage(stage, Bench(True, time.monotonic() + 600), tmp_path)
     results = json.loads((tmp_path / f"{stage}.json").read_text())["results"]
     assert passed and results and not [result for result in results if "skipped" in result], results
     if stage.startswith("updates"):

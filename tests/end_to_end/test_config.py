@@ -14,7 +14,7 @@ from objectives.test_preference import turns
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks.shapes import SHAPES
+from benchmarks.workloads import SHAPES
 from end_to_end.test_commands import ROOT, pairs, saved, written
 from hf_pack import PackingArguments, PackingTrainer, estimate_fit
 from hf_pack.cli import main

@@ -207,7 +207,7 @@ def looks_up_the_row():
 def inkling():
     if not hasattr(transformers, "Inkling2ForCausalLM"):
         pytest.skip("needs a newer transformers")
-    return support.build("inkling2_text", "Inkling2ForCausalLM", causal=True)
+    return support.build("Inkling2ForCausalLM", causal=True)
 
 
 @pytest.mark.parametrize("build", [inkling, looks_up_the_row])

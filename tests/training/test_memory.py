@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_equal
 
-from benchmarks.shapes import SHAPES
+from benchmarks.workloads import SHAPES
 from hf_pack import DataCollatorForPacking, estimate_fit
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.core.text import GIB, parse_size

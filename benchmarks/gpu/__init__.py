@@ -1,1 +1,0 @@
-"""Tests and benchmarks on a GPU, in stages. `python -m benchmarks.gpu --help` says how to run them."""
