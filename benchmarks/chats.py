@@ -16,7 +16,6 @@ from transformers import PreTrainedTokenizerFast
 from benchmarks.harness import Run
 from benchmarks.workloads import Record, read
 from hf_pack.data.causal import stop_tokens
-from hf_pack.data.encode import ChatOptions
 from hf_pack.data.records import Note, warnings_of
 from hf_pack.data.source import Corpus
 
@@ -35,8 +34,7 @@ def outcomes(name: str, template: str) -> Run:
         except ValueError:
             found["refused"].append(kind)
             continue
-        assert corpus.spec.encoder is not None
-        found["stops"] = list(stop_tokens(corpus.spec.encoder))
+        found["stops"] = list(stop_tokens(corpus.spec))
         if warned := warnings_of(corpus.notes):
             raise AssertionError(f"On {name}, the conversation {kind!r} is not trained as written: {warned[0]}.")
         if Note.REWRITTEN in corpus.notes or Note.CALLS_IN_TURN in corpus.notes:
@@ -72,7 +70,7 @@ def tokenizer_for(template: str, eos: str = "</s>") -> PreTrainedTokenizerFast:
 def corpus_of(
     records: Iterable[Record], tokenizer: PreTrainedTokenizerFast, separate: bool | None = None, **kwargs: Any
 ) -> Corpus:
-    return read(records, tokenizer=tokenizer, chat=ChatOptions(kwargs=kwargs, separate_turns=separate))
+    return read(records, tokenizer=tokenizer, template_kwargs=kwargs, separate_turns=separate)
 
 
 def read_back(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, row: int = 0) -> tuple[list[str], list[str]]:

@@ -91,8 +91,8 @@ def held_out_of_each(
 ) -> list[tuple[Any, Any]]:
     """No prompt that one holds out is trained on in another. One whose examples are all the same holds out None."""
     from hf_pack.data.holding_out import hold_out, hold_out_before_0_4
+    from hf_pack.data.options import named_columns
     from hf_pack.data.shapes import Columns
-    from hf_pack.trainer.data_options import named_columns
 
     if args is not None and _began_before_0_4(args):
         return list(map(hold_out_before_0_4, datasets))
@@ -135,9 +135,10 @@ def describe_labels(data: "Dataset", args: "PackingArguments", model: str | None
 
     from hf_pack.core.traits import Task, Traits
     from hf_pack.data import labels
+    from hf_pack.data.options import named_columns
     from hf_pack.data.shapes import WORDS, normal_name
     from hf_pack.objectives.usual import schema_for
-    from hf_pack.trainer.data_options import named_columns
+    from hf_pack.training.old_checkpoints import head_before_0_4
 
     names = map(normal_name, [args.text_column] if args.text_column else WORDS)
     first = {normal_name(name): value for name, value in data[0].items()}
@@ -147,7 +148,7 @@ def describe_labels(data: "Dataset", args: "PackingArguments", model: str | None
     if column is None:
         raise ValueError(f"None of the columns {data.column_names} is known as the label. Name it with label_column.")
     if _began_before_0_4(args):
-        return words, labels.head_before_0_4(data[column])
+        return words, head_before_0_4(data[column])
     outputs, problem_type, classes = labels.describe(data[column], are_tags=words)
     if declared := labels.class_names(data, column):
         outputs, classes = len(declared), list(declared)

@@ -474,11 +474,11 @@ def predictions():
 def tokenising_happens_once():
     from datasets import Dataset
 
-    from hf_pack.data import causal
+    from hf_pack.data import encode
 
-    calls, texts = [], causal.text_of
+    calls, texts = [], encode.text_of
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(causal, "text_of", lambda *args, **kwargs: calls.append(1) or texts(*args, **kwargs))
+        patch.setattr(encode, "text_of", lambda *args, **kwargs: calls.append(1) or texts(*args, **kwargs))
         reference.trainer(
             tiny.model(), Dataset.from_dict({"text": ["ab", "cde"] * 50}), given={"processing_class": tiny.tokenizer()}
         )

@@ -4,24 +4,23 @@ import sys
 import warnings
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.traits import Task, Traits
-from hf_pack.data.options import DataOptions
+from hf_pack.data.encode import tokenise
+from hf_pack.data.options import DataOptions, named_columns
 from hf_pack.data.pairs import Pairs, holds_pairs
 from hf_pack.data.parse import is_tokenised
-from hf_pack.data.records import COLUMN, count_notes, warnings_of
+from hf_pack.data.records import NOTES, Data, count_notes, warnings_of
 from hf_pack.data.schemas import preview
 from hf_pack.data.shapes import WORDS, normal_name
 from hf_pack.data.source import Corpus, scan
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.profile import PackingProfile, profile_packing
 from hf_pack.planning.sampler import Batching, PackSampler
-from hf_pack.trainer.data_options import chat_options, named_columns
 from hf_pack.training.packer import Packer
 from hf_pack.training.summary import Savings, savings
 
@@ -52,21 +51,13 @@ class Survey:
             for power in range(first, len(powers))
         ]
 
-    def truncation(self) -> list[dict[str, Any]]:
-        limits = sorted(
-            {*(row["to"] for row in self.histogram()[:-1][-6:]), self.profile.max_length, int(self.lengths.max())}
-        )
-        return [
-            {
-                "max_length": limit,
-                "examples": int((self.lengths > limit).sum()),
-                "tokens": int(np.maximum(self.lengths - limit, 0).sum()),
-            }
-            for limit in limits
-        ]
+    def truncation(self) -> list[dict[str, int]]:
+        limits = {*(row["to"] for row in self.histogram()[:-1][-6:]), self.profile.max_length, int(self.lengths.max())}
+        excess = {limit: self.lengths[self.lengths > limit] - limit for limit in sorted(limits)}
+        return [{"max_length": limit, "examples": len(cut), "tokens": int(cut.sum())} for limit, cut in excess.items()]
 
-    def as_dict(self) -> dict[str, Any]:
-        shown: dict[str, Any] = {"preview": self.examples} if self.examples else {}
+    def as_dict(self) -> dict[str, object]:
+        shown: dict[str, object] = {"preview": self.examples} if self.examples else {}
         if self.prefixes:
             shown |= {"prefixes": {"saved": self.prefixes.shared, "saved_with_group_by_prefix": self.prefixes.grouped}}
         return asdict(self.profile) | {"histogram": self.histogram(), "truncation": self.truncation()} | shown
@@ -98,9 +89,8 @@ class Survey:
         lengths.set(xscale="log", xlabel="tokens per example", ylabel="examples")
         rows = self.profile.candidates
         for name in ("padding", "waste"):
-            ratios.plot(
-                [row.packing_ratio for row in rows], [100 * getattr(row, name) for row in rows], "o-", label=name
-            )
+            percentages = [100 * getattr(row, name) for row in rows]
+            ratios.plot([row.packing_ratio for row in rows], percentages, "o-", label=name)
         ratios.axvline(self.profile.packing_ratio, color="black", linestyle="--", label="auto")
         ratios.set(xlabel="packing ratio (examples per row)", ylabel="%")
         lengths.legend()
@@ -109,7 +99,7 @@ class Survey:
 
 
 def survey(
-    dataset: Any,
+    dataset: Data,
     tokenizer: PreTrainedTokenizerBase | None,
     options: PackingOptions,
     task_name: str | None,
@@ -118,43 +108,39 @@ def survey(
     shown: int | None,
 ) -> Survey:
     names, named, max_length = dataset.column_names, named_columns(options), options.max_length
-    task = _TASKS[task_name] if task_name else _guess_task(names, tokenizer)
-    schema, pairs = schema_for(Traits(task)), holds_pairs(next(iter(dataset), dict.fromkeys(names)), named)
-    if pairs:
-        schema = Pairs(
-            Traits(
-                task if task is Task.CAUSAL else Task.SEQUENCE, looks_back=_guess_task(names, tokenizer) is Task.CAUSAL
-            )
-        )
+    usual_task = _guess_task(names, tokenizer)
+    task = _TASKS[task_name] if task_name else usual_task
+    schema = schema_for(Traits(task))
+    if holds_pairs(next(iter(dataset), dict.fromkeys(names)), named):
+        schema = Pairs(Traits(task if task is Task.CAUSAL else Task.SEQUENCE, looks_back=usual_task is Task.CAUSAL))
+    # Labels do not change lengths, and only the model knows what they mean.
     if not is_tokenised(names):
         if tokenizer is None:
             raise ValueError(f"The columns {names} hold no input_ids. Pass --tokenizer.")
-        label = schema.recognise(names, named).label  # only the model knows what its values mean
+        label = schema.recognise(names, named).label
         dataset = dataset.remove_columns([label] if label else [])
-    elif not (shown or pairs):  # labels do not change lengths, and only the model knows their meaning
+    elif not (shown or schema.compares):
         dataset = dataset.select_columns([name for name in ("input_ids", "attention_mask") if name in names])
-    dataset, preparation = DataOptions(schema, tokenizer, named, chat=chat_options(options, tokenizer, None)).suited_to(
-        dataset
-    )
-    dataset, reading = preparation.tokenised(dataset)
-    for text in warnings_of(count_notes(dataset[COLUMN][:] if COLUMN in dataset[0] else ())):
+    dataset, spec = tokenise(dataset, DataOptions.of(options, schema, tokenizer))
+    notes = count_notes(dataset[NOTES][:] if NOTES in dataset[0] else ())
+    sizes = scan(dataset, schema, notes=notes)
+    for text in warnings_of(notes):
         warnings.warn(f"{text}.", stacklevel=2)
-    lengths = scan(dataset, schema).longest if pairs else scan(dataset, schema).tokens
+    lengths = sizes.longest if schema.compares else sizes.tokens
     examples = [schema.parse(record, index) for index, record in enumerate(islice(dataset, shown or 0))]
-    profile = profile_packing(lengths, max_length=max_length, batch_size=batch_size)
-    prefixes, overlong = None, "split" if reading.running_text else "truncate"  # it only counts what would be cut
-    if pairs or schema.traits.causal:
-        corpus = Corpus(dataset, replace(preparation, max_length=max_length, overlong=overlong), reading)
-    if pairs:  # `max_length` limits each side, and a row holds the longest pair
+    profile, prefixes = profile_packing(lengths, max_length=max_length, batch_size=batch_size), None
+    if schema.compares or schema.shares_prompts:
+        overlong = "split" if spec.running_text else "truncate"  # it only counts what would be cut
+        corpus = Corpus(dataset, replace(spec.options, overlong=overlong), spec)
+    if schema.compares:  # `max_length` limits each side, and a row holds the longest pair
         profile = profile_packing(corpus.lengths, max_length=max_length and corpus.row_length, batch_size=batch_size)
-        for text in warnings_of(corpus.notes):
-            warnings.warn(f"{text}.", stacklevel=2)
     if schema.shares_prompts:
         ratio = options.packing_ratio or 1
         per_batch = None if isinstance(ratio, str) else max(1, round(ratio * batch_size))
-        how = Batching(profile.max_length * batch_size, per_batch, seed=SEED, accumulation=accumulation)
-        prefixes = savings(corpus, PackSampler(corpus.lengths, how), Packer(schema, share_prefixes=True), sys.maxsize)
-    return Survey(profile, lengths, preview(examples, schema.traits, tokenizer) if examples else None, prefixes)
+        batching = Batching(profile.max_length * batch_size, per_batch, seed=SEED, accumulation=accumulation)
+        packer = Packer(schema, share_prefixes=True)
+        prefixes = savings(corpus, PackSampler(corpus.lengths, batching), packer, sys.maxsize)
+    return Survey(profile, lengths, preview(examples, schema, tokenizer) if examples else None, prefixes)
 
 
 def _guess_task(columns: list[str], tokenizer: PreTrainedTokenizerBase | None) -> Task:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
 from hf_pack.data.chat.messages import decoded
+from hf_pack.data.records import Data, is_nan, is_of_datasets
 
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,17})(\.0*)?")
 _FRACTION = re.compile(r"[-+]?(\d*\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
@@ -30,7 +31,7 @@ class Labels(NamedTuple):
     names: list[str]  # empty for scores, vectors, and indices from zero
 
 
-def describe(values: Iterable[Any], are_tags: bool = False, are_classes: bool = False) -> Labels:
+def describe(values: Iterable[object], are_tags: bool = False, are_classes: bool = False) -> Labels:
     """Numbers with a decimal point are scores, unless they `are_classes` or all 0 or 1.
 
     Classes are sorted: by value if they are numbers, else by their most frequent spelling.
@@ -46,21 +47,17 @@ def describe(values: Iterable[Any], are_tags: bool = False, are_classes: bool = 
     numbers = [number for item in spellings if (number := _number(item)) is not None]
     has_fractions = any(number != round(number) for number in numbers)
     if len(numbers) == len(spellings):
-        if (
-            len(lists) == len(labels)
-            and len(set(map(len, lists))) == 1
-            and (has_fractions or (lists[0][1:] and {*numbers} <= {0, 1}))
-        ):
+        are_vectors = len(lists) == len(labels) and len(set(map(len, lists))) == 1
+        are_bits = set(numbers) <= {0, 1}
+        if are_vectors and (has_fractions or (are_bits and len(lists[0]) > 1)):
             in_range = len(lists[0]) > 1 and all(0 <= number <= 1 for number in numbers)
             return Labels(len(lists[0]), "multi_label_classification" if in_range else "regression", [])
-        if has_fractions or not (
-            are_classes or {*numbers} <= {0, 1} or all("." not in str(item) for item in spellings)
-        ):
+        if has_fractions or not (are_classes or are_bits or all("." not in str(item) for item in spellings)):
             return Labels(len(lists[0]) if lists else 1, "regression", [])
     elif has_fractions and len(numbers) > len(spellings) / 2:  # one bad cell must not turn every score into a class
         odd = next(item for item in spellings if _number(item) is None)
         raise ValueError(f"The labels look like scores, but {odd!r} is not a number. Correct or remove that row.")
-    classes: dict[Any, str] = {}
+    classes: dict[int | str, str] = {}
     for item, _ in spellings.most_common():
         classes.setdefault(key := _key(item), str(key if isinstance(key, int) else item))
     problem_type = "multi_label_classification" if lists else "single_label_classification"
@@ -78,20 +75,9 @@ def head_for(names: Sequence[str]) -> dict[str, Any]:
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
 
 
-def head_before_0_4(column: Iterable[Any]) -> dict[str, Any]:
-    """The head that a checkpoint of an earlier release has for these labels."""
-    values = [value for value in column if value is not None]
-    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    if names := sorted({item.strip() for item in items if isinstance(item, str)} - {""}):
-        return head_for(names)
-    if isinstance(values[0], list) and len(set(map(len, values))) == 1:
-        return {"num_labels": len(values[0])}
-    return {"num_labels": 1 if any(isinstance(item, float) for item in items) else max(2, max(items) + 1)}
-
-
-def class_names(dataset: Any, column: str | None) -> tuple[str, ...]:
+def class_names(dataset: Data, column: str | None) -> tuple[str, ...]:
     """Of a `ClassLabel`, or a list of such."""
-    feature = (getattr(dataset, "features", None) or {}).get(column)
+    feature = (dataset.features or {}).get(column) if is_of_datasets(dataset) and hasattr(dataset, "features") else None
     return tuple(getattr(getattr(feature, "feature", feature), "names", None) or ())
 
 
@@ -105,12 +91,12 @@ def read_label(value: Any) -> Any:
             value = _JOINED.split(cell[0][1:-1].strip()) if "," in value else value
     if isinstance(value, Mapping):
         raise ValueError(f"A label is the object {str(value)[:60]}. Give a name, a number, or a list of either.")
-    return (
-        [int(item) if isinstance(item, bool) else item for item in value] if isinstance(value, list | tuple) else value
-    )
+    if isinstance(value, list | tuple):
+        return [int(item) if isinstance(item, bool) else item for item in value]
+    return value
 
 
-def encode_label(value: Any, traits: Traits) -> Any:
+def encode_label(value: object, traits: Traits) -> object:
     """One example's label: a class index, a score, or a vector with one entry per output."""
     if _is_missing(value):
         raise ValueError("it has no label. Give it one, or remove it.")
@@ -125,7 +111,7 @@ def encode_label(value: Any, traits: Traits) -> Any:
     return _encode_list([value], traits) if several else encode_class(value, traits)
 
 
-def encode_class(value: Any, traits: Traits) -> int:
+def encode_class(value: object, traits: Traits) -> int:
     if isinstance(value, str) and value in traits.label2id:
         return traits.label2id[value]
     key, classes = _key(value), _by_key(tuple(traits.label2id.items()))
@@ -147,7 +133,7 @@ def knows(traits: Traits, names: Iterable[str]) -> bool:
     return set(map(_key, names)) <= set(_by_key(tuple(traits.label2id.items())))
 
 
-def _encode_list(values: list[Any], traits: Traits) -> list[float]:
+def _encode_list(values: list[object], traits: Traits) -> list[float]:
     """A value for each output, or the classes that apply."""
     numbers = [number for value in values if (number := _number(value)) is not None]
     if values and len(numbers) == len(values):
@@ -170,7 +156,7 @@ def _encode_list(values: list[Any], traits: Traits) -> list[float]:
     return [float(index in chosen) for index in range(traits.outputs or 0)]
 
 
-def _key(label: Any) -> int | str:
+def _key(label: object) -> int | str:
     """What its spellings have in common. The case of a single letter counts, as in notes and protein structures."""
     text = unicodedata.normalize("NFKC", str(label)).replace("\u2212", "-").strip()
     text = text[1:-1] if text[:1] + text[-1:] == "[]" and text[2:] else text
@@ -188,21 +174,19 @@ def _are_numbers(classes: Iterable[int | str]) -> bool:
     return bool(classes) and all(isinstance(key, int) for key in classes)
 
 
-def _number(value: Any) -> float | None:
+def _number(value: object) -> float | None:
     if isinstance(value, str):
         return float(value) if _WHOLE.fullmatch(value.strip()) or _FRACTION.fullmatch(value.strip()) else None
     return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
-def _is_missing(value: Any) -> bool:
-    return (
-        value is None or (isinstance(value, str) and not value.strip()) or (isinstance(value, float) and value != value)
-    )
+def _is_missing(value: object) -> bool:
+    return value is None or is_nan(value) or (isinstance(value, str) and not value.strip())
 
 
 def _refuse_joined(names: Sequence[str]) -> None:
     """`a,b` may be one class or two. It is taken for one unless the other labels speak against that."""
-    known, orders = set(map(_key, names)), Counter[frozenset[Any]]()
+    known, orders = set(map(_key, names)), Counter[frozenset[int | str]]()
     for name in names:
         parts, words = (frozenset(map(_key, filter(None, split))) for split in (_JOINED.split(name), name.split()))
         orders[parts if len(parts) > 1 else words] += 1

@@ -1,6 +1,5 @@
 """Several datasets as one source. Each is read in its own way, and a pack may hold examples of all."""
 
-import hashlib
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 from hf_pack.core.example import Example
 from hf_pack.core.pack import starts_of
 from hf_pack.data.shapes import Columns, normal_name
-from hf_pack.data.source import Corpus, Source, Stream
+from hf_pack.data.source import Corpus, Source, Stream, digest
 from hf_pack.planning.prefixes import Chunk
 
 _CANNOT_RESTART = (
@@ -21,42 +20,49 @@ _CANNOT_RESTART = (
 )
 
 
-def mix(parts: Mapping[str, Source], weights: Sequence[float] | None, seed: int, named: Columns) -> Source:
+def mix(parts: Mapping[str, Source], weights: Sequence[float] | None, *, seed: int, named: Columns) -> Source:
     if weights is not None and len(weights) != len(parts):
         raise ValueError(f"There are {len(weights)} dataset_weights for {len(parts)} datasets. Give one for each.")
-    encoders = [part.spec.encoder for part in parts.values()]
-    read = {normal_name(name) for encoder in encoders if encoder for name in encoder.columns.names()}
-    if unread := [name for name in named.names() if normal_name(name) not in read and any(encoders)]:
+    read = {normal_name(name) for part in parts.values() for name in part.spec.columns.names()}
+    if read and (unread := [name for name in named.names() if normal_name(name) not in read]):
         raise ValueError(f"The column {unread[0]!r} is named in the arguments, but no dataset has it. Check its name.")
     corpora = {name: part for name, part in parts.items() if isinstance(part, Corpus)}
     return Mixture(corpora, weights, seed) if len(corpora) == len(parts) else MixedStream(parts, weights, seed)
 
 
-class _Mixed(Source):
+class Mixed(Source):
+    """What a mixture of corpora and one with streams have in common."""
+
     def __init__(self, parts: Mapping[str, Source], weights: Sequence[float] | None) -> None:
         self._named, self._parts = parts, list(parts.values())
         self.shares = None if weights is None else np.array(weights) / sum(weights)
-        self.overlong = max((part.overlong for part in self._parts), key=lambda own: own.limit)
+        self.overlong = max((part.overlong for part in self._parts), key=lambda overlong: overlong.limit)
         self.row_length = max(part.row_length for part in self._parts)
-        self.spec = max((part.spec for part in self._parts), key=lambda own: bool(own.schema.weight_column))
-        described = [(part.fingerprint, part.overlong.policy) for part in self._parts]
+        self.spec = max((part.spec for part in self._parts), key=lambda spec: bool(spec.schema.weight_column))
+        self.fingerprint = self.fingerprint_of(part.fingerprint for part in self._parts)
+        self.records_fingerprint = self.fingerprint_of(part.records_fingerprint for part in self._parts)
+
+    def fingerprint_of(self, parts: Iterable[str]) -> str:
+        """Given one for each of its datasets. Checkpoints hold it, so it must never change."""
+        described = list(zip(parts, (part.overlong.policy for part in self._parts), strict=True))
         shares = None if self.shares is None else self.shares.round(12).tolist()
-        self.fingerprint = "mixture-" + hashlib.sha256(repr((described, shares)).encode()).hexdigest()[:16]
+        return "mixture-" + digest(repr((described, shares)).encode())
 
     @property
     def parts(self) -> Mapping[str, Source]:
         return self._named
 
 
-class Mixture(_Mixed, Corpus):
+class Mixture(Mixed, Corpus):
     """An epoch holds every example at least once. A dataset reaches its share by repeats, the last partial."""
 
     def __init__(self, parts: Mapping[str, Corpus], weights: Sequence[float] | None, seed: int) -> None:
-        _Mixed.__init__(self, parts, weights)
+        Mixed.__init__(self, parts, weights)
         self._corpora = corpora = list(parts.values())
         sizes = np.array([len(corpus) for corpus in corpora])
         self.counts = sizes if self.shares is None else np.rint(self.shares * (sizes / self.shares).max()).astype(int)
-        self._starts, rng = starts_of(self.counts), np.random.default_rng(seed)
+        self._starts = starts_of(self.counts)
+        rng = np.random.default_rng(seed)
         self._positions = [
             np.r_[np.tile(np.arange(size), count // size), np.sort(rng.choice(size, count % size, replace=False))]
             for size, count in zip(sizes, self.counts, strict=True)
@@ -68,9 +74,9 @@ class Mixture(_Mixed, Corpus):
 
     def __getitem__(self, position: int) -> Example:
         number = int(np.searchsorted(self._starts, position, side="right")) - 1
-        corpus, own = self._corpora[number], position - int(self._starts[number])
-        example = corpus[int(self._positions[number][own])]
-        repeat = own // len(corpus) if self.spec.schema.masks else 0  # its index seeds its mask
+        corpus, within = self._corpora[number], position - int(self._starts[number])
+        example = corpus[int(self._positions[number][within])]
+        repeat = within // len(corpus) if self.spec.schema.masks else 0  # its index seeds its mask
         return replace(example, dataset=number, index=example.index + repeat * len(corpus))
 
     def describe(self) -> str:
@@ -84,25 +90,24 @@ class Mixture(_Mixed, Corpus):
     def openings(self, positions: np.ndarray) -> Iterator[Chunk]:
         """`positions` ascend."""
         parts = np.split(positions, np.searchsorted(positions, self._starts[1:]))
-        for corpus, drawn, start, own in zip(self._corpora, self._positions, self._starts, parts, strict=True):
-            yield from corpus.openings(drawn[own - start])
+        for corpus, drawn, start, chosen in zip(self._corpora, self._positions, self._starts, parts, strict=True):
+            yield from corpus.openings(drawn[chosen - start])
 
     def check_size(self) -> None:
         for corpus in self._corpora:
             corpus.check_size()
 
 
-class MixedStream(_Mixed, Stream):
+class MixedStream(Mixed, Stream):
     """Each example comes from a dataset drawn by its share, until all have ended once.
 
     With weights, a dataset that ends early starts again. Without, the others go on alone.
     """
 
     def __init__(self, parts: Mapping[str, Source], weights: Sequence[float] | None, seed: int) -> None:
-        _Mixed.__init__(self, parts, weights)
+        Mixed.__init__(self, parts, weights)
         self._seed, self._epoch = seed, 0
-        self._streams = [part for part in self._parts if isinstance(part, Stream)]
-        self._first = self._parts[0].first
+        self.first = self._parts[0].first
         self.first_notes = Counter()
 
     @property
@@ -112,8 +117,9 @@ class MixedStream(_Mixed, Stream):
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-        for stream in self._streams:
-            stream.set_epoch(epoch)
+        for part in self._parts:
+            if isinstance(part, Stream):
+                part.set_epoch(epoch)
 
     def describe(self) -> str:
         if self.shares is None:
@@ -133,7 +139,7 @@ class MixedStream(_Mixed, Stream):
         unfinished = {number for number, example in upcoming.items() if example is not None}
         shares = np.ones(len(self._parts)) if self.shares is None else self.shares
         while unfinished:
-            bounds = np.cumsum([share * (upcoming[at] is not None) for at, share in enumerate(shares)])
+            bounds = np.cumsum([0 if upcoming[at] is None else share for at, share in enumerate(shares)])
             number = int(np.searchsorted(bounds, rng.random() * bounds[-1], side="right"))
             example, upcoming[number] = upcoming[number], next(open_parts[number], None)
             assert example is not None

@@ -1,16 +1,15 @@
-"""Raw preference pairs, in the shapes that people store them in, to the tokens of each side.
+"""Preference pairs, raw or tokenised, in the shapes that people store them in.
 
-JOINED A preference pair is one example: two sequences that open with the same prompt.
+A pair is one example: two sequences that open with the same prompt.
 
-chosen     [ 7,  8,  9,  4,  2]      labels   [-100, -100, -100,  4,  2]
-rejected   [ 7,  8,  9,  5,  6,  2]           [-100, -100, -100,  5,  6,  2]
+    chosen     [ 7,  8,  9,  4,  2]      labels   [-100, -100, -100,  4,  2]
+    rejected   [ 7,  8,  9,  5,  6,  2]           [-100, -100, -100,  5,  6,  2]
 """
 
 import re
 from collections.abc import Iterable, Mapping
-from copy import copy
 from dataclasses import dataclass, replace
-from operator import or_
+from functools import partial
 from os.path import commonprefix
 from typing import Any
 
@@ -19,12 +18,21 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import IGNORE, MAIN, Example, TokenSequence
 from hf_pack.data import causal, parse, shapes
-from hf_pack.data.causal import render
 from hf_pack.data.chat.messages import Message, as_turns, read_history, read_messages
 from hf_pack.data.chat.render import Chat, Rendered
-from hf_pack.data.encode import Each, Encoder, Tokenised, has_history_in_prose, one_sequence_each, text_of
+from hf_pack.data.encode import (
+    Each,
+    Tokenised,
+    has_history_in_prose,
+    inputs_of_each,
+    one_sequence_each,
+    prompt_of,
+    side_by_side,
+    text_of,
+)
+from hf_pack.data.options import DatasetSpec
 from hf_pack.data.parse import PART_SUFFIX
-from hf_pack.data.records import COLUMN, BadExample, Note, Record
+from hf_pack.data.records import NOTES, BadExample, Note, Record
 from hf_pack.data.schemas import Schema
 from hf_pack.data.shapes import SIDES, ColumnMatcher, Columns, normal_name
 from hf_pack.data.tokens import Text
@@ -33,178 +41,15 @@ from hf_pack.planning.prefixes import common_length, distinct_tokens
 DIFFERS = "its prompt differs between the sides{}. Give both the same prompt, or remove the pair."
 _RETOKENISED = 4  # so many of a prompt's last tokens may depend on how the answer begins
 _MARKUP = re.compile(r"<[^<>]*>|\[[^][]*]|\b(system|user|human|assistant|model|instruction|response)\b|[\W_]", re.I)
-
-
-def encode_pairs(encoder: Encoder, each: Each) -> Tokenised:
-    columns = encoder.columns
-    if columns.chosen is None:  # single texts to score, which end as the sides did
-        if columns.prompt and encoder.tokenizer.cls_token_id is not None:
-            both = copy(encoder)
-            both.columns = replace(columns, chosen=columns.completion, rejected=columns.completion)
-            singles = each(lambda record: _Pair.of(both, record))
-            if all(own.plain for own in singles):
-                return _as_sentences(both, singles, 0)
-        framed = columns.text and encoder.tokenizer.cls_token_id is None
-        return causal.encode_causal(encoder, each) if framed else causal.encode_scored(encoder, each)
-    if not encoder.completion_only and encoder.traits.causal:
-        raise ValueError("Pairs are compared on their answers only. Leave completion_only_loss on.")
-    pairs: list[_Pair] = each(lambda record: _Pair.of(encoder, record))
-    if not encoder.traits.causal and encoder.tokenizer.cls_token_id is not None and all(own.plain for own in pairs):
-        sides = [_as_sentences(encoder, pairs, side) for side in (0, 1)]
-    else:
-        chat, waiting = causal.chat_of(encoder), iter(pairs)
-        rendered = each(lambda record: next(waiting).rendered(encoder, chat, record))
-        sides = [causal.tokenise_rendered(encoder, list(own)) for own in zip(*rendered, strict=True)]
-        sides = [
-            one_sequence_each(side, each, name)
-            for side, name in zip(sides, (columns.chosen, columns.rejected), strict=True)
-        ]
-        if encoder.traits.causal:
-            _start_together(*sides)
-        else:
-            sides = list(map(causal.without_targets, sides))
-    noted = [own.pop(COLUMN, [0] * len(pairs)) for own in sides]
-    result = {f"{side}_{key}": values for side, own in zip(SIDES, sides, strict=True) for key, values in own.items()}
-    return result | {COLUMN: list(map(or_, *noted))}
-
-
-def _as_sentences(encoder: Encoder, pairs: list["_Pair"], side: int) -> Tokenised:
-    texts = [filter(None, (own.prompt and own.context(encoder), own.sides[side])) for own in pairs]
-    encoded = [encoder.tokenizer(*own, verbose=False) for own in texts]
-    return {name: [own[name] for own in encoded] for name in ("input_ids", "token_type_ids") if name in encoded[0]}
-
-
-def _start_together(*sides: Tokenised) -> None:
-    """A token may span the end of the prompt on one side only. The answers start where either leaves the prompt."""
-    for row in range(len(sides[0]["labels"])):
-        starts = [int((side["labels"][row] != IGNORE).argmax()) for side in sides]
-        same = common_length(*(side["input_ids"][row] for side in sides))
-        first = same if 0 < min(starts) - same <= _RETOKENISED else min(starts)
-        for own, start in zip(sides, starts, strict=True):
-            own["labels"][row][first:start] = own["input_ids"][row][first:start]
-
-
-@dataclass
-class _Pair:
-    prompt: str | list[Message] | None  # None: the sides are whole texts
-    sides: list[Any]  # each a text, or messages
-    record: Record
-
-    @classmethod
-    def of(cls, encoder: Encoder, record: Record) -> "_Pair":
-        columns = encoder.columns
-        sides = [_side(encoder, record, column) for column in (columns.chosen, columns.rejected)]
-        prompt: Any = as_turns(record.get(columns.prompt or ""), columns.prompt)
-        prompt = read_messages(prompt, columns.prompt in encoder.padded) if isinstance(prompt, list) else prompt
-        turns = record.get(columns.messages or "")
-        turns = turns and read_messages(turns, columns.messages in encoder.padded)
-        if any(isinstance(side, list) and side[0]["role"] != "assistant" for side in sides):
-            return cls(
-                *_apart(sides, prompt or (turns if turns and turns[-1]["role"] != "assistant" else None)), record
-            )
-        if turns:
-            prompt = _with_earlier_turns(prompt, turns)
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            raise ValueError("its prompt ends with the assistant's turn. End it before the answers that are compared.")
-        if not isinstance(prompt, list) and (columns.prompt or columns.messages):
-            prompt = text_of(record, columns.prompt or columns.messages)
-        if prompt is None and any(isinstance(side, list) for side in sides):
-            raise ValueError("it has answers but no prompt. Add a column 'prompt', or name yours with prompt_column.")
-        if prompt is None and (
-            beside := [own for own in (columns.system, columns.history, columns.tools) if record.get(own or "")]
-        ):
-            raise ValueError(f"its sides are whole texts, with no place for {beside[0]!r}. Write it into both.")
-        return cls(prompt, sides, record)
-
-    @property
-    def plain(self) -> bool:
-        return not any(isinstance(part, list) for part in (self.prompt, *self.sides))
-
-    def context(self, encoder: Encoder) -> str:
-        system, history = (self.record.get(own or "") for own in (encoder.columns.system, encoder.columns.history))
-        rounds = [] if has_history_in_prose(self.record, encoder.columns) else read_history(history)
-        earlier = [message["content"] for message in rounds]
-        return "\n\n".join(filter(None, (system, *earlier, encoder.prompt(self.record))))
-
-    def rendered(self, encoder: Encoder, chat: Chat, record: Record) -> list[Rendered]:
-        if self.prompt is None:
-            start = len(commonprefix(self.sides).removesuffix(" "))
-            if not start and encoder.traits.causal:
-                raise ValueError(DIFFERS.format(": the texts have no common start, and no column holds a prompt"))
-            return [
-                Rendered([Text(text, [(start, len(text))] * (start < len(text)))], templated=False)
-                for text in self.sides
-            ]
-        name = encoder.columns.prompt or "prompt"
-        alone = copy(encoder)
-        alone.columns = replace(encoder.columns, prompt=name, completion="chosen", messages=None)
-        records = [{**record, name: self.prompt, "chosen": side} for side in self.sides]
-        sides = [render(alone, chat, side, trains_history=False) for side in records]
-        thinks = [Note.THINKING_ON in Note(side.notes) for side in sides]
-        if sides[0].separated == sides[1].separated and thinks[0] == thinks[1]:
-            return sides
-        # Only one side has reasoning, and the other has to follow the same prompt.
-        switch = chat.template(alone.chat.kwargs).thinking_switch if any(thinks) else {}
-        alone.chat = replace(alone.chat, kwargs=alone.chat.kwargs | switch)
-        again = [render(alone, chat.separating(), side, trains_history=False) for side in records]
-        return [side._replace(notes=side.notes | Note.THINKING_ON * any(thinks)) for side in again]
-
-
-def _with_earlier_turns(prompt: Any, turns: list[Message]) -> Any:
-    """A conversation beside a prompt has to hold it. If it goes on with an answer, the sides replace that."""
-    if not prompt or (isinstance(prompt, list) and len(prompt) >= len(turns) - 1 and turns[-1]["role"] == "assistant"):
-        return prompt or turns
-    turns = turns[:-1] if turns[-1]["role"] == "assistant" and turns[1:] else turns
-    said = _MARKUP.sub("", "".join(message["content"] for message in turns))
-    if _MARKUP.sub("", prompt[-1]["content"] if isinstance(prompt, list) else str(prompt)) not in said:
-        raise ValueError("its prompt is not in its conversation, so one would be lost. List either in unused_columns.")
-    return turns
-
-
-def _side(encoder: Encoder, record: Record, column: str | None) -> str | list[Message]:
-    value = as_turns(record.get(column or ""), column)
-    if not value or not isinstance(value, list | Mapping):
-        return text_of(record if value or value == 0 else {}, column)
-    messages = read_messages(value if isinstance(value, list) else [value], column in encoder.padded)
-    last = messages[-1]
-    if last["role"] != "assistant" or not (last["content"].strip() or "tool_calls" in last):
-        raise ValueError(
-            f"{column!r} ends without an answer: it is empty, or not the assistant's. Add one, or remove the pair."
-        )
-    return messages
-
-
-def _apart(sides: list[Any], given: str | list[Message] | None) -> tuple[list[Message], list[Any]]:
-    """Two whole conversations as their prompt and their answers. `given` is what another column calls the prompt."""
-
-    def said(message: Message) -> tuple[Any, ...]:
-        return message["role"], message["content"], message.get("tool_calls")
-
-    if not all(isinstance(side, list) for side in sides):
-        raise ValueError(DIFFERS.format(": only one of them is a whole conversation"))
-    count = len(commonprefix([list(map(said, side[:-1])) for side in sides]))
-    if not count or any(side[count]["role"] != "assistant" for side in sides):
-        raise ValueError(DIFFERS.format(f", at message {count}"))
-    prompt = sides[0][:count]
-    if isinstance(given, list):
-        agrees = all(said(own) in map(said, prompt) for own in given)
-    else:
-        text, contents = str(given or "").strip(), [own["content"] for own in prompt]
-        bare = _MARKUP.sub("", text)  # it may be those messages with a template's marks
-        agrees = any(text in own for own in contents) or bare in "".join(_MARKUP.sub("", own) for own in contents)
-    if not agrees:
-        raise ValueError("its prompt differs from the one that its sides begin with. Correct it, or remove the column.")
-    return prompt, [side[count:] for side in sides]
-
-
 MARGIN = "margin"
 _PROMPT_IDS = ("prompt_ids", "prompt_input_ids")
-_COMPARED, _CHARACTERS_PER_TOKEN = 60, 10  # the latter at most
+_COMPARED = 60  # characters at either end of a prompt, to find it in the ids
+_CHARACTERS_PER_TOKEN = 10  # at most
 _PROMPT_TEXTS = {*shapes.PROMPT, *shapes.MESSAGES} - {"source", "src"}
 _NAMES = {name for side, names in SIDES.items() for name in (*names, f"{side}_ids", side + PART_SUFFIX)}
 
 
-def holds_pairs(record: Mapping[str, Any], named: Columns) -> bool:
+def holds_pairs(record: Record, named: Columns) -> bool:
     """Unless the user has named the columns of ordinary examples. A conversation that awaits a reply is a prompt."""
     present = {normal: record[name] for normal, name in ColumnMatcher(list(record), named).by_name.items()}
     if present.keys().isdisjoint(_NAMES):
@@ -220,7 +65,7 @@ class Pairs(Schema):
     """For a causal LM, or for a head that gives each sequence a score."""
 
     sequences: tuple[str, ...] = tuple(SIDES)
-    encode = encode_pairs
+    compares = True
 
     @property
     def shares_prompts(self) -> bool:
@@ -249,6 +94,29 @@ class Pairs(Schema):
             return example
         return replace(example, notes=example.notes | Note.IDENTICAL)
 
+    @staticmethod
+    def encode(spec: DatasetSpec, each: Each) -> Tokenised:
+        columns = spec.columns
+        if columns.chosen is None:
+            return _encode_singles(spec, each)
+        if not spec.completion_only and spec.traits.causal:
+            raise ValueError("Pairs are compared on their answers only. Leave completion_only_loss on.")
+        pairs: list[_Pair] = each(partial(_Pair.of, spec))
+        if not spec.traits.causal and spec.tokenizer.cls_token_id is not None and all(pair.plain for pair in pairs):
+            sides = [inputs_of_each([pair.as_sentences(side) for pair in pairs]) for side in (0, 1)]
+        else:
+            chat = causal.chat_of(spec)
+            rendered = zip(*each(lambda _, pair: pair.rendered(chat), pairs), strict=True)
+            sides = [
+                one_sequence_each(causal.tokenise_rendered(spec, list(texts)), each, column)
+                for texts, column in zip(rendered, (columns.chosen, columns.rejected), strict=True)
+            ]
+            if spec.traits.causal:
+                _start_together(*sides)
+            else:
+                del sides[0]["labels"], sides[1]["labels"]
+        return {NOTES: [0] * len(pairs)} | side_by_side(dict(zip(SIDES, sides, strict=True)))
+
     def _columns(self, found: ColumnMatcher) -> Columns:
         sides = {side: found.one(side, names) for side, names in SIDES.items()}
         if self.predicts and not (self.traits.causal or any(sides.values())):
@@ -263,8 +131,9 @@ class Pairs(Schema):
                 f"Example 0: it has no {missing[0]!r}, only {found.columns}. A pair needs the columns 'chosen' and "
                 "'rejected'. Add or rename them."
             )
-        parts: dict[str, Any] = found.prompt(never=("source", "src")) | found.beside_turns() | sides
-        return Columns(messages=found.one("messages", shapes.MESSAGES), **parts)
+        parts = found.prompt(never=("source", "src")) | found.beside_turns()
+        messages = found.one("messages", shapes.MESSAGES)
+        return Columns(messages=messages, chosen=sides["chosen"], rejected=sides["rejected"], **parts)
 
     def check_tokenised(self, record: Record, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """A prompt that is still text has to be in the ids too."""
@@ -305,13 +174,11 @@ class Pairs(Schema):
         same = common_length(chosen.inputs, rejected.inputs)
         if not any(f"{side}_{key}" in fields for side in SIDES for key in ("labels", *parse.TARGET_MASKS)):
             start = min(same, len(chosen) - 1, len(rejected) - 1)
-            sides = {
-                side: replace(own, labels=np.where(np.arange(len(own)) < start, IGNORE, own.input_ids))
-                for side, own in sides.items()
-            }
-        if empty := [side for side, own in sides.items() if not own.targets]:
+            for name, side in sides.items():
+                sides[name] = replace(side, labels=np.where(np.arange(len(side)) < start, IGNORE, side.input_ids))
+        if empty := [name for name, side in sides.items() if not side.targets]:
             raise ValueError(f"{empty[0]!r} is empty: it has no target. Label its answer, or remove the pair.")
-        starts = {int(np.argmax(np.asarray(own.labels) != IGNORE)) for own in sides.values()}
+        starts = {int(np.argmax(np.asarray(side.labels) != IGNORE)) for side in sides.values()}
         if len(starts) > 1 or same < min(starts):
             raise ValueError(DIFFERS.format(f", at token {min(same, *starts)}"))
         return sides
@@ -319,7 +186,8 @@ class Pairs(Schema):
 
 def _with_prompt(fields: Record) -> Record:
     """TRL tokenises the prompt apart, and calls a side `chosen_ids`."""
-    result, prompt = dict(fields), next((list(fields[name]) for name in _PROMPT_IDS if name in fields), None)
+    result = dict(fields)
+    prompt = next((list(fields[name]) for name in _PROMPT_IDS if name in fields), None)
     if prompt is not None and (mask := fields.get("prompt_attention_mask")) is not None:
         prompt = [token for token, seen in zip(prompt, mask, strict=True) if seen]
     for side in SIDES:
@@ -333,3 +201,137 @@ def _with_prompt(fields: Record) -> Record:
             ids, result[f"{side}_labels"] = prompt + answer, [IGNORE] * len(prompt) + answer
         result[side + PART_SUFFIX] = ids
     return result
+
+
+def _encode_singles(spec: DatasetSpec, each: Each) -> Tokenised:
+    """Texts to score, which end as the sides did."""
+    columns, is_encoder = spec.columns, spec.tokenizer.cls_token_id is not None
+    if columns.prompt and is_encoder:
+        singles = each(partial(_Pair.of, spec.with_columns(chosen=columns.completion, rejected=columns.completion)))
+        if all(single.plain for single in singles):
+            return inputs_of_each([single.as_sentences(0) for single in singles])
+    return causal.encode_causal(spec, each) if columns.text and not is_encoder else causal.encode_scored(spec, each)
+
+
+def _start_together(*sides: Tokenised) -> None:
+    """A token may span the end of the prompt on one side only. The answers start where either leaves the prompt."""
+    for row in range(len(sides[0]["labels"])):
+        starts = [int((side["labels"][row] != IGNORE).argmax()) for side in sides]
+        same = common_length(*(side["input_ids"][row] for side in sides))
+        first = same if 0 < min(starts) - same <= _RETOKENISED else min(starts)
+        for side, start in zip(sides, starts, strict=True):
+            side["labels"][row][first:start] = side["input_ids"][row][first:start]
+
+
+@dataclass
+class _Pair:
+    spec: DatasetSpec
+    record: Record
+    prompt: str | list[Message] | None  # None: the sides are whole texts
+    sides: list[Any]  # each a text, or messages
+
+    @classmethod
+    def of(cls, spec: DatasetSpec, record: Record) -> "_Pair":
+        columns = spec.columns
+        sides = [_side(spec, record, column) for column in (columns.chosen, columns.rejected)]
+        prompt = as_turns(record.get(columns.prompt or ""), columns.prompt)
+        prompt = read_messages(prompt, columns.prompt in spec.padded) if isinstance(prompt, list) else prompt
+        turns = record.get(columns.messages or "")
+        turns = turns and read_messages(turns, columns.messages in spec.padded)
+        if any(isinstance(side, list) and side[0]["role"] != "assistant" for side in sides):
+            awaits_a_reply = turns and turns[-1]["role"] != "assistant"
+            prompt, sides = _apart(sides, prompt or (turns if awaits_a_reply else None))
+            return cls(spec, record, prompt=prompt, sides=sides)
+        if turns:
+            prompt = _with_earlier_turns(prompt, turns)
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            raise ValueError("its prompt ends with the assistant's turn. End it before the answers that are compared.")
+        if not isinstance(prompt, list) and (columns.prompt or columns.messages):
+            prompt = text_of(record, columns.prompt or columns.messages)
+        if prompt is None and any(isinstance(side, list) for side in sides):
+            raise ValueError("it has answers but no prompt. Add a column 'prompt', or name yours with prompt_column.")
+        beside = [name for name in (columns.system, columns.history, columns.tools) if record.get(name or "")]
+        if prompt is None and beside:
+            raise ValueError(f"its sides are whole texts, with no place for {beside[0]!r}. Write it into both.")
+        return cls(spec, record, prompt=prompt, sides=sides)
+
+    @property
+    def plain(self) -> bool:
+        return not any(isinstance(part, list) for part in (self.prompt, *self.sides))
+
+    def as_sentences(self, side: int) -> Record:
+        """For an encoder: all that comes before the answer, and the answer, as a pair of sentences."""
+        if not self.prompt:
+            return self.spec.tokenizer(self.sides[side], verbose=False)
+        columns, record = self.spec.columns, self.record
+        rounds = [] if has_history_in_prose(record, columns) else read_history(record.get(columns.history or ""))
+        before = [record.get(columns.system or ""), *(turn["content"] for turn in rounds), prompt_of(columns, record)]
+        return self.spec.tokenizer("\n\n".join(filter(None, before)), self.sides[side], verbose=False)
+
+    def rendered(self, chat: Chat) -> list[Rendered]:
+        if self.prompt is None:
+            start = len(commonprefix(self.sides).removesuffix(" "))
+            if not start and self.spec.traits.causal:
+                raise ValueError(DIFFERS.format(": the texts have no common start, and no column holds a prompt"))
+            texts = [Text(text, [(start, len(text))] if text[start:] else []) for text in self.sides]
+            return [Rendered([text], templated=False) for text in texts]
+        name = self.spec.columns.prompt or "prompt"
+        spec = self.spec.with_columns(prompt=name, completion="chosen", messages=None)
+        records = [{**self.record, name: self.prompt, "chosen": side} for side in self.sides]
+        sides = [causal.render(spec, chat, side, trains_history=False) for side in records]
+        thinks = [Note.THINKING_ON in side.notes for side in sides]
+        if sides[0].separated == sides[1].separated and thinks[0] == thinks[1]:
+            return sides
+        # Only one side has reasoning, and the other has to follow the same prompt.
+        if any(thinks):
+            kwargs = spec.options.template_kwargs | chat.template(spec.options.template_kwargs).thinking_switch
+            spec = replace(spec, options=replace(spec.options, template_kwargs=kwargs))
+        sides = [causal.render(spec, chat.separating(), side, trains_history=False) for side in records]
+        return [side.noting(Note.THINKING_ON) for side in sides] if any(thinks) else sides
+
+
+def _side(spec: DatasetSpec, record: Record, column: str | None) -> str | list[Message]:
+    value = as_turns(record.get(column or ""), column)
+    if not value or not isinstance(value, list | Mapping):
+        return text_of(record if value or value == 0 else {}, column)
+    messages = read_messages(value if isinstance(value, list) else [value], column in spec.padded)
+    last = messages[-1]
+    if last["role"] != "assistant" or not (last["content"].strip() or "tool_calls" in last):
+        raise ValueError(
+            f"{column!r} ends without an answer: it is empty, or not the assistant's. Add one, or remove the pair."
+        )
+    return messages
+
+
+def _with_earlier_turns(prompt: str | list[Message] | None, turns: list[Message]) -> str | list[Message]:
+    """A conversation beside a prompt has to hold it. If it goes on with an answer, the sides replace that."""
+    if not prompt or (isinstance(prompt, list) and len(prompt) >= len(turns) - 1 and turns[-1]["role"] == "assistant"):
+        return prompt or turns
+    turns = turns[:-1] if turns[-1]["role"] == "assistant" and turns[1:] else turns
+    said = _MARKUP.sub("", "".join(message["content"] for message in turns))
+    if _MARKUP.sub("", prompt[-1]["content"] if isinstance(prompt, list) else str(prompt)) not in said:
+        raise ValueError("its prompt is not in its conversation, so one would be lost. List either in unused_columns.")
+    return turns
+
+
+def _apart(sides: list[Any], given: str | list[Message] | None) -> tuple[list[Message], list[Any]]:
+    """Two whole conversations as their prompt and their answers. `given` is what another column calls the prompt."""
+
+    def said(message: Message) -> tuple[object, ...]:
+        return message["role"], message["content"], message.get("tool_calls")
+
+    if not all(isinstance(side, list) for side in sides):
+        raise ValueError(DIFFERS.format(": only one of them is a whole conversation"))
+    count = len(commonprefix([list(map(said, side[:-1])) for side in sides]))
+    if not count or any(side[count]["role"] != "assistant" for side in sides):
+        raise ValueError(DIFFERS.format(f", at message {count}"))
+    prompt = sides[0][:count]
+    if isinstance(given, list):
+        agrees = all(said(message) in map(said, prompt) for message in given)
+    else:
+        text, contents = str(given or "").strip(), [message["content"] for message in prompt]
+        bare = _MARKUP.sub("", text)  # it may be those messages with a template's marks
+        agrees = any(text in part for part in contents) or bare in "".join(_MARKUP.sub("", part) for part in contents)
+    if not agrees:
+        raise ValueError("its prompt differs from the one that its sides begin with. Correct it, or remove the column.")
+    return prompt, [side[count:] for side in sides]

@@ -1,14 +1,6 @@
-"""The error about one example.
-
-JOINED What tokenising has to tell the user about a record. It is stored with the tokens, so a cached dataset keeps it.
-
-JOINED Records taken so many at a time that a batch of long ones needs no more memory than a batch of short ones.
-
-JOINED The fields of a tokenised record as checked arrays. Every complaint about an example's contents is worded here.
-"""
+"""The fields of a tokenised record as checked arrays. Every complaint about an example's contents is worded here."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +15,6 @@ LABELS = ("labels", "label", "label_ids")
 PART_SUFFIX = "_input_ids"
 # For each sequence of a chat: the tokens that it begins with of the one before, and the tokens that input_ids add.
 TURNS = "hf_pack_turns"
-
 _MEDIA = "hf_pack packs text only. Use the stock Trainer for images, video and audio"
 _PREFERENCE = (
     "preference pairs need a pairwise loss. PackingTrainer has one for a causal LM or a scoring head: set objective, "
@@ -40,16 +31,16 @@ UNPACKABLE = {
 }
 
 
+def is_tokenised(columns: Iterable[str]) -> bool:
+    return any(name in ("input_ids", "chosen_ids") or name.endswith(PART_SUFFIX) for name in columns)
+
+
 def refuse_unpackable(columns: Iterable[str], uncarried: tuple[str, ...] = ()) -> None:
     for name in columns:
         if name in uncarried and name not in UNPACKABLE:
             raise ValueError(f"The model reads the column {name!r}, which a pack cannot carry. Use the stock Trainer.")
         if name in UNPACKABLE:
             raise ValueError(f"The column {name!r} cannot be packed: {UNPACKABLE[name]}.")
-
-
-def is_tokenised(columns: Iterable[str]) -> bool:
-    return any(name in ("input_ids", "chosen_ids") or name.endswith(PART_SUFFIX) for name in columns)
 
 
 def parse_sequence(
@@ -63,7 +54,7 @@ def parse_sequence(
     masks = [given[name] for name in TARGET_MASKS if name in given]
     sequence = TokenSequence(
         ids,
-        _token_labels(ids, given_labels(fields, prefix), masks, traits) if labelled else None,
+        _token_labels(ids, given_labels(fields, prefix), masks, traits=traits) if labelled else None,
         given.get("token_type_ids") if traits.token_types else None,
         given.get("special_tokens_mask"),
         {name: values for name in per_token if (values := per_token_values(fields.get(name), len(ids))) is not None},
@@ -82,11 +73,39 @@ def parse_sequence(
     return sequence.take(kept)
 
 
-def given_labels(fields: Record, prefix: str = "") -> Any:
+def decoder_labels(given: object, traits: Traits) -> np.ndarray:
+    labels = _integers(given, "labels")
+    if not len(labels):
+        raise ValueError("labels is empty. Give the target's token ids, or remove the example.")
+    _check_classes(labels, traits)
+    return labels[: np.flatnonzero(labels != IGNORE).max(initial=0) + 1]
+
+
+def example_label(given: object, traits: Traits) -> np.ndarray:
+    """A class as an integer scalar; a score as a float scalar; several labels or scores as a float vector."""
+    label = as_array(given, "label")
+    if not np.isfinite(label).all():
+        raise ValueError(f"its label is {label}. Remove examples that have no label.")
+    if label.size == 1 and traits.outputs == 1:
+        return label.astype(np.float32).reshape(())
+    if label.shape == (traits.outputs,) and traits.problem_type != "single_label_classification":
+        return label.astype(np.float32)
+    if label.size != 1 or traits.label_per_output:
+        raise ValueError(
+            f"its label has shape {label.shape}, but the model has {traits.outputs} outputs. Give one class index, or "
+            "one value per output for multi-label and regression."
+        )
+    if label != np.round(label):
+        raise ValueError(f"its label {label} is no class index. For regression, load the model with num_labels=1.")
+    _check_classes(label, traits)
+    return label.astype(np.int64).reshape(())
+
+
+def given_labels(fields: Record, prefix: str = "") -> object:
     return next((fields[prefix + name] for name in LABELS if prefix + name in fields), None)
 
 
-def parse_weight(value: Any, name: str) -> float:
+def parse_weight(value: object, name: str) -> float:
     if value is None or isinstance(value, str):
         raise ValueError(f"its weight, {name!r}, is {value!r}. Give every example a number; 1 is the usual weight.")
     weight = as_array(value, name)
@@ -95,7 +114,21 @@ def parse_weight(value: Any, name: str) -> float:
     return float(weight.item())
 
 
-def as_array(value: Any, name: str) -> np.ndarray:
+def per_token_values(value: object, length: int) -> np.ndarray | None:
+    """None unless these are numbers, and one for each token."""
+    try:
+        array = as_array(value, "")
+    except ValueError:
+        return None
+    array = array[0] if array.shape[:2] == (1, length) and length > 1 else array
+    return array if array.shape[:1] == (length,) else None
+
+
+def outside_the_head(labels: np.ndarray, traits: Traits) -> np.ndarray:
+    return (labels != IGNORE) & ((labels < 0) | (labels >= (traits.outputs or np.inf)))
+
+
+def as_array(value: object, name: str) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() else value
@@ -105,7 +138,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
     return array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
 
 
-def _integers(value: Any, name: str) -> np.ndarray:
+def _integers(value: object, name: str) -> np.ndarray:
     array = as_array(value, name)
     if array.ndim == 2 and len(array) == 1:  # as `tokenizer(text, return_tensors="pt")` gives it
         array = array[0]
@@ -134,38 +167,26 @@ def _token_ids(fields: Record, name: str, traits: Traits) -> np.ndarray:
     return ids
 
 
-def _aligned(value: Any, name: str, length: int) -> np.ndarray:
+def _aligned(value: object, name: str, length: int) -> np.ndarray:
     array = _integers(value, name)
     if len(array) != length:
         raise ValueError(f"{name} has length {len(array)} but input_ids has length {length}. Give one per token.")
     return array
 
 
-def per_token_values(value: Any, length: int) -> np.ndarray | None:
-    """None unless these are numbers, and one for each token."""
-    try:
-        array = as_array(value, "")
-    except ValueError:
-        return None
-    array = array[0] if array.shape[:2] == (1, length) and length > 1 else array
-    return array if array.shape[:1] == (length,) else None
-
-
 def _check_classes(labels: np.ndarray, traits: Traits) -> None:
-    wrong = labels[(labels != IGNORE) & ((labels < 0) | (labels >= (traits.outputs or np.inf)))]
-    if wrong.size:
+    if (wrong := labels[outside_the_head(labels, traits)]).size:
+        if traits.classifies:
+            outputs = "classes. Load it with a larger num_labels"
+        else:
+            outputs = "vocabulary entries. Use its tokenizer"
         raise ValueError(
-            f"label {wrong.flat[0]} is outside the model's {traits.outputs} "
-            + (
-                "classes. Load it with a larger num_labels"
-                if traits.classifies
-                else "vocabulary entries. Use its tokenizer"
-            )
-            + f", and write {IGNORE} where there is no target."
+            f"label {wrong.flat[0]} is outside the model's {traits.outputs} {outputs}, and write {IGNORE} where there "
+            "is no target."
         )
 
 
-def _token_labels(ids: np.ndarray, given: Any, masks: list[np.ndarray], traits: Traits) -> np.ndarray | None:
+def _token_labels(ids: np.ndarray, given: object, masks: list[np.ndarray], *, traits: Traits) -> np.ndarray | None:
     if given is None and not traits.causal:
         return None
     labels = ids if given is None else _aligned(given, "labels", len(ids))
@@ -173,31 +194,3 @@ def _token_labels(ids: np.ndarray, given: Any, masks: list[np.ndarray], traits: 
         labels = np.where(mask != 0, labels, IGNORE)
     _check_classes(labels, traits)
     return labels
-
-
-def decoder_labels(given: Any, traits: Traits) -> np.ndarray:
-    labels = _integers(given, "labels")
-    if not len(labels):
-        raise ValueError("labels is empty. Give the target's token ids, or remove the example.")
-    _check_classes(labels, traits)
-    return labels[: np.flatnonzero(labels != IGNORE).max(initial=0) + 1]
-
-
-def example_label(given: Any, traits: Traits) -> np.ndarray:
-    """A class as an integer scalar; a score as a float scalar; several labels or scores as a float vector."""
-    label = as_array(given, "label")
-    if not np.isfinite(label).all():
-        raise ValueError(f"its label is {label}. Remove examples that have no label.")
-    if label.size == 1 and traits.outputs == 1:
-        return label.astype(np.float32).reshape(())
-    if label.shape == (traits.outputs,) and traits.problem_type != "single_label_classification":
-        return label.astype(np.float32)
-    if label.size != 1 or traits.label_per_output:
-        raise ValueError(
-            f"its label has shape {label.shape}, but the model has {traits.outputs} outputs. Give one class index, or "
-            "one value per output for multi-label and regression."
-        )
-    if label != np.round(label):
-        raise ValueError(f"its label {label} is no class index. For regression, load the model with num_labels=1.")
-    _check_classes(label, traits)
-    return label.astype(np.int64).reshape(())

@@ -1,13 +1,14 @@
-"""The kinds of record that an objective can ask for. Each says which columns it reads and what its labels belong to.
+"""The kinds of record that an objective can ask for.
 
-JOINED Masks for masked language modelling. An example's mask never depends on the examples beside it.
+Each `Schema` says which columns it reads, how they are tokenised, and how the tokens and labels make an `Example`.
+The one for preference pairs is in `pairs.py`.
 """
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -17,15 +18,16 @@ from hf_pack.core.text import one_line
 from hf_pack.core.traits import Traits
 from hf_pack.data import parse, shapes
 from hf_pack.data.causal import encode_causal, encode_scored
-from hf_pack.data.encode import Each, Encoder, Tokenised
+from hf_pack.data.encode import encode_choices, encode_spans, encode_tagged, encode_texts, encode_translations
 from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURNS
-from hf_pack.data.records import COLUMN, BadExample, Record
+from hf_pack.data.records import CHECKSUM, NOTES, BadExample, Record
 from hf_pack.data.shapes import ColumnMatcher, Columns
 from hf_pack.planning.prefixes import distinct_tokens
 
-_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURNS, COLUMN})
+_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURNS, NOTES})
 _ENDS = ("start_positions", "end_positions")
 _OF_A_SEQUENCE = ("input_ids", "labels", *PER_TOKEN)
+SHOWN_CHARACTERS = 400  # of one stretch of text; a longer one loses its middle
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,27 @@ class Schema:
     predicts: bool = False  # nothing is learned from these records
     generates: bool = False  # texts are generated from them, so they need no answers
 
-    encode: ClassVar[Callable[[Encoder, Each], Tokenised]] = Encoder.texts
+    encode = staticmethod(encode_texts)
     labels_tokens: ClassVar[bool] = False
     models_text: ClassVar[bool] = False  # a text is its own target, so a long one can be split
     plain: ClassVar[bool] = True  # tokenised, it is input_ids and perhaps labels, which Arrow can measure by itself
     masks: ClassVar[bool] = False  # the targets of an example without labels are drawn when it is packed
+    names_classes: ClassVar[bool] = False  # the labels of a raw record may be the names of the model's classes
+    compares: ClassVar[bool] = False  # its sequences are the two sides of a preference pair
+    windowed: ClassVar[bool] = False  # a long one is split into windows on its context, each after its question
 
     @property
     def grouped(self) -> bool:
         return bool(self.sequences)
+
+    @property
+    def splits(self) -> bool:
+        """A long example can be trained on in pieces."""
+        return not self.grouped and (self.labels_tokens or self.windowed)
+
+    @property
+    def shares_prompts(self) -> bool:
+        return self.traits.causal
 
     def recognise(self, names: Iterable[str], named: Columns) -> Columns:
         """The parts that the columns of a raw record play. Raises unless there is exactly one reading."""
@@ -74,18 +88,14 @@ class Schema:
             aligned = {name for sequence in sequences.values() for name in sequence.columns}
             return Example(
                 sequences,
-                self._label(fields),
-                {name: value for name, value in columns.items() if name not in aligned},
-                1.0 if weighted_by is None else parse.parse_weight(fields.get(weighted_by), weighted_by),
-                index,
-                int(fields.get(COLUMN, 0)),
+                label=self._label(fields),
+                columns={name: value for name, value in columns.items() if name not in aligned},
+                weight=1.0 if weighted_by is None else parse.parse_weight(fields.get(weighted_by), weighted_by),
+                index=index,
+                notes=int(fields.get(NOTES, 0)),
             )
         except ValueError as error:
             raise BadExample(index, str(error)) from None
-
-    @property
-    def shares_prompts(self) -> bool:
-        return self.traits.causal
 
     def size(self, example: Example) -> int:
         """The tokens that it counts as when it is packed."""
@@ -99,7 +109,7 @@ class Schema:
         return name in _USUAL or name == self.weight_column or self._of_a_sequence(name) or self.carries(name)
 
     def carries(self, name: str) -> bool:
-        if name in _USUAL or name == "pack":
+        if name in _USUAL or name in ("pack", CHECKSUM):
             return name == "label" and self.carries_all and self.traits.causal
         unfit = name in parse.UNPACKABLE or name in self.traits.uncarried
         return name in self.traits.arguments or (self.carries_all and not unfit and not self._of_a_sequence(name))
@@ -114,7 +124,7 @@ class Schema:
 
     def fitted_to(self, records: Sequence[Record]) -> "Schema":
         """With the columns that have a value per token in all of these tokenised records."""
-        if not self.carries_all or self.grouped:
+        if not (self.carries_all and records) or self.grouped:
             return self
 
         def aligned(record: Record, name: str) -> bool:
@@ -150,11 +160,13 @@ class Schema:
 class Completions(Schema):
     """Running text, prompts with their answers, or conversations."""
 
-    encode, labels_tokens, models_text = encode_causal, True, True
+    encode = staticmethod(encode_causal)
+    labels_tokens = models_text = True
 
     def size(self, example: Example) -> int:
-        turns = [sequence.inputs for sequence in example.sequences.values()] if example.has_turns else ()
-        return distinct_tokens(turns) if turns else example.tokens
+        if not example.has_turns:
+            return example.tokens
+        return distinct_tokens([turn.inputs for turn in example.sequences.values()])
 
     def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
         if len(fields.get(TURNS, ())) > 2:
@@ -175,8 +187,8 @@ class Completions(Schema):
             return shapes.prompt_and_answer(found, self.traits.task, decoder=False)
         prompt = found.prompt(never=self.sequences)
         prompt |= {part: None for part in ("lead", "context") if not found.named.prompt}  # the objective's to read
-        beside: dict[str, Any] = found.beside_turns() | {"history": None} if prompt["prompt"] else {}
-        return Columns(group=self._group(found), **prompt, **beside)
+        beside = found.beside_turns() if prompt["prompt"] else {}
+        return replace(Columns(group=self._group(found), **prompt, **beside), history=None)
 
 
 def _turns(stored: TokenSequence, sizes: np.ndarray) -> dict[str, TokenSequence]:
@@ -194,16 +206,17 @@ class MaskedTexts(Schema):
 
 
 class TaggedWords(Schema):
-    encode, labels_tokens = Encoder.tagged, True
+    encode = staticmethod(encode_tagged)
+    labels_tokens = names_classes = True
 
     def _columns(self, found: ColumnMatcher) -> Columns:
-        return shapes.tagged_words(found)
+        return Columns(text=found.need("text", shapes.WORDS), label=found.one("label", shapes.TAGS))
 
 
 class Translations(Schema):
     """A source, and the target that a decoder makes of it."""
 
-    encode = Encoder.translations
+    encode = staticmethod(encode_translations)
 
     def _columns(self, found: ColumnMatcher) -> Columns:
         return shapes.prompt_and_answer(found, self.traits.task, decoder=True)
@@ -218,7 +231,8 @@ class Translations(Schema):
 class LabelledTexts(Schema):
     """A text, a pair of texts or a conversation in one sequence, with a class, a score or several of either."""
 
-    encode = encode_scored
+    encode = staticmethod(encode_scored)
+    names_classes = True
 
     def _columns(self, found: ColumnMatcher) -> Columns:
         named, label = found.named, found.one("label", shapes.LABEL)
@@ -237,7 +251,9 @@ class LabelledTexts(Schema):
 class Spans(Schema):
     """A question and a context in one sequence. The answer's ends are labels of its tokens, so they move with them."""
 
-    encode, plain = Encoder.spans, False
+    encode = staticmethod(encode_spans)
+    plain = False
+    windowed = True
 
     def reads(self, name: str) -> bool:
         return name in _ENDS or super().reads(name)
@@ -252,9 +268,7 @@ class Spans(Schema):
         ends = [parse.as_array(fields[name], name) for name in given]
         if len(ends) < 2 or any(end.size != 1 or end.dtype.kind != "i" for end in ends):
             raise ValueError("start_positions and end_positions must each be one token's position.")
-        tokens = np.arange(
-            np.size(fields.get("input_ids", ()))
-        )  # as in transformers, a position past them is no target
+        tokens = np.arange(np.size(fields.get("input_ids", ())))  # as in transformers, an end past them is no target
         marks = START * (tokens == max(ends[0].item(), 0)) + END * (tokens == max(ends[1].item(), 0))
         marked = {"input_ids": (), **fields, "labels": np.where(marks > 0, marks, IGNORE)}
         return {MAIN: parse.parse_sequence(marked, "", replace(self.traits, outputs=START + END + 1), labelled=True)}
@@ -263,7 +277,7 @@ class Spans(Schema):
 class Choices(Schema):
     """One sequence for each choice, and the number of the right one."""
 
-    encode = Encoder.choices
+    encode = staticmethod(encode_choices)
 
     @property
     def grouped(self) -> bool:
@@ -271,11 +285,8 @@ class Choices(Schema):
 
     def _columns(self, found: ColumnMatcher) -> Columns:
         question = found.need("text", ("question", "context", "ctx", "prompt"))
-        choices, label = (
-            found.need("text_pair", ("choices", "endings", "options")),
-            found.one("label", ("label", "answer")),
-        )
-        return Columns(text=question, text_pair=choices, label=label)
+        choices = found.need("text_pair", ("choices", "endings", "options"))
+        return Columns(text=question, text_pair=choices, label=found.one("label", ("label", "answer")))
 
     def _sequences(self, fields: Record) -> dict[str, TokenSequence]:
         if not len(choices := fields.get("input_ids", ())) or not np.ndim(choices[0]):
@@ -356,6 +367,8 @@ class MaskingRates:
 
 
 class Masker:
+    """Draws the targets of `MaskedTexts`. An example's mask never depends on the examples beside it."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int | None) -> None:
         self.mask_id = tokenizer.mask_token_id
         self.special = np.zeros(max(len(tokenizer), vocab_size or 0), dtype=bool)
@@ -384,22 +397,22 @@ class Masker:
         return replace(example, sequences={MAIN: sequence})
 
 
-SHOWN_CHARACTERS = 400  # of one stretch of text; a longer one loses its middle
+def preview(examples: Sequence[Example], schema: Schema, tokenizer: PreTrainedTokenizerBase | None) -> str:
+    """Examples as the model will see them, for a person to check."""
 
-
-def preview(examples: Sequence[Example], traits: Traits, tokenizer: PreTrainedTokenizerBase | None) -> str:
     def text(ids: np.ndarray) -> str:
         shown = " ".join(map(str, ids)) if tokenizer is None else one_line(tokenizer.decode(ids.tolist()))
         half = SHOWN_CHARACTERS // 2
         return shown if len(shown) <= SHOWN_CHARACTERS else f"{shown[:half]} ... {shown[-half:]}"
 
     def marked(sequence: TokenSequence) -> str:
-        ids, labels, stretches = sequence.input_ids, sequence.target_labels, []
+        ids, labels = sequence.input_ids, sequence.target_labels
+        stretches = []
         for is_target, group in groupby(range(len(ids)), key=lambda position: labels[position] != IGNORE):
             at = list(group)
             if not is_target:
                 stretches.append(text(ids[at][ids[at] != IGNORE]))
-            elif traits.classifies:
+            elif schema.names_classes or schema.windowed:  # a target is no token, so it is shown beside its own
                 stretches += [f" {text(ids[[position]])}[[{labels[position]}]]" for position in at]
             else:
                 stretches.append(f"[[{text(labels[at])}]]")

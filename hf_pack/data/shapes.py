@@ -1,6 +1,8 @@
-"""Recognising what a record holds from the names of its columns.
+"""What a record holds, by the names of its columns.
 
-JOINED The splits that a name speaks of, by its words, as on the Hub.
+Every column is used, known to be harmless, or named in an error. One that a record's shape does not read is harmless if
+it holds no more than numbers, labels or identifiers, if its name says that it is about the record, or if it only
+repeats what is read.
 """
 
 import re
@@ -55,6 +57,33 @@ TEXT_COLUMNS = frozenset(
     {*TEXT, *PROMPT, *COMPLETION, *CONTEXT, *sum(PAIRS, ()), "ref", *BESIDE_TURNS["system"], *sum(SIDES.values(), ())}
     - {"target"}
 )
+_SPLIT_WORDS = {
+    "train": re.compile("train(ing|set)?"),
+    "validation": re.compile("(validation|valid|val|dev)(set)?"),
+    "test": re.compile("test(ing|set|a|b)?|eval(uation)?"),
+}
+PROSE_WORDS = 6  # a shorter value may be a label
+SOURCE_WORDS = 12  # a shorter `source` is a provenance
+NEW_WORDS = 0.1  # the share that a repetition may have
+# However short, these are part of the example. The first are so even where the user has named the columns to read.
+_OF_ANY_PROMPT = {*CONTEXT, *REASONING, *BESIDE_TURNS["system"], *BESIDE_TURNS["tools"], "history"}
+_OF_AN_EXAMPLE = re.compile(
+    r"(.*_)?(context|passage|paragraph|document|article|background|evidence|knowledge|fact|schema|table|choice|option"
+    r"|hint|instruction|question|prompt|query|input|text|sentence|content|response|completion|output|reasoning)s?"
+)
+_AN_OPTION = re.compile(r"[a-e]|(option|op|choice|ending)_?[a-e0-9]|choices|options")  # which may be a number
+_A_WHOLE_EXAMPLE = re.compile(rf"(.*_)?(text|prompt|formatted|{'|'.join(MESSAGES)})")
+_ABOUT_A_RECORD = re.compile(
+    r"meta.*|original_question|label_text"
+    r"|(.*_)?(id|url|title|name|category|topic|tags|keywords|author|licen[cs]e|date|metadata|ref|parse|spans)"
+)
+_FEEDBACK = ("label", "kto_tag")
+_A_VERDICT = re.compile(
+    r"labels?|kto_tag|weight|verdict|rating|feedback|(is_)?(correct(ness)?|desirable|good|accepted|chosen|preferred)"
+)
+_SWITCHES = {"true", "false", "on", "off", "yes", "no", "none", "null", "low", "medium", "high", "0", "1"}
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|\w+")  # some scripts have no spaces
+_SPACED_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
 
 
 @dataclass(frozen=True)
@@ -91,55 +120,8 @@ class Columns:
         cleared |= {"prompt", "completion"} if cleared & {"prompt", "completion"} else set()
         return replace(self, **dict.fromkeys(cleared))  # type: ignore[arg-type]
 
-    def only(self, column: str) -> "Columns":
-        """For one sequence of the group: an answer to the prompt, if there is one."""
-        alone = replace(self, group=(), label=None)
-        return replace(alone, completion=column) if self.prompt else replace(alone, text=column)
-
-
-@lru_cache(maxsize=4096)
-def normal_name(name: str) -> str:
-    """Lower case, with underscores for spaces."""
-    return re.sub(r"\s+", "_", name.strip().lower())
-
-
-def tagged_words(found: "ColumnMatcher") -> Columns:
-    return Columns(text=found.need("text", WORDS), label=found.one("label", TAGS))
-
-
-def text_or_pair(found: "ColumnMatcher", label: str | None = None) -> Columns:
-    pairs = [pair for pair in PAIRS if set(pair) <= set(found.by_name)]
-    if len(pairs) == 1 and not found.named.text:
-        return Columns(text=found.by_name[pairs[0][0]], text_pair=found.one("text_pair", pairs[0][1:]), label=label)
-    return Columns(text=found.need("text", TEXT), text_pair=found.one("text_pair", ()), label=label)
-
-
-def prompt_and_answer(found: "ColumnMatcher", purpose: str, decoder: bool) -> Columns:
-    """Or, unless the answer is for a `decoder`, a conversation or plain text. Where a record has several of these
-    shapes, the richest is read, and `unread.py` sees to it that the others only repeat it.
-    """
-    named = found.named
-    wanted = {"messages": named.messages, "prompt": named.prompt or named.completion, "text": named.text}
-    readings = [reading for reading, name in wanted.items() if name]
-    if not readings:
-        pair = found.has(PROMPT) and (found.has(COMPLETION) or decoder)
-        possible = {"messages": found.has(MESSAGES) and not decoder, "prompt": pair, "text": found.has(TEXT)}
-        readings = [reading for reading, fits in possible.items() if fits][:1]
-    if len(readings) != 1 or (decoder and readings != ["prompt"]):
-        flags = "prompt_column and completion_column"
-        flags += "" if decoder else ", text_column, or messages_column"
-        cause = f"fit more than one shape ({' and '.join(readings)})" if len(readings) > 1 else "fit no known shape"
-        raise ValueError(f"The columns {found.columns} {cause} for {purpose}. Name them with {flags}.{_HEADER}")
-    if readings == ["text"]:
-        return Columns(text=found.need("text", TEXT))
-    beside = {} if decoder else found.beside_turns()
-    if readings == ["messages"]:
-        return Columns(messages=found.need("messages", MESSAGES), **beside)
-    completion = (found.one if decoder else found.need)("completion", COMPLETION)
-    if not (prompt := found.prompt(completion))["prompt"]:
-        found.need("prompt", ())
-    reasoning = None if decoder else found.spare(REASONING)
-    return Columns(completion=completion, reasoning=reasoning, **prompt, **beside)
+    def values(self, record: Mapping[str, object]) -> list[object]:
+        return [record.get(name) for name in self.names()]
 
 
 class ColumnMatcher:
@@ -192,41 +174,50 @@ class ColumnMatcher:
         return column
 
 
-_WORDS = {
-    "train": re.compile("train(ing|set)?"),
-    "validation": re.compile("(validation|valid|val|dev)(set)?"),
-    "test": re.compile("test(ing|set|a|b)?|eval(uation)?"),
-}
+def text_or_pair(found: ColumnMatcher, label: str | None = None) -> Columns:
+    pairs = [pair for pair in PAIRS if set(pair) <= set(found.by_name)]
+    if len(pairs) == 1 and not found.named.text:
+        return Columns(text=found.by_name[pairs[0][0]], text_pair=found.one("text_pair", pairs[0][1:]), label=label)
+    return Columns(text=found.need("text", TEXT), text_pair=found.one("text_pair", ()), label=label)
+
+
+def prompt_and_answer(found: ColumnMatcher, purpose: str, decoder: bool) -> Columns:
+    """Or, unless the answer is for a `decoder`, a conversation or plain text. Where a record has several of these
+    shapes, the richest is read, and `Unread` sees to it that the others only repeat it.
+    """
+    named = found.named
+    wanted = {"messages": named.messages, "prompt": named.prompt or named.completion, "text": named.text}
+    readings = [reading for reading, name in wanted.items() if name]
+    if not readings:
+        pair = found.has(PROMPT) and (found.has(COMPLETION) or decoder)
+        possible = {"messages": found.has(MESSAGES) and not decoder, "prompt": pair, "text": found.has(TEXT)}
+        readings = [reading for reading, fits in possible.items() if fits][:1]
+    if len(readings) != 1 or (decoder and readings != ["prompt"]):
+        flags = "prompt_column and completion_column" + ("" if decoder else ", text_column, or messages_column")
+        cause = f"fit more than one shape ({' and '.join(readings)})" if len(readings) > 1 else "fit no known shape"
+        raise ValueError(f"The columns {found.columns} {cause} for {purpose}. Name them with {flags}.{_HEADER}")
+    if readings == ["text"]:
+        return Columns(text=found.need("text", TEXT))
+    beside = {} if decoder else found.beside_turns()
+    if readings == ["messages"]:
+        return Columns(messages=found.need("messages", MESSAGES), **beside)
+    completion = (found.one if decoder else found.need)("completion", COMPLETION)
+    if not (prompt := found.prompt(completion))["prompt"]:
+        found.need("prompt", ())
+    reasoning = None if decoder else found.spare(REASONING)
+    return Columns(completion=completion, reasoning=reasoning, **prompt, **beside)
+
+
+@lru_cache(maxsize=4096)
+def normal_name(name: str) -> str:
+    """Lower case, with underscores for spaces."""
+    return re.sub(r"\s+", "_", name.strip().lower())
 
 
 def splits_named_by(name: str) -> list[str]:
-    """Held-out ones first, because to leave data out of training is the lesser mistake."""
+    """By its words, as on the Hub. Held-out ones first, as to leave data out of training is the lesser mistake."""
     words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-    return [split for split in ("validation", "test", "train") if any(map(_WORDS[split].fullmatch, words))]
-
-
-PROSE_WORDS = 6  # a shorter value may be a label
-SOURCE_WORDS = 12  # a shorter `source` is a provenance
-NEW_WORDS = 0.1  # the share that a repetition may have
-# However short, these are part of the example. The first are so even where the user has named the columns to read.
-_OF_ANY_PROMPT = {*CONTEXT, *REASONING, *BESIDE_TURNS["system"], *BESIDE_TURNS["tools"], "history"}
-_OF_AN_EXAMPLE = re.compile(
-    r"(.*_)?(context|passage|paragraph|document|article|background|evidence|knowledge|fact|schema|table|choice|option"
-    r"|hint|instruction|question|prompt|query|input|text|sentence|content|response|completion|output|reasoning)s?"
-)
-_AN_OPTION = re.compile(r"[a-e]|(option|op|choice|ending)_?[a-e0-9]|choices|options")  # which may be a number
-_A_WHOLE_EXAMPLE = re.compile(rf"(.*_)?(text|prompt|formatted|{'|'.join(MESSAGES)})")
-_ABOUT_A_RECORD = re.compile(
-    r"meta.*|original_question|label_text"
-    r"|(.*_)?(id|url|title|name|category|topic|tags|keywords|author|licen[cs]e|date|metadata|ref|parse|spans)"
-)
-_FEEDBACK = ("label", "kto_tag")
-_A_VERDICT = re.compile(
-    r"labels?|kto_tag|weight|verdict|rating|feedback|(is_)?(correct(ness)?|desirable|good|accepted|chosen|preferred)"
-)
-_SWITCHES = {"true", "false", "on", "off", "yes", "no", "none", "null", "low", "medium", "high", "0", "1"}
-_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|\w+")  # some scripts have no spaces
-_SPACED_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
+    return [split for split in ("validation", "test", "train") if any(map(_SPLIT_WORDS[split].fullmatch, words))]
 
 
 @dataclass(frozen=True)
@@ -252,14 +243,15 @@ class Unread:
         verdicts = [name for name, normal in spare.items() if _A_VERDICT.fullmatch(normal) and teaches_replies]
         return cls(tuple(least_words), tuple(verdicts))
 
-    def check(self, record: Mapping[str, Any], columns: Columns) -> None:
+    def check(self, record: Mapping[str, object], columns: Columns) -> None:
         for name in self.verdicts:
+            answer = str(record.get(columns.completion or "")).strip().lower()
             verdict, is_feedback = str(record.get(name)).strip("[] ").lower(), normal_name(name) in _FEEDBACK
-            if (verdict in BAD or (is_feedback and verdict == "true")) and verdict != _answer(record, columns):
+            if (verdict in BAD or (is_feedback and verdict == "true")) and verdict != answer:
                 raise ValueError(_of_a_verdict(name, record[name]))
         spare = {name: _spare_texts(name, record.get(name)) for name, _ in self.least_words}
         if filled := [name for name, least in self.least_words if any(_words(text) >= least for text in spare[name])]:
-            read = [text for column in columns.names() for text in _texts(record.get(column))]
+            read = list(_texts(columns.values(record)))
             if lost := [name for name in filled if not _repeats(name, " ".join(spare[name]), read)]:
                 raise ValueError(_of_texts(lost, spare[lost[0]][0], columns))
 
@@ -268,13 +260,13 @@ def is_a_switch(text: str) -> bool:
     return text.strip().lower() in _SWITCHES
 
 
-def _spare_texts(name: str, value: Any) -> list[str]:
+def _spare_texts(name: str, value: object) -> list[str]:
     if value not in (None, "", []) and _AN_OPTION.fullmatch(normal_name(name)):
         return [str(value)]
     return [text for text in _texts(value) if not is_a_switch(text)]
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str) and value.strip() not in ("", "[]", "{}"):
         yield value
     elif isinstance(value, Mapping):
@@ -298,11 +290,7 @@ def _repeats(name: str, text: str, read: list[str]) -> bool:
     return is_framed or len(words - known) <= NEW_WORDS * len(words)
 
 
-def _answer(record: Mapping[str, Any], columns: Columns) -> str:
-    return str(record.get(columns.completion or "")).strip().lower()
-
-
-def _of_a_verdict(name: str, value: Any) -> str:
+def _of_a_verdict(name: str, value: object) -> str:
     if normal_name(name) == "weight":
         return f"its {name!r} is {value}, but it would be trained on like the rest. Set weight_column={name!r}."
     return (

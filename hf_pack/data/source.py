@@ -1,4 +1,8 @@
-"""A user's dataset seen as checked examples that respect `max_length`: a `Corpus` if it has a size, or a `Stream`."""
+"""A user's dataset seen as checked examples that respect `max_length`: a `Corpus` if it has a size, or a `Stream`.
+
+A corpus is checked and measured in one pass before training. An Arrow dataset is read through its list offsets for
+that, with no Python loop over rows.
+"""
 
 import hashlib
 import zlib
@@ -8,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from operator import length_hint
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,14 +23,18 @@ from tqdm.auto import tqdm
 from hf_pack.core.example import IGNORE, Example
 from hf_pack.core.pack import positions_of
 from hf_pack.core.traits import Traits
-from hf_pack.data.options import SAMPLED_RECORDS, DataOptions, DatasetSpec
+from hf_pack.data.encode import SAMPLED_RECORDS, tokenise, tokenise_records
+from hf_pack.data.options import DataOptions, DatasetSpec
 from hf_pack.data.overlong import Overlong, Removed, stretched
-from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, TURNS
+from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, TURNS, outside_the_head
 from hf_pack.data.records import (
-    COLUMN,
+    CHECKSUM,
+    NOTES,
+    Data,
     Note,
     Record,
-    Records,
+    RecordStream,
+    checksum_of,
     column_values,
     count_notes,
     reads_plainly,
@@ -34,10 +43,20 @@ from hf_pack.data.schemas import Schema
 from hf_pack.planning.prefixes import Chunk, Hashes
 
 CHECKED_IN_A_STREAM = 64  # examples at its head, before the first step
-TOKENS_AT_A_TIME = 2**19
+TOKENS_AT_A_TIME = 2**19  # of the openings that are compared
 SHORT_IN_A_STREAM = 20  # tokens; a stream's shortest examples are not known beforehand
+SCANNED_ROWS = 8192
+SCANNED_TOKENS = 2**22
+_EMPTY_STREAM = "The stream is empty. Check its source and any filter applied to it."
 
-Naming = Callable[[Any], AbstractContextManager[Any]]
+
+class Sizes(NamedTuple):
+    """One entry per row."""
+
+    tokens: np.ndarray
+    longest: np.ndarray
+    targets: np.ndarray
+    checksums: np.ndarray
 
 
 class Source(ABC):
@@ -45,18 +64,15 @@ class Source(ABC):
     overlong: Overlong
     removed: Removed
     notes: Counter[Note]  # how many examples have each
-    fingerprint: str
+    first: Example  # a template for dummy batches
+    fingerprint: str  # of the tokens, which may depend on the release
+    records_fingerprint: str  # of the columns that are read, as the user gave them
     row_length: int  # `max_length`, unless an example has several sequences that are each limited to it
 
     @property
     def parts(self) -> Mapping[str, "Source"]:
         """The datasets that it is made of, by name. One that stands alone has none."""
         return {"": self}
-
-    @property
-    @abstractmethod
-    def first(self) -> Example:
-        """A template for dummy batches."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[Example]: ...
@@ -73,35 +89,46 @@ class Source(ABC):
 class Corpus(Source):
     """Random access to the pieces that `overlong` leaves of each row. Tokens stay where they are until fetched."""
 
-    def __init__(self, dataset: Any, preparation: DataOptions, reading: DatasetSpec | None = None) -> None:
-        """With a `reading`, the dataset is tokenised already."""
+    def __init__(self, dataset: Data, options: DataOptions, spec: DatasetSpec | None = None) -> None:
+        """With a `spec`, the dataset is tokenised already."""
         self._given, self._rows = dataset, len(dataset)
-        self.notes = Counter()
-        if reading is None:
-            dataset, preparation = preparation.suited_to(dataset)
-            dataset, reading = preparation.tokenised(dataset)
-            if reading.encoder is not None and COLUMN in dataset[0]:
-                self.notes = count_notes(column_values(dataset, COLUMN))
-        self.spec = reading
-        schema, self.removed = self.spec.schema, Removed()
-        sizes = scan(dataset, schema, progress=preparation.progress, notes=self.notes)
-        self.overlong = overlong = preparation.policy(self.spec, int(sizes.longest.max()))
+        self.notes, self.removed = Counter(), Removed()
+        checksums = None
+        if spec is None:
+            dataset, spec = tokenise(dataset, options)
+            if spec.raw:
+                checksums = np.array(column_values(dataset, CHECKSUM), np.int64)
+                self.notes = count_notes(column_values(dataset, NOTES) if NOTES in dataset[0] else ())
+        self.spec, schema = spec, spec.schema
+        sizes = scan(dataset, schema, progress=options.progress, notes=self.notes)
+        self.fingerprint = digest(b"".join(column.tobytes() for column in sizes))
+        self.records_fingerprint = self.fingerprint if checksums is None else digest(checksums.tobytes())
+        self.overlong = Overlong.of(options, spec, int(sizes.longest.max()))
         self._dataset = dataset
         if reads_plainly(dataset):
             self._dataset = dataset.with_format("numpy", columns=list(filter(schema.reads, dataset.column_names)))
+        self._has_turns = sizes.tokens != sizes.longest
+        self._find_pieces(sizes, options.progress)
+        self.row_length = self.overlong.limit
+        if schema.grouped or schema.traits.has_decoder:
+            self.row_length = max(self.row_length, int(self.lengths.max()))
 
+    def _find_pieces(self, sizes: Sizes, progress: bool) -> None:
+        """Which row each example is from, and its size once the long ones are shortened."""
+        schema, overlong = self.spec.schema, self.overlong
         too_long = np.flatnonzero(sizes.longest > overlong.limit)
         self._overlong_lengths = dict(zip(too_long.tolist(), sizes.tokens[too_long].tolist(), strict=True))
-        self._has_turns = sizes.tokens != sizes.longest
-        counts, piece_lengths, piece_targets = np.ones(self._rows, dtype=np.int64), [], []
-        self._cut_rows, refused = set[int](), []
-        for row in tqdm(too_long.tolist(), desc="Shortening long examples", delay=2, disable=not preparation.progress):
+        self._cut_rows: set[int] = set()
+        counts = np.ones(self._rows, dtype=np.int64)
+        piece_lengths, piece_targets, refused = [], [], []
+        for row in tqdm(too_long.tolist(), desc="Shortening long examples", delay=2, disable=not progress):
             if overlong.refuses(example := self._read(row)):
                 refused.append(row)
                 continue
             pieces = overlong.pieces(example, self.removed)
             counts[row] = len(pieces)
-            self._cut_rows.update([row] if pieces != [example] else ())
+            if pieces != [example]:
+                self._cut_rows.add(row)
             piece_targets += [sizes.targets[row] and schema.targets(piece) for piece in pieces]
             piece_lengths += [schema.size(piece) for piece in pieces]
         if refused:
@@ -114,16 +141,13 @@ class Corpus(Source):
         shortened = sizes.longest[self._row] > overlong.limit
         self.lengths[shortened], self.target_counts[shortened] = piece_lengths, piece_targets
         self.without_target = int(np.count_nonzero(sizes.targets[counts > 0] == 0))
-        self.fingerprint = hashlib.sha256(b"".join(column.tobytes() for column in sizes)).hexdigest()[:16]
-        several = schema.grouped or schema.traits.has_decoder
-        self.row_length = max(overlong.limit, int(self.lengths.max()) * several)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, position: int) -> Example:
         row = int(self._row[position])
-        is_split = self.overlong.policy == "split" and row in self._cut_rows and not self.overlong.spans
+        is_split = self.overlong.policy == "split" and row in self._cut_rows and not self.overlong.windowed
         if is_split and (piece := self._read_piece(row, int(self._piece[position]))) is not None:
             return piece
         example = self._read(row)
@@ -140,7 +164,7 @@ class Corpus(Source):
         return map(self.__getitem__, range(len(self)))
 
     @property
-    def first(self) -> Example:
+    def first(self) -> Example:  # type: ignore[override]
         return self[0]
 
     @property
@@ -163,18 +187,13 @@ class Corpus(Source):
         """The tokens that these examples begin with, a bounded number at a time."""
         bounds = np.flatnonzero(np.diff(np.cumsum(self.lengths[positions]) // TOKENS_AT_A_TIME)) + 1
         for part in np.split(positions, bounds) if len(positions) else ():
-            rows, whole = self._row[part], None
-            if (
-                reads_plainly(self._dataset)
-                and self._cut_rows.isdisjoint(rows.tolist())
-                and not self._has_turns[rows].any()
-            ):
-                whole = _whole_rows(self._dataset, rows, self.lengths[part])
-            if whole is None:
-                openings = [self[position].opening for position in part.tolist()]
-                yield np.concatenate(openings), np.array([len(own) for own in openings])
+            rows, lengths = self._row[part], self.lengths[part]
+            are_whole = self._cut_rows.isdisjoint(rows.tolist()) and not self._has_turns[rows].any()
+            if are_whole and (tokens := _whole_rows(self._dataset, rows, lengths)) is not None:
+                yield tokens, lengths
             else:
-                yield whole, self.lengths[part]
+                openings = [self[position].opening for position in part.tolist()]
+                yield np.concatenate(openings), np.array(list(map(len, openings)))
 
     def check_size(self) -> None:
         if len(self._given) != self._rows:
@@ -193,9 +212,7 @@ class Corpus(Source):
         if not isinstance(record, Mapping) or schema.unlabelled_id is not None or schema.carries_all:
             return None
         names = [name for name in ("input_ids", *PER_TOKEN, *LABELS) if record.get(name) is not None]
-        if any(
-            not hasattr(record[name], "__len__") or len(record[name]) != self._overlong_lengths[row] for name in names
-        ):
+        if any(length_hint(record[name]) != self._overlong_lengths[row] for name in names):
             return None  # padded, or in rows of a tensor
         cut = self.overlong.piece(record["input_ids"], schema.traits.causal, number)
         kept = {
@@ -206,19 +223,16 @@ class Corpus(Source):
         return piece if schema.traits.causal else replace(piece, positions=positions)
 
 
-def _whole_rows(dataset: Any, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray | None:
+def _whole_rows(dataset: Data, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray | None:
     """Their input_ids end to end, if those are all that the examples hold."""
-    if "input_ids" not in dataset.column_names:
+    if not reads_plainly(dataset) or "input_ids" not in dataset.column_names:
         return None
-    ranged = rows[-1] - rows[0] + 1 == len(rows) and (np.diff(rows) == 1).all()
-    table = dataset.with_format("arrow", columns=["input_ids"])[
-        slice(rows[0], rows[-1] + 1) if ranged else rows.tolist()
-    ]
-    tokens = pc.list_flatten(table["input_ids"]).to_numpy()
+    chosen = slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows.tolist()
+    tokens = pc.list_flatten(dataset.with_format("arrow", columns=["input_ids"])[chosen]["input_ids"]).to_numpy()
     return tokens if tokens.dtype.kind in "iu" and len(tokens) == lengths.sum() else None
 
 
-def _unconverted(dataset: Any, row: int) -> Record:
+def _unconverted(dataset: Data, row: int) -> Record:
     """A row whose lists are views of the table."""
     table = dataset.with_format("arrow", columns=dataset.format["columns"])[row]
     cells = {name: table[name][0] for name in table.column_names}
@@ -235,31 +249,33 @@ class Stream(Source):
     the user has asked for errors, training leaves it out and counts it.
     """
 
-    def __init__(self, records: Records, preparation: DataOptions, naming: Naming = nullcontext) -> None:
+    def __init__(
+        self,
+        records: RecordStream,
+        options: DataOptions,
+        naming: Callable[[Data], AbstractContextManager] = nullcontext,
+    ) -> None:
         """Errors about its examples are raised inside `naming` of the dataset."""
-        self._naming = naming
-        records.source, preparation = preparation.suited_to(records.source)
-        self.records, self.preparation, self.removed, self.notes = records, preparation, Removed(), Counter()
-        if not (head := records.head(SAMPLED_RECORDS if preparation.schema.carries_all else 1)):
-            raise ValueError("The stream is empty. Check its source and any filter applied to it.")
-        sample = list(map(preparation.transformed, head))
-        self.spec = preparation.spec(sample[0], sample)
-        self.overlong = preparation.policy(self.spec)
+        self._records, self._options, self._naming = records, options, naming
+        self.forget_counts()
+        if not (head := records.head(SAMPLED_RECORDS if options.schema.carries_all else 1)):
+            raise ValueError(_EMPTY_STREAM)
+        sample = list(map(options.transformed, head))
+        self.spec = spec = DatasetSpec.of(options, sample[0], sample, dataset=records.dataset)
+        self.overlong = Overlong.of(options, spec)
         first, *_ = examples = list(self._parsed(records.head(CHECKED_IN_A_STREAM)))
         if refused := list(filter(self.overlong.refuses, examples)):
             among = f"of the stream's first {len(examples)} examples"
             raise self.overlong.refusal(refused[0], [example.longest for example in refused], among)
         self.first_notes = count_notes(example.notes for example in examples)
-        self.fingerprint = f"stream-{zlib.crc32(first.input_ids.tobytes()):08x}"
-        self._first = self.overlong.truncated(first)
-        self.row_length = self.overlong.limit * (len(first.sequences) if self.spec.schema.grouped else 1)
+        self.fingerprint = self.records_fingerprint = f"stream-{zlib.crc32(first.input_ids.tobytes()):08x}"
+        if spec.raw:
+            self.records_fingerprint = f"stream-{checksum_of(spec.columns.values(sample[0])):08x}"
+        self.first = self.overlong.truncated(first)
+        self.row_length = self.overlong.limit * (len(first.sequences) if spec.schema.grouped else 1)
 
     def __iter__(self) -> Iterator[Example]:
         return self.shortened(self.whole_examples())
-
-    @property
-    def first(self) -> Example:
-        return self._first
 
     def longest(self) -> Example:
         return stretched(self.first, self.overlong.limit)
@@ -268,26 +284,27 @@ class Stream(Source):
         return stretched(self.first, min(SHORT_IN_A_STREAM, self.first.longest))
 
     def head(self, count: int) -> list[Example]:
-        return [self.overlong.truncated(example) for example in self._parsed(self.records.head(count))]
+        return [self.overlong.truncated(example) for example in self._parsed(self._records.head(count))]
 
     def whole_examples(self) -> Iterator[Example]:
-        with self._naming(self.records.source):
-            yield from self._parsed(self.records)
+        with self._naming(self._records.dataset):
+            yield from self._parsed(self._records)
 
     def shortened(self, examples: Iterable[Example]) -> Iterator[Example]:
         for example in examples:
             self.notes.update(Note(example.notes))
             if (self.overlong.evaluates or not self.overlong.chosen) and self.overlong.refuses(example):
-                with self._naming(self.records.source):
+                with self._naming(self._records.dataset):
                     raise self.overlong.refusal(example, [example.longest], "example so far")
             yield from self.overlong.pieces(example, self.removed)
 
     @property
     def starts_anew(self) -> bool:
-        return self.records.starts_anew
+        return self._records.starts_anew
 
     def set_epoch(self, epoch: int) -> None:
-        self.records.set_epoch(epoch)
+        if hasattr(self._records.dataset, "set_epoch"):
+            self._records.dataset.set_epoch(epoch)
 
     def forget_counts(self) -> None:
         self.removed, self.notes = Removed(), Counter()
@@ -295,53 +312,36 @@ class Stream(Source):
     def settled(self) -> Corpus:
         """A finite stream read into memory, for an evaluation that has to know its size."""
         if not (examples := list(self.whole_examples())):
-            raise ValueError("The stream is empty. Check its source and any filter applied to it.")
-        corpus = Corpus(examples, self.preparation, self.spec)
+            raise ValueError(_EMPTY_STREAM)
+        corpus = Corpus(examples, self._options, self.spec)
         corpus.notes = count_notes(example.notes for example in examples)
         return corpus
 
     def _parsed(self, records: Iterable[Record]) -> Iterator[Example]:
-        records = map(self.preparation.transformed, records)
-        if self.spec.encoder is not None:
-            records = self.preparation.encoded(records)
+        records = map(self._options.transformed, records)
+        if self.spec.raw:
+            records = tokenise_records(records, self._options, self._records.dataset)
         return (self.spec.schema.parse(record, index) for index, record in enumerate(records))
 
 
-SCANNED_ROWS = 8192
-SCANNED_TOKENS = 2**22
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
-class Sizes(NamedTuple):
-    """One entry per row."""
-
-    tokens: np.ndarray
-    longest: np.ndarray
-    targets: np.ndarray
-    checksums: np.ndarray
-
-
-def scan(dataset: Any, schema: Schema, *, progress: bool = True, notes: Counter[Note] | None = None) -> Sizes:
+def scan(dataset: Data, schema: Schema, *, progress: bool = True, notes: Counter[Note] | None = None) -> Sizes:
     """Raises, as `Schema.parse` does, for the first example that cannot be used. Identical pairs go into `notes`."""
     with tqdm(total=len(dataset), desc="Checking examples", delay=2, disable=not progress) as bar:
         table = np.zeros((len(dataset), len(Sizes._fields)), dtype=np.int64)
         one_by_one = np.arange(len(dataset))
-        if (
-            reads_plainly(dataset)
-            and schema.plain
-            and not (schema.grouped or schema.per_token)
-            and "input_ids" in dataset.column_names
-        ):
+        is_plain = schema.plain and not (schema.grouped or schema.per_token)
+        if is_plain and reads_plainly(dataset) and "input_ids" in dataset.column_names:
             table, doubtful = _scan_arrow(dataset, schema, bar)
             one_by_one = np.flatnonzero(doubtful)
         for index in one_by_one.tolist():
             example = schema.parse(dataset[index], index)
             checksum = int(example.input_ids.sum()) + int(_weight_bits(np.array(example.weight)))
-            table[index] = (
-                schema.size(example),
-                example.longest,
-                schema.targets(example) * bool(example.weight),
-                checksum,
-            )
+            targets = schema.targets(example) if example.weight else 0
+            table[index] = schema.size(example), example.longest, targets, checksum
             if notes is not None and example.notes & Note.IDENTICAL:
                 notes[Note.IDENTICAL] += 1
             bar.update(bar.n < bar.total)
@@ -353,7 +353,7 @@ def _weight_bits(weights: np.ndarray) -> np.ndarray:
     return (weights.astype(np.float32).view(np.int32) ^ np.float32(1).view(np.int32)).astype(np.int64)
 
 
-def _scan_arrow(dataset: Any, schema: Schema, bar: tqdm) -> tuple[np.ndarray, np.ndarray]:
+def _scan_arrow(dataset: Data, schema: Schema, bar: tqdm) -> tuple[np.ndarray, np.ndarray]:
     table = dataset.data.table.select(dataset.column_names)
     rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
     bar.reset(len(table))
@@ -386,7 +386,7 @@ def _measure_batch(batch: pa.RecordBatch, schema: Schema) -> tuple[np.ndarray, n
 
     kept = columns["attention_mask"][0] != 0 if "attention_mask" in columns else np.ones(len(ids), dtype=bool)
     tokens = longest = _row_sums(kept, lengths)
-    unsure = (tokens == 0) | (_row_sums((ids < 0) | (ids >= (traits.vocab_size or np.inf)), lengths) > 0)
+    unsure = (tokens == 0) | _any_in_row((ids < 0) | (ids >= (traits.vocab_size or np.inf)), lengths)
     if TURNS in names:
         unsure |= _lengths(batch[TURNS]) > 2
     targets = tokens if schema.masks else np.zeros_like(tokens)
@@ -395,21 +395,20 @@ def _measure_batch(batch: pa.RecordBatch, schema: Schema) -> tuple[np.ndarray, n
         supervised = kept & (labels != IGNORE)
         for name in set(TARGET_MASKS) & set(columns):
             supervised &= columns[name][0] != 0
-        unsure |= _row_sums(_outside(labels, traits), lengths) > 0
+        unsure |= _any_in_row(outside_the_head(labels, traits), lengths)
         if traits.causal and "labels" in columns:  # the parser keeps a labelled token that closes the text
-            closing = ~kept & np.roll(kept, 1) & (labels != IGNORE)
-            unsure |= _row_sums(closing, lengths) > 0
+            unsure |= _any_in_row(~kept & np.roll(kept, 1) & (labels != IGNORE), lengths)
         if schema.unlabelled_id is not None:
-            unsure |= (_row_sums(ids == schema.unlabelled_id, lengths) > 0) | bool(
-                {"labels", *TARGET_MASKS} & set(columns)
-            )
+            unsure |= _any_in_row(ids == schema.unlabelled_id, lengths) | bool({"labels", *TARGET_MASKS} & set(columns))
         if traits.causal:  # an example's first token is never a target
             firsts = (np.cumsum(tokens) - tokens)[tokens > 0]
             supervised[firsts if kept.all() else np.flatnonzero(kept)[firsts]] = False
         targets = _row_sums(supervised, lengths)
     elif label_column is not None and traits.has_decoder:
         labels, label_lengths = _flat(label_column)
-        unsure |= (label_lengths == 0) | (_row_sums(_outside(labels, traits) | (labels == IGNORE), label_lengths) > 0)
+        unsure |= (label_lengths == 0) | _any_in_row(
+            outside_the_head(labels, traits) | (labels == IGNORE), label_lengths
+        )
         tokens, longest, targets = tokens + label_lengths, np.maximum(tokens, label_lengths), label_lengths
     elif label_column is not None:
         unsure |= ~_plain_example_labels(label_column, traits)
@@ -426,7 +425,7 @@ def _plain_example_labels(column: pa.Array, traits: Traits) -> np.ndarray:
     if not pa.types.is_primitive(column.type):
         values, lengths = column.flatten().to_numpy(zero_copy_only=False), _lengths(column)
         fits = (lengths == traits.outputs) & (traits.problem_type != "single_label_classification")
-        return fits & (_row_sums(~np.isfinite(values), lengths) == 0)
+        return fits & ~_any_in_row(~np.isfinite(values), lengths)
     values = column.to_numpy(zero_copy_only=False)
     if traits.outputs == 1:
         return np.isfinite(values)
@@ -445,12 +444,12 @@ def _flat(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return values, _lengths(column)
 
 
-def _outside(labels: np.ndarray, traits: Traits) -> np.ndarray:
-    return (labels != IGNORE) & ((labels < 0) | (labels >= (traits.outputs or np.inf)))
-
-
 def _row_sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     sums = np.zeros(len(lengths), dtype=np.int64)
     if len(values):
         sums[lengths > 0] = np.add.reduceat(values, (np.cumsum(lengths) - lengths)[lengths > 0], dtype=np.int64)
     return sums
+
+
+def _any_in_row(flags: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return _row_sums(flags, lengths) > 0

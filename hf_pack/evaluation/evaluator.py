@@ -72,7 +72,7 @@ class Evaluator:
         """With `sized`, a stream whose logits are collected is read first, so that their size is known."""
         if generates := self.inputs.options.predict_with_generate and sized:
             dataset, logits = self.inputs.listed(dataset), False
-        source = self.inputs.source(dataset, "evaluation", every_row)
+        source = self.inputs.evaluation_source(dataset, every_row)
         if logits and sized and isinstance(source, Stream):
             source = source.settled()
         bounded = logits and not self.loss.whole and not (sized and self.preprocess)

@@ -61,8 +61,7 @@ class Prompts:
                 own if len(own.ids) < traits.context else Prompt(own.ids[-(traits.context // 2) :], own.answer)
                 for own in rows
             ]
-        encoder = corpus.spec.encoder
-        return cls(rows, list(stop_ids(encoder).values()) if encoder and traits.causal else [])
+        return cls(rows, list(stop_ids(corpus.spec).values()) if corpus.spec.raw and traits.causal else [])
 
 
 def _source(example: Example, overlong: Overlong) -> Prompt:

@@ -1,7 +1,7 @@
 """What a trainer's arguments say about reading its data."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
@@ -11,10 +11,9 @@ from hf_pack.core.machine import gather
 from hf_pack.core.options import PackingOptions
 from hf_pack.data import labels
 from hf_pack.data.chat.template import date_in
-from hf_pack.data.encode import ChatOptions
 from hf_pack.data.options import DataOptions
 from hf_pack.data.parse import is_tokenised
-from hf_pack.data.records import Record, column_values, is_stream, named_datasets
+from hf_pack.data.records import Data, Record, column_values, is_stream, named_datasets
 from hf_pack.data.schemas import Schema
 from hf_pack.data.shapes import Columns
 from hf_pack.model.inspection import read_traits, unwrap
@@ -33,58 +32,37 @@ def data_options(
     mixes: bool,
     resumed: Resumed,
 ) -> DataOptions:
-    return DataOptions(
-        schema,
-        tokenizer,
-        named_columns(options),
-        options.max_length,
-        options.overlong,
-        options.completion_only_loss,
-        options.pair_format,
+    template = getattr(tokenizer, "chat_template", None) or getattr(processor, "chat_template", None)
+    today = date_in(tokenizer, template)
+    return replace(
+        DataOptions.of(options, schema, tokenizer),
         progress=not args.disable_tqdm and args.local_process_index == 0,
         transforms=tuple(transforms),
         assistant_only=args.assistant_only_loss if is_sft_config(args) else None,
-        chat=chat_options(options, tokenizer, processor, resumed.date),
+        chat_template=template,
+        date=today and (resumed.date or gather(today)[0]),
         one_of_several=mixes,
         joins_prompts=bool(trl_kind(args)) or resumed.began_before_0_4,
         as_before_0_4=resumed.began_before_0_4,
     )
 
 
-def named_columns(options: PackingOptions) -> Columns:
-    parts = ("text", "text_pair", "prompt", "completion", "messages", "label")
-    named = {part: getattr(options, f"{part}_column") for part in parts}
-    return Columns(**named, unused=tuple(options.unused_columns or ()))
-
-
-def chat_options(
-    options: PackingOptions, tokenizer: PreTrainedTokenizerBase | None, processor: Any, date: str | None = None
-) -> ChatOptions:
-    """`date` is the day on which a resumed run began."""
-    template = getattr(tokenizer, "chat_template", None) or getattr(processor, "chat_template", None)
-    kwargs, today = options.chat_template_kwargs, date_in(tokenizer, template)
-    today = today and (date or gather(today)[0])
-    return ChatOptions(template, dict(kwargs) if isinstance(kwargs, dict) else {}, options.separate_turns, today)
-
-
-def adopt_label_names(model: nn.Module, dataset: Any, named: Columns) -> None:
+def adopt_label_names(model: nn.Module, dataset: Data, named: Columns) -> None:
     """Gives a classifier whose labels are still LABEL_0, LABEL_1, ... the names that the training data uses."""
-    traits = read_traits(model)
-    if not traits.classifies or traits.outputs in (None, 1) or traits.spans or traits.choices:
+    schema = schema_for(traits := read_traits(model))
+    if not schema.names_classes or traits.outputs is None or traits.outputs == 1:
         return
     if traits.problem_type == "regression" or not all(name.startswith("LABEL_") for name in traits.label2id):
         return
     several = None if dataset is None else named_datasets(dataset)
-    values: list[Any] = []
+    values: list[object] = []
     declared: list[str] = []  # the first dataset's own order of its classes
     for part in several.values() if several else [dataset]:
         if part is not None and not is_stream(part) and len(part) and not is_tokenised(part[0]):
-            column = schema_for(traits).recognise(part[0], named.among(part[0]) if several else named).label
+            column = schema.recognise(part[0], named.among(part[0]) if several else named).label
             classes = list(labels.class_names(part, column))
-            declared, values = (
-                declared or classes,
-                [*values, *(classes or (column_values(part, column) if column else ()))],
-            )
+            declared = declared or classes
+            values += classes or (column_values(part, column) if column else ())
     if all(value is None for value in values) or (declared and len(declared) < traits.outputs and values == declared):
         return
     config = unwrap(model).config
@@ -97,9 +75,9 @@ def adopt_label_names(model: nn.Module, dataset: Any, named: Columns) -> None:
     if labels.knows(traits, names) or (are_indices and len(names) < traits.outputs):
         return
     if len(names) != traits.outputs:
+        shown = ", ".join([*names[:8], "..."] if names[8:] else names)
         raise ValueError(
-            f"{column!r} holds {len(names)} different labels ({', '.join(names[:8])}{', ...' * (len(names) > 8)}), "
-            f"counting those once that differ only in spelling, but the model has {traits.outputs} outputs. Load it "
-            f"with num_labels={len(names)}."
+            f"{column!r} holds {len(names)} different labels ({shown}), counting those once that differ only in "
+            f"spelling, but the model has {traits.outputs} outputs. Load it with num_labels={len(names)}."
         )
     config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}

@@ -49,11 +49,11 @@ def with_generation_config(model: nn.Module, folder: Path | None) -> Iterator[No
 def with_saved_template(processing_class: Any, source: Source | None) -> Iterator[None]:
     """Inside, the chat template has the variables of training, and writes tools and roles as training did."""
     parts = [] if source is None else list(source.parts.values())
-    encoders = [encoder for part in parts if (encoder := part.spec.encoder) and encoder.chat.template]
+    options = next((part.spec.options for part in parts if part.spec.raw), None)
     notes = {note for part in parts for note in (*part.notes, *(part.first_notes if isinstance(part, Stream) else ()))}
     patches = []
-    if encoders:
-        tokenizer, template, kwargs = encoders[0].tokenizer, encoders[0].chat.template, encoders[0].chat.kwargs
+    if options and (template := options.template):
+        tokenizer, kwargs = options.tokenizer, options.template_kwargs
         if Note.THINKING_ON in notes:
             kwargs = kwargs | Template(tokenizer, template, kwargs).thinking_switch
         if Note.REWRITTEN in notes or kwargs:

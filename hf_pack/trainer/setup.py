@@ -19,6 +19,7 @@ from hf_pack.compat.collator import DataCollatorForPacking
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.pack import Batch
 from hf_pack.core.traits import Traits
+from hf_pack.data.options import named_columns
 from hf_pack.data.overlong import frame_ids
 from hf_pack.data.pairs import Pairs, holds_pairs
 from hf_pack.data.parse import LABELS
@@ -29,7 +30,7 @@ from hf_pack.model.inspection import backbones, read_traits, unwrap
 from hf_pack.objectives.objective import Objective, held_by, models_of
 from hf_pack.objectives.preference import PairLoss
 from hf_pack.objectives.usual import TargetLoss, schema_for
-from hf_pack.trainer.data_options import adopt_label_names, data_options, named_columns
+from hf_pack.trainer.data_options import adopt_label_names, data_options
 from hf_pack.training.forward import prepare
 from hf_pack.training.inputs import DatasetCache, Inputs
 from hf_pack.training.loss import Loss

@@ -71,7 +71,7 @@ from hf_pack.trainer.setup import (
     set_up_model,
     use_cache_kept,
 )
-from hf_pack.training import checkpoints, resume, stops
+from hf_pack.training import checkpoints, old_checkpoints, resume, stops
 from hf_pack.training.forward import prepare
 from hf_pack.training.inputs import DatasetCache, Inputs
 from hf_pack.training.loaders import PackLoader
@@ -200,10 +200,10 @@ class PackingTrainer(SavingTrainer):
         self._given_collator, self._shown_collator, self._metrics = data_collator, self.data_collator, ([], [])
         # Bad data is reported now, not after the first epoch.
         self._connect()
-        if stops.lacks_rows(self.model, self._inputs.causal_encoders(self._train_datasets())):
+        if stops.lacks_rows(self.model, self._inputs.causal_specs):
             self._prepare_stop_tokens(self._resumed)
             self._connect()
-        if not resume.may_go_on_from_before_0_4(args):  # only train() knows how to read the data then
+        if not old_checkpoints.may_go_on_from_before_0_4(args):  # only train() knows how to read the data then
             if train_dataset is not None:
                 self._training_loader()
             for dataset in self._eval_datasets():
@@ -326,7 +326,7 @@ class PackingTrainer(SavingTrainer):
         if isinstance(self._loss.objective, DPO):
             if not resume_from_checkpoint:
                 self._remember_the_start(resuming=False)
-            others = [self._inputs.source(dataset, "evaluation") for dataset in self._eval_datasets()]
+            others = [self._inputs.evaluation_source(dataset) for dataset in self._eval_datasets()]
             self._reference.begin(self._evaluator(), train_dataloader, others, resume_from_checkpoint)
         return prepared
 
@@ -337,7 +337,7 @@ class PackingTrainer(SavingTrainer):
             self.args,
             tokens_per_forward=self._running.updates.budget.tokens,
             base=self._base_digest,
-            date=self._inputs.preparation.chat.date,
+            date=self._inputs.data_options.date,
             teaches_stops=self._resumed.teaches_stops,
             began_before_0_4=self._resumed.began_before_0_4,
         )
@@ -354,12 +354,16 @@ class PackingTrainer(SavingTrainer):
         """Takes an optimizer of release 0.1.0 too, and does not let the checkpoint overrule a given learning rate."""
         optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
         excludes = any(getattr(own, "exclude_modules", None) for own in getattr(self.model, "peft_config", {}).values())
-        asked = resume.learning_rates(optimizer)
-        with optimizer.register_load_state_dict_pre_hook(resume.without_idle_parameters) if excludes else nullcontext():
+        asked = checkpoints.learning_rates(optimizer)
+        with (
+            optimizer.register_load_state_dict_pre_hook(old_checkpoints.without_idle_parameters)
+            if excludes
+            else nullcontext()
+        ):
             super()._load_optimizer_and_scheduler(checkpoint)
         if gives_a_learning_rate(self.args):
-            resume.refuse_another_rate(self._resumed, asked, resume.learning_rates(optimizer))
-        elif (restored := resume.learning_rates(optimizer)[0]) and restored != self.args.learning_rate:
+            checkpoints.refuse_another_rate(self._resumed, asked, checkpoints.learning_rates(optimizer))
+        elif (restored := checkpoints.learning_rates(optimizer)[0]) and restored != self.args.learning_rate:
             self.args.learning_rate = (
                 restored  # an earlier release's default, which the summary and the card are to show
             )
@@ -555,13 +559,13 @@ class PackingTrainer(SavingTrainer):
         inputs = self._inputs
         inputs.resumed_order = self._resumed.order
         if self._resumed.teaches_stops and self._loss.objective._teaches_text:
-            inputs.saved_stops = stops.saved_stops(self.model, inputs.causal_encoders(self._train_datasets()))
+            inputs.saved_stops = stops.saved_stops(self.model, inputs.causal_specs)
         return inputs.training_loader(self.train_dataset)
 
     def _prepare_stop_tokens(self, resumed: resume.Resumed) -> None:
         self._resumed = resumed
         self._connect()
-        encoders = self._inputs.causal_encoders(self._train_datasets())
+        encoders = self._inputs.causal_specs
         # A teacher, and an optimizer that exists already, have the rows that they have.
         may_add, before = self.optimizer is None and not models_of(self._loss.objective), set(self.model.parameters())
         starts = resumed.teaches_stops and self._reference.given is None  # a given reference would not start alike
@@ -577,10 +581,10 @@ class PackingTrainer(SavingTrainer):
     def _begin_run(self) -> None:
         """Once the model exists, and before a checkpoint is loaded into it."""
         self._prepare_stop_tokens(self._resumed)
-        self._base_digest = resume.base_digest(self.model)
+        self._base_digest = checkpoints.base_digest(self.model)
         if self._resumed.folder:
-            resume.refuse_another_model(self._resumed, self.model, self._base_digest)
-            resume.refuse_another_optimizer(self._resumed, self.args)
+            checkpoints.refuse_another_model(self._resumed, self.model, self._base_digest)
+            checkpoints.refuse_another_optimizer(self._resumed, self.args)
 
     def _settle_best_metric(self) -> None:
         args, asked, objective = self.args, self._metrics[1], self._loss.objective

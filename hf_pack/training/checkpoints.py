@@ -1,4 +1,4 @@
-"""Checkpoints are whole or absent.
+"""A checkpoint is whole or absent, and is loaded only into the model and the optimizer that it is of.
 
 One is written in a staging folder, and gets its name once every rank has finished. Its manifest lists its files, and
 numbers it in the order of writing. That is not the order of the steps where a run starts again in the same folder.
@@ -16,14 +16,40 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from peft import PeftModel
 from safetensors import SafetensorError, safe_open
+from torch import nn
 from transformers import TrainingArguments
 
 from hf_pack.core.machine import gather
+from hf_pack.model.adapters import adapter_config
+from hf_pack.model.families import bypassed_layers, is_for_media
+from hf_pack.model.inspection import is_sharded
+from hf_pack.training.old_checkpoints import usual_files
+from hf_pack.training.resume import Resumed
 
 MANIFEST, FORMAT_VERSION = "checkpoint_manifest.json", 1
 STAGING = "_unfinished"  # the stock Trainer uploads nothing that starts with an underscore
 LARGEST_SUMMED = 2**28  # larger files are checked by their size only
+DIGESTED = 1024  # numbers of each frozen matrix, for the digest
+_ADAPTER = ("peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+_AFRESH = "load the checkpoint as the model, and train into another output_dir without resume_from_checkpoint"
+
+
+@contextmanager
+def staged(folder: Path, name: str, args: TrainingArguments, make_room: Callable[[Path, Path], None]) -> Iterator[Path]:
+    """Yields the folder in which to write the checkpoint `name`. `make_room` gets it when complete, and `folder`."""
+    with staging_in(folder, args) as staging:
+        yield staging
+        gather(None)
+        for _ in _on_each_disk(args):
+            if (staging / name).is_dir():
+                _write_manifest(staging / name, 1 + max(map(_number, by_age(folder)), default=0))
+                make_room(staging / name, folder)
+                if (folder / name).exists():
+                    (folder / name).rename(staging / "replaced")
+                (staging / name).rename(folder / name)
 
 
 @contextmanager
@@ -42,34 +68,21 @@ def staging_in(folder: Path, args: TrainingArguments) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-@contextmanager
-def staged(folder: Path, name: str, args: TrainingArguments, make_room: Callable[[Path, Path], None]) -> Iterator[Path]:
-    """Yields the folder in which to write the checkpoint `name`. `make_room` gets it when complete, and `folder`."""
-    with staging_in(folder, args) as staging:
-        yield staging
-        gather(None)
-        for _ in _on_each_disk(args):
-            if (staging / name).is_dir():
-                _write_manifest(staging / name, 1 + max((_number(own) for own in by_age(folder)), default=0))
-                make_room(staging / name, folder)
-                if (folder / name).exists():
-                    (folder / name).rename(staging / "replaced")
-                (staging / name).rename(folder / name)
+def rotate(folder: Path, limit: int | None, best: str | None) -> None:
+    """Keeps the newest and the best, and others up to `limit`."""
+    if not limit or limit < 0:
+        return
+    found = by_age(folder)
+    kept = {*found[:1], *(path for path in found if best and path.name == Path(best).name)}
+    for old in [path for path in found if path not in kept][max(0, limit - len(kept)) :]:
+        shutil.rmtree(folder / STAGING, ignore_errors=True)
+        shutil.rmtree(old.rename(folder / STAGING))
 
 
 def best_beside(checkpoint: Path, best: str | None) -> str | None:
     """The best checkpoint that `checkpoint` names. They may have moved, and another run may have that path now."""
     stored = json.loads((checkpoint / "trainer_state.json").read_bytes()).get("best_model_checkpoint")
     return str(beside) if stored and (beside := checkpoint.parent / Path(stored).name).is_dir() else best
-
-
-def rotate(folder: Path, limit: int | None, best: str | None) -> None:
-    """Keeps the newest and the best, and others up to `limit`."""
-    found = by_age(folder)
-    kept = {*found[:1], *(own for own in found if best and own.name == Path(best).name)}
-    for old in [own for own in found if own not in kept][max(0, limit - len(kept)) :] if limit and limit > 0 else ():
-        shutil.rmtree(folder / STAGING, ignore_errors=True)
-        shutil.rmtree(old.rename(folder / STAGING))
 
 
 def to_resume(wanted: str | os.PathLike[str] | bool | None, output_dir: str) -> str | None:
@@ -95,6 +108,12 @@ def to_resume(wanted: str | os.PathLike[str] | bool | None, output_dir: str) -> 
     raise ValueError(f"There is no complete checkpoint in {output_dir}. Train without resume_from_checkpoint.")
 
 
+def by_age(folder: Path) -> list[Path]:
+    """The newest first."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(filter(Path.is_dir, found), key=lambda path: (_number(path), _step(path)), reverse=True)
+
+
 def damage(checkpoint: Path) -> str | None:
     if not (checkpoint / MANIFEST).exists():
         return _damage_without_a_manifest(checkpoint)
@@ -112,21 +131,14 @@ def damage(checkpoint: Path) -> str | None:
 
 
 def _damage_without_a_manifest(checkpoint: Path) -> str | None:
-    """As release 0.1.0 and the stock Trainer write them."""
-    files = sorted(path for path in checkpoint.rglob("*") if path.is_file())
-    names = {str(path.relative_to(checkpoint)) for path in files}
-    ranks = [int(found[1]) for name in names if (found := re.fullmatch(r"rng_state_(\d+)\.pth", name))]
-    needed = ["trainer_state.json"]
-    if any(name.startswith(("optimizer", "scheduler", "rng_state")) for name in names):  # else only the model was saved
-        needed += [f"rng_state_{rank}.pth" for rank in range(max(*ranks, 1) + 1)] if ranks else ["rng_state.pth"]
-        needed += ["scheduler.pt"] + ["optimizer.pt"] * (not any(name.startswith("optimizer") for name in names))
-    if broken := [path.name for path in files if not _opens(path)]:
+    files = _files_in(checkpoint)
+    if broken := [path.name for path in files.values() if not _opens(path)]:
         return f"{broken[0]} is cut short or damaged"
-    for index in checkpoint.glob("*.index.json"):
-        needed += json.loads(index.read_bytes())["weight_map"].values()
-    if not any(re.search(r"model.*\.(safetensors|bin|distcp)$", name) for name in names):
-        needed.append("model.safetensors")
-    return next((f"{name} is missing" for name in needed if name not in names), None)
+    return next((f"{name} is missing" for name in usual_files(checkpoint, set(files)) if name not in files), None)
+
+
+def _files_in(checkpoint: Path) -> dict[str, Path]:
+    return {path.relative_to(checkpoint).as_posix(): path for path in sorted(checkpoint.rglob("*")) if path.is_file()}
 
 
 def _opens(path: Path) -> bool:
@@ -150,12 +162,10 @@ def _on_each_disk(args: TrainingArguments) -> Iterator[None]:
 
 
 def _write_manifest(checkpoint: Path, number: int) -> None:
-    files = sorted(path for path in checkpoint.rglob("*") if path.is_file())
-    listed = {path.relative_to(checkpoint).as_posix(): _measure(path) for path in files}
-    (checkpoint / MANIFEST).write_text(
-        json.dumps({"version": FORMAT_VERSION, "number": number, "files": listed}, indent=2)
-    )
-    for path in (*files, checkpoint / MANIFEST):  # or a power cut could leave the name without the contents
+    listed = {name: _measure(path) for name, path in _files_in(checkpoint).items()}
+    manifest = {"version": FORMAT_VERSION, "number": number, "files": listed}
+    (checkpoint / MANIFEST).write_text(json.dumps(manifest, indent=2))
+    for path in _files_in(checkpoint).values():  # or a power cut could leave the name without the contents
         with path.open("rb+") as file:
             os.fsync(file.fileno())
 
@@ -179,9 +189,79 @@ def _step(checkpoint: Path) -> int:
     return int(checkpoint.name.partition("-")[2])
 
 
-def by_age(folder: Path) -> list[Path]:
-    """The newest first."""
-    found = [
-        path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir()
+def base_digest(model: nn.Module) -> str | None:
+    """Of the frozen weights beneath an adapter, in bf16 so that a load in either precision gives the same.
+
+    What a script may have drawn at random is left out: a pooler, the head that a trained copy stands in for, and added
+    rows, which come after those that are sampled. A sharded model has none: what is gathered depends on what ran last.
+    """
+    if adapter_config(model) is None or is_sharded(model):
+        return None
+    samples = [
+        weight.detach().flatten()[:DIGESTED].to("cpu", torch.bfloat16).view(torch.int16).numpy().tobytes()
+        for name, weight in model.named_parameters()
+        if weight.ndim > 1 and not (weight.requires_grad or weight.is_meta or hasattr(weight, "to_local"))
+        if not any(part in name for part in ("original_module", "pooler", *getattr(model, "peft_config", ())))
     ]
-    return sorted(found, key=lambda path: (_number(path), _step(path)), reverse=True)
+    return gather(f"{zlib.crc32(b''.join(samples)):08x}" if samples else None)[0]
+
+
+def refuse_another_model(resumed: Resumed, model: nn.Module, digest: str | None) -> None:
+    assert resumed.folder is not None
+    config, file = adapter_config(model), resumed.folder / "adapter_config.json"
+    if config is None and file.is_file():
+        raise ValueError(f"{resumed.folder} holds an adapter, and this model has none. Give it the same adapters.")
+    if config is not None and not file.is_file() and (resumed.folder / "config.json").is_file():
+        raise ValueError(f"{resumed.folder} holds a whole model, and this one has adapters. Leave them out.")
+    if config is None or not file.is_file():
+        return
+    stored, now = json.loads(file.read_bytes()), config.to_dict()
+    changes = [
+        f"{name} was {stored[name]} and is {now[name]}"
+        for name in _ADAPTER
+        if name in stored and name in now and stored[name] != now[name]
+    ]
+    if untrained := _adapted_in_only_one(resumed.folder, model):
+        changes.append(f"the adapters are on other layers, such as {untrained}")
+    names = [str(values.get("base_model_name_or_path") or "") for values in (stored, now)]
+    if digest and resumed.state.get("base"):
+        if digest != resumed.state["base"]:
+            changes.append(f"the base model {names[1]} has other weights, or another quantisation, than {names[0]} had")
+    elif all(names) and Path(names[0]).resolve() != Path(names[1]).resolve():
+        changes.append(f"the base model was {names[0]} and is {names[1]} (if it has only moved, correct {file.name})")
+    if changes:
+        raise ValueError(
+            f"This would not continue the run of {resumed.folder}: {'; '.join(changes)}. Restore that, or {_AFRESH}."
+        )
+
+
+def _adapted_in_only_one(checkpoint: Path, model: nn.Module) -> str | None:
+    """A layer that has an adapter in only one of the two."""
+    if not (file := checkpoint / "adapter_model.safetensors").is_file() or not isinstance(model, PeftModel):
+        return None
+    with safe_open(file, "pt") as weights:
+        stored = {name.partition(".lora_")[0] for name in weights.keys() if ".lora_" in name}  # noqa: SIM118
+    names = [name for name, _ in model.named_parameters() if ".lora_" in name and ".default" in name]
+    now = {name.partition(".lora_")[0] for name in names}
+    idle = set(bypassed_layers(model))  # which earlier releases adapted, as they did towers
+    return min((name for name in (stored ^ now) - idle if not is_for_media(name)), default=None)
+
+
+def learning_rates(optimizer: torch.optim.Optimizer) -> list[float | None]:
+    return [group.get("initial_lr") for group in optimizer.param_groups]
+
+
+def refuse_another_optimizer(resumed: Resumed, args: TrainingArguments) -> None:
+    for name, value in resumed.state.get("optimizer", {}).items():
+        if value != getattr(args, name):
+            raise ValueError(_overruled(resumed, name, old=value, new=getattr(args, name)))
+
+
+def refuse_another_rate(resumed: Resumed, asked: list[float | None], restored: list[float | None]) -> None:
+    for new, old in zip(asked, restored, strict=True):
+        if new and old and new != old:
+            raise ValueError(_overruled(resumed, "learning_rate", old=old, new=new))
+
+
+def _overruled(resumed: Resumed, name: str, *, old: float, new: float) -> str:
+    return f"{resumed.folder} goes on with {name}={old:g}, not {new:g}. Restore that; or, for the new one, {_AFRESH}."

@@ -5,7 +5,7 @@ JOINED Data loaders that yield packs. They shard by themselves, so accelerate mu
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -21,12 +21,13 @@ from hf_pack.core.example import Example
 from hf_pack.core.machine import gather
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.pack import Batch
-from hf_pack.data.options import RECORDS_AT_A_TIME
+from hf_pack.data.encode import RECORDS_AT_A_TIME
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.planning.passes import share_of_rank
 from hf_pack.planning.profile import examples_per_update, row_length
 from hf_pack.planning.sampler import BY_PREFIX, Batching, Draw, PackSampler, grouped_by_prefix, pack_stream
 from hf_pack.training.packer import Packer
+from hf_pack.training.resume import DataOrder
 
 PROFILED_IN_A_STREAM = 256  # examples at its head
 LEAST_BATCH = "_least_batch_size"  # on arguments from a command line that gave no batch size: the script's default
@@ -38,19 +39,17 @@ class BatchSize(NamedTuple):
     basis: str  # "stock", "given", "auto" or "chosen"
 
 
-def batch_size(
-    source: Source, args: TrainingArguments, options: PackingOptions, resumed: Mapping[str, Any]
-) -> BatchSize:
+def batch_size(source: Source, args: TrainingArguments, options: PackingOptions, resumed: DataOrder) -> BatchSize:
     """`resumed` is the data order of a checkpoint. What the arguments leave open is taken from there."""
     rows, ratio = args.per_device_train_batch_size, options.packing_ratio
-    longest, tokens_before = source.row_length * rows, resumed.get("tokens per batch")
+    longest, tokens_before = source.row_length * rows, resumed.tokens_per_batch
     if ratio == "auto" or (ratio is None and tokens_before):
         tokens = longest if options.max_length else rows * row_length(_lengths(source, options), rows)
         # Up to release 0.2.0, "auto" was the default, and the longest example set the length of a row.
         return BatchSize(tokens if tokens_before in (None, tokens) else longest, None, "auto")
     if ratio is None and getattr(args, LEAST_BATCH, None) == rows:
-        if examples_before := resumed.get("examples per batch"):
-            update = examples_before * resumed["processes x gradient_accumulation_steps"]
+        if resumed.examples_per_update:
+            update = resumed.examples_per_update
         elif isinstance(source, Corpus):
             update = examples_per_update(source.lengths, rows, args.num_train_epochs, args.max_steps)
         else:

@@ -131,13 +131,12 @@ def _memory_line(model: nn.Module, source: Source, budget: Budget) -> str:
 
 def _reading_lines(source: Source) -> dict[str, str]:
     def columns(part: Source) -> str:
-        encoder, unused = part.spec.encoder, part.spec.unused_columns
-        read = encoder.describe() if encoder else "tokenised" if unused or part is not source else ""
+        unused = part.spec.unused_columns
+        read = part.spec.describe() if part.spec.raw else "tokenised" if unused or part is not source else ""
         return read + (f"; not used: {', '.join(unused)}" if unused else "")
 
     def stops(part: Source) -> str | None:
-        encoder = part.spec.encoder
-        return " or ".join(stop_tokens(encoder)) if encoder and encoder.traits.causal else None
+        return " or ".join(stop_tokens(part.spec)) if part.spec.raw and part.spec.traits.causal else None
 
     def remarks(part: Source) -> str:
         return "; ".join(remarks_of(part.first_notes if isinstance(part, Stream) else part.notes))
@@ -218,7 +217,7 @@ def first_examples(loader: PackLoader, count: int, tokenizer: PreTrainedTokenize
     else:
         assert isinstance(source, Corpus)
         examples = [example for batch in _first_batches(source, loader, count) for example in batch][:count]
-    return preview([packer.masked(example) for example in examples], packer.schema.traits, tokenizer)
+    return preview([packer.masked(example) for example in examples], packer.schema, tokenizer)
 
 
 COUNTED_EXAMPLES = 256  # at least, in whole updates

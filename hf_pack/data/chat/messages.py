@@ -10,12 +10,11 @@ from typing import Any
 
 Message = dict[str, Any]
 Tools = list[Any] | None
-
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read, so all are filled
 _SYNONYMS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _SYNONYMS |= dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool")
-_CONTENT = ("value", "text", "message", "parts", "refusal")
+_CONTENT = ("content", "value", "text", "message", "parts", "refusal")
 _LOSS_FLAGS = ("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable")
 BAD = {"false", "0", "0.0", "-1", "-1.0", "no", "bad", "negative", "rejected", "incorrect", "wrong", "undesirable"}
 BAD |= {"dislike", "thumbs_down"}
@@ -25,9 +24,13 @@ _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join([*ROLES, *_S
 _OPENS_A_TURN = re.compile(r"""\s*\[?\s*\{\s*["']\w+["']\s*:""")
 _SAYS = re.compile(r"""["'](content|value|text|parts|message|tool_calls)["']\s*:""")
 _LONGEST_LITERAL = 2**21
+_NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "tool_call": "call"}
+_PARTS |= {"reasoning": "reasoning", "thinking": "reasoning"}
+_MEDIA = ("image", "image_url", "video", "audio", "input_audio", "input_image", "file")
 
 
-def read_messages(value: Any, padded: bool = False) -> list[Message]:
+def read_messages(value: object, padded: bool = False) -> list[Message]:
     """OpenAI-style or ShareGPT turns. A turn that says whether it is trained on gets a `weight` of 0 or 1.
 
     Arrow gives every object of a column the same keys. If the turns are `padded` so, a null argument is not one.
@@ -39,11 +42,11 @@ def read_messages(value: Any, padded: bool = False) -> list[Message]:
     return [_read_turn({key: item for key, item in turn.items() if item is not None}) for turn in turns]
 
 
-def spells_turns(value: Any) -> bool:
+def spells_turns(value: object) -> bool:
     """Whether it is a text that spells out turns, as a CSV's cell does."""
-    return isinstance(value, str) and bool(
-        _OPENS_A_TURN.match(value) and _SPEAKER.search(value) and _SAYS.search(value)
-    )
+    if not isinstance(value, str):
+        return False
+    return bool(_OPENS_A_TURN.match(value) and _SPEAKER.search(value) and _SAYS.search(value))
 
 
 def as_turns(value: Any, column: str | None) -> Any:
@@ -52,19 +55,21 @@ def as_turns(value: Any, column: str | None) -> Any:
     return [value] if isinstance(value, Mapping) and not {"role", "from"}.isdisjoint(value) else value
 
 
-def read_history(value: Any) -> list[Message]:
+def read_history(value: object) -> list[Message]:
     """Alpaca's earlier rounds."""
     rounds = decoded(value, "history") if value else []
     if isinstance(rounds, list) and rounds and all(isinstance(turn, Mapping) for turn in rounds):
         return read_messages(rounds)
-    if not isinstance(rounds, list) or not all(
-        isinstance(own, list | tuple) and len(own) == 2 and None not in own for own in rounds
-    ):
+    if not isinstance(rounds, list) or not all(map(_is_round, rounds)):
         raise ValueError("history must be a list of [instruction, output] pairs. Correct it, or remove the column.")
     return [turn(role, str(text)) for pair in rounds for role, text in zip(("user", "assistant"), pair, strict=True)]
 
 
-def read_tools(value: Any, padded: bool = False) -> Tools:
+def _is_round(pair: object) -> bool:
+    return isinstance(pair, list | tuple) and len(pair) == 2 and None not in pair
+
+
+def read_tools(value: object, padded: bool = False) -> Tools:
     tools = decoded(without_nulls(value) if padded else value, "tools") if value else None
     tools = [decoded(tool, "a tool") for tool in ([tools] if isinstance(tools, Mapping) else tools or [])]
     if not all(isinstance(tool, Mapping) for tool in tools):
@@ -80,10 +85,8 @@ def stray_keys(message: Message) -> list[str]:
     """Those that are not read, though their name says that they hold part of it, or it says nothing elsewhere."""
     says_nothing = not (message["content"].strip() or "tool_calls" in message)
     known = ("role", "content", "name", "id", "tool_call_id", "recipient", "channel", "type", *REASONING)
-    filled = (
-        key for key, value in message.items() if key not in known and isinstance(value, str | list | dict) and value
-    )
-    return [key for key in filled if says_nothing or _PART_OF_A_TURN.fullmatch(key)]
+    filled = [key for key, value in message.items() if isinstance(value, str | list | dict) and value]
+    return [key for key in filled if key not in known and (says_nothing or _PART_OF_A_TURN.fullmatch(key))]
 
 
 def has_reasoning(message: Message) -> bool:
@@ -108,16 +111,15 @@ def with_reasoning(message: Message, reasoning: str | None) -> Message:
     return others if reasoning is None else others | dict.fromkeys(REASONING, reasoning)
 
 
-def is_padded(turns: Any) -> bool:
+def is_padded(turns: object) -> bool:
     """Whether these turns have been through Arrow, even if they are in a list or a file by now."""
-    if not isinstance(turns, list) or not all(
-        isinstance(own, Mapping) and own.keys() == turns[0].keys() for own in turns
-    ):
+    if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
         return False
-    return any(own.get(key, ()) is None for own in turns for key in ("tool_calls", "function_call"))
+    has_nulls = any(turn.get(key, ()) is None for turn in turns for key in ("tool_calls", "function_call"))
+    return has_nulls and all(turn.keys() == turns[0].keys() for turn in turns)
 
 
-def has_whole_floats(value: Any, in_arguments: bool = False) -> bool:
+def has_whole_floats(value: object, in_arguments: bool = False) -> bool:
     """Among the arguments of calls, where those are objects and not JSON strings."""
     if isinstance(value, Mapping):
         return any(has_whole_floats(item, in_arguments or key == "arguments") for key, item in value.items())
@@ -137,28 +139,26 @@ def decoded(value: Any, what: str) -> Any:
     try:
         return json.loads(value, strict=False) if isinstance(value, str) else value
     except (json.JSONDecodeError, RecursionError) as error:
-        with (
-            suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            if len(value) <= _LONGEST_LITERAL and isinstance(
-                literal := ast.literal_eval(value.strip().replace("}\n {", "}, {")), list | dict
-            ):
-                return literal
+        if len(value) <= _LONGEST_LITERAL:
+            with suppress(*_NO_LITERAL), warnings.catch_warnings(action="ignore"):
+                if isinstance(literal := ast.literal_eval(value.strip().replace("}\n {", "}, {")), list | dict):
+                    return literal
         raise ValueError(f"{what} is a string that is not valid JSON ({error}).") from None
 
 
-def as_json(value: Any) -> str:
+def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
 def _read_turn(given: Message) -> Message:
-    role, content = str(given.pop("role", None) or given.pop("from", "")).lower(), given.pop("content", None)
-    content = next((given.pop(key) for key in _CONTENT if key in given), "") if content is None else content
+    """`given` holds no null."""
+    role = str(given.pop("role", None) or given.pop("from", "")).lower()
+    content = next((given.pop(key) for key in _CONTENT if key in given), "")
     reasoning = next((given[key] for key in REASONING if given.get(key)), given.get(REASONING[0]))
     calls = [call for key in ("tool_calls", "function_call") for call in _listed(given.pop(key, None), key)]
     if role in ("function_call", "tool_call"):
-        role, content, calls = "assistant", "", calls + _listed(content, "a function_call")
+        calls += _listed(content, "a function_call")
+        role, content = "assistant", ""
     role = _SYNONYMS.get(role, role)
     if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
         texts = _read_parts(content)
@@ -171,12 +171,7 @@ def _read_turn(given: Message) -> Message:
     return message | weight | ({"tool_calls": list(map(_read_call, calls))} if calls else {})
 
 
-_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "tool_call": "call"}
-_PARTS |= {"reasoning": "reasoning", "thinking": "reasoning"}
-_MEDIA = ("image", "image_url", "video", "audio", "input_audio", "input_image", "file")
-
-
-def _is_part(part: Any) -> bool:
+def _is_part(part: object) -> bool:
     """A tool's result may be a list of anything."""
     return isinstance(part, Mapping) and part.get("type") in (*_PARTS, *_MEDIA)
 
@@ -184,14 +179,10 @@ def _is_part(part: Any) -> bool:
 def _read_parts(parts: list[Any]) -> dict[str, list[Any]]:
     texts: dict[str, list[Any]] = {kind: [] for kind in _PARTS.values()}
     for part in ({"type": "text", "text": part} if isinstance(part, str) else part for part in parts):
-        if (
-            not isinstance(part, Mapping)
-            or (kind := _PARTS.get(str(part.get("type", "text" * ("text" in part))))) is None
-        ):
+        name = str(part.get("type", "text" if "text" in part else "")) if isinstance(part, Mapping) else ""
+        if (kind := _PARTS.get(name)) is None:
             raise ValueError("a message holds an image or another part that is not text. hf_pack packs text only.")
-        text = next(
-            (part[key] for key in ("text", "value", "content", part.get("type", "")) if part.get(key) is not None), None
-        )
+        text = next((part[key] for key in ("text", "value", "content", name) if part.get(key) is not None), None)
         if not isinstance(text, str) and (kind != "call" or text is None):
             raise ValueError(f"a part of a message has the keys {list(part)}. Put its text under 'text'.")
         texts[kind].append(text)
@@ -218,14 +209,14 @@ def _read_flags(given: Message, is_reply: bool) -> Message:
     return {"weight": int(all(trained))} if trained else {}
 
 
-def _listed(value: Any, what: str) -> list[Any]:
+def _listed(value: object, what: str) -> list[object]:
     calls = decoded(value, what) if value else []
     return calls if isinstance(calls, list) else [calls]
 
 
-def _read_call(call: Any) -> Message:
+def _read_call(given: object) -> Message:
     """Templates expect a call's arguments as an object; the OpenAI format stores them as a string."""
-    call = decoded(call, "a tool call")
+    call = decoded(given, "a tool call")
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"a tool call must be like {{'name': ..., 'arguments': ...}}, not {str(call)[:60]}.")

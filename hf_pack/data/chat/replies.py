@@ -1,18 +1,7 @@
-"""Where each message's text stands in the rendered conversation, and which text the template left out.
+"""What the model generates for each reply of a conversation, found in the text that the chat template renders.
 
-The conversation is rendered a second time with numbered marks round its texts. The marks are made of digits that the
-real rendering does not hold, and are believed only if taking them out again gives the real rendering. They go inside
-white space and inside the template's own tags, so that trimming and splitting at `</think>` work as before.
-
-JOINED The stretch of a rendered conversation that the model generates for each reply.
-
-It starts where the generation prompt ends, and ends with the first stop token after the reply's own text:
-
-    <|im_start|>user\nTide?<|im_end|>\n<|im_start|>assistant\nAt six.<|im_end|>\n
-                          ^ the last anchor before the reply  [     target     ]
-
-What the prompt has after that anchor is the same for every turn of a kind. So it is rendered once per kind, and the
-time stays linear in the conversation.
+`Trace` finds where each message's text stands. From that, `Replies` finds what is generated in the whole conversation,
+and `separate_turns` gives each reply the context that it has at inference. All take time linear in the conversation.
 """
 
 import re
@@ -31,6 +20,9 @@ from hf_pack.data.records import Note
 from hf_pack.data.tokens import Span, Text
 
 _DIGITS = 8
+_OPENED = re.compile(r"<think>\s*\Z")
+_OPENING = re.compile(r"\A\s*<think>\s*")
+_EMPTY = re.compile(r"\A\s*(<think>)?\s*</think>\s*")
 
 
 class Kind(Enum):
@@ -57,13 +49,21 @@ class Anchor(NamedTuple):
 
 
 class Trace:
+    """Where each message's text stands in the rendered conversation, and which text the template left out.
+
+    The conversation is rendered a second time with numbered marks round its texts. The marks are made of digits that
+    the real rendering does not hold, and are believed only if taking them out again gives the real rendering. They go
+    inside white space and inside the template's own tags, so that trimming and splitting at `</think>` still work.
+    """
+
     def __init__(self, template: Template, messages: list[Message], tools: Tools) -> None:
         self.template, self.messages, self.tools = template, messages, tools
         self.text = template.render(messages, tools)
         ones = 6
         while (key := f"9{'1' * ones}0") in self.text:  # no end of it is its start, so text cannot run into it
             ones *= 2
-        self.key, self._mark = key, re.compile(rf"{key}(\d{{{_DIGITS}}})")
+        self.key = key
+        self._mark = re.compile(rf"{key}(\d{{{_DIGITS}}})")
         self.lost: set[Stretch] = set()
         self.anchors: list[Anchor]
         self.stretches: list[Stretch]
@@ -73,7 +73,7 @@ class Trace:
             with suppress(Refusal):
                 text, self.anchors = self.unmarked(template.render(self.marked, tools))
                 shown = {anchor.mark // 2 for anchor in self.anchors} | self._blanks
-                self.lost = {own for at, own in enumerate(self.stretches) if at not in shown}
+                self.lost = {stretch for at, stretch in enumerate(self.stretches) if at not in shown}
                 if text == self.text:
                     return
         self.marked, self.anchors = messages, []  # it looks into the texts in a way that the marks disturb
@@ -95,17 +95,14 @@ class Trace:
     def _marked_turn(self, at: int, message: Message) -> Message:
         marked = partial(self._marked, at)
         kind, content = Kind.TEXT if message["role"] == "assistant" else Kind.CONTEXT, message["content"]
-        if (
-            kind in self._blank_kinds
-            and "tool_calls" not in message
-            and not self.template.tags.sub("", content).strip()
-        ):
+        is_blank = "tool_calls" not in message and not self.template.tags.sub("", content).strip()
+        if is_blank and kind in self._blank_kinds:
             self._blanks.add(len(self.stretches))
             content = content.rstrip() + self._between_marks(at, kind, "") + content[len(content.rstrip()) :]
             return with_reasoning(message, marked(Kind.REASONING, message.get(REASONING[0]))) | {"content": content}
         if kind is Kind.CONTEXT:
-            return message | {"content": marked(Kind.CONTEXT, message["content"])}
-        thought, closing, text = message["content"].rpartition("</think>")
+            return message | {"content": marked(Kind.CONTEXT, content)}
+        thought, closing, text = content.rpartition("</think>")
         message = with_reasoning(message, marked(Kind.REASONING, message.get(REASONING[0])))
         message["content"] = marked(Kind.REASONING, thought) + closing + marked(Kind.TEXT, text)
         if "tool_calls" in message:
@@ -147,6 +144,14 @@ class Reply(NamedTuple):
 
 
 class Replies:
+    r"""A reply starts where the generation prompt ends, and ends with the first stop token after its own text:
+
+        <|im_start|>user\nTide?<|im_end|>\n<|im_start|>assistant\nAt six.<|im_end|>\n
+                              ^ the last anchor before the reply  [     target     ]
+
+    What the prompt has after that anchor is the same for every turn of a kind, so it is rendered once per kind.
+    """
+
     def __init__(self, trace: Trace) -> None:
         self._trace, self._text, self._template = trace, trace.text, trace.template
         self._positions = [anchor.position for anchor in trace.anchors]
@@ -247,9 +252,19 @@ class Replies:
         return (self._by_mark[last.mark], text[last.position :]) if last else (None, text)
 
 
-_OPENED = re.compile(r"<think>\s*\Z")
-_OPENING = re.compile(r"\A\s*<think>\s*")
-_EMPTY = re.compile(r"\A\s*(<think>)?\s*</think>\s*")
+def separate_turns(whole: Trace, trains_all: bool) -> tuple[list[Text], Note]:
+    """Each reply after its generation prompt. With `trains_all`, the prompts are targets too, each message once.
+
+    A template may hide a reply's reasoning once the user has spoken again, so no one text holds all that was generated:
+
+        Q1 <think>R1</think> A1
+        Q1 A1 Q2 <think>R2</think> A2
+
+    Where one such text continues the one before it, they are one sequence. Each is kept as what it changes of the one
+    before, and is found by rendering only the turns near it.
+    """
+    turns = _Turns(whole, trains_all)
+    return turns.sequences(rounds=1) or turns.sequences(rounds=2) or turns.sequences(rounds=0) or ([], Note(0))
 
 
 class _Turn(NamedTuple):
@@ -259,20 +274,13 @@ class _Turn(NamedTuple):
     fresh: int = 0  # characters at the prompt's end that are of the messages since the turn before
 
 
-def separate_turns(whole: Trace, trains_all: bool) -> tuple[list[Text], Note]:
-    """With `trains_all`, the prompts are targets too, each message once."""
-    turns = _Turns(whole, trains_all)
-    return turns.sequences(rounds=1) or turns.sequences(rounds=2) or turns.sequences(rounds=0) or ([], Note(0))
-
-
 class _Turns:
     def __init__(self, whole: Trace, trains_all: bool) -> None:
         self._whole, self._messages, self._trains_all = whole, whole.messages, trains_all
         roles = [message["role"] for message in whole.messages]
         self._system = list(takewhile(lambda at: roles[at] in ("system", "developer"), range(len(roles))))
-        self._users, self._replies = (
-            [at for at, role in enumerate(roles) if role == name] for name in ("user", "assistant")
-        )
+        self._users = [at for at, role in enumerate(roles) if role == "user"]
+        self._replies = [at for at, role in enumerate(roles) if role == "assistant"]
         trained = [at for at in self._replies if is_target(whole.messages[at])]
         self._ends = sorted({*self._replies, len(roles) - 1}) if trains_all else trained
 
@@ -285,15 +293,17 @@ class _Turns:
         notes, last = Note(0), _Turn("", "")
         checked = True  # the last prompt is one that the template itself has rendered
         for before, at in pairwise([-1, *self._ends]):
-            spliced = self._spliced(last.prompt, before, at, rounds) if rounds and at < self._ends[-1] else None
+            spliced = self._spliced(last.prompt, before, at, rounds=rounds) if rounds and at < self._ends[-1] else None
             if not (spliced or checked) and self._rendered(-1, before).prompt != last.prompt:
                 return None
-            turn, checked = spliced or self._rendered(before, at), not spliced
-            self._add(sequences, last.prompt + last.reply, turn, is_target(self._messages[at]))
-            notes, last = notes | turn.notes, turn
+            turn = spliced or self._rendered(before, at)
+            checked = not spliced
+            self._add(sequences, last.prompt + last.reply, turn, is_trained=is_target(self._messages[at]))
+            notes |= turn.notes
+            last = turn
         return sequences, notes
 
-    def _add(self, sequences: list[Text], previous: str, turn: _Turn, is_trained: bool) -> None:
+    def _add(self, sequences: list[Text], previous: str, turn: _Turn, *, is_trained: bool) -> None:
         same = _common_length(previous, turn.prompt)
         if sequences and same == len(previous):
             _, replies, barred, kept = sequences.pop()
@@ -303,9 +313,8 @@ class _Turns:
             barred = [(0, repeated)] if sequences and self._trains_all and repeated > 0 else []
         text = turn.prompt[kept:] + turn.reply
         reply = [(len(turn.prompt) - kept, len(text))] if turn.reply else []
-        sequences.append(
-            Text(text, replies + reply, barred, kept) if is_trained else Text(text, replies, [*barred, *reply], kept)
-        )
+        replies, barred = ([*replies, *reply], barred) if is_trained else (replies, [*barred, *reply])
+        sequences.append(Text(text, replies, barred, kept=kept))
 
     def _boundary(self, text: str, end: int) -> int:
         """Where the last control token before `end` starts. No token before it depends on what follows."""
@@ -321,23 +330,20 @@ class _Turns:
             start, end = Replies(whole).find(at).spans[0]
             return _Turn(whole.text[:start], whole.text[start:end])
 
-    def _spliced(self, previous: str, before: int, at: int, rounds: int) -> _Turn | None:
+    def _spliced(self, previous: str, before: int, at: int, *, rounds: int) -> _Turn | None:
         """What this turn changes in a conversation of just the turns near it, it changes in the `previous` prompt."""
         if (asked := bisect_left(self._users, before)) < rounds:
             return None
         question = self._users[asked - rounds]
         start = question + 1  # a new question may hide all reasoning since the last
-        if (
-            rounds == 1
-            and bisect_left(self._users, at + 1) == asked
-            and (earlier := bisect_left(self._replies, before))
-        ):
+        earlier = bisect_left(self._replies, before)
+        if earlier and rounds == 1 and bisect_left(self._users, at + 1) == asked:
             start = max(start, self._replies[earlier - 1])
         near = [self._messages[index] for index in (*self._system, question, *range(start, at + 1))]
         if 2 * len(near) > at + 1:  # it would save nothing
             return None
         with suppress(Refusal):
-            old = _generation(self._whole.template, near[: before - at], self._whole.tools)[0]
+            old = _generation(self._whole.template, near[: before - at], self._whole.tools).prompt
             new = self._turn(near, at - before)
             same = _common_length(old, new.prompt)
             if previous.endswith(old[same:]):
@@ -347,9 +353,7 @@ class _Turns:
     def _turn(self, messages: list[Message], new: int) -> _Turn:
         """Of the last message. The last `new` ones follow the turn before."""
         template, tools, replied = self._whole.template, self._whole.tools, messages[-1]["role"] == "assistant"
-        turn = (
-            _Turn(*_generation(template, messages, tools)) if replied else _Turn(template.render(messages, tools), "")
-        )
+        turn = _generation(template, messages, tools) if replied else _Turn(template.render(messages, tools), "")
         if not self._trains_all or new in (len(messages), int(replied)):
             return turn
         others = [message | {"content": "\0"} for message in messages[-new : -1 if replied else None]]
@@ -358,6 +362,7 @@ class _Turns:
 
 
 def _common_length(one: str, other: str) -> int:
+    """By bisection, as `commonprefix` would compare long texts a character at a time."""
     low, high = 0, min(len(one), len(other))
     while low < high:
         middle = (low + high + 1) // 2
@@ -365,7 +370,7 @@ def _common_length(one: str, other: str) -> int:
     return low
 
 
-def _generation(template: Template, messages: list[Message], tools: Tools) -> tuple[str, str, Note]:
+def _generation(template: Template, messages: list[Message], tools: Tools) -> _Turn:
     """The prompt for the last message, and what the model makes of it. What the template drops is written back."""
     *history, message = messages
     trace = Trace(template, messages, tools)
@@ -390,11 +395,11 @@ def _generation(template: Template, messages: list[Message], tools: Tools) -> tu
 
     if _OPENED.search(prompt):  # the prompt has opened a thought, which the reply has to close
         reply = _OPENING.sub("", reply)
-        return prompt, reply if "</think>" in reply else f"\n</think>\n\n{reply}", Note(0)
+        return _Turn(prompt, reply if "</think>" in reply else f"\n</think>\n\n{reply}")
     if (inline or message.get(REASONING[0])) and (unmatched or (written_thought and CLOSED_THOUGHT.search(prompt))):
         prompt = prompt.removesuffix(unmatched)
-        return CLOSED_THOUGHT.sub("", prompt) if written_thought else prompt, reply, Note.THINKING_OFF
-    return prompt, reply, Note(0)
+        return _Turn(CLOSED_THOUGHT.sub("", prompt) if written_thought else prompt, reply, Note.THINKING_OFF)
+    return _Turn(prompt, reply)
 
 
 def _last_turn(trace: Trace) -> tuple[str, str, str]:
@@ -411,7 +416,8 @@ def _last_turn(trace: Trace) -> tuple[str, str, str]:
 def _reasoning_frame(template: Template) -> tuple[str, str]:
     """The template's own, if it has one that it uses beside calls only."""
     try:
-        plain, reasoned = (template.render([USER, with_reasoning(calling(""), own)], TOOLS) for own in (None, "probe"))
+        plain = template.render([USER, calling("")], TOOLS)
+        reasoned = template.render([USER, with_reasoning(calling(""), "probe")], TOOLS)
     except Refusal:
         plain = reasoned = ""
     start = len(template.common_start(plain, reasoned))

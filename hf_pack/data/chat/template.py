@@ -1,14 +1,17 @@
 """A chat template, and what a few probing conversations show of it: what it can render, and how it ends a reply."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.data.chat.messages import REASONING, Message, Tools, as_json, turn
+
+TemplateSource = str | dict[str, str]  # Jinja text, or several by name
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _SWITCH = r"/\w*think\b"  # a user's way to turn reasoning on or off
@@ -32,7 +35,7 @@ TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 def calling(*values: str) -> Message:
     functions = [{"name": "look_up", "arguments": {"key": value}} for value in values]
-    calls = [{"type": "function", "id": f"call{at:05}", "function": own} for at, own in enumerate(functions)]
+    calls = [{"type": "function", "id": f"call{at:05}", "function": function} for at, function in enumerate(functions)]
     return turn("assistant", "") | {"tool_calls": calls}
 
 
@@ -52,13 +55,20 @@ class Stops(NamedTuple):
 
 class Template:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, source: Any, kwargs: Mapping[str, Any], date: str | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        source: TemplateSource,
+        kwargs: Mapping[str, Any],
+        *,
+        date: str | None = None,
     ) -> None:
-        """`source` is the Jinja text, or several by name. Given a `date`, that is its today."""
+        """Given a `date`, that is its today."""
         if reserved := [name for name in kwargs if name in _OURS]:
             raise ValueError(f"chat_template_kwargs holds {reserved[0]!r}, which hf_pack sets itself. Remove it.")
-        self.tokenizer, self._source, self.kwargs = tokenizer, _on_day(source, date) if date else source, kwargs
-        self.text = source if isinstance(source, str) else "\n".join(source.values())
+        self.tokenizer, self.kwargs = tokenizer, kwargs
+        sources = {"default": source} if isinstance(source, str) else source
+        self._sources = {name: _on_day(text, date) for name, text in sources.items()} if date else sources
+        self.text = "\n".join(sources.values())
         named = [token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)]
         added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in self.text]
         self._token = re.compile(f"{_any_of([*named, *added])}|{_TAG}")
@@ -73,15 +83,8 @@ class Template:
             del self.takes_calls
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        source = self._source
-        if not isinstance(source, str):
-            source = source.get("tool_use" if tools and "tool_use" in source else "default")
-        options = {
-            "tools": tools,
-            "chat_template": source,
-            "add_generation_prompt": prompt,
-            **self.kwargs,
-        }
+        source = self._sources.get("tool_use" if tools and "tool_use" in self._sources else "default")
+        options = {"tools": tools, "chat_template": source, "add_generation_prompt": prompt, **self.kwargs}
         try:
             return self.tokenizer.apply_chat_template(list(map(self._shaped, messages)), tokenize=False, **options)
         except Exception as error:  # a template is a program, and fails as one
@@ -150,12 +153,12 @@ class Template:
         prompt = self._token.findall(self._after("probe_question", [USER], prompt=True))
         if len(prompt) > 1 and last[-len(prompt) :] == prompt:  # it ends with a generation prompt, asked for or not
             last = last[: 1 - len(prompt)]
-        shared = _shared(last, middle)
+        shared = commonprefix([last, middle])
         every = shared[-1:] or [*last[-1:], *middle[:1]]
         reply = call = every[0] if every else self.tokenizer.eos_token
         if self.takes_calls:
             last, middle = self._endings("probe_value", _CALL, RESULT if self.takes_results else _NEXT)
-            known, shared = [token for token in last + middle if token in every], _shared(last, middle)
+            known, shared = [token for token in last + middle if token in every], commonprefix([last, middle])
             found = known or (shared[-1:] if self.closes_turns else middle[len(shared) :])
             call = found[0] if found else call
         return Stops(reply, call, tuple(dict.fromkeys(filter(None, [*every, reply, call]))))
@@ -194,11 +197,8 @@ class Template:
     def boundaries(self) -> tuple[str, ...]:
         """The control tokens that the tokenizer cuts a text at before it does anything else."""
         added = self.tokenizer.added_tokens_decoder.values() if getattr(self.tokenizer, "is_fast", False) else ()
-        return tuple(
-            token.content
-            for token in added
-            if token.content in self.controls and not (token.normalized or token.single_word)
-        )
+        cuts = [token.content for token in added if not (token.normalized or token.single_word)]
+        return tuple(token for token in cuts if token in self.controls)
 
     def has_formatted(self, prompt: str) -> bool:
         """Whether the prompt has a user's turn in this template's form, and begins as that form does."""
@@ -228,7 +228,7 @@ class Template:
         reasoned = self._after("probe_question", [USER, REPLY | dict.fromkeys(REASONING, "probe_thought")])
         if CLOSED_THOUGHT.search(prompt) or not reasoned.startswith(prompt.rstrip()):
             for name in (name for name in _THINKING_SWITCHES if name not in self.kwargs and self.names(name)):
-                switched = Template(self.tokenizer, self._source, {**self.kwargs, name: True})
+                switched = Template(self.tokenizer, self._sources, {**self.kwargs, name: True})
                 if switched._after("probe_question", [USER], prompt=True) != prompt:
                     return {name: True}
         return {}
@@ -253,7 +253,7 @@ class Template:
         middle = self._after(word, [USER, reply, following], tools).partition(following["content"])[0]
         return self._token.findall(self._after(word, [USER, reply], tools)), self._token.findall(middle)
 
-    def _after(self, word: str, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+    def _after(self, word: str, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         return "".join(re.split(word, self._try(messages, tools, prompt), maxsplit=1, flags=re.IGNORECASE)[1:])
 
     def shows(self, word: str, messages: list[Message], tools: Tools = None) -> bool:
@@ -277,17 +277,15 @@ class Template:
         return message
 
 
-def date_in(tokenizer: PreTrainedTokenizerBase | None, source: Any) -> str | None:
+def date_in(tokenizer: PreTrainedTokenizerBase | None, source: TemplateSource | None) -> str | None:
     """Today, if the template asks for it."""
     if tokenizer is None or _CLOCK not in str(source):
         return None
     return tokenizer.apply_chat_template([USER], chat_template=f"{{{{ {_CLOCK}('%Y-%m-%d') }}}}", tokenize=False)
 
 
-def _on_day(source: Any, date: str) -> Any:
+def _on_day(source: str, date: str) -> str:
     """transformers lets no function be passed to a template, so each call is replaced by its result."""
-    if not isinstance(source, str):
-        return {name: _on_day(text, date) for name, text in source.items()}
     day = datetime.fromisoformat(date)
     return re.sub(rf"""{_CLOCK}\(\s*(['"])(.*?)\1\s*\)""", lambda call: f"({day.strftime(call[2])!r})", source)
 
@@ -296,10 +294,5 @@ def _squeezed(text: str) -> str:
     return "".join(text.split())
 
 
-def _any_of(texts: Any) -> str:
+def _any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(set(texts), key=lambda text: (-len(text), text)))) or "(?!)"
-
-
-def _shared(one: list[str], other: list[str]) -> list[str]:
-    same = [mine == theirs for mine, theirs in zip(one, other, strict=False)]
-    return one[: [*same, False].index(False)]
