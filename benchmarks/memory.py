@@ -40,11 +40,11 @@ from benchmarks.workloads import (
 )
 from hf_pack import DataCollatorForPacking, Objective, PackingArguments, PackingTrainer, States, estimate_fit
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
+from hf_pack.core.pack import RunOptions
 from hf_pack.model.adapters import add_adapters
 from hf_pack.model.loading import auto_class
 from hf_pack.training.counting import allocator_peak, tensor_bytes
 from hf_pack.training.fit import MetaModel
-from hf_pack.training.measuring import on_memory_plan
 
 TOKENS = 512  # in a pass
 NEGATIVES = 128  # pairs in a batch
@@ -248,8 +248,8 @@ def estimate() -> list[Run]:
         held = tensor_bytes([*model.parameters(), *(p.grad for p in model.parameters() if p.grad is not None)])
         layers = counted.memory_plan.layers
         for level in (MemoryLevel(), MemoryLevel(layers // 2), MemoryLevel(layers), MemoryLevel(layers, tiled=True)):
-            with on_memory_plan(model, MemoryPlan.only(level)):
-                sizes = {"measured": allocator_peak(_step, model, batch), "estimated": counted.peak(level, TOKENS, ())}
+            batch["pack"] = batch["pack"].replace(options=RunOptions(memory_plan=MemoryPlan.only(level)))
+            sizes = {"measured": allocator_peak(_step, model, batch), "estimated": counted.peak(level, TOKENS, ())}
             rows.append({"model": name, "method": method, "level": level.describe(layers), "held": held} | sizes)
     return rows
 

@@ -220,10 +220,10 @@ class Job:
         if not args.do_train:
             _report(trainer, trainer.evaluate())
             return
-        trainer._settle_best_metric()
-        trainer._prepare_stop_tokens(Resumed.of(self._checkpoint))  # so that both evaluations read the same tokens
+        trainer._given.resumed = Resumed.of(self._checkpoint)
+        trainer._begin_run()  # so that both evaluations read the same tokens
         if self.flags.merge:
-            trainer._rehearse_merging(merged)
+            trainer._saver.rehearse_merging(merged)
         before = trainer.evaluate() if args.do_eval else {}
         if args.metric_for_best_model and args.do_eval:
             refuse_missing_metric(args.metric_for_best_model, before)

@@ -3,9 +3,11 @@
 import inspect
 import traceback
 
+import reference
 import torch
 
 from hf_pack.model.verification.verify import verify
+from hf_pack.training import measuring
 from hf_pack.training.counting import LiveBytes
 
 
@@ -35,11 +37,11 @@ def fail_once(model, where, on_call):
 
 
 def fail_above(model, tokens):
-    def check(module, inputs):
-        if inputs[0].numel() > tokens:
+    def check(ids):
+        if ids.numel() > tokens:
             raise torch.OutOfMemoryError("CUDA out of memory (injected)")
 
-    model.get_input_embeddings().register_forward_pre_hook(check)
+    reference.watch_ids(model, check)
 
 
 class SmallCard(LiveBytes):
@@ -55,3 +57,9 @@ class SmallCard(LiveBytes):
         if self.live > max(before, self.capacity):
             raise torch.OutOfMemoryError("CUDA out of memory (simulated)")
         return result
+
+
+def only_yes_or_no(monkeypatch):
+    """A device that cannot say how much memory a pass took, and only runs out of it."""
+    monkeypatch.setattr(measuring.MemoryMeter, "has_plenty", lambda *_: False)
+    monkeypatch.setattr(measuring.MemoryMeter, "_share_used", lambda _, __, attempt: attempt() or 0.0)

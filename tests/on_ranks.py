@@ -33,7 +33,6 @@ from training.test_updates import questions, train
 from hf_pack.core.machine import gather
 from hf_pack.model.inspection import inventory_of, is_sharded
 from hf_pack.planning.prefixes import distinct_tokens
-from hf_pack.training import measuring
 from hf_pack.training.checkpoints import damage
 
 FOLDER = Path(sys.argv[1]) if __name__ == "__main__" else None
@@ -226,7 +225,7 @@ def fsdp_sizes_its_passes_alike():
     model, stock = _sharded(tied=False, lora=False, num_hidden_layers=6)
     options = {"per_batch": 11, "accumulation": 1, "memory_limit": f"{1300 + 200 * RANK}KiB"}
     trainer = assert_trains_as_one_process(model, stock, LONG_TAIL[-22:], **options)
-    budget = trainer._session.updates.budget
+    budget = trainer._session.passes.budget
     assert 20 < budget.tokens < 128 and budget.memory_plan.level_for(128).recomputed, budget
     assert gather((budget.tokens, budget.memory_plan)) == [(budget.tokens, budget.memory_plan)] * RANKS
 
@@ -324,7 +323,7 @@ def ddp_reduces_without_another_pass():
     class Watch(transformers.TrainerCallback):
         def on_train_begin(self, *args, **kwargs):
             trainer.model_wrapped.register_comm_hook(None, counted)
-            model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(None))
+            reference.watch_ids(model, passes.append)
 
         def on_pre_optimizer_step(self, *args, **kwargs):
             assert model.spare.weight.grad is None
@@ -354,9 +353,8 @@ def ddp_refuses_to_wait_for_frozen_parameters():
 
     with pytest.raises(ValueError, match="ddp_find_unused_parameters=True"):
         train(False)
-    with mock.patch.object(
-        measuring, "Counted", measuring.Tried
-    ):  # a GPU tries real passes, in which the head is not yet frozen
+    with pytest.MonkeyPatch.context() as patch:
+        faults.only_yes_or_no(patch)  # so that real passes are run, in which the head is not yet frozen
         for recovers in (True, False):
             assert torch.equal(train(True, recover_from_oom=recovers), tiny.model().lm_head.weight)
 
@@ -366,7 +364,7 @@ def recovery_on_one_rank():
     for where, on_call in itertools.product(["forward", "backward"], [1, 2, 4]):
         calls = faults.fail_once(model := tiny.model(), where, on_call if RANK == 1 else 0)
         trainer = assert_trains_as_one_process(model, tiny.model(), examples, per_batch=2, max_tokens_per_forward=32)
-        assert calls and trainer._session.updates.budget.recoveries == (RANK == 1)
+        assert calls and trainer._session.passes.budget.recoveries == (RANK == 1)
 
 
 def all_ranks_stop_when_one_cannot_recover():

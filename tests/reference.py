@@ -1,12 +1,14 @@
 """The slow, obvious way: each example alone, unpadded, through the unmodified model."""
 
 import tempfile
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from transformers import TrainingArguments
 
 from hf_pack import PackingArguments, PackingTrainer
+from hf_pack.core.memory import MemoryPlan
 
 LEARNING_RATE = 0.1
 
@@ -117,3 +119,18 @@ def chunks(items, size):
 
 def logged(trainer, key="loss"):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def watch_ids(model, note):
+    """Tells `note` the ids of each pass. A hook on the embeddings would get the stock Trainer's batches."""
+    embeddings = model.get_input_embeddings()
+    embeddings.forward = partial(_noting, note, embeddings.forward)
+
+
+def _noting(note, forward, ids, *args, **kwargs):
+    note(ids)
+    return forward(ids, *args, **kwargs)
+
+
+def on_level(batch, level):
+    return batch.replace(options=batch["pack"].options._replace(memory_plan=MemoryPlan.only(level)))

@@ -149,7 +149,7 @@ class PaddedBackbone(Installed):
             return self.fall_back("a call has adapter_names")
         kind, fields = self._set_up(ids.device)
         traits, report = self.runner.verified(ids.device)
-        pack.sharing = sharing if report.strategy.sharing and not self._adds_noise() else None
+        pack = pack.replace(sharing=sharing if report.strategy.sharing and not self._adds_noise() else None)
         options = {name: value for name, value in given.items() if name not in (*_HANDLED, *_FOR_THE_HEAD)}
         for name in ("output_hidden_states", "output_attentions", "output_router_logits"):
             if options.pop(name, getattr(text_config(model), name, False)):

@@ -69,8 +69,7 @@ class ChunkedLoss:
         call = Call(model, self.runner.stock, self.traits, pack, {"input_ids": inputs["input_ids"]})
         if call.routes or call.inventory.shards:
             return None
-        with patched([Patch(self.runner, "announces", False)]):
-            traits, report = self.runner.verified(device)
+        traits, report = self.runner.verified(device, announces=False)
         if not (report.exact and report.strategy.split_head) or (habits := self._habits) is None:
             return None
         targets = labels.cpu().numpy()

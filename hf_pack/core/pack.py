@@ -1,24 +1,22 @@
-"""A pack's boundaries, held on the host so that a forward pass never has to ask the device for them.
+"""A pack: examples end to end in one row. Its boundaries stay on the host, so that no pass has to ask the device.
 
 input_ids     [  11, 12, 13,   21, 22,    0]
 sequence_id   [   0,  0,  0,    1,  1,   -1]     -1: filler, only under `pad_to_multiple_of`
 position_ids  [   0,  1,  2,    0,  1,    0]
 labels        [-100, 12, 13, -100, 22, -100]
-
-JOINED The tensors of a pack. `pack.py` shows the layout.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from copy import copy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
 from torch.overrides import get_default_nowrap_functions
 from torch.utils._pytree import tree_leaves
 
-from hf_pack.core.example import DECODER, Example
+from hf_pack.core.example import DECODER, Example, TokenSequence
+from hf_pack.core.memory import MemoryPlan
 from hf_pack.core.traits import Traits, span_of
 
 STRAY_PACK = (
@@ -43,16 +41,25 @@ class Sharing(NamedTuple):
     queries: tuple[int, ...]
 
 
-class Passes(NamedTuple):
-    """For a pack that its loss has to see whole: the backbone takes it in passes of up to `tokens`."""
+class RunOptions(NamedTuple):
+    """How a pack is to be run. They travel with it, as a user's module hands on nothing but the pack."""
 
-    tokens: int
-    pools_only: bool  # of each pass, nothing but the pooled vectors is kept
+    chunk_tokens: int | None = None  # positions per application of the head
+    memory_plan: MemoryPlan | None = None
+    pass_tokens: int | None = None  # the loss sees the pack whole, and the backbone takes it in passes of this size
+    pools_only: bool = False  # of those passes, nothing but the pooled vectors is kept
+    padded: bool = False  # the model is called as a stock Trainer calls it, for the sake of a hook
+    targets_only: bool = False  # nobody reads the outputs at other positions
+    dry_run: bool = False  # the examples are made up: nothing is compiled for them, and no objective remembers them
+    announces: bool = True  # a slower path is warned of; off where a trainer's summary says it
+
+
+USUAL = RunOptions()
 
 
 # Not a dataclass: FSDP rebuilds dataclasses that it finds among a call's arguments.
 class Pack:
-    """The examples of one row. It travels in the batch under the key `pack`."""
+    """The examples of one row. It travels in the batch under the key `pack`, and never changes."""
 
     def __init__(
         self,
@@ -60,22 +67,25 @@ class Pack:
         *,
         filler: int = 0,
         sharing: Sharing | None = None,
-        chunk_tokens: int | None = None,
         dummy: bool = False,
+        options: RunOptions = USUAL,
     ) -> None:
-        self.examples = tuple(examples)
-        self.filler = filler
-        self.sharing = sharing
-        self.chunk_tokens = chunk_tokens
-        self.dummy = dummy  # run only to keep this rank in step; counts for nothing
-        self.targets_only = False  # nobody reads the outputs at other positions
-        self.passes: Passes | None = None
-        self.watched: list[torch.Tensor] | None = None  # a trial's list, which each run adds its outputs to
         named = [pair for example in examples for pair in example.input_sequences.items()]
-        self.names, self.sequences = zip(*named, strict=True)
-        self.lengths = tuple(map(len, self.sequences))
-        self.tokens = 0 if dummy else sum(example.tokens for example in examples)
-        self.targets = 0 if dummy else sum(example.targets for example in examples)
+        self.examples: Final = tuple(examples)
+        self.filler: Final = filler
+        self.sharing: Final = sharing
+        self.dummy: Final = dummy  # run only to keep this rank in step; counts for nothing
+        self.options: Final = options
+        self.names: Final = tuple(name for name, _ in named)
+        self.sequences: Final[tuple[TokenSequence, ...]] = tuple(sequence for _, sequence in named)
+        self.lengths: Final = tuple(map(len, self.sequences))
+        self.tokens: Final = 0 if dummy else sum(example.tokens for example in examples)
+        self.targets: Final = 0 if dummy else sum(example.targets for example in examples)
+
+    def replace(self, **changes: Any) -> "Pack":
+        """A pack with other values for these arguments of the constructor."""
+        given = {name: vars(self)[name] for name in ("examples", "filler", "sharing", "dummy", "options")}
+        return Pack(**given | changes)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -98,7 +108,8 @@ class Pack:
 
     @property
     def column_names(self) -> list[str]:
-        return list({name: None for holder in (*self.examples, *self.sequences) for name in holder.columns})
+        holders: list[Example | TokenSequence] = [*self.examples, *self.sequences]
+        return list({name: None for holder in holders for name in holder.columns})
 
     def to(self, *args: Any, **kwargs: Any) -> "Pack":
         """Stays on the host. Here so that `{k: v.to(device) for k, v in batch.items()}` works."""
@@ -172,6 +183,14 @@ class PackedIds(torch.Tensor):
 
 class Batch(dict[str, Any]):
     """A collated pack. It needs no `attention_mask`, but answers a script that looks one up."""
+
+    def replace(self, **changes: Any) -> "Batch":
+        """The same tensors, with a pack that has these changes."""
+        pack, ids = self["pack"].replace(**changes), self.get("input_ids")
+        batch = Batch(self, pack=pack)
+        if isinstance(ids, PackedIds):
+            batch["input_ids"] = PackedIds.wrap(ids.plain(), pack, ids.guarded)
+        return batch
 
     def __missing__(self, key: str) -> torch.Tensor:
         if key != "attention_mask" or "sequence_id" not in self:
@@ -272,17 +291,14 @@ def with_labels(pack: Pack, labels: np.ndarray, traits: Traits) -> Pack:
         edited = {name: replace(example.sequences[name], labels=next(pieces)) for name in names}
         return replace(example, sequences=example.sequences | edited)
 
-    edited = copy(pack)
-    fresh = Pack([relabelled(example) for example in pack.examples], dummy=pack.dummy)
-    edited.examples, edited.sequences, edited.targets = fresh.examples, fresh.sequences, fresh.targets
-    return edited
+    return pack.replace(examples=[relabelled(example) for example in pack.examples])
 
 
 def column_of(pack: Pack, name: str) -> torch.Tensor | Values:
     """[tokens] for a column with a value per token, [examples, ...] for other numbers, and else a list."""
     aligned = [sequence.columns.get(name) for sequence in pack.sequences]
     if all(values is not None for values in aligned):
-        return torch.from_numpy(np.concatenate(aligned))
+        return torch.from_numpy(np.concatenate([sequence.columns[name] for sequence in pack.sequences]))
     if any(values is not None for values in aligned):
         return Values(example.columns.get(name, values) for example, values in zip(pack.examples, aligned, strict=True))
     values = Values(example.columns.get(name) for example in pack.examples)

@@ -17,7 +17,6 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 from hf_pack.core.example import Example
 from hf_pack.core.machine import free_host_bytes, gather, local_processes
 from hf_pack.core.memory import MemoryPlan
-from hf_pack.core.modes import Patch, patched
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.text import parse_size
 from hf_pack.data.source import Corpus, Stream
@@ -28,15 +27,16 @@ from hf_pack.evaluation.loop import Evaluation
 from hf_pack.evaluation.metrics import Metrics, is_of_texts
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import LogitOptions, Prediction, Result, refuse_other_formats, write_predictions
-from hf_pack.model.inspection import read_traits
-from hf_pack.objectives.preference import LogProbabilities
+from hf_pack.objectives.objective import Objective, Run
 from hf_pack.training.budget import CPU_PASS, Budget
 from hf_pack.training.counting import tensor_bytes
+from hf_pack.training.forward import prepare
 from hf_pack.training.inputs import Inputs
 from hf_pack.training.loaders import PackLoader
 from hf_pack.training.loss import Loss
 from hf_pack.training.measuring import capped, devices_of, spare_bytes
-from hf_pack.training.packer import joined
+from hf_pack.training.packer import Packer
+from hf_pack.training.updates import PassRunner
 
 BATCH_LOGIT_BYTES = 2**28  # a batch's logits wait on the host until its pass has ended, so they bound the batch
 SMALLEST_BATCH_LOGIT_BYTES = 2**25
@@ -58,15 +58,17 @@ class Limits:
 
 @dataclass
 class Evaluator:
-    model: nn.Module
     inputs: Inputs
     loss: Loss
     limits: Limits
     metrics: Sequence[Any]
     compute_metrics: Callable[..., Any] | None
     preprocess: Callable[..., Any] | None
-    cover: Callable[["Evaluator", PackLoader, list[Example]], None] | None = None  # with the reference's scores
     generation: Mapping[str, Any] = field(default_factory=dict)  # this call's settings for `generate`
+
+    @property
+    def model(self) -> nn.Module:
+        return self.loss.model
 
     def loader(self, dataset: Any, *, logits: bool, every_row: bool = False, sized: bool = True) -> PackLoader:
         """With `sized`, a stream whose logits are collected is read first, so that their size is known."""
@@ -75,7 +77,7 @@ class Evaluator:
         source = self.inputs.evaluation_source(dataset, every_row)
         if logits and sized and isinstance(source, Stream):
             source = source.settled()
-        bounded = logits and not self.loss.whole and not (sized and self.preprocess)
+        bounded = logits and self.loss.rules(training=False).whole_for is None and not (sized and self.preprocess)
         loader = self.inputs.evaluation_loader(source, self._tokens_with_logits() if bounded else None)
         if generates:
             loader.prompts = Prompts.of(self.inputs.whole_examples(dataset), self.loss.traits, source.overlong)
@@ -126,24 +128,25 @@ class Evaluator:
         for _ in results:  # the other ranks still have to run their share
             pass
 
-    def log_probabilities(
-        self, model: nn.Module, loader: PackLoader, pairs: list[Example]
-    ) -> list[tuple[float, float]]:
-        """Of both answers, by any model. Under FSDP every rank must ask, if only for no pairs."""
-        loss = Loss(LogProbabilities(self.inputs.options), read_traits(model), self.loss.to_device)
+    def run_on(self, loader: PackLoader) -> Run:
+        """For an objective's hooks."""
+        return Run(self.model, self.inputs.args, loader.source, partial(self._score, loader))
+
+    def _score(
+        self, loader: PackLoader, model: nn.Module, objective: Objective, examples: list[Example]
+    ) -> list[dict[str, float]]:
+        loss = Loss(objective, model, prepare(model), self.loss.to_device, declared=False)
         packer = replace(loader.packer, training=False, inputs_vary=False)
-        with patched([Patch(loader, "packer", packer)]):
-            evaluation = replace(self, model=model, loss=loss, cover=None)._evaluation(
-                loader, LogitOptions(), lambda: None, 1
-            )
-            (results,) = evaluation.run_window([joined(pairs) if pairs else packer.dummy(loader.source.first)])
-        if failures := [own for own in gather(results if isinstance(results, str) else None) if own]:
-            raise torch.OutOfMemoryError(failures[0])
-        return [(own.metrics["chosen"], own.metrics["rejected"]) for own in results if isinstance(own, Result)]
+        batch = packer.batch(examples) if examples else packer.dummy(loader.source.first)
+        (results,) = self._evaluation(loader, packer, loss, LogitOptions()).run_window([batch])
+        for failure in gather(results if isinstance(results, str) else None):
+            if failure:
+                raise torch.OutOfMemoryError(failure)
+        return [result.metrics for result in results if isinstance(result, Result)]
 
     def _generate(self, loader: PackLoader) -> Texts:
         args, options, tokenizer = self.inputs.args, self.inputs.options, self.inputs.tokenizer
-        stops = [own for own in (*loader.prompts.stops, getattr(tokenizer, "eos_token_id", None)) if own is not None]
+        stops = [stop for stop in (*loader.prompts.stops, getattr(tokenizer, "eos_token_id", None)) if stop is not None]
         config = settings_for(self.model, options, getattr(args, "generation_config", None), self.generation, stops)
         limit, weights = memory_limit_bytes(options), tensor_bytes(self.model.parameters())
         with capped(devices_of(self.model, args.device), limit):
@@ -169,12 +172,12 @@ class Evaluator:
             given = arrays.as_tensors(prediction, args.device)
             kept = self.preprocess(given.predictions, given.label_ids)
             prediction = EvalPrediction(
-                tree_map(lambda own: own.cpu().numpy(), kept), prediction.label_ids, prediction.inputs
+                tree_map(lambda tensor: tensor.cpu().numpy(), kept), prediction.label_ids, prediction.inputs
             )
         if compute is not None and prediction.label_ids is not None and args.batch_eval_metrics:
             for batch, last in arrays.slices(prediction, args.per_device_eval_batch_size):
-                own = arrays.call_metrics(compute, arrays.as_tensors(batch, args.device), compute_result=last)
-            values |= own
+                computed = arrays.call_metrics(compute, arrays.as_tensors(batch, args.device), compute_result=last)
+            values |= computed
         elif compute is not None and prediction.label_ids is not None:
             values |= arrays.call_metrics(compute, prediction)
         return prediction, values
@@ -182,23 +185,25 @@ class Evaluator:
     def _collect(
         self, results: Iterator[Result], loader: PackLoader, keep: LogitOptions, predicting: bool
     ) -> tuple[Any, Any]:
-        args, compute, room = self.inputs.args, self.compute_metrics, self._room
+        args, compute, storage = self.inputs.args, self.compute_metrics, self._storage
         assert isinstance(loader.source, Corpus)
         rows = groupby(map(loader.packer.masked, loader.source), key=lambda example: example.index)
         lengths = [keep.rows(list(pieces), self.loss.traits) for _, pieces in rows]
         whole = predicting or not args.batch_eval_metrics
         if whole and keep.preprocess is None:
-            room.check(sum(lengths) * keep.bytes_per_row(self.loss.traits.outputs or 1))
+            storage.check(sum(lengths) * keep.bytes_per_row(self.loss.traits.outputs or 1))
         size, include, values = args.per_device_eval_batch_size, args.include_for_metrics, None
         if whole and args.eval_do_concat_batches:
-            prediction = arrays.collect(results, lengths, room, include)
+            prediction = arrays.collect(results, lengths, storage, include)
             batches = arrays.slices(prediction, size)
         elif whole:
-            share = LogitStorage(room.host_bytes * size // max(len(lengths), size), room.directory, room.sharers)
+            share = LogitStorage(
+                storage.host_bytes * size // max(len(lengths), size), storage.directory, storage.sharers
+            )
             finished = list(arrays.in_batches(results, lengths, size, share, include))
             prediction, batches = arrays.as_lists([batch for batch, _ in finished]), iter(finished)
         else:
-            prediction, batches = None, arrays.in_batches(results, lengths, size, room, include)
+            prediction, batches = None, arrays.in_batches(results, lengths, size, storage, include)
         if compute is not None and args.batch_eval_metrics:
             for batch, last in batches:
                 if batch.label_ids is not None:
@@ -213,42 +218,33 @@ class Evaluator:
         """If the caller `streams` logits, no more than a batch's are made at a time."""
         tokens = min(WINDOW_TOKENS, (keep.logits and self._tokens_with_logits()) or WINDOW_TOKENS)
         window = 1 if streams else max(1, tokens // loader.batching.capacity)
-        return self._evaluation(loader, keep, on_batch, window).results()
-
-    def _evaluation(
-        self, loader: PackLoader, keep: LogitOptions, on_batch: Callable[[], None], window: int
-    ) -> Evaluation:
-        device, options = self.inputs.args.device, self.inputs.options
-        budget = Budget(self._pass_limit() or loader.batching.capacity, "", self._memory_plan())
+        evaluation = self._evaluation(loader, loader.packer, self.loss, keep)
+        before = partial(self.loss.objective._before, self.run_on(loader))
 
         def after_batch() -> None:
-            self.limits.evaluation = budget if budget.recoveries else self.limits.evaluation
+            if evaluation.passes.budget.recoveries:
+                self.limits.evaluation = evaluation.passes.budget
             on_batch()
 
-        within_memory = partial(capped, devices_of(self.model, device), memory_limit_bytes(options))
-        reader, recovers = Reader(keep, self.loss.objective), options.recover_from_oom
-        return Evaluation(
-            self.model,
-            loader,
-            self.loss,
-            reader,
-            budget,
-            device,
-            within_memory,
-            after_batch,
-            recovers,
-            window,
-            partial(self.cover, self, loader) if self.cover else lambda examples: None,
-        )
+        return replace(evaluation, window=window, before=before, on_batch=after_batch).results()
+
+    def _evaluation(self, loader: PackLoader, packer: Packer, loss: Loss, keep: LogitOptions) -> Evaluation:
+        device, options = self.inputs.args.device, self.inputs.options
+        budget = Budget(self._pass_limit() or loader.batching.capacity, "", self._memory_plan())
+        passes = PassRunner(loss.model, packer, loss, budget, options.recover_from_oom)
+        within_memory = partial(capped, devices_of(loss.model, device), memory_limit_bytes(options))
+        return Evaluation(loader, passes, Reader(keep, loss.objective), device, within_memory)
 
     def _tokens_with_logits(self) -> int | None:
         """How many may be run before their logits are handed on."""
         if (traits := self.loss.traits).pooled:
             return None
-        room = (
-            BATCH_LOGIT_BYTES if self.loss.may_couple else max(SMALLEST_BATCH_LOGIT_BYTES, self._room.host_bytes // 4)
+        most = (
+            BATCH_LOGIT_BYTES
+            if self.inputs.keeps_batches
+            else max(SMALLEST_BATCH_LOGIT_BYTES, self._storage.host_bytes // 4)
         )
-        return max(1, min(BATCH_LOGIT_BYTES, room) // self._keep(True).bytes_per_row(traits.outputs or 1))
+        return max(1, min(BATCH_LOGIT_BYTES, most) // self._keep(True).bytes_per_row(traits.outputs or 1))
 
     def _pass_limit(self) -> int | None:
         """No larger than training's, so that evaluation needs less memory."""
@@ -280,7 +276,7 @@ class Evaluator:
         )
 
     @property
-    def _room(self) -> LogitStorage:
+    def _storage(self) -> LogitStorage:
         options = self.inputs.options
         given = None if options.eval_host_memory is None else parse_size(options.eval_host_memory, "eval_host_memory")
         host_bytes = self.limits.free_host_bytes // 4 if given is None else given // local_processes()

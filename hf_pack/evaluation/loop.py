@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import islice
-from operator import itemgetter
 
 import torch
-from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from hf_pack.core.example import Example
@@ -17,28 +15,25 @@ from hf_pack.core.pack import Batch
 from hf_pack.data.source import Corpus
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import Result, end_to_end, rejoined
-from hf_pack.model.inspection import evaluating, is_sharded
+from hf_pack.model.inspection import evaluating
 from hf_pack.model.runner import runners_in
-from hf_pack.training.budget import Budget, whole_batch_failure
 from hf_pack.training.loaders import PackLoader
-from hf_pack.training.loss import Loss
-from hf_pack.training.measuring import is_out_of_memory, on_memory_plan, release_memory
+from hf_pack.training.loss import BatchRules
 from hf_pack.training.packer import examples_of, joined
+from hf_pack.training.sizing import verify_in_place
+from hf_pack.training.updates import DoesNotFit, PassRunner
 
 
 @dataclass
 class Evaluation:
-    model: nn.Module
     loader: PackLoader
-    loss: Loss
+    passes: PassRunner
     reader: Reader
-    budget: Budget
     device: torch.device
     within_memory: Callable[[], AbstractContextManager[None]]
-    on_batch: Callable[[], None]
-    recovers: bool
-    window: int  # batches whose examples are divided into passes together
+    window: int = 1  # batches whose examples are divided into passes together
     before: Callable[[list[Example]], None] = lambda examples: None  # is told each window's examples
+    on_batch: Callable[[], None] = lambda: None
 
     def results(self) -> Iterator[Result]:
         """Joining pieces looks one example ahead, and so would hold its logits through the next batch."""
@@ -61,20 +56,19 @@ class Evaluation:
 
     def run_window(self, window: list[Batch]) -> list[list[Result] | str]:
         """Each batch's results, from passes that take no notice of the batches if the loss allows that."""
-        packer, loss, examples = self.loader.packer, self.loss, examples_of(window)
-        if any(runner.last is None for runner in runners_in(self.model)):  # what is shared depends on the verdict
-            with evaluating(self.model, self.device), self.within_memory():
-                loss.read(
-                    self.model, loss.to_device(packer.dummy(self.loader.source.first)), lambda states: states.pack
-                )
-        packer.model_shares = all(runner.last and runner.last.strategy.sharing for runner in runners_in(self.model))
+        packer, loss, examples = self.passes.packer, self.passes.loss, examples_of(window)
+        runners = runners_in(loss.model)
+        if any(runner.last is None for runner in runners):  # what is shared depends on the verdict
+            with self.within_memory():
+                verify_in_place(loss, packer, self.loader.source.first, self.device, announces=True)
+        packer.model_shares = all(runner.last and runner.last.strategy.sharing for runner in runners)
         self.before(examples)
-        if (self.window == 1 and loss.may_couple) or not loss.merges(self.model, examples, packer, self.budget.tokens):
-            return [self._run(batch) for batch in window]
-        keep = self.reader.keep
-        trims = loss.reads_targets_only(self.model) and not keep.logits
-        needed = [packer.needed(own) if trims and own.labels is not None else own for own in examples]
-        if isinstance(results := self._run(joined(needed) if needed else window[0]), str):
+        rules, keep = loss.rules(training=False), self.reader.keep
+        if not self.passes.parallel.agree(all, rules.regroups):
+            return [self._run(batch, rules) for batch in window]
+        trims = rules.all_ours and not keep.logits
+        needed = [packer.needed(example) if trims and example.labels is not None else example for example in examples]
+        if isinstance(results := self._run(joined(needed) if needed else window[0], rules), str):
             return [results] * len(window)
         for result, example, run in zip(results, examples, needed, strict=True):
             if run is not example:
@@ -82,52 +76,31 @@ class Evaluation:
         ordered = iter(results)
         return [list(islice(ordered, len(examples_of([batch])))) for batch in window]
 
-    def _run(self, batch: Batch) -> list[Result] | str:
+    def _run(self, batch: Batch, rules: BatchRules) -> list[Result] | str:
         """The batch's results, or why it cannot be run."""
-        packer, sharded = self.loader.packer, is_sharded(self.model)
-        waiting = self._passes(batch)
-        if sharded:  # every FSDP pass communicates
-            waiting += [packer.dummy(self.loader.source.first) for _ in range(max(gather(len(waiting))) - len(waiting))]
-        results: defaultdict[int, list[tuple[int, Result]]] = defaultdict(
-            list
-        )  # by example, with the first turn of each part
-        while waiting:
-            inputs = waiting.pop()
-            pack = inputs["pack"]
-            try:
-                for example, result in zip(pack.examples, self._forward(inputs), strict=True):
-                    whole = example.whole or example
-                    results[id(whole)].append((list(whole.sequences).index(next(iter(example.sequences))), result))
-                continue
-            except RuntimeError as error:
-                if not is_out_of_memory(error) or sharded or not self.recovers:
-                    raise
-            release_memory()  # outside the handler, whose traceback holds the failed pass's tensors
-            if self.budget.can_shrink(pack) or self.loss.stop_assuming("a whole batch does not fit in memory"):
-                self.budget.shrink(pack.computed_tokens if packer.shares else pack.tokens)
-            elif not self.budget.raise_level(max(map(packer.tokens, pack.examples))):
-                alone = f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone."
-                return f"{alone} Lower max_length." if len(pack) == 1 else whole_batch_failure(pack)
-            waiting += self._passes(inputs)
-        parts = (sorted(results[id(example)], key=itemgetter(0)) for example in examples_of([batch]))
-        return [end_to_end([result for _, result in ordered]) for ordered in parts]
-
-    def _passes(self, batch: Batch) -> list[Batch]:
-        return self.loss.passes(self.model, batch, self.loader.packer, self.budget.tokens, training=False)
+        try:
+            passes = self.passes.run_passes([batch], rules, lambda inputs, _: (inputs["pack"], self._forward(inputs)))
+        except DoesNotFit as failure:
+            return str(failure)
+        parts = defaultdict[Example, dict[int, Result]](dict)  # of a chat, by the number of their first turn
+        for pack, results in passes:
+            for example, result in zip(pack.examples, results, strict=True):
+                whole = example.whole or example
+                parts[whole][list(whole.sequences).index(next(iter(example.sequences)))] = result
+        in_order = (parts[example] for example in examples_of([batch]))
+        return [end_to_end([turns[first] for first in sorted(turns)]) for turns in in_order]
 
     def _forward(self, batch: Batch) -> list[Result]:
-        with (
-            evaluating(self.model, self.device),
-            self.within_memory(),
-            on_memory_plan(self.model, self.budget.memory_plan),
-        ):
-            results, _ = self.loss.read(self.model, self.loss.to_device(batch), self.reader)
-            if self.loss.override is not None and (any(result.count for result in results) or is_sharded(self.model)):
-                if self.loss.weighted:  # an example of weight 0 has a loss too
-                    batch = self.loader.packer.batch(
-                        [replace(example, weight=1.0) for example in batch["pack"].examples]
-                    )
-                mean = float(self.loss.mean(self.model, batch)[0])
+        loss, pack = self.passes.loss, batch["pack"]
+        with evaluating(loss.model, self.device), self.within_memory():
+            results, _ = loss.read(loss.model, loss.to_device(batch), self.reader)
+            # Where the ranks keep in step, each has to make the second call.
+            if loss.override is not None and (
+                any(result.count for result in results) or not self.passes.parallel.can_retry
+            ):
+                if loss.weighted:  # an example of weight 0 has a loss too
+                    batch = batch.replace(examples=[replace(example, weight=1.0) for example in pack.examples])
+                mean = float(loss.mean(loss.model, batch)[0])
                 for result in results:
                     result.loss = mean * result.count if result.count else 0.0
         self.reader.heap.tidy()

@@ -11,7 +11,6 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_pack.core.example import DECODER, IGNORE
-from hf_pack.core.memory import MemoryPlan
 from hf_pack.core.pack import Pack, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
@@ -53,7 +52,6 @@ class Call:
     tensors: dict[str, torch.Tensor]  # input_ids, position_ids and any token_type_ids, each [T]
     options: dict[str, Any] = field(default_factory=dict)  # passed on to the model
     compiler: Compiler | None = None
-    memory_plan: MemoryPlan | None = None
 
     @property
     def device(self) -> torch.device:
@@ -72,9 +70,9 @@ class Call:
         return [length for example in self.pack.examples for length in self.traits.output_lengths(example)]
 
     def savings(self, strategy: Strategy) -> dict[torch.nn.Module, Saving]:
-        if self.memory_plan is None:
+        if (memory_plan := self.pack.options.memory_plan) is None:
             return {}
-        level = self.memory_plan.level_for(self.pack.computed_tokens if strategy.sharing else self.pack.tokens)
+        level = memory_plan.level_for(self.pack.computed_tokens if strategy.sharing else self.pack.tokens)
         return savings_of(self.model, level._replace(tiled=level.tiled and strategy.tiles and not self.routes))
 
     def states(self, rows: torch.Tensor | None, head: Head | None = None) -> States:

@@ -1,29 +1,130 @@
-"""Averaging gradients over DDP's ranks at a moment of our choosing, without running the model.
+"""How a model is spread over processes: not at all, as replicas under DDP, or as shards under FSDP2.
 
-DDP's own reducer does it, so its buckets, its handling of unused parameters and any communication hook still apply.
+The rest of the package asks `Parallel.of(model)` to do a thing, and never which of these it is. Every rank must make
+the same calls in the same order.
 """
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from hf_pack.core.machine import gather, world_size
 from hf_pack.core.modes import without_gradient_hooks
+from hf_pack.model.inspection import inventory_of
+
+T = TypeVar("T")
+Backward = Callable[[torch.Tensor], None]
 
 
-def reduce_gradients(model: DistributedDataParallel) -> None:
-    """Every rank must call it. Buffers are broadcast too, as they are once per update in the stock loop."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    model.require_forward_param_sync = True
-    with torch.enable_grad(), without_gradient_hooks(parameters):  # they would be called with None
-        model._pre_forward(None)
-        model._post_forward(_Visit.apply(*parameters)).backward()
+class Parallel:
+    """One process; or several that only evaluate, each with the whole model."""
+
+    can_retry = True  # a rank may repeat, add or leave out a pass without the others
+    joins_gradients = False  # those of all ranks
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    @staticmethod
+    def of(model: nn.Module) -> "Parallel":
+        """`model` is as the training loop calls it, in any wrapper."""
+        if isinstance(model, DistributedDataParallel):
+            return Replicas(model)
+        return Shards(model) if inventory_of(model).shards else Parallel(model)
+
+    def agree(self, choose: Callable[[list[T]], T], value: T) -> T:
+        """For a value that decides how often the model is called. Where that has to be alike, all ranks get one."""
+        return value
+
+    def even_out(self, passes: list[T], dummy: Callable[[], T]) -> list[T]:
+        return passes + [dummy() for _ in range(self.agree(max, len(passes)) - len(passes))]
+
+    def backward(self, forward: Callable[[], torch.Tensor], backward: Backward, last: bool) -> torch.Tensor:
+        """One pass, whose loss `forward` returns. In the `last` one of an update, gradients may leave the rank."""
+        backward(loss := forward())
+        return loss.detach()
+
+    def finish_update(self, reduced: bool) -> None:
+        """Averages what is left of the gradients. Unless they were `reduced`, no pass was called the last."""
+
+    def forget_backward(self) -> None:
+        """For after gradients were thrown away."""
+
+    def check_frozen(self) -> None:
+        """For when other parameters have become trainable during a run."""
+
+    def reshard(self) -> None:
+        """Afterwards, the model's parameters are those that an optimizer steps."""
 
 
-def forget_backward(model: torch.nn.Module) -> None:
-    """For after gradients were thrown away. DDP would take their parameters for used, and fail on finding none."""
-    if isinstance(model, DistributedDataParallel) and model.find_unused_parameters:
-        model.reducer._reset_state()
+class Replicas(Parallel):
+    """DDP's own reducer averages the gradients, so its buckets and any communication hook still apply."""
+
+    model: DistributedDataParallel
+    joins_gradients = True
+
+    @cached_property
+    def _known(self) -> set[torch.Tensor]:
+        """To the reducer: what was trainable when DDP wrapped the model, perhaps in an earlier run."""
+        return {
+            weight for bucket in self.model.reducer._get_zeros_like_grad_buckets() for weight in bucket.parameters()
+        }
+
+    def backward(self, forward: Callable[[], torch.Tensor], backward: Backward, last: bool) -> torch.Tensor:
+        self.model.require_forward_param_sync = False  # the ranks' passes differ in number, so none may broadcast
+        with nullcontext() if last else self.model.no_sync():
+            return super().backward(forward, backward, last)
+
+    def finish_update(self, reduced: bool) -> None:
+        """Buffers are broadcast too, as they are once per update in the stock loop."""
+        model = self.model
+        if reduced and model.broadcast_buffers:
+            model._sync_buffers()
+        elif not reduced:
+            parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            model.require_forward_param_sync = True
+            with torch.enable_grad(), without_gradient_hooks(parameters):  # they would be called with None
+                model._pre_forward(None)
+                model._post_forward(_Visit.apply(*parameters)).backward()
+        _average([weight for weight in model.parameters() if weight.requires_grad and weight not in self._known])
+
+    def forget_backward(self) -> None:
+        """The reducer would take their parameters for used, and fail on finding no gradient."""
+        if self.model.find_unused_parameters:
+            self.model.reducer._reset_state()
+
+    def check_frozen(self) -> None:
+        if not self.model.find_unused_parameters and not all(weight.requires_grad for weight in self._known):
+            raise ValueError("Parameters were frozen that DDP waits for. Set ddp_find_unused_parameters=True.")
+
+
+class Shards(Parallel):
+    """FSDP2 communicates in every call of the model, forward and backward."""
+
+    can_retry = False
+    joins_gradients = True
+
+    def agree(self, choose: Callable[[list[T]], T], value: T) -> T:
+        return choose(gather(value))
+
+    def reshard(self) -> None:
+        for unit in inventory_of(self.model).shards:
+            unit.reshard()
+
+
+def _average(parameters: list[nn.Parameter]) -> None:
+    """Those that were unfrozen after DDP had wrapped the model."""
+    used = gather([parameter.grad is not None for parameter in parameters]) if parameters else []
+    for parameter, *on_ranks in zip(parameters, *used, strict=True):
+        if any(on_ranks):
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            dist.all_reduce(parameter.grad.div_(world_size()))
 
 
 class _Visit(torch.autograd.Function):

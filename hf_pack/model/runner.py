@@ -16,9 +16,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from hf_pack.core.memory import MemoryPlan
 from hf_pack.core.modes import as_now, autocast_dtype, lock_of
-from hf_pack.core.pack import Pack, PackedIds, Passes, on_device, row_tensors
+from hf_pack.core.pack import Pack, PackedIds, on_device, row_tensors
 from hf_pack.core.traits import Traits
 from hf_pack.model.families import checkpoints_by_itself
 from hf_pack.model.inputs import Call, Compiler, Layout, Strategy
@@ -38,10 +37,6 @@ class Runner:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.stock = model, model.forward
         self.compiler: Compiler | None = None
-        self.memory_plan: MemoryPlan | None = None
-        self.device: torch.device | None = None  # of its inputs, while its embedding is elsewhere
-        self.dry_run = False  # passes are only being sized, which is not worth a compilation
-        self.announces = True  # warn about a fallback; off when a trainer's summary says it
         self.last: Verification | None = None
         self._verified: dict[Hashable, tuple[Traits, Verification]] = {}
         self._assumed: tuple[Traits, Verification] | None = None
@@ -56,7 +51,7 @@ class Runner:
         self._assumed = read_traits(self.model), Verification(True, True, "assumed", 0.0, 0.0, None, strategy)
         self.last = self._assumed[1]
 
-    def verified(self, device: torch.device) -> tuple[Traits, Verification]:
+    def verified(self, device: torch.device, announces: bool = True) -> tuple[Traits, Verification]:
         """Verifies once for each device, precision and set of adapters that the model is used with."""
         if self._assumed is not None:
             return self._assumed
@@ -66,7 +61,7 @@ class Runner:
             report = verify(self.model, self.stock, traits, device)
             known = self._verified[self._circumstances(device)] = traits, report
             torch.clear_autocast_cache()  # weights cast under no_grad must not be reused by a pass that learns
-            if self.announces and report.exact and not report.packed:
+            if announces and report.exact and not report.packed:
                 warnings.warn(f"hf_pack: {type(self.model).__name__} runs as {report}.", stacklevel=2)
         self.last = known[1]
         return known
@@ -74,8 +69,8 @@ class Runner:
     def run(self, pack: Pack, row: dict[str, torch.Tensor], options: dict[str, Any], compiled: bool = False) -> States:
         """`row` holds those of the pack's tensors that the caller has, and `options` go to the model."""
         with lock_of(self.model):
-            device = row["input_ids"].device if row else self.device or next(self.model.parameters()).device
-            traits, report = self.verified(device)
+            device = row["input_ids"].device if row else next(self.model.parameters()).device
+            traits, report = self.verified(device, pack.options.announces)
             if "position_ids" not in row:  # the caller picked keys out of the batch, or has none
                 made = row_tensors(pack, traits)
                 wanted = ["position_ids"] if row else [name for name in ROW if name in made]
@@ -89,19 +84,15 @@ class Runner:
             compiler = self.compiler or (("inductor", None) if compiled else None)
             # A compiler fuses by itself, and may keep more for backward than our layers would.
             strategy = report.strategy if compiler is None else replace(report.strategy, fused=False)
-            compiler = None if pack.dummy or self.dry_run else compiler
-            call = Call(self.model, self.stock, traits, pack, tensors, options, compiler, self.memory_plan)
+            if pack.options.padded:
+                strategy = Strategy(Layout.PADDED, split_head=False, own_loss=strategy.own_loss)
+            compiler = None if pack.dummy or pack.options.dry_run else compiler
+            call = Call(self.model, self.stock, traits, pack, tensors, options, compiler)
             self._refuse_unverified(call, report)
             # FSDP needs the same calls on every rank, and a model's own loss needs its examples in one call.
-            if pack.passes is None or pack.tokens <= pack.passes.tokens or call.inventory.shards or strategy.own_loss:
-                states = run(call, strategy)
-            else:
-                states = run_in_passes(partial(run, strategy=strategy), call, pack.passes)
-        if pack.watched is not None and torch.is_grad_enabled() and states.model_losses is None:
-            rows = states.values
-            states.rows, states.source = rows if rows.requires_grad else rows.detach().requires_grad_(), None
-            pack.watched += [tensor for tensor in (states.rows, *(states.hidden_states or ())) if tensor.requires_grad]
-        return states
+            if pack.tokens <= (pack.options.pass_tokens or pack.tokens) or call.inventory.shards or strategy.own_loss:
+                return run(call, strategy)
+            return run_in_passes(partial(run, strategy=strategy), call)
 
     def _circumstances(self, device: torch.device) -> Hashable:
         parameter, adapters = next(self.model.parameters()), tuple(vars(self.model).get("peft_config") or ())
@@ -143,11 +134,7 @@ def verify_packing(model: nn.Module) -> Verification:
     reports = []
     for runner in runners_in(model):
         runner.forget()
-        announces, runner.announces = runner.announces, False
-        try:
-            reports.append(runner.verified(next(runner.model.parameters()).device)[1])
-        finally:
-            runner.announces = announces
+        reports.append(runner.verified(next(runner.model.parameters()).device, announces=False)[1])
     return weakest(reports)
 
 
@@ -172,13 +159,10 @@ def encode_pack(backbone: nn.Module, pack: Pack, *, output_hidden_states: bool =
 CHANGED = 2e-3  # more than a repeated sum differs by
 
 
-class PassChanged(RuntimeError):
-    """A pass gave other outputs when backward ran it again."""
-
-
-def run_in_passes(run: Callable[[Call], States], call: Call, passes: Passes) -> States:
-    pools_only = passes.pools_only and call.traits.headless and not call.options.get("output_hidden_states")
-    groups = list(pack_in_order(call.pack.examples, lambda example: example.tokens, passes.tokens))
+def run_in_passes(run: Callable[[Call], States], call: Call) -> States:
+    options = call.pack.options
+    pools_only = options.pools_only and call.traits.headless and not call.options.get("output_hidden_states")
+    groups = list(pack_in_order(call.pack.examples, lambda example: example.tokens, options.pass_tokens or 0))
     parameters = list(call.model.parameters())
     # Checkpointing restores the random state of the devices that its arguments are on.
     devices = {tensor.device: tensor.new_empty(0) for tensor in (call.tensors["input_ids"], *parameters)}
@@ -196,8 +180,9 @@ def run_in_passes(run: Callable[[Call], States], call: Call, passes: Passes) -> 
     results: list[States] = []
     start = 0
     for examples in groups:
-        pack = Pack(examples)
-        pack.sharing = call.pack.sharing and find_sharing([sequence.inputs for sequence in pack.sequences])
+        pack = Pack(examples, options=options)
+        if call.pack.sharing is not None:
+            pack = pack.replace(sharing=find_sharing([sequence.inputs for sequence in pack.sequences]))
         stop = start + sum(pack.lengths)
         part = replace(call, pack=pack, tensors={name: tensor[start:stop] for name, tensor in call.tensors.items()})
         if examples is groups[-1] or not torch.is_grad_enabled():
@@ -214,9 +199,10 @@ def run_in_passes(run: Callable[[Call], States], call: Call, passes: Passes) -> 
 
 def _refuse_change(again: torch.Tensor, first: torch.Tensor, dtype: torch.dtype) -> None:
     if (again - first).norm() > max(CHANGED, 4 * torch.finfo(dtype).eps) * first.norm():
-        raise PassChanged(
+        raise RuntimeError(
             "The model was changed between a pass and its backward, which has to run that pass again. Undo the change "
-            "before the loss is returned, or raise max_tokens_per_forward so that a batch is one pass."
+            "before the loss is returned, raise max_tokens_per_forward so that a batch is one pass, or, if the "
+            "examples do not affect each other, set couples_examples = False on the loss."
         )
 
 

@@ -39,7 +39,7 @@ def run_flat(call: Call, strategy: Strategy) -> States:
     wiring = wiring_of(call.inventory, _options(call, strategy))
     decoder_segments = Segments(call.output_lengths) if call.traits.has_decoder else None
     for tensors, segments, restore in _rows(call, strategy):
-        thins = strategy.thins and call.pack.targets_only and call.compiler is None
+        thins = strategy.thins and call.pack.options.targets_only and call.compiler is None
         thin = thinned(call, segments.key_source, segments.row_lengths[0]) if thins else None
         patches = wiring.for_row(Row(sides_of(segments, decoder_segments), strategy.varlen, attended, thin, savings))
         with patched(wiring.whole(patches) + without_checkpointing(savings)):
@@ -184,8 +184,6 @@ def _run(call: Call, strategy: Strategy) -> States:
             hidden, output = split.encode(arguments)
         elif own_loss:
             loss, hidden = loss_and_logits(output := call.forward(**arguments))
-            if pack.watched is not None and hidden.requires_grad:
-                pack.watched.append(hidden)
             losses.append(loss.expand(len(group), 1))
         else:
             hidden = call.result(output := call.forward(**arguments))
@@ -209,6 +207,8 @@ def _groups(call: Call, strategy: Strategy) -> list[list[int]]:
     if call.inventory.shards and strategy.layout is Layout.PADDED:  # every rank must call the model equally often
         if weighted:
             raise ValueError("Under FSDP, weight_column cannot be applied to a model's own loss. Use DDP.")
+        return [everything]
+    if call.pack.options.padded:
         return [everything]
     # A model's own loss may be a batch statistic: training keeps the batch whole, evaluation must not depend on it.
     if strategy.layout is Layout.SINGLE or weighted or (strategy.own_loss and not call.model.training):

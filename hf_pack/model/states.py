@@ -224,7 +224,7 @@ class States:
 
     @property
     def chunk_tokens(self) -> int:
-        return self.pack.chunk_tokens or default_chunk_tokens(self.device.type, self.traits.outputs)
+        return self.pack.options.chunk_tokens or default_chunk_tokens(self.device.type, self.traits.outputs)
 
     def apply_head(self, rows: torch.Tensor) -> torch.Tensor:
         self.traits.head_kind.require_logits()

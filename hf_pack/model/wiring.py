@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from hf_pack.attention import interface as attention
 from hf_pack.attention.segments import Segments
 from hf_pack.core.example import IGNORE
+from hf_pack.core.hooks import users_hooks
 from hf_pack.core.modes import Patch, lock_of, override, patched
 from hf_pack.core.pack import on_device, starts_of
 from hf_pack.model import families, fusing
@@ -224,6 +225,8 @@ def thinned(call: Call, source: np.ndarray | None, rows: int) -> Thinned | None:
     layers = call.inventory.cached("layers", lambda: list(filter(is_layer, call.inventory.modules)))
     if not layers or call.options.get("output_hidden_states") or call.traits.has_decoder or not _token_wise(layers[-1]):
         return None
+    if users_hooks(layers[-1].modules()):  # one would see zeros at the other positions
+        return None
     read = positions_read(call)
     read = np.unique(read if source is None else source[read])
     return (layers[-1], on_device(read, call.device)) if 0 < len(read) <= MOST_READ * rows else None
@@ -246,21 +249,6 @@ def thinning(layer: nn.Module, rows: torch.Tensor) -> list[Patch]:
         return thin
 
     return [Patch(module, name, at_rows(getattr(module, name))) for module, name in _token_wise(layer)]
-
-
-def is_observed(model: nn.Module) -> bool:
-    """A hook might look at the positions that are left out. Those of transformers only serve `output_hidden_states`."""
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
-        return True
-    for module in model.modules():
-        hooks = [
-            *module._forward_hooks.values(),
-            *(() if isinstance(module, PreTrainedModel) else module._forward_pre_hooks.values()),
-        ]
-        foreign = (hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers."))
-        if hooks and not isinstance(module, nn.Embedding) and any(foreign):
-            return True
-    return False
 
 
 def _token_wise(layer: nn.Module) -> list[tuple[nn.Module, str]]:

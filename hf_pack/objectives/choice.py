@@ -9,7 +9,8 @@ from hf_pack.core.options import PackingOptions
 from hf_pack.core.traits import Task, Traits
 from hf_pack.objectives.distillation import Distillation
 from hf_pack.objectives.objective import FunctionLoss, Objective
-from hf_pack.objectives.preference import DPO, IPO, ORPO, Reward, Scores, SimPO
+from hf_pack.objectives.preference import DPO, IPO, ORPO, Reward, SimPO
+from hf_pack.objectives.reference import Reference
 from hf_pack.objectives.usual import usual_objective
 
 _READ_BY = {
@@ -29,9 +30,10 @@ def choose_objective(
     teacher: nn.Module | None,
     compute_loss_func: Callable[..., torch.Tensor] | None,
     pairs: bool,
-    reference: Scores,
+    reference: Reference,
+    has_data: bool,
 ) -> Objective:
-    """`pairs`: the data holds preference pairs."""
+    """`pairs`: the data holds preference pairs. Until a trainer `has_data`, they may yet come."""
     ways: dict[str, object] = {"objective": objective, "teacher": teacher, "compute_loss_func": compute_loss_func}
     ways |= {} if options.objective == "auto" else {f"objective={options.objective!r}": options.objective}
     if len(given := [name for name, value in ways.items() if value is not None]) > 1:
@@ -43,6 +45,8 @@ def choose_objective(
     suited = traits.causal or traits.task is Task.SEQUENCE
     name = ("dpo" if traits.causal else "reward") if pairs and suited and not given else options.objective
     _refuse_idle_options(options, name)
+    if reference.given is not None and has_data and name not in ("dpo", "ipo"):
+        raise ValueError("ref_model is for dpo and ipo on pairs, and this run has another objective. Remove it.")
     if name != "auto":
         return _pair_loss(name, traits, options, smoothing, reference)
     if objective is not None:
@@ -70,7 +74,7 @@ def _refuse_idle_options(options: PackingOptions, name: str) -> None:
             raise ValueError(f"{option} is for {', '.join(readers)}, but {run}. Remove it.")
 
 
-def _pair_loss(name: str, traits: Traits, options: PackingOptions, smoothing: float, reference: Scores) -> Objective:
+def _pair_loss(name: str, traits: Traits, options: PackingOptions, smoothing: float, reference: Reference) -> Objective:
     if smoothing:
         raise ValueError(f"label_smoothing_factor does not apply to {name}. Set it to 0.")
     if name == "reward":

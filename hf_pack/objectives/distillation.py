@@ -20,6 +20,8 @@ from hf_pack.objectives.usual import TargetLoss
 class Distillation(TargetLoss):
     """(1 - hard_share) T^2 KL(teacher, student) at temperature T, plus hard_share times the usual cross-entropy."""
 
+    _asked_for = True
+
     def __init__(
         self, traits: Traits, smoothing: float, teacher: nn.Module, temperature: float, hard_share: float
     ) -> None:

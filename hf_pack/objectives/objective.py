@@ -1,22 +1,23 @@
-"""The one way to a loss. Training, evaluation, sizing and the collator all take it from an `Objective`.
+"""The one way to a loss. Training, evaluation, sizing and the collator all take it from an `Objective`."""
 
-JOINED The Trainer's `compute_loss_func` as an objective.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from transformers import TrainingArguments
 from transformers.modeling_outputs import CausalLMOutput, SequenceClassifierOutput
 
 from hf_pack.core.example import IGNORE, Example
 from hf_pack.core.pack import Pack, on_device, pack_labels
 from hf_pack.core.traits import Traits
+from hf_pack.data.schemas import Schema
+from hf_pack.data.source import Source
 from hf_pack.model.states import Blocks, States, length_groups
 
 NLL = "negative log-likelihood"  # the metric that perplexity is made of
@@ -36,6 +37,16 @@ class Terms:
         return self.total / (self.weight or 1)
 
 
+class Run(NamedTuple):
+    """What an objective's hooks are told of the run."""
+
+    model: nn.Module
+    args: TrainingArguments
+    source: Source
+    # An objective's metrics for each example, by any model. Every rank must call it, if only with no examples.
+    score: Callable[[nn.Module, "Objective", list[Example]], list[dict[str, float]]]
+
+
 class Objective:
     """What a run learns. Subclass it, write `loss`, and pass an instance as `PackingTrainer(objective=...)`.
 
@@ -45,11 +56,12 @@ class Objective:
     Attributes:
         sequences: The names of the sequences that make one example, such as ("chosen", "rejected"). Each is a column
             of text, or tokenised as `chosen_input_ids`. By default an example is what the model's usual loss reads.
-        couples_examples: One example's term depends on others of its batch, as with in-batch negatives.
+        couples_examples: Whether one example's term depends on others of its batch, as with in-batch negatives. Unless
+            it is False, `loss` sees each batch whole.
     """
 
     sequences: tuple[str, ...] = ()
-    couples_examples: bool = False
+    couples_examples: bool | None = None
 
     def loss(self, states: States) -> torch.Tensor | Mapping[str, torch.Tensor]:
         """One term per example. In a dict it is under "loss", and the other entries are reported in the same way."""
@@ -71,6 +83,20 @@ class Objective:
     _mean_only = False  # its terms are a mean that somebody else has taken
     _has_perplexity = False
     _has_metrics = False  # a built-in one has some to log
+    _with_dropout = True
+    _schema: type[Schema] | None = None  # of its records, unless the model's head decides
+
+    def _remember(self, model: nn.Module, folder: str, *, streams: bool, resuming: bool) -> None:
+        """Before training moves the weights, or a checkpoint is loaded over them."""
+
+    def _start(self, run: Run, evaluation_data: Callable[[], list[Source]], checkpoint: str | None) -> None:
+        """Before the first step."""
+
+    def _before(self, run: Run, examples: Sequence[Example]) -> None:
+        """Before these are trained on or evaluated. Every rank calls it."""
+
+    def _save(self, checkpoint: Path) -> None:
+        """Adds what it needs to resume."""
 
     def _for_dry_runs(self) -> "Objective":
         """One that can be given made-up examples."""
@@ -79,6 +105,15 @@ class Objective:
     @property
     def _user_written(self) -> bool:
         return not (self._built_in or self._mean_only)
+
+    @property
+    def _asked_for(self) -> bool:
+        """It is not the loss that an override of `compute_loss` means to replace."""
+        return self._user_written
+
+    @property
+    def _sums_targets(self) -> bool:
+        return self._built_in and self._kind == "targets"
 
     def _name(self, traits: Traits) -> str:
         return type(self).__name__ if self._user_written else traits.task
@@ -112,7 +147,7 @@ class Objective:
         """`means` holds, for each example or each of its turns, a mean over its targets and perhaps over others'."""
         counts = self._counts(states.pack, means.device)
         if len(means) > len(counts):
-            counts = on_device(np.array([own.targets for own in states.pack.sequences], np.float32), means.device)
+            counts = on_device(np.array([turn.targets for turn in states.pack.sequences], np.float32), means.device)
         terms = self._weighted(states, states.by_example(means.float().where(counts > 0, 0.0) * counts))
         if self._has_perplexity and not torch.is_grad_enabled():
             terms.metrics[NLL] = -states.by_example(states.sequence_log_probs())
@@ -174,10 +209,16 @@ class FunctionLoss(Objective):
     def _by_length(self, states: States, logits: torch.Tensor) -> torch.Tensor:
         """In groups that need little padding, unless the function has to see the batch whole."""
         examples, device = states.pack.examples, logits.device
-        groups = length_groups(states.lengths) if states.pack.passes is None else [list(range(len(states.lengths)))]
+        groups = (
+            length_groups(states.lengths)
+            if states.pack.options.pass_tokens is None
+            else [list(range(len(states.lengths)))]
+        )
         blocks = Blocks(states.lengths, groups, device)
         labels = on_device(np.concatenate([np.asarray(example.labels) for example in examples]), device)
-        targets = [own.targets for example in examples for own in example.sequences.values() if own.labels is not None]
+        targets = [
+            part.targets for example in examples for part in example.sequences.values() if part.labels is not None
+        ]
         means = []
         for group, rows, wanted in zip(groups, blocks.pad(logits, 0.0), blocks.pad(labels, IGNORE), strict=True):
             count = torch.tensor(sum(targets[member] for member in group))

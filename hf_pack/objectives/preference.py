@@ -1,63 +1,41 @@
 """Losses of a pair. c and r are the summed log-probabilities of its chosen and its rejected answer."""
 
-import hashlib
+from collections.abc import Callable, Sequence
 from copy import copy
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from hf_pack.core.example import Example
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.pack import on_device
 from hf_pack.core.traits import Traits
-from hf_pack.data.pairs import MARGIN
+from hf_pack.data.pairs import MARGIN, Pairs
 from hf_pack.data.shapes import SIDES
+from hf_pack.data.source import Source
 from hf_pack.model.states import States
-from hf_pack.objectives.objective import Objective
+from hf_pack.objectives.objective import Objective, Run
+from hf_pack.objectives.reference import Reference, Scores, key_of
 
 SIMPO_GAMMA = 0.5
 ROUNDING = 1e-6  # of the numbers that a margin is the difference of; a smaller one is a tie
 Values = dict[str, torch.Tensor]
 
 
-def key_of(example: Example) -> int:
-    """The same for all pairs that a model gives the same two numbers."""
-    digest = hashlib.blake2b(digest_size=8)
-    for side in example.up_to_last_target().sequences.values():
-        digest.update(np.r_[len(side), side.inputs, side.target_labels].astype("<i8").tobytes())
-    return int.from_bytes(digest.digest(), "little", signed=True)
-
-
-class Scores:
-    """The reference's c and r, by `key_of`. Until `fixed`, the reference is the model itself."""
-
-    def __init__(self) -> None:
-        self.fixed = False
-        self.clear()
-
-    def clear(self) -> None:
-        self.keys, self.values = np.zeros(0, np.int64), np.zeros((0, 2), np.float32)  # sorted; these are kept
-        self.passing: dict[int, np.ndarray] = {}  # of the examples at hand
-
-    def keep(self, keys: np.ndarray, values: np.ndarray) -> None:
-        self.keys, firsts = np.unique(np.r_[self.keys, keys], return_index=True)
-        self.values = np.concatenate([self.values, values])[firsts]
-
-    def get(self, key: int) -> np.ndarray | None:
-        at = int(np.searchsorted(self.keys, key))
-        return self.values[at] if at < len(self.keys) and self.keys[at] == key else self.passing.get(key)
-
-
 class PairLoss(Objective):
     sequences = tuple(SIDES)
-    _built_in = _has_metrics = True
+    _built_in = _has_metrics = _asked_for = True
     _kind = "pairs"
+    _schema = Pairs
 
     def __init__(self, options: PackingOptions) -> None:
         self.beta, self.margin = options.preference_beta, options.preference_margin
         self.sft_weight, self.centering = options.preference_sft_weight, options.preference_centering
         self._teaches_text = self._teaches_text or bool(self.sft_weight)
+        self._with_dropout = options.preference_dropout
 
     def count(self, example: Example) -> float:
         return len(example.sequences) // 2  # a single text is only scored
@@ -75,8 +53,8 @@ class PairLoss(Objective):
         raise NotImplementedError
 
     def _name(self, traits: Traits) -> str:
-        sft = f", SFT weight {self.sft_weight:g}" * bool(self.sft_weight)
-        return f"{type(self).__name__} on pairs" + f"; beta {self.beta:g}{sft}" * traits.causal
+        name, sft = f"{type(self).__name__} on pairs", f", SFT weight {self.sft_weight:g}" if self.sft_weight else ""
+        return f"{name}; beta {self.beta:g}{sft}" if traits.causal else name
 
 
 def _reported(rewards: torch.Tensor, made_of: torch.Tensor, log_probs: torch.Tensor | None) -> Values:
@@ -93,9 +71,9 @@ def _lead(values: torch.Tensor) -> torch.Tensor:
 
 
 class DPO(PairLoss):
-    def __init__(self, options: PackingOptions, reference: Scores) -> None:
+    def __init__(self, options: PackingOptions, reference: Reference) -> None:
         super().__init__(options)
-        self.reference = reference
+        self.reference, self.scores = reference, reference.scores
 
     def of_answers(self, states: States, sums: torch.Tensor, means: torch.Tensor) -> Values:
         gains = sums - self._reference(states, sums)
@@ -105,16 +83,28 @@ class DPO(PairLoss):
         return -F.logsigmoid(self.beta * _lead(gains))
 
     def _reference(self, states: States, sums: torch.Tensor) -> torch.Tensor:
-        if not self.reference.fixed:
+        if not self.scores.fixed:
             return sums.detach()
-        scores = [self.reference.get(key_of(example)) for example in states.pack.examples]
-        if any(own is None for own in scores):
+        scores = [self.scores.get(key_of(example)) for example in states.pack.examples]
+        if any(score is None for score in scores):
             raise ValueError("The reference has not scored this pair. Edit pairs in the dataset, not in a batch.")
         return on_device(np.array(scores), sums.device)
 
+    def _remember(self, model: nn.Module, folder: str, *, streams: bool, resuming: bool) -> None:
+        self.reference.remember(model, folder, streams, resuming)
+
+    def _start(self, run: Run, evaluation_data: Callable[[], list[Source]], checkpoint: str | None) -> None:
+        self.reference.begin(run, evaluation_data(), checkpoint)
+
+    def _before(self, run: Run, examples: Sequence[Example]) -> None:
+        self.reference.cover(run, examples)
+
+    def _save(self, checkpoint: Path) -> None:
+        self.reference.save(checkpoint)
+
     def _for_dry_runs(self) -> Objective:
         twin = copy(self)
-        twin.reference = Scores()
+        twin.scores = Scores()
         return twin
 
 
@@ -128,9 +118,9 @@ class ORPO(PairLoss):
 
     def of_answers(self, states: States, sums: torch.Tensor, means: torch.Tensor) -> Values:
         odds = _lead(means - torch.log(-torch.expm1(means.clamp(max=-1e-7))))
-        own = {"nll_loss": -means[:, 0], "log_odds_ratio": F.logsigmoid(odds), "log_odds_chosen": odds}
-        loss = own["nll_loss"] - self.beta * own["log_odds_ratio"]
-        return {"loss": loss} | own | _reported(self.beta * means, self.beta * means, means)
+        terms = {"nll_loss": -means[:, 0], "log_odds_ratio": F.logsigmoid(odds), "log_odds_chosen": odds}
+        loss = terms["nll_loss"] - self.beta * terms["log_odds_ratio"]
+        return {"loss": loss} | terms | _reported(self.beta * means, self.beta * means, means)
 
 
 class SimPO(PairLoss):
@@ -140,25 +130,17 @@ class SimPO(PairLoss):
 
 
 class Reward(PairLoss):
-    _kind = "reward"
-
     """Bradley and Terry's model, for a head with one output. A column `margin` adds to the margin."""
+
+    _kind = "reward"
 
     def loss(self, states: States) -> Values:
         rewards = states.logits().float().view(-1, 2)
-        margins = np.array([np.sum(own.columns.get(MARGIN, 0)) for own in states.pack.examples], np.float32)
+        margins = np.array([np.sum(pair.columns.get(MARGIN, 0)) for pair in states.pack.examples], np.float32)
         lead = _lead(rewards) - on_device(margins + np.float32(self.margin or 0), rewards.device)
         values = _reported(rewards, rewards, None) | {"mean_reward": rewards.mean(1)}
         values |= {"accuracy": values["rewards/accuracies"], "margin": values["rewards/margins"]}
         return {"loss": -F.logsigmoid(lead) + self.centering * rewards.sum(1) ** 2} | values
-
-
-class LogProbabilities(PairLoss):
-    """What is asked of the reference."""
-
-    def loss(self, states: States) -> Values:
-        chosen, rejected = states.sequence_log_probs().view(-1, 2).unbind(1)
-        return {"loss": -chosen, "chosen": chosen, "rejected": rejected}
 
 
 def _counts(states: States) -> torch.Tensor:

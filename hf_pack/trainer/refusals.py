@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import torch
 import transformers
 from accelerate import Accelerator
-from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainingArguments
 
 from hf_pack.core.machine import world_size
-from hf_pack.model.inspection import DATA_PARALLEL, is_sharded
+from hf_pack.model.inspection import DATA_PARALLEL
+from hf_pack.model.parallel import Parallel
 
 FOREIGN_LOADER = (
     "PackingTrainer needs the loader that its own {} returns, and was given another. To keep yours, use the stock "
@@ -111,7 +111,7 @@ def refuse_setup(args: TrainingArguments, accelerator: Accelerator, model: torch
 
 def refuse_unjoined_ranks(wrapped: torch.nn.Module) -> None:
     """Each process would train a copy on its own share, and only the first one's would be saved."""
-    if world_size() > 1 and not isinstance(wrapped, DistributedDataParallel) and not is_sharded(wrapped):
+    if world_size() > 1 and not Parallel.of(wrapped).joins_gradients:
         raise ValueError(
             f"There are {world_size()} processes, but the model is in neither DDP nor FSDP, so nothing would join "
             "their gradients. Give the trainer an unwrapped model with trainable weights, and on CPUs set use_cpu=True."

@@ -1,20 +1,15 @@
-"""Free space on the disk: checked before the first step, and named if it runs out all the same.
-
-JOINED The part of `PackingTrainer` that writes models and checkpoints. Each override says why it exists.
-"""
+"""Writing models and checkpoints: whole or not at all, and rehearsed before the first step."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel
 from safetensors import SafetensorError
-from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from hf_pack.arguments import CONFIG_TEXT, public_copy
 from hf_pack.core.machine import gather
@@ -22,9 +17,10 @@ from hf_pack.core.modes import Patch, patched
 from hf_pack.core.text import format_size
 from hf_pack.data.source import Source
 from hf_pack.model.adapters import adapter_config
-from hf_pack.model.inspection import is_sharded, unwrap
+from hf_pack.model.inspection import unwrap
 from hf_pack.model.merging import merged_bytes, merged_copy
-from hf_pack.trainer.earlier import Outputs, outputs_of, public_uploads
+from hf_pack.model.parallel import Parallel
+from hf_pack.trainer.earlier import outputs_of, public_uploads
 from hf_pack.trainer.model_files import (
     CARD,
     adapter_usage,
@@ -36,6 +32,199 @@ from hf_pack.trainer.model_files import (
 from hf_pack.training import checkpoints, stops
 from hf_pack.training.counting import optimizer_bytes
 from hf_pack.training.session import Session
+
+SHARD_SIZE = "5GB"  # of a merged model. Writing a shard may copy it.
+
+
+class Saver:
+    """What `PackingTrainer` puts round the stock methods that save. It reads the trainer's attributes as they are."""
+
+    def __init__(self, trainer: Trainer, processor_files: dict[str, bytes]) -> None:
+        self._trainer, self._processor_files = trainer, processor_files
+        self._outputs = outputs_of(trainer.model)
+        self.session: Session | None = None  # the last one
+        self.is_training = False
+
+    @property
+    def args(self) -> TrainingArguments:
+        return self._trainer.args
+
+    @property
+    def model(self) -> PreTrainedModel | PeftModel:
+        return self._trainer.model
+
+    @contextmanager
+    def model_in(self, folder: Path) -> Iterator[Path]:
+        """Yields where to write. The model then appears over nothing earlier, with what it needs beside it."""
+        writes, is_staged = self.args.should_save, checkpoints.STAGING in folder.parts
+        with self._staged(folder, self._weights_file) if writes and not is_staged else nullcontext(folder) as staging:
+            with self._as_published(), with_generation_config(self.model, staging if writes else None):
+                yield staging
+            if writes:
+                name = Path(self.args.output_dir if is_staged else folder).resolve().name
+                self._add_files(staging, name, self._adapter_usage(staging))
+
+    def checkpoint(self, run: str, save_stock: Callable[[], None], save_ours: Callable[[Path], None]) -> None:
+        """`run` is the folder of this run's checkpoints."""
+        trainer, args, state, folder = self._trainer, self.args, self._trainer.state, Path(run)
+        name = f"checkpoint-{state.global_step}"
+        with (
+            checkpoints.staged(folder, name, args, self._outputs.before_checkpoint) as staging,
+            failures_named(staging, folder / name, self._weights_file),
+        ):
+            elsewhere = {"_get_output_dir": lambda trial: str(staging), "_push_from_checkpoint": lambda _: None}
+            with patched(Patch(trainer, *item) for item in elsewhere.items()):
+                save_stock()
+            if state.best_global_step == state.global_step:
+                state.best_model_checkpoint = os.path.join(run, name)
+            if args.should_save:
+                state.save_to_json(str(staging / name / "trainer_state.json"))
+                save_ours(staging / name)
+        self._outputs.after_checkpoint(folder / name)
+        if args.push_to_hub:
+            trainer._push_from_checkpoint(str(folder / name))
+        if args.should_save:
+            checkpoints.rotate(folder, args.save_total_limit, state.best_model_checkpoint)
+
+    @contextmanager
+    def pushing(self, token: str | None, keeps_card: bool) -> Iterator[None]:
+        our_card = [Patch(self._trainer, "create_model_card", lambda **_: None)] if keeps_card else []
+        with public_uploads(token, self._earlier_models), patched(our_card):
+            yield
+
+    @contextmanager
+    def pushing_checkpoint(self, checkpoint: Path) -> Iterator[None]:
+        self._outputs.before_push(checkpoint, Path(self.args.output_dir))
+        with public_uploads(self.args.hub_token, self._earlier_models), self._as_published():
+            yield
+
+    def save_merged(self, folder: Path) -> None:
+        processor = self._trainer.processing_class
+        self._refuse_merging(folder)
+        if self.session is None:  # the adapter was trained elsewhere
+            stops.adopt_stop_tokens(self.model, None, getattr(processor, "tokenizer", processor))
+        if self.args.should_save:
+            with self._staged(folder, "model.safetensors") as staging:
+                merged = merged_copy(self.model, scratch=staging)
+                with with_saved_template(processor, self._trained_on):
+                    with with_generation_config(merged, staging):
+                        merged.save_pretrained(staging, max_shard_size=SHARD_SIZE)
+                    if processor is not None:
+                        processor.save_pretrained(staging)
+                self._add_files(staging, folder.resolve().name, usage=None)
+
+    def prepare(self, run: Path, checkpoint: str | None) -> None:
+        """For a run that is about to take its first step."""
+        args = self.args
+        self._outputs = outputs = outputs_of(self.model)
+        outputs.config = getattr(args, CONFIG_TEXT, None)
+        saves = args.save_strategy != "no" or args.push_to_hub or outputs.config is not None
+        if checkpoint is None or Path(checkpoint).resolve().parent != run:
+            outputs.untouched = run
+            endangered = [path for path in checkpoints.by_age(run) if path in outputs.origins]
+            if saves and (endangered or run in outputs.bases):
+                raise ValueError(
+                    f"This run starts from the model in {endangered[0] if endangered else run}, whose files its own "
+                    "would replace. Choose another output_dir."
+                )
+        if saves:
+            self._rehearse_saving()
+
+    def _rehearse_saving(self) -> None:
+        """Saves once where nobody looks, so that whatever would make a save fail shows before the first step."""
+        folder = Path(self.args.output_dir)
+        with checkpoints.staging_in(folder, self.args) as staging:
+            try:
+                with failures_named(staging, folder, self._weights_file):
+                    Trainer.save_model(self._trainer, str(staging / "rehearsal"), _internal_call=True)
+            except OSError:
+                raise
+            except Exception as error:
+                raise ValueError(
+                    f"The model could not be saved as it is, so training has not begun: {error}"
+                ) from error
+            size = bytes_in(staging)
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        state = 0 if self.args.save_only_model else optimizer_bytes(self._trainer.optimizer, self.model, trained)
+        if self.args.should_save:
+            refuse_full_disk(folder, size + (size + state) * (self.args.save_strategy != "no"), "What this run saves")
+        gather(None)
+
+    def rehearse_merging(self, folder: Path) -> None:
+        """LoRA always merges. Whether another kind of adapter does is tried."""
+        self._refuse_merging(folder)
+        if self.model.active_peft_config.peft_type != "LORA":
+            with checkpoints.staging_in(Path(self.args.output_dir), self.args) as staging:
+                staging.mkdir(parents=True, exist_ok=True)
+                merged_copy(self.model, scratch=staging)
+
+    def _refuse_merging(self, folder: Path) -> None:
+        if (
+            not isinstance(self.model, PeftModel)
+            or not Parallel.of(self.model).can_retry
+            or self._trainer.is_fsdp_enabled
+        ):
+            raise ValueError("Merging needs an unsharded model with adapters. Use save_model, and PEFT to merge later.")
+        if folder.resolve() in self._outputs.bases:
+            raise ValueError(
+                f"{folder} is the base model of the adapter, which would be applied twice if the merged model took its "
+                "place. Choose another output_dir."
+            )
+        if self.args.should_save:
+            refuse_full_disk(folder, merged_bytes(self.model), "The merged model")
+
+    @contextmanager
+    def _staged(self, folder: Path, weights: str) -> Iterator[Path]:
+        existed, staging = folder.exists(), folder / checkpoints.STAGING / f"rank-{self.args.process_index}"
+        try:
+            shutil.rmtree(staging, ignore_errors=True)
+            with failures_named(staging, folder, weights):
+                staging.mkdir(parents=True)
+                yield staging
+            self._outputs.put_in_place(staging, folder, self.is_training)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+            for path in [staging.parent] if existed else [staging.parent, folder]:
+                if path.is_dir() and not any(path.iterdir()):
+                    path.rmdir()
+
+    def _adapter_usage(self, staging: Path) -> str | None:
+        if (config := adapter_config(self.model)) is None:
+            return None
+        base = getattr(unwrap(self.model), "config", None)
+        options = save_base_options(self.model, staging)
+        quantisation = getattr(base, "quantization_config", None)
+        own_stops = stops.stops_elsewhere_than_its_base(self.model)
+        return adapter_usage(config.task_type, options, quantisation, own_stops) if base else ""
+
+    def _add_files(self, staging: Path, name: str, usage: str | None) -> None:
+        for file, content in self._processor_files.items():
+            if not (staging / file).exists():
+                (staging / file).write_bytes(content)
+        summary = "" if self.session is None else self.session.summary
+        text = card_text(name, self.model, self.args, self._trainer.state, summary, self._trainer.train_dataset, usage)
+        (staging / CARD).write_text(text, encoding="utf-8")
+
+    def _earlier_models(self) -> list[str]:
+        return self._outputs.earlier_subfolders(Path(self.args.output_dir))
+
+    @property
+    def _weights_file(self) -> str:
+        return "adapter_model.safetensors" if adapter_config(self.model) else "model.safetensors"
+
+    @property
+    def _trained_on(self) -> Source | None:
+        return None if self.session is None else self.session.loader.source
+
+    @contextmanager
+    def _as_published(self) -> Iterator[None]:
+        """With the template that was trained on, and arguments without secrets."""
+        trainer = self._trainer
+        with (
+            with_saved_template(trainer.processing_class, self._trained_on),
+            patched([Patch(trainer, "args", public_copy(self.args))]),
+        ):
+            yield
 
 
 def bytes_in(folder: Path) -> int:
@@ -84,205 +273,3 @@ def _cause(error: Exception, written: list[Path]) -> tuple[str, Path | None] | N
         except OSError as again:
             return again.strerror or str(again), path
     return None
-
-
-SHARD_SIZE = "5GB"  # of a merged model. Writing a shard may copy it.
-
-
-class SavingTrainer(Trainer):
-    args: TrainingArguments
-    _session: Session | None
-    _is_training: bool
-    _outputs: Outputs
-    _processor_files: dict[str, bytes]
-
-    def save_merged_model(self, output_dir: str | os.PathLike[str]) -> None:
-        """Saves the model with its adapters merged in, for plain transformers to load. Training can go on."""
-        self._refuse_merging(folder := Path(output_dir))
-        if self._session is None:  # the adapter was trained elsewhere
-            stops.adopt_stop_tokens(
-                self.model, None, getattr(self.processing_class, "tokenizer", self.processing_class)
-            )
-        if self.args.should_save:
-            with self._staged(folder, "model.safetensors") as staging:
-                merged = merged_copy(self.model, scratch=staging)
-                with with_saved_template(self.processing_class, self._trained_on):
-                    with with_generation_config(merged, staging):
-                        merged.save_pretrained(staging, max_shard_size=SHARD_SIZE)
-                    if self.processing_class is not None:
-                        self.processing_class.save_pretrained(staging)
-                self._add_companions(staging, folder.resolve().name, usage=None)
-
-    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """Whole or not at all, over nothing earlier, without secrets, and with what the model needs beside it."""
-        folder, writes = Path(output_dir or self.args.output_dir), self.args.should_save
-        is_staged = checkpoints.STAGING in folder.parts
-        with self._staged(folder, self._weights_file) if writes and not is_staged else nullcontext(folder) as staging:
-            with (
-                with_saved_template(self.processing_class, self._trained_on),
-                with_generation_config(self.model, staging if writes else None),
-                patched([Patch(self, "args", public_copy(self.args))]),
-            ):
-                super()._save(str(staging), *args, **kwargs)
-            if writes:
-                name = Path(self.args.output_dir if is_staged else folder).resolve().name
-                self._add_companions(staging, name, self._adapter_usage(staging))
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        """Adds what decides the packs, and makes the checkpoint appear whole."""
-        args, state, folder = self.args, self.state, Path(self._get_output_dir(trial=trial))
-        name = f"checkpoint-{state.global_step}"
-        with (
-            checkpoints.staged(folder, name, args, self._outputs.before_checkpoint) as staging,
-            failures_named(staging, folder / name, self._weights_file),
-        ):
-            elsewhere = {"_get_output_dir": lambda trial: str(staging), "_push_from_checkpoint": lambda _: None}
-            with patched(Patch(self, *item) for item in elsewhere.items()):
-                super()._save_checkpoint(model, trial)
-            if state.best_global_step == state.global_step:
-                state.best_model_checkpoint = os.path.join(self._get_output_dir(trial=trial), name)
-            if args.should_save:
-                state.save_to_json(str(staging / name / "trainer_state.json"))
-                self._save_packing(staging / name)
-        self._outputs.after_checkpoint(folder / name)
-        if args.push_to_hub:
-            self._push_from_checkpoint(str(folder / name))
-        if args.should_save:
-            checkpoints.rotate(folder, args.save_total_limit, state.best_model_checkpoint)
-
-    def push_to_hub(
-        self,
-        commit_message: str | None = "End of training",
-        blocking: bool = True,
-        token: str | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """Uploads no secret and nothing earlier. The card stays ours, unless this call has fields for the stock one."""
-        token, fields = token or self.args.hub_token, set(kwargs) - {"revision", "private"}
-        our_card = [] if fields else [Patch(self, "create_model_card", lambda **_: None)]
-        with public_uploads(token, self._earlier_models), patched(our_card):
-            return super().push_to_hub(commit_message, blocking, token, *args, **kwargs)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        """It writes the model and the arguments into `output_dir` by itself."""
-        if not self.is_world_process_zero() or self.args.hub_strategy == "end":
-            return
-        self._outputs.before_push(Path(checkpoint_folder), Path(self.args.output_dir))
-        with (
-            public_uploads(self.args.hub_token, self._earlier_models),
-            with_saved_template(self.processing_class, self._trained_on),
-            patched([Patch(self, "args", public_copy(self.args))]),
-        ):
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    def _init_training_state(self, max_steps: int, per_epoch: int, epochs: int, *args: Any) -> tuple[int, int]:
-        """Resumed at its last step, in the middle of an epoch, the stock loop would take one more."""
-        done = super()._init_training_state(max_steps, per_epoch, epochs, *args)
-        if checkpoint := args[0]:
-            self.state.best_model_checkpoint = checkpoints.best_beside(
-                Path(checkpoint), self.state.best_model_checkpoint
-            )
-        return (epochs, 0) if self.state.global_step >= max_steps else done
-
-    def _prepare_saving(self, checkpoint: str | None) -> None:
-        """For a run that is about to take its first step."""
-        args, run = self.args, Path(self._get_output_dir(self._trial)).resolve()
-        self._outputs = outputs = outputs_of(self.model)
-        outputs.config = getattr(args, CONFIG_TEXT, None)
-        saves = args.save_strategy != "no" or args.push_to_hub or outputs.config is not None
-        if checkpoint is None or Path(checkpoint).resolve().parent != run:
-            outputs.untouched = run
-            endangered = [path for path in checkpoints.by_age(run) if path in outputs.origins]
-            if saves and (endangered or run in outputs.bases):
-                raise ValueError(
-                    f"This run starts from the model in {endangered[0] if endangered else run}, whose files its own "
-                    "would replace. Choose another output_dir."
-                )
-        if saves:
-            self._rehearse_saving()
-
-    def _rehearse_saving(self) -> None:
-        """Saves once where nobody looks, so that whatever would make a save fail shows before the first step."""
-        folder = Path(self.args.output_dir)
-        with checkpoints.staging_in(folder, self.args) as staging:
-            try:
-                with failures_named(staging, folder, self._weights_file):
-                    Trainer.save_model(self, str(staging / "rehearsal"), _internal_call=True)
-            except OSError:
-                raise
-            except Exception as error:
-                raise ValueError(
-                    f"The model could not be saved as it is, so training has not begun: {error}"
-                ) from error
-            size = bytes_in(staging)
-        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        state = 0 if self.args.save_only_model else optimizer_bytes(self.optimizer, self.model, trained)
-        if self.args.should_save:
-            refuse_full_disk(folder, size + (size + state) * (self.args.save_strategy != "no"), "What this run saves")
-        gather(None)
-
-    def _rehearse_merging(self, folder: Path) -> None:
-        """LoRA always merges. Whether another kind of adapter does is tried."""
-        self._refuse_merging(folder)
-        if self.model.active_peft_config.peft_type != "LORA":
-            with checkpoints.staging_in(Path(self.args.output_dir), self.args) as staging:
-                staging.mkdir(parents=True, exist_ok=True)
-                merged_copy(self.model, scratch=staging)
-
-    def _refuse_merging(self, folder: Path) -> None:
-        if not isinstance(self.model, PeftModel) or is_sharded(self.model) or self.is_fsdp_enabled:
-            raise ValueError("Merging needs an unsharded model with adapters. Use save_model, and PEFT to merge later.")
-        if folder.resolve() in self._outputs.bases:
-            raise ValueError(
-                f"{folder} is the base model of the adapter, which would be applied twice if the merged model took its "
-                "place. Choose another output_dir."
-            )
-        if self.args.should_save:
-            refuse_full_disk(folder, merged_bytes(self.model), "The merged model")
-
-    @contextmanager
-    def _staged(self, folder: Path, weights: str) -> Iterator[Path]:
-        existed, staging = folder.exists(), folder / checkpoints.STAGING / f"rank-{self.args.process_index}"
-        try:
-            shutil.rmtree(staging, ignore_errors=True)
-            with failures_named(staging, folder, weights):
-                staging.mkdir(parents=True)
-                yield staging
-            self._outputs.put_in_place(staging, folder, self._is_training)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-            for path in (staging.parent, *[folder] * (not existed)):
-                if path.is_dir() and not any(path.iterdir()):
-                    path.rmdir()
-
-    def _adapter_usage(self, staging: Path) -> str | None:
-        if (config := adapter_config(self.model)) is None:
-            return None
-        base = getattr(unwrap(self.model), "config", None)
-        options = save_base_options(self.model, staging)
-        quantisation = getattr(base, "quantization_config", None)
-        own_stops = stops.stops_elsewhere_than_its_base(self.model)
-        return adapter_usage(config.task_type, options, quantisation, own_stops) if base else ""
-
-    def _add_companions(self, staging: Path, name: str, usage: str | None) -> None:
-        for file, content in self._processor_files.items():
-            if not (staging / file).exists():
-                (staging / file).write_bytes(content)
-        summary = "" if self._session is None else self._session.summary
-        text = card_text(name, self.model, self.args, self.state, summary, self.train_dataset, usage)
-        (staging / CARD).write_text(text, encoding="utf-8")
-
-    def _earlier_models(self) -> list[str]:
-        return self._outputs.earlier_subfolders(Path(self.args.output_dir))
-
-    @property
-    def _weights_file(self) -> str:
-        return "adapter_model.safetensors" if adapter_config(self.model) else "model.safetensors"
-
-    @property
-    def _trained_on(self) -> Source | None:
-        return None if self._session is None else self._session.loader.source
-
-    def _save_packing(self, checkpoint: Path) -> None:
-        raise NotImplementedError

@@ -1,8 +1,7 @@
-"""How many tokens go through one pass and on which level, and what changes when memory runs out.
+"""How many tokens go through one pass and on which memory level, and what changes when memory runs out.
 
-JOINED The largest pass that fits, in few trials.
-
-Passes are as large as fit without recomputation, and for each longer example its cheapest level.
+Passes are as large as fit without recomputation, and each longer example gets the cheapest level that holds it. Both
+are searched for in few measurements.
 """
 
 import warnings
@@ -20,7 +19,8 @@ from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.core.pack import Pack
 from hf_pack.core.text import GIB
 from hf_pack.data.overlong import Overlong, stretched
-from hf_pack.model.inspection import is_sharded, read_traits
+from hf_pack.model.inspection import read_traits
+from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import FLAG, learning_layers, movable_embedding
 from hf_pack.model.runner import runners_in
 
@@ -37,7 +37,7 @@ class Budget:
 
     def can_shrink(self, failed: Pack) -> bool:
         """Whether smaller passes are worth another try. A lone example gets a second chance too."""
-        if failed.passes is not None:
+        if failed.options.pass_tokens is not None:
             return self.tokens > max(example.tokens for example in failed.examples)
         if failed.examples[0].has_turns and self.tokens > failed.examples[0].longest:
             return True
@@ -57,17 +57,10 @@ class Budget:
         if not self.memory_plan.raise_level(tokens):
             return False
         self.recoveries += 1
-        how = self.memory_plan.level_for(tokens).describe(self.memory_plan.layers)
-        message = f"out of memory on a pass of {tokens:,} tokens. Such a pass now {how}; the result is the same."
+        means = self.memory_plan.level_for(tokens).describe(self.memory_plan.layers)
+        message = f"out of memory on a pass of {tokens:,} tokens. Such a pass now {means}; the result is the same."
         warnings.warn(f"hf_pack: {message}", stacklevel=2)
         return True
-
-
-def whole_batch_failure(pack: Pack) -> str:
-    return (
-        f"The loss has to see its {len(pack)} examples ({pack.tokens:,} tokens) at once, and that does not fit in "
-        "memory. Lower the batch size or max_length."
-    )
 
 
 CUDA_CONTEXT = GIB  # the driver, kernels, cuBLAS workspaces and NCCL
@@ -137,6 +130,10 @@ EFFICIENT_PASS = {"cpu": 32, "other": 256}  # below this, recomputing costs less
 Share = Callable[[MemoryLevel, int], float]  # of the room, that so many tokens of one shape take on a level
 
 
+def efficient_pass(device: torch.device) -> int:
+    return EFFICIENT_PASS.get(device.type, EFFICIENT_PASS["other"])
+
+
 def has_host(device: torch.device) -> bool:
     """Memory apart from the device's."""
     return device.type in ("cuda", "xpu")
@@ -149,7 +146,7 @@ def memory_plan_for(model: nn.Module, offloads: int, moves_embedding: bool) -> M
     if not (layers := max(map(len, stacks))):
         return MemoryPlan.of()
     tiles = any(runner.last is not None and runner.last.strategy.tiles for runner in runners)
-    embedding = moves_embedding and not is_sharded(model) and movable_embedding(runners[0].model) is not None
+    embedding = moves_embedding and Parallel.of(model).can_retry and movable_embedding(runners[0].model) is not None
     given = all(vars(layer).get(FLAG) for stack in stacks for layer in stack)
     return MemoryPlan.of(layers, min(layers, offloads), tiles, embedding, given)
 
@@ -176,7 +173,7 @@ def cheapest(shapes: Sequence[Share], memory_plan: MemoryPlan, tokens: int, low:
     """The lowest index from `low` on that holds `tokens`."""
 
     def share(top: int, count: int) -> float:
-        return max(own(memory_plan.levels[top + 1 - count], tokens) for own in shapes)
+        return max(shape(memory_plan.levels[top + 1 - count], tokens) for shape in shapes)
 
     for top in (stage_end for stage_end in memory_plan.stage_ends if stage_end >= low):
         if share(top, 1) <= 1:
@@ -186,7 +183,13 @@ def cheapest(shapes: Sequence[Share], memory_plan: MemoryPlan, tokens: int, low:
 
 
 def size_memory_plan(
-    memory_plan: MemoryPlan, lone: Sequence[Share], crowded: Sequence[Share], longest: int, wanted: int, efficient: int
+    memory_plan: MemoryPlan,
+    lone: Sequence[Share],
+    crowded: Sequence[Share],
+    *,
+    longest: int,
+    wanted: int,
+    efficient: int,
 ) -> tuple[int, bool]:
     """Fills in the plan. Returns the size of a pass, up to `wanted`, and whether the longest example fits.
 

@@ -20,7 +20,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.training_args import OptimizerNames
 
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
-from hf_pack.core.pack import Pack, row_tensors
+from hf_pack.core.pack import Pack, RunOptions, row_tensors
 from hf_pack.core.text import GIB, format_size, parse_size
 from hf_pack.data.overlong import stretched
 from hf_pack.model.adapters import add_adapters
@@ -35,7 +35,6 @@ from hf_pack.training import budget
 from hf_pack.training.budget import PRECISION, most_tokens, usable_bytes, worst_pack
 from hf_pack.training.counting import Counter, state_bytes, tensor_bytes
 from hf_pack.training.forward import Request, prepare
-from hf_pack.training.measuring import on_memory_plan
 
 
 class MetaModel:
@@ -100,7 +99,7 @@ class MetaModel:
         example = stretched(schema_for(self.traits).parse(record, 0), length)
         pack = Pack(
             worst_pack(example, tokens) if length < tokens or not self.traits.has_decoder else [example],
-            chunk_tokens=self._chunk,
+            options=RunOptions(self._chunk, MemoryPlan.only(level)),
         )
 
         def step() -> None:
@@ -109,8 +108,7 @@ class MetaModel:
             loss.backward()
 
         try:
-            with on_memory_plan(self.module, MemoryPlan.only(level)):
-                return self._counter.peak(step, savings_of(self._runner.model, level))
+            return self._counter.peak(step, savings_of(self._runner.model, level))
         except RuntimeError as error:
             raise ValueError(
                 f"This model's forward pass depends on its values, so it cannot be counted ({str(error)[:80]}). "

@@ -1,6 +1,7 @@
-"""What a training batch holds: the stock Trainer's examples, unless the arguments ask for more or leave it to us.
+"""Data loaders that yield packs, and the size of their batches.
 
-JOINED Data loaders that yield packs. They shard by themselves, so accelerate must not be given them to shard again.
+A training batch holds the stock Trainer's examples, unless the arguments ask for more or leave it to us. The loaders
+shard by themselves, so accelerate must not be given them to shard again.
 """
 
 import warnings
@@ -87,29 +88,31 @@ class PackLoader(DataLoader[Any]):
             self.batch_sampler.set_epoch(epoch)
 
 
-def make_loader(source: Source, packer: Packer, how: Batching, args: TrainingArguments, buffer_size: int) -> PackLoader:
+def make_loader(
+    source: Source, packer: Packer, batching: Batching, args: TrainingArguments, buffer_size: int
+) -> PackLoader:
     workers = {
         "num_workers": args.dataloader_num_workers,
         "persistent_workers": args.dataloader_persistent_workers and packer.training,
         "multiprocessing_context": args.dataloader_multiprocessing_context if args.dataloader_num_workers else None,
         "prefetch_factor": args.dataloader_prefetch_factor,
-        "worker_init_fn": partial(seed_worker, num_workers=args.dataloader_num_workers, rank=how.rank),
+        "worker_init_fn": partial(seed_worker, num_workers=args.dataloader_num_workers, rank=batching.rank),
     }
     # With a generator of its own, starting an epoch or an evaluation takes nothing from the global one.
-    common: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator().manual_seed(how.seed)}
+    common: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator().manual_seed(batching.seed)}
     pinned = args.dataloader_pin_memory and args.device.type == "cuda"
     if isinstance(source, Corpus):
-        sampler = PackSampler(source.lengths, how, source.hashes if how.order == BY_PREFIX else None)
+        sampler = PackSampler(source.lengths, batching, source.hashes if batching.order == BY_PREFIX else None)
         loader = PackLoader(_Draws(source, packer), batch_sampler=sampler, pin_memory=pinned, **common, **workers)  # type: ignore[arg-type]
     else:
         # One worker at most: a stream that does not divide itself among several would be read once by each.
         assert isinstance(source, Stream)
         worker = workers | {"num_workers": 1, "persistent_workers": False} if args.dataloader_num_workers else {}
         batches = StreamBatches(
-            source, packer, how, buffer_size, partial(DataLoader, batch_size=None, **common), worker
+            source, packer, batching, buffer_size, partial(DataLoader, batch_size=None, **common), worker
         )
         loader = PackLoader(batches, batch_size=None, pin_memory=pinned, **common)
-    loader.source, loader.packer, loader.batching, loader.buffer_size = source, packer, how, buffer_size
+    loader.source, loader.packer, loader.batching, loader.buffer_size = source, packer, batching, buffer_size
     return loader
 
 
@@ -150,12 +153,12 @@ class StreamBatches(IterableDataset[Batch]):
         self,
         stream: Stream,
         packer: Packer,
-        how: Batching,
+        batching: Batching,
         buffer_size: int,
         reader: Callable[..., Iterable[list[Example]]],
         worker: dict[str, Any],
     ) -> None:
-        self.stream, self.packer, self.how = stream, packer, how
+        self.stream, self.packer, self.batching = stream, packer, batching
         self.buffer_size, self.reader, self.worker = buffer_size, reader, worker
         self.resumed_batches = 0  # the Trainer skips these within one iteration, though they may span epochs
         self._epoch = 0
@@ -171,7 +174,7 @@ class StreamBatches(IterableDataset[Batch]):
                 return
 
     def _one_epoch(self, epoch: int) -> Iterator[Batch]:
-        how = self.how
+        batching = self.batching
         if self.packer.training:
             self.stream.set_epoch(epoch)
         else:
@@ -185,47 +188,29 @@ class StreamBatches(IterableDataset[Batch]):
         divided = len({checksum for checksum, _ in seen}) > 1
         if divided and not self.packer.training:
             raise ValueError("The ranks read different evaluation streams. Give each the whole stream, in one order.")
-        if divided and how.rank == 0:
+        if divided and batching.rank == 0:
             warnings.warn(
                 "hf_pack: the ranks read different streams, so each trains on all of its own. If they are one stream "
                 "in different orders, every example is repeated: seed its shuffling.",
                 stacklevel=2,
             )
-        rank, ranks = (0, 1) if divided else (how.rank, how.ranks)
+        rank, ranks = (0, 1) if divided else (batching.rank, batching.ranks)
         examples = chain(head, examples)
-        if how.order == BY_PREFIX:
+        if batching.order == BY_PREFIX:
             examples = grouped_by_prefix(
-                examples, lambda example: example.opening, replace(how, ranks=ranks), self.buffer_size, epoch
+                examples, lambda example: example.opening, replace(batching, ranks=ranks), self.buffer_size, epoch
             )
-        packs = pack_stream(examples, self.packer.schema.size, how, self.buffer_size, epoch)
+        packs = pack_stream(examples, self.packer.schema.size, batching, self.buffer_size, epoch)
         while True:
-            update = list(islice(packs, ranks * how.accumulation))
+            update = list(islice(packs, ranks * batching.accumulation))
             if not any(gather(bool(update))):
                 return
             flat = [example for pack in update for example in pack]
             positions = iter(range(len(flat)))
             numbered = [list(islice(positions, len(pack))) for pack in update]
-            costs = how.costs(np.array([self.packer.schema.size(example) for example in flat], dtype=np.int64))
-            for hand in share_of_rank(numbered, costs, rank, ranks, how.accumulation):
+            costs = batching.costs(np.array([self.packer.schema.size(example) for example in flat], dtype=np.int64))
+            for hand in share_of_rank(numbered, costs, rank, ranks, batching.accumulation):
                 yield self.packer.batch([flat[at] for at in hand], epoch) if hand else self.packer.dummy(any_example[0])
-
-
-class Lookahead:
-    """Collates the next update's batches while the device is still busy with this one."""
-
-    def __init__(self) -> None:
-        self._source: Iterator[Batch] = iter(())
-        self._ready: list[Batch] = []
-
-    def take(self, source: Iterator[Batch], count: int) -> list[Batch]:
-        if source is not self._source:  # a new epoch
-            self._source, self._ready = source, []
-        self.fill(count)
-        taken, self._ready = self._ready[:count], self._ready[count:]
-        return taken
-
-    def fill(self, count: int) -> None:
-        self._ready += islice(self._source, max(0, count - len(self._ready)))
 
 
 def _unchanged(item: Any) -> Any:

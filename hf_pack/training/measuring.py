@@ -1,34 +1,32 @@
-"""How much of a GPU this process may use, and how much of that it has used.
+"""How much of a device's memory this process may use, and how much of that a pass takes.
 
 Running out cannot be left to the driver: on Windows and WSL2 it spills into RAM, and training crawls on without an
-error. So PyTorch's allocator is held to the memory that is really free, and what a pass takes is measured.
-
-JOINED The share of the room that a pass takes on a level: tried on a GPU, counted on a CPU, and approached under FSDP.
+error. So PyTorch's allocator is held to the memory that is really free, and real passes are measured against that.
 """
 
 import gc
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, cached_property
 from math import inf
 from typing import Any
 
 import torch
 from torch import nn
 
-from hf_pack.core.machine import free_host_bytes, gather
-from hf_pack.core.memory import MemoryLevel, MemoryPlan
-from hf_pack.core.modes import Patch, has_foreign_hooks, patched, random_state_kept
-from hf_pack.core.text import GIB, format_size
+from hf_pack.core.machine import free_host_bytes
+from hf_pack.core.memory import MemoryLevel
+from hf_pack.core.modes import patched, random_state_kept, without_gradient_hooks
+from hf_pack.core.text import GIB
 from hf_pack.model.families import is_attention
-from hf_pack.model.inspection import backbones, inventory_of, is_sharded, text_config
-from hf_pack.model.recompute import embedding_on_host, layers_of, movable_embedding, savings_of
+from hf_pack.model.inspection import backbones, text_config
+from hf_pack.model.parallel import Parallel
+from hf_pack.model.recompute import embedding_on_host, movable_embedding
 from hf_pack.model.runner import runners_in
+from hf_pack.model.verification.baseline import without_randomness
 from hf_pack.training.budget import CUDA_CONTEXT, usable_bytes
-from hf_pack.training.counting import Counter, allocator_peak, optimizer_bytes, tensor_bytes
+from hf_pack.training.counting import allocator_peak, optimizer_bytes, tensor_bytes
 
 HEADROOM = GIB // 2  # left free for what comes later from outside the allocator: kernels, NCCL's buffers, a desktop
 _SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
@@ -62,7 +60,7 @@ def devices_of(model: nn.Module, main: torch.device) -> list[torch.device]:
     return [main, *(device for device in others if (device.index or 0) != (main.index or 0))]
 
 
-def room(device: torch.device, limit: int | None) -> int | None:
+def free_bytes(device: torch.device, limit: int | None) -> int | None:
     """The bytes that PyTorch may hold on `device`, with those that it holds already. None if there is no telling."""
     if device.type == "mps":
         return min(torch.mps.recommended_max_memory(), limit or 2**62)
@@ -79,32 +77,32 @@ def room(device: torch.device, limit: int | None) -> int | None:
 def spare_bytes(device: torch.device, limit: int | None, weights: int) -> int:
     """What may still be allocated."""
     if (backend := _backend(device)) is not None:
-        return usable_bytes(room(device, limit) or 0, "cpu") - backend.memory_allocated(device)
-    return usable_bytes(room(device, limit) or limit or free_host_bytes() + weights, "cpu") - weights
+        return usable_bytes(free_bytes(device, limit) or 0, "cpu") - backend.memory_allocated(device)
+    return usable_bytes(free_bytes(device, limit) or limit or free_host_bytes() + weights, "cpu") - weights
 
 
 @contextmanager
 def capped(devices: Iterable[torch.device], limit: int | None) -> Iterator[None]:
-    """Inside, the allocator empties its cache, and then raises, where it would pass `room`."""
+    """Inside, the allocator empties its cache, and then raises, where it would pass `free_bytes`."""
     with ExitStack() as stack:
         for device in devices:
             if (backend := _backend(device)) is not None:
                 before = min(1.0, backend.get_per_process_memory_fraction(device))  # cudaMallocAsync says more
                 total = backend.mem_get_info(device)[1]
-                backend.set_per_process_memory_fraction(min(before, (room(device, limit) or 0) / total), device)
+                backend.set_per_process_memory_fraction(min(before, (free_bytes(device, limit) or 0) / total), device)
                 stack.callback(backend.set_per_process_memory_fraction, before, device)
         yield
 
 
 def share_used(devices: list[torch.device], limit: int | None, work: Callable[[], None]) -> float:
-    """Does `work`, and returns the largest share of its `room` that a device needed."""
+    """Does `work`, and returns the largest share of its `free_bytes` that a device needed."""
     for device in devices:
         if (backend := _backend(device)) is not None:
             backend.reset_peak_memory_stats(device)
     with capped(devices, limit):
         work()
-    rooms = {device: size for device in devices if (size := room(device, limit)) is not None}
-    return max((_peak(device) / max(size, 1) for device, size in rooms.items()), default=0.0)
+    free = {device: size for device in devices if (size := free_bytes(device, limit)) is not None}
+    return max((_peak(device) / max(size, 1) for device, size in free.items()), default=0.0)
 
 
 def _peak(device: torch.device) -> int:
@@ -121,8 +119,8 @@ def _backend(device: torch.device) -> Any:
 
 
 TRIAL_MARGIN = 0.95  # real packs fragment memory more than a single trial does
-FIRST_APPROACH = 32  # tokens
-Step = Callable[[int], None]  # forward and backward on that many tokens
+FIRST_PASS = 32  # tokens
+Step = Callable[[MemoryLevel, int], None]  # forward and backward on that many tokens
 
 
 @dataclass
@@ -139,39 +137,50 @@ class Workload:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
 
-def on_memory_plan(model: nn.Module, memory_plan: MemoryPlan) -> AbstractContextManager[None]:
-    return patched(Patch(runner, "memory_plan", memory_plan) for runner in runners_in(model))
-
-
 @contextmanager
 def placed_for(model: nn.Module, level: MemoryLevel) -> Iterator[None]:
     """Round forward and backward, and round the handler of an error in them, whose traceback holds their tensors."""
-    runner = runners_in(model)[0] if level.host_embedding else None
-    if runner is None or (table := movable_embedding(runner.model)) is None:
-        yield
-        return
-    with patched([Patch(runner, "device", table.weight.device)]), embedding_on_host(table, release_memory):
+    table = movable_embedding(runners_in(model)[0].model) if level.host_embedding else None
+    with nullcontext() if table is None else embedding_on_host(table, release_memory):
         yield
 
 
-class Tried:
-    """Real passes, with gradients and optimizer state in place. They leave no trace."""
+class MemoryMeter:
+    """Real passes, with gradients and optimizer state in place. They leave no trace.
+
+    Running out of memory would leave other ranks waiting, or kill a process on a CPU. So passes grow step by step, and
+    one is only run if those before it say that it fits.
+    """
 
     margin = TRIAL_MARGIN
 
     def __init__(self, work: Workload) -> None:
-        self.work, self.share = work, cache(self._share)
-
-    def basis(self, step: Step, level: MemoryLevel, tokens: int) -> str:
-        return "tried on the device"
+        self.work, self._parallel = work, Parallel.of(work.model)
+        self._known: dict[tuple[Step, MemoryLevel], dict[int, float]] = {}
 
     def has_plenty(self, tokens: int) -> bool:
-        return False
+        return self._parallel.agree(all, _is_well_within_memory(self.work, tokens))
 
-    def _share(self, step: Step, level: MemoryLevel, tokens: int) -> float:
+    def share(self, step: Step, level: MemoryLevel, tokens: int) -> float:
+        """Of the free memory, that `step` takes on so many tokens."""
+        known = self._known.setdefault((step, level), {})
+        while tokens not in known:
+            if any(share == inf for size, share in known.items() if size < tokens):
+                return inf
+            fitted = sorted(size for size, share in known.items() if share < inf)
+            size = min(tokens, 2 * fitted[-1] if fitted else FIRST_PASS)
+            if len(fitted) > 1 and size > (last := fitted[-1]):
+                before = max(smaller for smaller in fitted if smaller <= last // 2 or smaller == fitted[0])
+                slope = max(known[last] - known[before], 1e-12) / (last - before)
+                size = min(size, last + int((1 - known[last]) / slope))
+                if size < min(tokens, 1.05 * last + 1):
+                    return known[last] + slope * (tokens - last)
+            known[size] = self._parallel.agree(max, self._measure(step, level, size))
+        return known[tokens]
+
+    def _measure(self, step: Step, level: MemoryLevel, tokens: int) -> float:
         work = self.work
-        for unit in inventory_of(work.model).shards:
-            unit.reshard()
+        self._parallel.reshard()
         parameters, devices = work.trained, devices_of(work.model, work.device)
         stepped, gradients = getattr(work.optimizer, "state", {}), [parameter.grad for parameter in parameters]
 
@@ -183,16 +192,17 @@ class Tried:
                 ballast.append(torch.empty(size, dtype=torch.uint8, device=device))
             for parameter in parameters:  # as in a later micro-batch
                 parameter.grad = torch.zeros_like(parameter)
-            step(tokens)
+            step(level, tokens)
 
-        with placed_for(work.model, level), on_memory_plan(work.model, MemoryPlan.only(level)), ExitStack() as stack:
-            stack.enter_context(patched(Patch(module, "training", True) for module in work.model.modules()))
-            for device in devices:
-                stack.enter_context(random_state_kept(device))
+        with (
+            placed_for(work.model, level),
+            _training_in_private(work.model, devices),
+            without_gradient_hooks(parameters),
+        ):
             try:
-                return self._measured(devices, attempt) / self.margin
+                return self._share_used(devices, attempt)
             except RuntimeError as error:
-                if not is_out_of_memory(error) or is_sharded(work.model):
+                if not (is_out_of_memory(error) and self._parallel.can_retry):
                     raise
             finally:
                 for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -201,97 +211,30 @@ class Tried:
         release_memory()
         return inf
 
-    def _measured(self, devices: list[torch.device], attempt: Callable[[], None]) -> float:
-        return share_used(devices, self.work.limit, attempt)
+    def _share_used(self, devices: list[torch.device], attempt: Callable[[], None]) -> float:
+        if self.work.device.type == "cpu" and _backend(self.work.device) is None:
+            weights, free = _weights_and_free_bytes(self.work)  # that has its own allowance
+            return (weights + allocator_peak(attempt)) / free
+        return share_used(devices, self.work.limit, attempt) / self.margin
 
 
-class Approached(Tried):
-    """Trials that must not run out of memory: it would leave FSDP's other ranks waiting, and kill a CPU process.
-
-    So passes grow step by step, and one is only run if those before it say that it fits. All ranks get one answer.
-    """
-
-    def __init__(self, work: Workload) -> None:
-        super().__init__(work)
-        self._known: dict[tuple[Step, MemoryLevel], dict[int, float]] = {}
-        self._agreed = (lambda share: max(gather(share))) if is_sharded(work.model) else float
-
-    def has_plenty(self, tokens: int) -> bool:
-        return not self._agreed(not _is_well_within_memory(self.work, tokens))
-
-    def _share(self, step: Step, level: MemoryLevel, tokens: int) -> float:
-        known = self._known.setdefault((step, level), {})
-        while tokens not in known:
-            size = min(tokens, 2 * max(known, default=FIRST_APPROACH // 2))
-            if len(known) > 1 and size > (last := max(known)):
-                before = max(own for own in known if own <= last // 2 or own == min(known))
-                slope = max(known[last] - known[before], 1e-12) / (last - before)
-                size = min(size, last + int((1 - known[last]) / slope))
-                if size < min(tokens, 1.05 * last + 1):
-                    return known[last] + slope * (tokens - last)
-            known[size] = self._agreed(super()._share(step, level, size))
-        return known[tokens]
-
-    def _measured(self, devices: list[torch.device], attempt: Callable[[], None]) -> float:
-        if self.work.device.type != "cpu":
-            return super()._measured(devices, attempt)
-        weights, room = _weights_and_room(self.work)
-        return (weights + allocator_peak(attempt)) / room * self.margin  # the room has its allowance
+@contextmanager
+def _training_in_private(model: nn.Module, devices: list[torch.device]) -> Iterator[None]:
+    """Training mode, after which the random state and the buffers, such as a batch norm's, are as they were."""
+    patches = [patch for patch in without_randomness(model) if type(patch.value) is not float]
+    with patched(patches), ExitStack() as stack:
+        for device in devices:
+            stack.enter_context(random_state_kept(device))
+        yield
 
 
-class Counted:
-    """On fake tensors. A model that needs real values to run, as routed experts do, is approached instead."""
-
-    margin = 1.0
-
-    def __init__(self, work: Workload) -> None:
-        self.work, self.share = work, cache(self._share)
-        layers = nn.ModuleList(own for runner in runners_in(work.model) for own in layers_of(runner.model))
-        self._instead = Approached(work) if has_foreign_hooks(layers.modules()) else None  # one may keep a fake tensor
-        weights, self._room = _weights_and_room(work)
-        self._fixed = weights + tensor_bytes(work.trained) + optimizer_bytes(work.optimizer, work.model, work.trained)
-
-    def basis(self, step: Step, level: MemoryLevel, tokens: int) -> str:
-        size = format_size(self.share(step, level, tokens) * self._room)
-        return f"{'measured' if self._instead else 'estimated'} at {size}"
-
-    def has_plenty(self, tokens: int) -> bool:
-        return _is_well_within_memory(self.work, tokens)
-
-    @cached_property
-    def _counter(self) -> Counter:
-        return Counter(nn.ModuleList([self.work.model, *self.work.companions]))
-
-    def _share(self, step: Step, level: MemoryLevel, tokens: int) -> float:
-        model = self.work.model
-        ways = {layer: way for runner in runners_in(model) for layer, way in savings_of(runner.model, level).items()}
-        if self._instead is None:
-            quiet = patched([Patch(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)])
-            with (
-                suppress(Exception),
-                quiet,
-                on_memory_plan(model, MemoryPlan.only(level)),
-                random_state_kept(self.work.device),
-            ):
-                return (self._fixed + self._counter.peak(lambda: step(tokens), ways)) / self._room
-            self._instead = Approached(self.work)
-        return self._instead.share(step, level, tokens)
-
-
-Meter = Tried | Counted
-
-
-def meter_for(work: Workload) -> Meter:
-    return (Approached if is_sharded(work.model) else Counted if work.device.type == "cpu" else Tried)(work)
-
-
-def _weights_and_room(work: Workload) -> tuple[int, int]:
+def _weights_and_free_bytes(work: Workload) -> tuple[int, int]:
     weights = tensor_bytes(nn.ModuleList([work.model, *work.companions]).parameters())
     return weights, max(1, usable_bytes(work.limit or free_host_bytes() + weights, "cpu"))
 
 
 def _is_well_within_memory(work: Workload, tokens: int) -> bool:
-    """By an upper bound, which spares small models on a CPU the seconds that counting takes."""
+    """By an upper bound, which spares small models on a CPU the seconds that measuring takes."""
     if work.limit is not None or work.device.type != "cpu":
         return False
     model, trained = nn.ModuleList([work.model, *work.companions]), work.trained
@@ -308,6 +251,6 @@ def _is_well_within_memory(work: Workload, tokens: int) -> bool:
         if re.search("att.*(drop|softcap)|dropout_rate", name)
     )
     scores = sum(1 for layer in layers if is_attention(type(layer))) * 32 * work.longest if keeps_scores else 0
-    weights, room = _weights_and_room(work)
+    weights, free = _weights_and_free_bytes(work)
     fixed = weights + 2 * tensor_bytes(trained) + optimizer_bytes(work.optimizer, work.model, trained)
-    return fixed + tokens * 4 * (2 * widths + 3 * scores) < room
+    return fixed + tokens * 4 * (2 * widths + 3 * scores) < free

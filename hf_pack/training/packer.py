@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 from hf_pack.core.example import Example, TokenSequence
-from hf_pack.core.pack import Batch, Pack, PackedIds, column_of, row_tensors
+from hf_pack.core.pack import Batch, Pack, PackedIds, RunOptions, column_of, row_tensors
 from hf_pack.data.overlong import Overlong
 from hf_pack.data.schemas import Masker, MaskingRates, Schema
 from hf_pack.planning.passes import split_into_passes
@@ -28,7 +28,9 @@ class Packer:
     pad_to_multiple_of: int | None = None
     chunk_tokens: int | None = None
     share_prefixes: bool = False  # asked for
-    inputs_vary: bool = False  # equal ids may reach the layers as different vectors: edited, or with NEFTune's noise
+    inputs_vary: bool = (
+        False  # equal ids may reach the layers as different vectors: edited, or with a noise of their own
+    )
     model_shares: bool = True  # until verification says otherwise
     with_columns: bool = False  # other columns become keys of the batch
     seed: int | None = None  # of the masks; None takes them from torch's generator
@@ -57,12 +59,17 @@ class Packer:
 
     def batch(self, examples: Sequence[Example], epoch: int = 0, dummy: bool = False, limit: float = inf) -> Batch:
         examples, traits = [self.masked(example, epoch) for example in examples], self.schema.traits
-        pack = Pack(examples, chunk_tokens=self.chunk_tokens, dummy=dummy)
-        pack.filler = 0 if dummy else -sum(pack.lengths) % (self.pad_to_multiple_of or 1)
-        pack.sharing = find_sharing([sequence.inputs for sequence in pack.sequences], limit) if self.shares else None
+        sequences = [sequence for example in examples for sequence in example.input_sequences.values()]
+        pack = Pack(
+            examples,
+            filler=0 if dummy else -sum(map(len, sequences)) % (self.pad_to_multiple_of or 1),
+            sharing=find_sharing([sequence.inputs for sequence in sequences], limit) if self.shares else None,
+            dummy=dummy,
+            options=RunOptions(self.chunk_tokens),
+        )
         batch = Batch(row_tensors(pack, traits), pack=pack)
-        batch["input_ids"] = PackedIds.wrap(batch["input_ids"], pack, guarded=not traits.takes_pack)
-        if traits.takes_pack:
+        batch["input_ids"] = PackedIds.wrap(batch["input_ids"], pack, guarded=not traits.arguments)
+        if traits.arguments:  # a module of the user's gets what its forward names
             batch.update(default_collate([_named(example, traits.arguments) for example in examples]))
             batch = Batch({name: value for name, value in batch.items() if name in traits.arguments})
         for name in pack.column_names if self.with_columns else ():

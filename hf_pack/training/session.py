@@ -1,64 +1,55 @@
-"""What the logs say beside the loss. Speed is in real tokens, and leaves out the time of evaluating and saving.
-
-JOINED The state of one call of `train()`.
-"""
+"""The state of one call of `train()`: its passes, the update under way, and what the logs say beside the loss."""
 
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 import torch
 from torch import nn
 from tqdm.auto import tqdm
-from transformers import TrainerState
 
 from hf_pack.core.machine import gather
 from hf_pack.core.modes import patched
 from hf_pack.core.pack import Batch
 from hf_pack.data.source import Stream
-from hf_pack.model.inspection import is_sharded
-from hf_pack.model.parallel import forget_backward
+from hf_pack.model.parallel import Backward
 from hf_pack.model.runner import runners_in, weakest
 from hf_pack.model.verification.baseline import without_dropout
-from hf_pack.objectives.preference import PairLoss
-from hf_pack.training import resume, sizing, summary
+from hf_pack.training import sizing, summary
 from hf_pack.training.budget import Budget
 from hf_pack.training.inputs import NO_TARGET, Inputs
-from hf_pack.training.loaders import Lookahead, PackLoader, StreamBatches
-from hf_pack.training.loss import Loss
-from hf_pack.training.measuring import on_memory_plan, release_pinned_memory
-from hf_pack.training.updates import Counts, Updates
+from hf_pack.training.loaders import PackLoader, StreamBatches
+from hf_pack.training.loss import Loss, Metrics
+from hf_pack.training.measuring import release_pinned_memory
+from hf_pack.training.updates import Counts, PassRunner, Update, UpdateOptions
 
 
 class Meter:
+    """Speed is in real tokens, and leaves out the time of evaluating and saving."""
+
     def __init__(self, has_metrics: bool) -> None:
         self.total, self._seconds = Counts(), 0.0
         self._logged, self._logged_seconds = Counts(), 0.0
-        self._started: float | None = None
+        self._started, self.is_running = 0.0, False
         self._has_metrics, self._sums, self._weight = has_metrics, dict[str, torch.Tensor](), 0.0
 
     def start(self) -> None:
-        self._started = time.perf_counter()
+        self._started, self.is_running = time.perf_counter(), True
 
-    def cancel(self) -> None:
-        self._started = None
-
-    def stop(self, counts: Counts, metrics: list[dict[str, torch.Tensor]]) -> None:
-        if self._started is not None:
-            self._seconds += time.perf_counter() - self._started
-            self.total, self._started = Counts.total([self.total, counts]), None
-            self._weight += counts.weight
-            for name, value in (pair for of_a_pass in metrics for pair in of_a_pass.items()):
-                self._sums[name] = self._sums.get(name, 0) + value
+    def stop(self, counts: Counts, metrics: list[Metrics]) -> None:
+        self._seconds += time.perf_counter() - self._started
+        self.total, self.is_running = Counts.total([self.total, counts]), False
+        self._weight += counts.weight
+        for name, value in (pair for of_a_pass in metrics for pair in of_a_pass.items()):
+            self._sums[name] = self._sums.get(name, 0) + value
 
     def recent_metrics(self) -> dict[str, float]:
         """The objective's, since the last time. Every rank must ask."""
         sums = Counter[str]()
-        for of_a_rank in (
-            gather({name: float(value) for name, value in self._sums.items()}) if self._has_metrics else ()
-        ):
-            sums.update(of_a_rank)
+        if self._has_metrics:
+            for of_a_rank in gather({name: float(value) for name, value in self._sums.items()}):
+                sums.update(of_a_rank)
         weight, self._weight, self._sums = self._weight, 0.0, {}
         return {name: value / (weight or 1) for name, value in sums.items()}
 
@@ -71,11 +62,13 @@ class Meter:
         return round(self.total.tokens / max(self._seconds, 1e-9), 1)
 
 
-ADVICE = "Start with them trainable, and freeze them in a callback's on_train_begin."
-
-
 class Session:
-    """Made once the model is wrapped and the optimizer exists, just before the first step."""
+    """Made once the model is wrapped and the optimizer exists, just before the first step.
+
+    `adopt` gives the optimizer the parameters that have become trainable.
+    """
+
+    update: Update  # the one under way
 
     def __init__(
         self,
@@ -83,126 +76,121 @@ class Session:
         loss: Loss,
         loader: PackLoader,
         *,
-        model: nn.Module,
         wrapped: nn.Module,
         optimizer: torch.optim.Optimizer,
-        backward: Callable[[torch.Tensor], None],
-        state: TrainerState,
-        steps: int,
-        resumed: resume.Resumed,
+        adopt: Callable[[], None],
+        backward: Backward,
         keeps_steps: bool,
     ) -> None:
         self._inputs, self._loss, self.loader = inputs, loss, loader
-        self._model, self._wrapped, self._optimizer = model, wrapped, optimizer
-        args, options = inputs.args, inputs.options
-        resumed_tokens = None
-        if resumed.folder:
-            resumed_tokens = resume.check_order(resumed, loader, args.ignore_data_skip, bool(options.max_length))
-        if resumed.folder and isinstance(loader.dataset, StreamBatches) and not args.ignore_data_skip:
-            loader.dataset.resumed_batches = state.global_step * args.gradient_accumulation_steps
-        self._awaits_targets = isinstance(loader.source, Stream) and not (
-            state.global_step or loader.packer.schema.masks
-        )
-
-        quiet = isinstance(loss.objective, PairLoss) and not options.preference_dropout
-        self._no_dropout = without_dropout(model) if quiet else []
-        self._reduced = self._trainable()  # DDP all-reduces what was trainable when it wrapped the model
-        for runner in runners_in(model):
+        self._optimizer, self._adopt = optimizer, adopt
+        model, packer, batching = loss.model, loader.packer, loader.batching
+        runners, dropout = runners_in(model), without_dropout(model)
+        self._no_dropout = [] if loss.objective._with_dropout else dropout
+        for runner in runners:
             runner.forget()
-        sizing.verify_in_place(model, loader, loss, args.device)
-        budget = self._size_passes()
-        self.report = weakest([runner.last for runner in runners_in(model) if runner.last is not None])
-        if resumed_tokens and options.max_tokens_per_forward == "auto":  # dropout draws follow the passes
-            budget.tokens = min(budget.tokens, resumed_tokens)
-        sharded, how = is_sharded(model), loader.batching
-        balance = how if how.balance and how.ranks > 1 else None
-        recovers = options.recover_from_oom and not sharded
-        self.updates = Updates(
-            loader.packer, budget, loss, backward, recovers, options.skip_oom_examples, sharded, keeps_steps, balance
-        )
-        self.meter, self.lookahead = (
-            Meter(has_metrics=loss.objective._has_metrics or not loss.objective._built_in),
-            Lookahead(),
-        )
+        sizing.verify_in_place(loss, packer, loader.source.first, inputs.args.device)
+        self.report = weakest([runner.last for runner in runners if runner.last is not None])
+        # One draw of dropout for a shared prefix serves a sum over targets, but not a loss that compares sequences.
+        if dropout and not self._no_dropout and not (loss.objective._sums_targets and loss.rules().all_ours):
+            packer.inputs_vary = True
+        self.passes = PassRunner(wrapped, packer, loss, self._size_passes(), inputs.options.recover_from_oom)
+        self.passes.parallel.forget_backward()
+        balance = batching if batching.balance and batching.ranks > 1 else None
+        self._options = UpdateOptions(backward, inputs.options.skip_oom_examples, keeps_steps, balance)
+        self.meter = Meter(has_metrics=loss.objective._has_metrics or not loss.objective._built_in)
         layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
         self.matmul_parameters = sum(parameter.numel() for layer in layers for parameter in layer.parameters(False))
         self.summary = ""
-        if args.should_save or args.process_index == 0:
-            unmerged = "training_step is overridden" if keeps_steps else loss.needs_batches(model)
-            rate = (group := optimizer.param_groups[0]).get("initial_lr") or group.get("lr") or args.learning_rate
-            self.summary = summary.summary(model, loader, loss, args, steps, budget, self.report, unmerged, float(rate))
-            self.summary += f"\n  {'dropout':9}off for pairs; preference_dropout=True keeps it on" * bool(
-                self._no_dropout
-            )
-            tqdm.write(self.summary)
-            if options.preview:
-                tqdm.write(summary.first_examples(loader, options.preview, inputs.tokenizer))
+        self._awaits_targets = isinstance(loader.source, Stream) and not packer.schema.masks
+        self._skipped_examples = 0
+
+    def resume(self, step: int, tokens_per_forward: int | None) -> None:
+        """From a checkpoint at `step`, whose passes had that size."""
+        args, budget, self._awaits_targets = self._inputs.args, self.passes.budget, False
+        if isinstance(self.loader.dataset, StreamBatches) and not args.ignore_data_skip:
+            self.loader.dataset.resumed_batches = step * args.gradient_accumulation_steps
+        if tokens_per_forward and self._inputs.options.max_tokens_per_forward == "auto":
+            budget.tokens = min(budget.tokens, tokens_per_forward)  # the draws of dropout follow the passes
+
+    def print_summary(self, steps: int) -> None:
+        args, group = self._inputs.args, self._optimizer.param_groups[0]
+        rate = float(group.get("initial_lr") or group.get("lr") or args.learning_rate)
+        self.summary = summary.summary(
+            self.loader,
+            self.passes,
+            args,
+            steps=steps,
+            rate=rate,
+            report=self.report,
+            keeps_steps=self._options.keeps_steps,
+            without_dropout=bool(self._no_dropout),
+        )
+        tqdm.write(self.summary)
+        if count := self._inputs.options.preview:
+            tqdm.write(summary.first_examples(self.loader, count, self._inputs.tokenizer))
 
     def next_update(self, batches: Iterator[Batch], count: int) -> list[Batch]:
         self.meter.start()
-        if not (window := self.lookahead.take(batches, count)):
-            self.meter.cancel()
-            return window
-        self.updates.begin(window)
-        if self._awaits_targets and not self.updates.counts.weight:
+        if not (micro_batches := list(islice(batches, count))):
+            self.meter.is_running = False
+            return []
+        self.update = Update(self.passes, micro_batches, self._options)
+        if self._awaits_targets and not self.update.counts.weight:
             raise ValueError(f"In the stream's first update: {NO_TARGET}")
         self._awaits_targets = False
-        return window
+        return micro_batches
 
     def step(self, model: nn.Module, batch: Batch, last: bool) -> torch.Tensor:
-        if not self.updates.under_way and self._trainable() != self._planned_for:
-            self._replan()
-        with on_memory_plan(self._model, self.updates.budget.memory_plan), patched(self._no_dropout):
-            loss = self.updates.run(model, batch, last)
-        if last and loss.device.type != "cpu":  # the device is still working through the backward pass
-            self.lookahead.fill(self._inputs.args.gradient_accumulation_steps)
+        if not self.update.started and self._trainable() != self._planned_for:
+            self._follow_parameters()
+        with patched(self._no_dropout):
+            loss = self.update.run(model, batch, last)
+        self._skipped_examples += self.update.skipped_examples
         return loss
 
+    def end_update(self) -> None:
+        if self.meter.is_running:
+            self.meter.stop(self.update.counts, self.update.metrics)
+
     def closing_figures(self, runtime: float) -> dict[str, float]:
-        total, updates = self.meter.total, self.updates
+        total = self.meter.total
         figures = {
             "train_samples_per_second": round(total.examples / max(runtime, 1e-9), 3),
             "train_tokens_per_second": self.meter.overall_rate(),
             "train_examples": total.examples,
             "train_tokens": total.tokens,
         }
-        events = {"train_oom_recoveries": updates.budget.recoveries, "train_skipped_examples": updates.skipped_examples}
+        events = {
+            "train_oom_recoveries": self.passes.budget.recoveries,
+            "train_skipped_examples": self._skipped_examples,
+        }
         self._inputs.warn_of_losses(self.loader.source, "training")
         return figures | {name: count for name, count in events.items() if count}
 
-    def _replan(self) -> None:
-        """An encoder that unfreezes needs far more memory from then on."""
-        args, sharded = self._inputs.args, self.updates.sharded
-        changes = {now for now, then in zip(self._trainable(), self._reduced, strict=False) if now != then}
-        if True in changes and args.world_size > 1 and not sharded:
-            raise ValueError(
-                f"Parameters were unfrozen that DDP does not know, so the ranks would drift apart. {ADVICE}"
-            )
-        if False in changes and not getattr(self._wrapped, "find_unused_parameters", True):
-            raise ValueError("Parameters were frozen that DDP waits for. Set ddp_find_unused_parameters=True.")
-        optimised = {parameter for group in self._optimizer.param_groups for parameter in group["params"]}
-        if not sharded and any(p.requires_grad and p not in optimised for p in self._model.parameters()):
-            message = "parameters were unfrozen that the optimizer does not hold, so they will not be trained."
-            warnings.warn(f"hf_pack: {message} {ADVICE}", stacklevel=2)
-        if sharded:  # a trial's gradients could not be kept apart from this update's
+    def _follow_parameters(self) -> None:
+        """An encoder that unfreezes is trained from then on, and needs far more memory."""
+        parallel, budget = self.passes.parallel, self.passes.budget
+        parallel.check_frozen()
+        parallel.reshard()
+        self._adopt()
+        if not parallel.can_retry:  # the gradients of a measured pass could not be kept apart from this update's
             self._planned_for = self._trainable()
             return
-        before, after = self.updates.budget, self._size_passes()
-        if after.tokens != before.tokens and args.process_index == 0:
-            passes = f"passes are now up to {after.tokens:,} tokens ({after.basis})"
+        sized = self._size_passes()
+        parallel.forget_backward()
+        if sized.tokens != budget.tokens and self._inputs.args.process_index == 0:
+            passes = f"passes are now up to {sized.tokens:,} tokens ({sized.basis})"
             tqdm.write(f"hf_pack: the trainable parameters changed; {passes}")
-        before.tokens, before.basis, before.memory_plan = after.tokens, after.basis, after.memory_plan
+        budget.tokens, budget.basis, budget.memory_plan = sized.tokens, sized.basis, sized.memory_plan
 
     def _trainable(self) -> list[bool]:
-        return [parameter.requires_grad for parameter in self._model.parameters()]
+        return [parameter.requires_grad for parameter in self._loss.model.parameters()]
 
     def _size_passes(self) -> Budget:
         self._planned_for, inputs = self._trainable(), self._inputs
         release_pinned_memory()
         with patched(self._no_dropout):
-            budget = sizing.size_passes(
-                self._model, self._optimizer, self.loader, inputs.options, self._loss, inputs.args.device
-            )
+            budget = sizing.size_passes(self._loss, self._optimizer, self.loader, inputs.options, inputs.args.device)
         release_pinned_memory()
-        forget_backward(self._wrapped)
         return budget

@@ -1,9 +1,11 @@
-"""Verifying the model and sizing its passes, on the device and in the precision that it will train in."""
+"""Verifying the model and sizing its passes, on the device and in the precision that it will train in.
+
+The passes that are measured are made up of the worst that the data could bring.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,116 +13,120 @@ from torch import nn
 
 from hf_pack.attention.portable import KEPT_SCORES
 from hf_pack.core.example import Example
-from hf_pack.core.machine import free_host_bytes, gather
+from hf_pack.core.machine import free_host_bytes
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
-from hf_pack.core.modes import Patch, patched
+from hf_pack.core.modes import patched
 from hf_pack.core.options import PackingOptions, memory_limit_bytes
+from hf_pack.core.pack import RunOptions
 from hf_pack.core.text import format_size
 from hf_pack.data.overlong import stretched
-from hf_pack.model.inspection import backbones, evaluating, is_sharded, unwrap
+from hf_pack.model.inspection import backbones, evaluating, unwrap
+from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import FLAG, enable_checkpointing, layers_of, without_checkpointing
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.objective import models_of
 from hf_pack.planning.sampler import PackSampler
-from hf_pack.training import budget, measuring
-from hf_pack.training.budget import CPU_PASS, Budget, worst_pack, worst_shared_pack
+from hf_pack.training.budget import (
+    CPU_PASS,
+    Budget,
+    capacity,
+    checkpoint_bytes,
+    efficient_pass,
+    has_host,
+    host_bytes,
+    memory_plan_for,
+    size_memory_plan,
+    worst_pack,
+    worst_shared_pack,
+)
 from hf_pack.training.loaders import PackLoader
-from hf_pack.training.loss import Loss
-from hf_pack.training.measuring import Step, Workload
+from hf_pack.training.loss import BatchRules, Loss
+from hf_pack.training.measuring import MemoryMeter, Step, Workload
+from hf_pack.training.packer import Packer
 
 HOST_SHARE = 0.8  # of the free RAM, that checkpoints may pin
 BALANCING_ROOM = 1.25  # evening out compute gives a rank with short examples more tokens than a batch's worth
 
 
-def verify_in_place(model: nn.Module, loader: PackLoader, loss: Loss, device: torch.device) -> None:
-    """Through an ordinary call, so that verification runs beneath the same FSDP hooks and autocast as training."""
-    packer, first, runners = loader.packer, loader.source.first, runners_in(model)
-    with evaluating(model, device), patched(Patch(runner, "announces", False) for runner in runners):
-        loss.read(model, loss.to_device(packer.dummy(first)), lambda states: states.pack)
-        if models_of(loss.objective):  # they are verified at their first call, which must not be one that counts memory
-            loss.dry_run(model, packer.batch(worst_pack(first, 2 * first.tokens)))
-    if not (reports := [runner.last for runner in runners if runner.last is not None]):
+def verify_in_place(loss: Loss, packer: Packer, first: Example, device: torch.device, announces: bool = False) -> None:
+    """Through an ordinary call, so that verification runs beneath the same wrappers and autocast as the real ones."""
+    model, dummy = loss.model, packer.dummy(first).replace(options=RunOptions(announces=announces))
+    with evaluating(model, device):
+        loss.read(model, loss.to_device(dummy), lambda states: states.pack)
+    if not (reports := [runner.last for runner in runners_in(model) if runner.last is not None]):
         raise ValueError("The module takes `pack` but never passes it to encode_pack, so its examples could mix.")
-    loss.try_passes(model, [loader.source.short(1), replace(first, weight=1.0)], packer)
     packer.model_shares = all(report.strategy.sharing for report in reports)
 
 
 def size_passes(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    loader: PackLoader,
-    options: PackingOptions,
-    loss: Loss,
-    device: torch.device,
+    loss: Loss, optimizer: torch.optim.Optimizer, loader: PackLoader, options: PackingOptions, device: torch.device
 ) -> Budget:
     """Leaves weights, gradients, random state and optimizer as they were."""
+    model, rules, agree = loss.model, loss.rules(), Parallel.of(loss.model).agree
+    if others := models_of(loss.objective):  # they are verified at their first call, which must not be measured
+        with evaluating(model, device):
+            loss.dry_run(loader.packer.batch(worst_pack(loader.source.first, 2 * loader.source.first.tokens)))
     given = None if isinstance(options.max_tokens_per_forward, str) else int(options.max_tokens_per_forward)
-    agreed: Callable[..., Any] = (
-        (lambda how, value: how(gather(value))) if is_sharded(model) else lambda _, value: value
-    )
-    longest, whole = agreed(max, _longest(loader, loss)), loader.packer.schema.size(loader.source.longest())
-    batch = _largest(loader, 1 if loss.whole else loader.batching.accumulation)
-    wanted = agreed(
-        max,
-        min(given, batch) if given else max(longest, whole, min(batch, CPU_PASS if device.type == "cpu" else batch)),
-    )
-    work = Workload(model, optimizer, device, memory_limit_bytes(options), longest, models_of(loss.objective))
-    host = agreed(min, int(HOST_SHARE * free_host_bytes())) if budget.has_host(device) else 0
-    offloads = max(0, host - budget.host_bytes(model, MemoryLevel(host_embedding=True), 0)) // max(
-        1, longest * budget.checkpoint_bytes(model)
-    )
-    memory_plan = (
-        budget.memory_plan_for(model, offloads, host > 0 and not loss.may_couple)
-        if options.auto_checkpointing
-        else MemoryPlan.of()
-    )
-    lone, crowded = _shapes(model, loader, loss)
-    remark = _of_own_checkpointing(work, lone[0], wanted)
-    meter = measuring.meter_for(work)
-    if meter.has_plenty(max(wanted, longest)):
-        return Budget(given or wanted, "given" if given else "well within memory", memory_plan, remark)
+    longest, wanted = agree(max, _longest(loader, rules)), agree(max, _wanted(loader, rules, given, device))
+    meter = MemoryMeter(Workload(model, optimizer, device, memory_limit_bytes(options), longest, others))
+    host = agree(min, int(HOST_SHARE * free_host_bytes())) if has_host(device) else 0
+    plan = _memory_plan(model, longest, host, rules) if options.auto_checkpointing else MemoryPlan.of()
+    lone, crowded = _worst_steps(loader, loss, rules)
+    remark = _of_own_checkpointing(meter.work, lone[0], wanted)
+    whole = agree(max, _whole_batch(loader, rules))
+    if meter.has_plenty(max(wanted, longest, 2 * whole)):  # twice, for a loss that reads all logits
+        return Budget(given or wanted, "given" if given else "well within memory", plan, remark)
 
     shares = [[partial(meter.share, step) for step in steps] for steps in (lone, crowded)]
-    tokens, fits = budget.size_memory_plan(memory_plan, shares[0], shares[1], longest, wanted, _efficient(device))
-    fits = fits or meter.share(lone[0], memory_plan.levels[-1], longest) * meter.margin <= 1
-    if not fits and options.auto_checkpointing and len(memory_plan.levels) == 1 and _checkpoint_throughout(model):
-        verify_in_place(model, loader, loss, device)
-        return replace(
-            size_passes(model, optimizer, loader, options, loss, device), remark="is turned on for all passes"
-        )
-    if not fits and not (options.skip_oom_examples and device.type != "cpu"):
-        lacks_host = budget.has_host(device) and memory_plan.levels[-1].offloaded < memory_plan.layers
-        raise torch.OutOfMemoryError(_too_long(work, memory_plan, host if lacks_host else None))
-    basis = meter.basis(lone[0], memory_plan.level_for(tokens), tokens)
-    if tokens < wanted and not meter.share(
-        lone[0], memory_plan.level_for(tokens), tokens
-    ):  # the device only says yes or no
+    tokens, fits = size_memory_plan(plan, *shares, longest=longest, wanted=wanted, efficient=efficient_pass(device))
+    fits = fits or meter.share(lone[0], plan.levels[-1], longest) * meter.margin <= 1
+    if not fits and options.auto_checkpointing and len(plan.levels) == 1 and _checkpoint_throughout(model):
+        verify_in_place(loss, loader.packer, loader.source.first, device)
+        return replace(size_passes(loss, optimizer, loader, options, device), remark="is turned on for all passes")
+    skips = options.skip_oom_examples and device.type != "cpu"
+    if not fits and not skips:
+        lacks_host = has_host(device) and plan.levels[-1].offloaded < plan.layers
+        raise torch.OutOfMemoryError(_too_long(meter.work, plan, host if lacks_host else None))
+    if tokens < wanted and not meter.share(lone[0], plan.level_for(tokens), tokens):  # the device only says yes or no
         tokens = max(1, int(tokens * meter.margin))
-    basis += "" if fits else "; the longest example does not fit and will be skipped"
-    if given:
-        tokens, basis = (given, "given") if tokens == wanted else (tokens, f"fewer than given, to fit; {basis}")
-    return Budget(tokens, basis, memory_plan, remark)
+    budget = Budget(tokens, "measured on the device", plan, remark)
+    if whole and fits:
+        _fit_whole_batch(budget, meter, loader, loss, tokens=whole, skips=skips)
+    if not fits:
+        budget.basis += "; the longest example does not fit and will be skipped"
+    if given and budget.tokens == wanted:
+        budget.tokens, budget.basis = given, "given"
+    elif given:
+        budget.basis = f"fewer than given, to fit; {budget.basis}"
+    return budget
 
 
-def _shapes(model: nn.Module, loader: PackLoader, loss: Loss) -> tuple[list[Step], list[Step]]:
+def _memory_plan(model: nn.Module, longest: int, host: int, rules: BatchRules) -> MemoryPlan:
+    """Somebody else's code may look for the embedding on the device."""
+    spare = max(0, host - host_bytes(model, MemoryLevel(host_embedding=True), 0))
+    offloads = spare // max(1, longest * checkpoint_bytes(model))
+    return memory_plan_for(model, offloads, moves_embedding=host > 0 and rules.all_ours)
+
+
+def _worst_steps(loader: PackLoader, loss: Loss, rules: BatchRules) -> tuple[list[Step], list[Step]]:
     """The worst passes of one example, and of several. Short examples cost the varlen kernel 128 tokens of workspace
     each, and keep their scores where no kernel is fused. Shared prefixes are gathered for each sequence.
     """
     source, packer, longest = loader.source, loader.packer, loader.source.longest()
-    if longest.has_turns and not loss.may_couple:
+    if longest.has_turns and rules.all_ours:
         longest = max(packer.parts(longest, 0), key=lambda part: part.tokens)
-    uncompiled = [Patch(runner, "dry_run", True) for runner in runners_in(model)]
 
     def step(make: Callable[[int], list[Example]], shares: bool = False) -> Step:
-        def run(tokens: int) -> None:
-            with patched([Patch(packer, "share_prefixes", shares), *uncompiled]):
-                loss.dry_run(model, packer.batch(make(tokens), limit=0)).backward()
+        def run(level: MemoryLevel, tokens: int) -> None:
+            options = RunOptions(packer.chunk_tokens, MemoryPlan.only(level), padded=rules.padded)
+            batch = replace(packer, share_prefixes=shares).batch(make(tokens), limit=0)
+            loss.dry_run(batch.replace(options=options)).backward()
 
         return run
 
     lone = [step(partial(worst_pack, longest))]
     crowded = [step(lambda tokens: worst_pack(source.short(tokens), tokens))]
-    reports = [runner.last for runner in runners_in(model) if runner.last is not None]
+    reports = [runner.last for runner in runners_in(loss.model) if runner.last is not None]
     if longest.longest > KEPT_SCORES and any("varlen" not in report.kernel for report in reports):
         crowded.append(step(partial(worst_pack, stretched(longest, KEPT_SCORES))))
     if packer.shares:
@@ -129,8 +135,36 @@ def _shapes(model: nn.Module, loader: PackLoader, loss: Loss) -> tuple[list[Step
     return lone, crowded
 
 
-def _efficient(device: torch.device) -> int:
-    return budget.EFFICIENT_PASS.get(device.type, budget.EFFICIENT_PASS["other"])
+def _fit_whole_batch(
+    budget: Budget, meter: MemoryMeter, loader: PackLoader, loss: Loss, *, tokens: int, skips: bool
+) -> None:
+    """A loss that sees a batch whole holds all its outputs, beside a pass. Makes passes smaller until that fits."""
+    rules, longest, plan = loss.rules(), meter.work.longest, budget.memory_plan
+    packer, example = replace(loader.packer, share_prefixes=False), loader.source.longest()
+
+    def share_with(limit: int, memory_plan: MemoryPlan) -> Callable[[MemoryLevel, int], float]:
+        def step(_: MemoryLevel, size: int) -> None:
+            options = RunOptions(memory_plan=memory_plan)
+            (batch,) = loss.passes(packer.batch(worst_pack(example, size)), packer, limit, rules, options)
+            loss.dry_run(batch).backward()
+
+        return partial(meter.share, step)
+
+    if share_with(budget.tokens, plan)(MemoryLevel(), tokens) <= 1:
+        return
+    frugal = share_with(min(budget.tokens, longest), MemoryPlan.only(plan.levels[-1]))
+    if (most := capacity([frugal], MemoryLevel(), 1, tokens)) < tokens and not skips:
+        assert rules.whole_for is not None
+        raise torch.OutOfMemoryError(
+            f"{rules.whole_for.name} sees each batch whole, and one of {tokens:,} tokens does not fit in "
+            f"{_memory_of(meter.work)}. Lower per_device_train_batch_size to {most / tokens:.0%} of what it is; or, "
+            f"{rules.whole_for.advice}."
+        )
+    while share_with(budget.tokens, plan)(MemoryLevel(), tokens) > 1:
+        if budget.tokens > longest and not rules.one_pass:
+            budget.tokens = max(longest, budget.tokens // 2)
+        elif not plan.raise_level(tokens if rules.one_pass else min(budget.tokens, longest)):
+            return
 
 
 def _of_own_checkpointing(work: Workload, step: Step, wanted: int) -> str | None:
@@ -138,7 +172,7 @@ def _of_own_checkpointing(work: Workload, step: Step, wanted: int) -> str | None
     if not (switches := without_checkpointing(layers)):
         return None
     with patched(switches):
-        meter, short = measuring.meter_for(work), min(wanted, _efficient(work.device))
+        meter, short = MemoryMeter(work), min(wanted, efficient_pass(work.device))
         tokens = max(work.longest, short)
         if meter.has_plenty(tokens) or meter.share(step, MemoryLevel(), tokens) <= 1:
             return "is on as you asked, but not needed: every example fits without it, and would train faster"
@@ -157,41 +191,67 @@ def _checkpoint_throughout(model: nn.Module) -> bool:
     return True
 
 
-def _too_long(work: Workload, memory_plan: MemoryPlan, host: int | None) -> str:
-    room, top = format_size(work.limit) if work.limit else f"the memory of {work.device}", memory_plan.levels[-1]
-    needed = budget.host_bytes(work.model, MemoryLevel(offloaded=memory_plan.layers), work.longest)
-    return (
-        f"The longest example, {work.longest:,} tokens, does not fit in {room} even alone, in a pass that "
-        f"{top.describe(memory_plan.layers)}. "
-        + (
+def _memory_of(work: Workload) -> str:
+    return format_size(work.limit) if work.limit else f"the memory of {work.device}"
+
+
+def _too_long(work: Workload, plan: MemoryPlan, host: int | None) -> str:
+    """`host` is the host's free memory, if that is what keeps checkpoints on the device."""
+    top = plan.levels[-1]
+    text = (
+        f"The longest example, {work.longest:,} tokens, does not fit in {_memory_of(work)} even alone, in a pass that "
+        f"{top.describe(plan.layers)}. "
+    )
+    if host is not None:
+        needed = host_bytes(work.model, MemoryLevel(offloaded=plan.layers), work.longest)
+        text += (
             f"Offloading all checkpoints would take {format_size(needed)} of host memory, and this process can have "
             f"{format_size(host)}. "
-            if host is not None
-            else ""
         )
-        + "Lower max_length, train LoRA adapters on a bf16 or 4-bit model, "
-        + "allow auto_checkpointing, " * (top == MemoryLevel())
-        + "or raise memory_limit. `hf-pack fit MODEL` shows what each would give."
-    )
+    text += "Lower max_length, train LoRA adapters on a bf16 or 4-bit model, "
+    if top == MemoryLevel():
+        text += "allow auto_checkpointing, "
+    return text + "or raise memory_limit. `hf-pack fit MODEL` shows what each would give."
 
 
-def _longest(loader: PackLoader, loss: Loss) -> int:
+def _longest(loader: PackLoader, rules: BatchRules) -> int:
     """The most tokens that have to run together. A pair counts its prompt once, which may not be shared after all."""
-    example, size = loader.source.longest(), loader.packer.schema.size
+    example, packer = loader.source.longest(), loader.packer
+    size = packer.schema.size(example)
     if example.has_turns:
-        return loader.packer.tokens(example) if loss.may_couple else min(size(example), loader.source.overlong.limit)
-    if loader.packer.shares or size(example) == example.tokens:
-        return size(example)
-    return 2 * min(size(example), loader.source.overlong.limit)
+        return min(size, loader.source.overlong.limit) if rules.all_ours else packer.tokens(example)
+    return size if packer.shares or size == example.tokens else 2 * min(size, loader.source.overlong.limit)
 
 
-def _largest(loader: PackLoader, batches: int) -> int:
-    """The most tokens that so many micro-batches hold."""
-    how, sampler = loader.batching, loader.batch_sampler
-    room = BALANCING_ROOM if how.ranks > 1 and how.balance else 1
+def _wanted(loader: PackLoader, rules: BatchRules, given: int | None, device: torch.device) -> int:
+    """The largest pass that is of any use."""
+    most = _most_tokens(loader, loader.batching.accumulation if rules.whole_for is None else 1)
+    if given:
+        return min(given, most)
+    whole_example = loader.packer.schema.size(loader.source.longest())
+    return max(_longest(loader, rules), whole_example, min(most, CPU_PASS) if device.type == "cpu" else most)
+
+
+def _most_tokens(loader: PackLoader, batches: int) -> int:
+    """That so many micro-batches could hold."""
+    batching, sampler = loader.batching, loader.batch_sampler
+    margin = BALANCING_ROOM if batching.ranks > 1 and batching.balance else 1
     if not isinstance(sampler, PackSampler):
-        return int(batches * how.capacity * (room if how.examples is None else 1))
-    tokens = (
-        batches * how.capacity if how.examples is None else np.sort(sampler.lengths)[-batches * how.examples :].sum()
-    )
-    return min(int(tokens * room), int(sampler.lengths.sum()))
+        return int(batches * batching.capacity * (margin if batching.examples is None else 1))
+    if batching.examples is None:
+        tokens = batches * batching.capacity
+    else:
+        tokens = np.sort(sampler.lengths)[-batches * batching.examples :].sum()
+    return min(int(tokens * margin), int(sampler.lengths.sum()))
+
+
+def _whole_batch(loader: PackLoader, rules: BatchRules) -> int:
+    """The tokens of the largest batch of the first epoch, or of a stream's usual one. 0 if none has to be whole."""
+    batching, sampler = loader.batching, loader.batch_sampler
+    if rules.whole_for is None:
+        return 0
+    if not isinstance(sampler, PackSampler):
+        return batching.capacity if batching.examples is None else batching.examples * loader.source.first.tokens
+    if rules.padded and batching.examples is not None:
+        return min(batching.examples, len(sampler.lengths)) * int(sampler.lengths.max())
+    return int(sampler.plan(0).totals(sampler.lengths).max())

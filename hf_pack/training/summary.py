@@ -1,7 +1,4 @@
-"""The few lines that say, before the first step, what is about to be trained.
-
-JOINED What shared prefixes save on a dataset, counted on the passes of its first updates.
-"""
+"""The few lines that say, before the first step, what is about to be trained."""
 
 import warnings
 from collections.abc import Callable
@@ -23,89 +20,104 @@ from hf_pack.data.records import remarks_of
 from hf_pack.data.schemas import preview
 from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.model.verification.verify import Verification
-from hf_pack.objectives.usual import TargetLoss
 from hf_pack.planning.binpack import Plan
 from hf_pack.planning.prefixes import Hashes, find_sharing
 from hf_pack.planning.profile import ENOUGH_UPDATES, padded_share
 from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
 from hf_pack.training.budget import Budget, host_bytes
 from hf_pack.training.loaders import PackLoader
-from hf_pack.training.loss import Loss
+from hf_pack.training.loss import BatchRules, UsersCode
 from hf_pack.training.packer import Packer
+from hf_pack.training.updates import PassRunner
 
 FEW_UPDATES = 30
 FULL_PASS = 2048  # tokens. With fewer, a GPU spends much of a pass waiting for the host to launch its kernels.
 
 
 def summary(
-    model: nn.Module,
     loader: PackLoader,
-    loss: Loss,
+    passes: PassRunner,
     args: TrainingArguments,
+    *,
     steps: int,
-    budget: Budget,
-    report: Verification,
-    unmerged: str | None,
     rate: float,
+    report: Verification,
+    keeps_steps: bool,
+    without_dropout: bool,
 ) -> str:
-    """`unmerged` is why passes keep to their micro-batches, if they do."""
-    source, how, reading = loader.source, loader.batching, loader.source.spec
+    source, batching, loss, budget = loader.source, loader.batching, passes.loss, passes.budget
+    rules = loss.rules()
+    unmerged = "training_step is overridden" if keeps_steps else _why_unmerged(rules)
     lines = _reading_lines(source)
     if isinstance(source, Corpus):
-        lines |= _corpus_lines(source, loader, args, steps, isinstance(loss.objective, TargetLoss))
+        lines |= _corpus_lines(source, loader, args, steps, loss.objective._sums_targets)
         lines["updates"] += f", at a learning rate of {rate:g}"
         if loader.packer.shares:
             saved = savings(source, _sampler(loader), loader.packer, budget.tokens, not unmerged)
             lines |= {"prefixes": str(saved)} if saved.shared or saved.grouped != 0 else {}
     else:
-        batch = f"{how.capacity:,} tokens" if how.examples is None else f"{how.examples} examples"
+        batch = f"{batching.capacity:,} tokens" if batching.examples is None else f"{batching.examples} examples"
         lines["data"] = f"a stream, packed {loader.buffer_size:,} examples at a time into batches of {batch}"
         lines["overlong"] = _by_dataset(source, _overlong_in_a_stream)
     lines["passes"] = f"up to {budget.tokens:,} tokens ({budget.basis})"
-    if unmerged and how.accumulation > 1:
+    if unmerged and batching.accumulation > 1:
         lines["passes"] += f"; within each micro-batch, as {unmerged}"
     if speed := _speed_line(loader, args, whole_updates=not unmerged):
         lines["speed"] = speed
-    if memory := _memory_line(model, source, budget):
+    if memory := _memory_line(loss.model, source, budget):
         lines["memory"] = memory
-    if how.order == BY_PREFIX and not loader.packer.shares:
+    if batching.order == BY_PREFIX and not loader.packer.shares:
         warnings.warn("hf_pack: this run cannot share prefixes, so group_by_prefix gains nothing.", stacklevel=2)
-    if column := reading.schema.weight_column:
-        alike = "; the loss is a mean, so only examples of one weight share a pass" * (
-            loss.takes_means and not loss.whole
-        )
-        lines["weights"] = f"from {column!r}{alike}"
-    if loss.whole:
-        lines["loss"] = "sees each batch of a process whole; a batch of several passes runs forward twice"
-    lines["kernel"] = str(report)
+    if column := source.spec.schema.weight_column:
+        lines["weights"] = f"from {column!r}"
+        if loss.takes_means:
+            lines["weights"] += "; the loss is a mean, so only examples of one weight share a pass"
+    if (code := rules.whole_for) is not None:
+        lines["loss"] = _loss_line(code, rules)
+    lines["kernel"] = "the model's own, on padded batches" if rules.padded else str(report)
+    if without_dropout:
+        lines["dropout"] = "off for pairs; preference_dropout=True keeps it on"
     heading = f"hf_pack: {loss.objective._name(loss.traits)}"
     return printable("\n".join([heading, *(f"  {name:9}{text}" for name, text in lines.items())]))
 
 
+def _why_unmerged(rules: BatchRules) -> str | None:
+    """Why passes keep to their micro-batches, if they do."""
+    if rules.whole_for is not None:
+        return "the loss sees each batch whole"
+    return "a router loss depends on the batch" if rules.routes else None
+
+
+def _loss_line(code: UsersCode, rules: BatchRules) -> str:
+    cost = "it is one pass, however large" if rules.one_pass else "one of several passes runs forward twice"
+    text = f"{code.name} sees each batch of a process whole, and {cost}"
+    return text if code.couples else f"{text}; for speed, {code.advice}"
+
+
 def _packing(corpus: Corpus, sampler: PackSampler, rows: int) -> str:
-    how = sampler.batching
-    if how.examples is None:
-        packs, length = sampler.packs * rows, how.capacity // rows
+    batching = sampler.batching
+    if batching.examples is None:
+        packs, length = sampler.packs * rows, batching.capacity // rows
         return f"ratio {len(corpus) / packs:.2f} (auto): {packs:,} packs of {length:,} tokens, {rows} to a batch"
-    if how.basis == "chosen":
-        update = how.examples * how.ranks * how.accumulation
+    if batching.basis == "chosen":
+        update = batching.examples * batching.ranks * batching.accumulation
         return (
             f"ratio {update / rows:.2f} (chosen, as no batch size was given): {update:,} examples to an update, which "
             f"grows with the data while {ENOUGH_UPDATES:,} updates are left"
         )
-    basis = "as in the stock Trainer" if how.basis == "stock" else how.basis
-    return f"ratio {how.examples / rows:.2f} ({basis}): {how.examples:,} examples to a batch"
+    basis = "as in the stock Trainer" if batching.basis == "stock" else batching.basis
+    return f"ratio {batching.examples / rows:.2f} ({basis}): {batching.examples:,} examples to a batch"
 
 
 def _speed_line(loader: PackLoader, args: TrainingArguments, whole_updates: bool) -> str | None:
     """If it is the batch, and not memory, that keeps passes small."""
-    source, how = loader.source, loader.batching
+    source, batching = loader.source, loader.batching
     length = float(source.lengths.mean()) if isinstance(source, Corpus) else source.first.tokens
-    per_batch = how.capacity if how.examples is None else how.examples * length
-    tokens = per_batch * (how.accumulation if whole_updates else 1)
-    if tokens >= FULL_PASS or (isinstance(source, Corpus) and source.lengths.sum() < FULL_PASS * how.ranks):
+    per_batch = batching.capacity if batching.examples is None else batching.examples * length
+    tokens = per_batch * (batching.accumulation if whole_updates else 1)
+    if tokens >= FULL_PASS or (isinstance(source, Corpus) and source.lengths.sum() < FULL_PASS * batching.ranks):
         return None
-    rows = how.examples if how.basis == "chosen" and how.examples else args.per_device_train_batch_size
+    rows = batching.examples if batching.basis == "chosen" and batching.examples else args.per_device_train_batch_size
     return (
         f"passes hold about {tokens:,.0f} tokens, too few to fill a GPU; "
         f"per_device_train_batch_size={ceil(rows * FULL_PASS / tokens)} would fill one, and make fewer, larger updates"
@@ -120,7 +132,7 @@ def _memory_line(model: nn.Module, source: Source, budget: Budget) -> str:
         parts.append(f"a full pass {usual.describe(memory_plan.layers)}")
     if top > usual:
         most = int(memory_plan.max_tokens[memory_plan.levels.index(usual)])
-        count = f"{np.count_nonzero(lengths > most):,} " * isinstance(source, Corpus)
+        count = f"{np.count_nonzero(lengths > most):,} " if isinstance(source, Corpus) else ""
         parts.append(
             f"{count}examples over {most:,} tokens run alone, and the longest {top.describe(memory_plan.layers)}"
         )
@@ -163,28 +175,29 @@ def _overlong_in_a_stream(part: Source) -> str:
 def _corpus_lines(
     corpus: Corpus, loader: PackLoader, args: TrainingArguments, steps: int, needs_targets: bool
 ) -> dict[str, str]:
-    sampler, how, rows = _sampler(loader), loader.batching, args.per_device_train_batch_size
+    sampler, batching, rows = _sampler(loader), loader.batching, args.per_device_train_batch_size
     examples, tokens = len(corpus), int(corpus.lengths.sum())
     schema = corpus.spec.schema
     pairs = isinstance(schema, Pairs)
-    targets = " with each prompt counted once" * (pairs and schema.shares_prompts)
+    targets = " with each prompt counted once" if pairs and schema.shares_prompts else ""
     targets += "" if schema.masks or (pairs and not schema.traits.causal) else f", {corpus.targets:,} targets"
     idle = f"; {corpus.without_target:,} examples have no target" if corpus.without_target and needs_targets else ""
     padding = padded_share(np.random.default_rng(0).permutation(corpus.lengths), rows)
-    per_update = how.ranks * how.accumulation
+    per_update = batching.ranks * batching.accumulation
     updates, unpacked = ceil(sampler.packs / per_update), ceil(examples / (rows * per_update))
-    grown = how.basis != "chosen" and updates != unpacked
+    grown = batching.basis != "chosen" and updates != unpacked
     lines = {
         "data": f"{examples:,} {'pairs' if pairs else 'examples'}, {tokens:,} tokens{targets}{idle}",
         "packing": f"{_packing(corpus, sampler, rows)}; padded batches would be {padding:.0%} padding",
-        "updates": (
-            f"{examples / updates:,.1f} examples each, {updates:,} per epoch, {steps:,} in all"
-            + f" (unpacked: {min(rows * per_update, examples):,} each, {unpacked:,} per epoch)" * grown
-        ),
+        "updates": f"{examples / updates:,.1f} examples each, {updates:,} per epoch, {steps:,} in all",
         "overlong": _by_dataset(corpus, lambda part: part.removed.examples and part.overlong.describe(part.removed))
         or "none",
     }
-    if how.drop_last and (left_out := examples - int(sampler.plan(0).totals(np.ones(examples, dtype=np.int64)).sum())):
+    if grown:
+        lines["updates"] += f" (unpacked: {min(rows * per_update, examples):,} each, {unpacked:,} per epoch)"
+    if batching.drop_last and (
+        left_out := examples - int(sampler.plan(0).totals(np.ones(examples, dtype=np.int64)).sum())
+    ):
         lines["dropped"] = f"dataloader_drop_last leaves out {left_out:,} examples of the first epoch"
     if corpus.without_target and needs_targets:
         warnings.warn(
@@ -242,18 +255,20 @@ class Savings(NamedTuple):
 
 def savings(corpus: Corpus, sampler: PackSampler, packer: Packer, limit: int, merged: bool = True) -> Savings:
     """Unless `merged`, a pass holds examples of one micro-batch only."""
-    how = sampler.batching
-    shared = _saved(corpus, sampler.plan(0), how, packer, limit, merged)
-    if how.order == BY_PREFIX:
+    batching = sampler.batching
+    shared = _saved(corpus, sampler.plan(0), batching, packer, limit, merged)
+    if batching.order == BY_PREFIX:
         return Savings(shared, None, None)
     count = max(1, int(np.searchsorted(np.cumsum(corpus.lengths[:SURVEYED_EXAMPLES]), SURVEYED_TOKENS)))
     hashes = Hashes.of(corpus.openings(np.arange(count)))
-    plan = PackSampler(corpus.lengths[:count], replace(how, order=BY_PREFIX, drop_last=False), hashes).plan(0)
-    return Savings(shared, _saved(corpus, plan, how, packer, limit, merged), count if count < len(corpus) else None)
+    plan = PackSampler(corpus.lengths[:count], replace(batching, order=BY_PREFIX, drop_last=False), hashes).plan(0)
+    return Savings(
+        shared, _saved(corpus, plan, batching, packer, limit, merged), count if count < len(corpus) else None
+    )
 
 
-def _saved(corpus: Corpus, plan: Plan, how: Batching, packer: Packer, limit: int, merged: bool) -> float:
-    step, examples, tokens, computed = how.accumulation * how.ranks if merged else 1, 0, 0, 0
+def _saved(corpus: Corpus, plan: Plan, batching: Batching, packer: Packer, limit: int, merged: bool) -> float:
+    step, examples, tokens, computed = batching.accumulation * batching.ranks if merged else 1, 0, 0, 0
     for start in range(0, len(plan), step):
         update = [corpus[position] for batch in plan[start : start + step] for position in batch]
         for members in packer.plan(update, limit):

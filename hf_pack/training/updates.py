@@ -1,37 +1,36 @@
 """One update's gradient: the sum over all its passes, micro-batches and ranks, divided once by its weight.
 
-Where the loss allows it, micro-batches only collect the examples. The last one forms the passes from all of them, so
-1 x 32 and 32 x 1 do the same work.
+Where the loss allows it, the last micro-batch forms the passes from the examples of all, so 1 x 32 and 32 x 1 do the
+same work.
 
 When memory runs out, the gradients may hold part of a pass. They are cleared and the update's earlier micro-batches
-are run again, which costs nothing until it happens. Under DDP that is only safe if no gradient has left the rank yet,
-so every pass runs unsynchronised, and the all-reduce follows once all ranks are through.
+are run again, which costs nothing until it happens. That is only safe if no gradient has left the rank yet, so they
+are averaged once all ranks are through.
 """
 
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from hf_pack.core.example import Example
 from hf_pack.core.machine import gather, world_size
-from hf_pack.core.pack import Batch, Pack
-from hf_pack.model.parallel import forget_backward, reduce_gradients
-from hf_pack.model.runner import PassChanged
-from hf_pack.model.wiring import is_observed
+from hf_pack.core.pack import Batch, Pack, RunOptions
+from hf_pack.model.parallel import Backward, Parallel
 from hf_pack.objectives.objective import weight_of
 from hf_pack.planning.passes import compute_cost, deal_to_ranks
 from hf_pack.planning.sampler import Batching
-from hf_pack.training.budget import Budget, whole_batch_failure
-from hf_pack.training.loss import Loss, output_is_hooked
+from hf_pack.training.budget import Budget
+from hf_pack.training.loss import UNDIVIDED, BatchRules, Loss, Metrics
 from hf_pack.training.measuring import is_out_of_memory, placed_for, release_memory
 from hf_pack.training.packer import Packer, examples_of, joined
+
+T = TypeVar("T")
 
 
 class Counts(NamedTuple):
@@ -44,183 +43,200 @@ class Counts(NamedTuple):
         return Counts._make(map(sum, zip(Counts(), *parts, strict=True)))
 
 
-class _LossEdited(Exception):
-    """A hook has changed the loss of a merged pass. What it added may depend on the micro-batches."""
+class DoesNotFit(torch.OutOfMemoryError):
+    """Every exact way to run a pack in less memory has been tried."""
+
+    def __init__(self, pack: Pack, rules: BatchRules) -> None:
+        self.pack = pack
+        if pack.dummy:
+            message = "Not even a few tokens fit in memory. Check what else is using the device."
+        elif len(pack) > 1 and rules.whole_for is not None:
+            message = (
+                f"{rules.whole_for.name} has to see {len(pack)} examples ({pack.tokens:,} tokens) at once, and that "
+                f"does not fit in memory. Lower the batch size or max_length; or, {rules.whole_for.advice}."
+            )
+        else:
+            message = (
+                f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone. Lower "
+                "max_length, or, in training, set skip_oom_examples=True."
+            )
+        super().__init__(message)
 
 
 @dataclass
-class Updates:
+class PassRunner:
+    """Runs batches in passes that fit, for training and for evaluation."""
+
+    model: nn.Module
     packer: Packer
-    budget: Budget
     loss: Loss
-    backward: Callable[[torch.Tensor], None]
-    recovers: bool
-    skips: bool
-    sharded: bool
-    keeps_steps: bool  # somebody's `training_step` expects each micro-batch to run when it is handed over
-    balance: Batching | None  # None: examples stay on their rank
-    counts: Counts = Counts()  # of the current update, over all ranks
-    metrics: list[dict[str, torch.Tensor]] = field(default_factory=list)  # the objective's, of this rank's passes
-    skipped_examples: int = 0
-    _done: list[Batch] = field(default_factory=list)
-    _skipped: list[Example] = field(default_factory=list)
-    _failure: str | None = None
-    _window: list[Batch] = field(default_factory=list)
-    _waiting: list[Batch] | None = None  # the micro-batches so far, if they are to be merged
+    budget: Budget
+    recover_from_oom: bool
 
-    def begin(self, batches: list[Batch]) -> None:
-        self.counts = Counts.total(gather(self._count(batch["pack"] for batch in batches)))
-        self._done, self._skipped, self._failure, self.metrics = [], [], None, []
-        self._window, self._waiting = batches, None
+    def __post_init__(self) -> None:
+        self.parallel = Parallel.of(self.model)
+        self.recovers = self.recover_from_oom and self.parallel.can_retry
 
-    @property
-    def under_way(self) -> bool:
-        return bool(self._done or self._waiting)
+    def run_passes(
+        self,
+        batches: list[Batch],
+        rules: BatchRules,
+        run: Callable[[Batch, bool], T],
+        *,
+        targets_only: bool = False,
+        undo: Callable[[], list[Batch]] | None = None,
+    ) -> list[T]:
+        """What `run` returns for each pass of the last of `batches`. It is told whether that pass is the very last.
 
-    def run(self, model: nn.Module, batch: Batch, last: bool) -> torch.Tensor:
-        """Adds one micro-batch's gradient, and returns its share of the update's loss."""
-        if not self.under_way and self._merges(model):
-            self._waiting = []
-        if self._waiting is None:
-            loss = self._with_recovery(model, batch, synchronise=not self.recovers)
-        else:
-            self._waiting.append(batch)
-            loss = self._run_merged(model, self._waiting) if last else _zero(model)
-        if last and self.recovers:
-            self._settle(model)
-            if isinstance(model, DistributedDataParallel):
-                reduce_gradients(model)
-        return loss
-
-    def _merges(self, model: nn.Module) -> bool:
-        if self.keeps_steps or (len(self._window) == 1 and self.loss.may_couple):
-            return False
-        if world_size() > 1 and output_is_hooked(model):  # it may change the loss, and ranks cannot start again alone
-            return False
-        return self.loss.merges(model, examples_of(self._window), self.packer, self.budget.tokens)
-
-    def _run_merged(self, model: nn.Module, batches: list[Batch]) -> torch.Tensor:
-        try:
-            return self._with_recovery(model, self._merged(model, batches), synchronise=not self.recovers)
-        except _LossEdited:
-            model.zero_grad()
-            self._waiting, self._done, self.metrics = None, [], []
-        return torch.stack([self._with_recovery(model, batch, synchronise=False) for batch in batches]).sum()
-
-    def _merged(self, model: nn.Module, batches: list[Batch]) -> Batch:
-        examples = given = examples_of(batches)
-        if self.loss.reads_targets_only(model):
-            examples = list(map(self.packer.needed, examples))
-            if self.balance is not None and self.packer.shares:
-                examples = self._dealt_anew(examples, self.balance)
-        if examples == given and len(batches) == 1:
-            return batches[0]
-        return joined(examples) if examples else self.packer.dummy(batches[0]["pack"].examples[0])
-
-    def _dealt_anew(self, mine: list[Example], how: Batching) -> list[Example]:
-        """The sampler knew only lengths. The examples themselves travel, as a rank may be alone in having read them."""
-        examples = [example for own in gather(mine) for example in own]
-        lengths = np.array([self.packer.tokens(example) for example in examples], dtype=np.int64)
-        hands = deal_to_ranks(
-            compute_cost(lengths, how.hidden_size), [own.opening for own in examples], lengths, how.ranks
-        )
-        return mine if hands is None else [examples[position] for position in hands[how.rank]]
-
-    def _with_recovery(self, model: nn.Module, batch: Batch, synchronise: bool) -> torch.Tensor:
-        self._done.append(batch)
-        todo = [batch]
-        losses: list[torch.Tensor] = []
-        while todo and self._failure is None:
-            passes = self._passes(model, todo.pop(0))
-            losses = []
+        After running out of memory it starts anew in less, with the batches that `undo` says are lost.
+        """
+        waiting, results = list(batches), list[T]()
+        while waiting:
+            passes, results = self._plan(waiting.pop(0), rules, targets_only), []
             for inputs in passes:
-                with placed_for(model, self.budget.memory_plan.level_for(inputs["pack"].computed_tokens)):
-                    loss = self._attempt(model, inputs, synchronise and inputs is passes[-1])
-                if loss is None:
-                    self._after_failure(model, inputs)
-                    todo, losses = list(self._done), []
+                pack = inputs["pack"]
+                with placed_for(self.model, self.budget.memory_plan.level_for(pack.computed_tokens)):
+                    outcome = self._attempt(partial(run, inputs, not waiting and inputs is passes[-1]), pack)
+                if not outcome:
+                    waiting = list(batches if undo is None else undo())
+                    release_memory()
+                    self._make_room(pack, rules)
                     break
-                losses.append(loss)
-        if self._failure is not None and world_size() == 1:
-            raise torch.OutOfMemoryError(self._failure)
-        return torch.stack(losses).sum() if losses else _zero(model)
+                results += outcome
+        return results
 
-    def _passes(self, model: nn.Module, batch: Batch) -> list[Batch]:
-        pack = batch["pack"]
-        if len(kept := [example for example in pack.examples if example not in self._skipped]) < len(pack):
-            batch = self.packer.batch(kept) if kept else self.packer.dummy(pack.examples[0])
-        passes = self.loss.passes(model, batch, self.packer, self.budget.tokens)
-        if self._waiting is not None and self.loss.reads_targets_only(model) and not is_observed(model):
-            for inputs in passes:
-                inputs["pack"].targets_only = True
-        if self.sharded:  # every FSDP pass communicates
-            passes += [self.packer.dummy(pack.examples[0]) for _ in range(max(gather(len(passes))) - len(passes))]
-        return passes
+    def _plan(self, batch: Batch, rules: BatchRules, targets_only: bool) -> list[Batch]:
+        options = RunOptions(memory_plan=self.budget.memory_plan, targets_only=targets_only)
+        passes = self.loss.passes(batch, self.packer, self.budget.tokens, rules, options)
+        return self.parallel.even_out(passes, partial(self.packer.dummy, batch["pack"].examples[0]))
 
-    def _attempt(self, model: nn.Module, inputs: Batch, synchronise: bool) -> torch.Tensor | None:
-        """None if memory ran out. The failed pass's tensors are held by the exception, so it must not leave here."""
-        held_back = model if isinstance(model, DistributedDataParallel) and not synchronise else None
-        if held_back is not None and self.recovers:
-            held_back.require_forward_param_sync = False  # a repeated forward must not broadcast buffers again
+    def _attempt(self, run: Callable[[], T], pack: Pack) -> list[T]:
+        """Empty if memory ran out. The exception holds the failed pass's tensors, so it must not leave here."""
         try:
-            with nullcontext() if held_back is None else held_back.no_sync():
-                return self._pass(model, inputs)
-        except PassChanged:
-            if not (self.recovers and self.loss.stop_assuming("the loss changes the model that it has run")):
-                raise
-            return None
+            return [run()]
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            if not self.recovers:
-                why = "FSDP cannot repeat a pass on one rank" if self.sharded else "recover_from_oom is off"
-                tokens = inputs["pack"].tokens
-                raise torch.OutOfMemoryError(
-                    f"Out of memory on a pass of {tokens:,} tokens, and {why}. Set a lower "
-                    "max_tokens_per_forward and resume."
-                ) from error
-            return None
+            if self.recovers:
+                return []
+            why = (
+                "a sharded model cannot repeat a pass on one rank"
+                if self.recover_from_oom
+                else "recover_from_oom is off"
+            )
+            raise torch.OutOfMemoryError(
+                f"Out of memory on a pass of {pack.tokens:,} tokens, and {why}. Set a lower max_tokens_per_forward and "
+                "resume."
+            ) from error
 
-    def _pass(self, model: nn.Module, inputs: Batch) -> torch.Tensor:
-        mean, metrics = self.loss.mean(model, inputs)
-        if self.loss.edited and len(self._waiting or ()) > 1:
-            raise _LossEdited
-        self.metrics.append(metrics)
-        # DDP and FSDP average over ranks, so the share is scaled up by their number.
-        loss = mean * ((weight_of(self.loss.objective, inputs["pack"]) or 1) * world_size() / (self.counts.weight or 1))
-        self.backward(loss)
-        return loss.detach()
-
-    def _after_failure(self, model: nn.Module, inputs: Batch) -> None:
-        pack = inputs["pack"]
-        model.zero_grad()
-        forget_backward(model)
-        release_memory()
-        self.metrics = []
-        if pack.passes is not None and not self.loss.whole:  # it will be divided
-            return
+    def _make_room(self, pack: Pack, rules: BatchRules) -> None:
+        budget, sizes = self.budget, list(map(self.packer.tokens, pack.examples))
+        undivided = pack.options.pass_tokens == UNDIVIDED
         if pack.dummy:
-            self._failure = "Not even a few tokens fit in memory. Check what else is using the device."
-        elif self.budget.can_shrink(pack):
-            self.budget.shrink(pack.computed_tokens if self.packer.shares else pack.tokens)
-        elif self.loss.stop_assuming("a whole batch does not fit in memory"):
-            self.budget.recoveries += 1
-        elif self.budget.raise_level(max(map(self.packer.tokens, pack.examples))):
-            pass
-        elif len(pack) > 1 and not self.skips:
-            self._failure = whole_batch_failure(pack)
-        elif self.skips:
-            longest = max(pack.examples, key=lambda example: example.tokens)
-            self._skipped.append(longest.whole or longest)
-            warnings.warn(
-                f"hf_pack: example {longest.index} ({longest.tokens:,} tokens) does not fit in memory and is skipped.",
-                stacklevel=2,
-            )
-        else:
-            self._failure = (
-                f"Example {pack.examples[0].index} ({pack.tokens:,} tokens) does not fit in memory even alone. Lower "
-                "max_length, or set skip_oom_examples=True."
-            )
+            raise DoesNotFit(pack, rules)
+        if not undivided and budget.can_shrink(pack):
+            budget.shrink(pack.computed_tokens if self.packer.shares else pack.tokens)
+        elif not budget.raise_level(pack.computed_tokens if undivided else max(sizes)):
+            raise DoesNotFit(pack, rules)
+
+
+class UpdateOptions(NamedTuple):
+    backward: Backward
+    skips: bool  # examples that do not fit even alone
+    keeps_steps: bool  # somebody's `training_step` expects each micro-batch to run when it is handed over
+    balance: Batching | None  # None: examples stay on their rank
+
+
+class Update:
+    """Made from this rank's micro-batches before the first runs. Every rank must make one."""
+
+    def __init__(self, runner: PassRunner, batches: list[Batch], options: UpdateOptions) -> None:
+        self._runner, self._batches, self._options = runner, batches, options
+        self.counts = Counts.total(gather(self._count(batch["pack"] for batch in batches)))  # over all ranks
+        self.metrics: list[Metrics] = []  # the objective's, of this rank's passes
+        self.skipped_examples = 0
+        self.started = False
+        self._done: list[Batch] = []
+        self._skipped: list[Example] = []
+        self._failure: str | None = None
+
+    def run(self, model: nn.Module, batch: Batch, last: bool) -> torch.Tensor:
+        """Adds one micro-batch's gradient, and returns its share of the update's loss."""
+        if not self.started:
+            self._start()
+        losses = []
+        if self._failure is None and (last or not self._regroups):
+            losses = self._learn(model, self._regrouped() if self._regroups else batch, last)
+        if last:
+            if self._runner.recovers:
+                self._settle(model)
+            self._runner.parallel.finish_update(reduced=not self._runner.recovers)
+        return torch.stack(losses).sum() if losses else torch.zeros((), device=next(model.parameters()).device)
+
+    def _start(self) -> None:
+        """After the callbacks that begin a step. One rank alone may have a hook, and all have to act alike."""
+        self.started, self._rules = True, self._runner.loss.rules()
+        on_ranks = gather((self._rules.regroups, self._rules.all_ours))
+        self._regroups = all(regroups for regroups, _ in on_ranks) and not self._options.keeps_steps
+        self._trims = self._regroups and all(all_ours for _, all_ours in on_ranks)
+
+    def _regrouped(self) -> Batch:
+        packer, balance = self._runner.packer, self._options.balance
+        examples = given = examples_of(self._batches)
+        if self._trims:
+            examples = list(map(packer.needed, examples))
+            if balance is not None and packer.shares:
+                examples = _dealt_anew(examples, packer, balance)
+        if examples == given and len(self._batches) == 1:
+            return self._batches[0]
+        return joined(examples) if examples else packer.dummy(self._batches[0]["pack"].examples[0])
+
+    def _learn(self, model: nn.Module, batch: Batch, last: bool) -> list[torch.Tensor]:
+        runner, batches = self._runner, [batch]
+        self._done.append(batch)
+
+        def learn(inputs: Batch, last_pass: bool) -> torch.Tensor:
+            forward = partial(self._share_of_loss, model, inputs)
+            return runner.parallel.backward(forward, self._options.backward, last and last_pass and not runner.recovers)
+
+        def undo() -> list[Batch]:
+            model.zero_grad()
+            runner.parallel.forget_backward()
+            self.metrics = []
+            return self._done
+
+        while True:
+            try:
+                return runner.run_passes(batches, self._rules, learn, targets_only=self._trims, undo=undo)
+            except DoesNotFit as failure:
+                if self._options.skips and not failure.pack.dummy:
+                    batches = self._skip_longest(failure.pack)
+                    continue
+                if world_size() == 1:
+                    raise
+                self._failure = str(failure)
+                return []
+
+    def _share_of_loss(self, model: nn.Module, inputs: Batch) -> torch.Tensor:
+        """Gradients are averaged over ranks, so the share is scaled up by their number."""
+        loss = self._runner.loss
+        mean, metrics = loss.mean(model, inputs)
+        self.metrics.append(metrics)
+        return mean * ((weight_of(loss.objective, inputs["pack"]) or 1) * world_size() / (self.counts.weight or 1))
+
+    def _skip_longest(self, failed: Pack) -> list[Batch]:
+        """The micro-batches so far, without it."""
+        packer, longest = self._runner.packer, max(failed.examples, key=lambda example: example.tokens)
+        self._skipped.append(skipped := longest.whole or longest)
+        warnings.warn(
+            f"hf_pack: example {longest.index} ({longest.tokens:,} tokens) does not fit in memory and is skipped.",
+            stacklevel=2,
+        )
+        for position, batch in enumerate(self._done):
+            if skipped in batch["pack"].examples:
+                rest = [example for example in batch["pack"].examples if example is not skipped]
+                self._done[position] = packer.batch(rest) if rest else packer.dummy(skipped)
+        return self._done
 
     def _settle(self, model: nn.Module) -> None:
         """All ranks stop together if one has to, and all take skipped examples out of the denominator."""
@@ -228,21 +244,25 @@ class Updates:
         for rank, (failure, _) in enumerate(reports):
             if failure is not None:
                 raise torch.OutOfMemoryError(f"On rank {rank}: {failure}")
-        skipped = Counts.total(counts for _, counts in reports)
+        skipped, before = Counts.total(counts for _, counts in reports), self.counts
         if skipped.examples:
-            before, self.counts = (
-                self.counts,
-                Counts.total([self.counts, Counts(-skipped.examples, -skipped.tokens, -skipped.weight)]),
-            )
-            self.skipped_examples += skipped.examples
+            self.counts = Counts._make(count - less for count, less in zip(before, skipped, strict=True))
+            self.skipped_examples = skipped.examples
             for parameter in model.parameters():
                 if parameter.grad is not None:
                     parameter.grad.mul_(before.weight / (self.counts.weight or 1))
 
     def _count(self, packs: Iterable[Pack]) -> Counts:
-        real = (pack for pack in packs if not pack.dummy)
-        return Counts.total(Counts(len(pack), pack.tokens, weight_of(self.loss.objective, pack)) for pack in real)
+        objective = self._runner.loss.objective
+        return Counts.total(
+            Counts(len(pack), pack.tokens, weight_of(objective, pack)) for pack in packs if not pack.dummy
+        )
 
 
-def _zero(model: nn.Module) -> torch.Tensor:
-    return torch.zeros((), device=next(model.parameters()).device)
+def _dealt_anew(mine: list[Example], packer: Packer, batching: Batching) -> list[Example]:
+    """The sampler knew only lengths. The examples themselves travel, as a rank may be alone in having read them."""
+    examples = [example for of_a_rank in gather(mine) for example in of_a_rank]
+    lengths = np.array([packer.tokens(example) for example in examples], dtype=np.int64)
+    openings = [example.opening for example in examples]
+    hands = deal_to_ranks(compute_cost(lengths, batching.hidden_size), openings, lengths, batching.ranks)
+    return mine if hands is None else [examples[position] for position in hands[batching.rank]]

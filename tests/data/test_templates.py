@@ -424,7 +424,7 @@ def test_the_turns_of_one_chat_take_as_many_passes_as_they_need(options):
     assert reference.descend(expected, [alone]) == pytest.approx([output.metrics["test_loss"]], rel=1e-5)
     assert output.label_ids[0].tolist() == [label for turn in alone for label in turn["labels"]]
     reference.assert_equal(reference.weights(model), reference.weights(expected))
-    packer = trainer._session.updates.packer
+    packer = trainer._session.passes.packer
     assert len(packer.passes(packer.batch([trainer._session.loader.source[0]]), 150, divides=True)) > 1
 
 

@@ -11,7 +11,6 @@ import reference
 import tiny
 import torch
 import torch.nn.functional as F
-import transformers
 from compat.test_collator import LargestTensor
 from datasets import Dataset
 from reference import assert_equal
@@ -231,6 +230,8 @@ def scaled_tokens(model, records):
 
 
 class ScaledTokens(Objective):
+    couples_examples = False
+
     def count(self, example):
         return example.targets
 
@@ -240,6 +241,8 @@ class ScaledTokens(Objective):
 
 
 class ScaledInComputeLoss(PackingTrainer):
+    couples_examples = False
+
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         inputs = {name: value.to(self.args.device) for name, value in inputs.items()}
         losses = F.cross_entropy(model(**inputs).logits[0, :-1], inputs["labels"][0, 1:], reduction="none")
@@ -290,7 +293,7 @@ VARIANTS = {
     "translating teacher": lambda: distillation("bart", "seq2seq"),
     "classifying teacher": lambda: distillation("bert", "sequence", 3.0),
     "negatives from tokens": lambda: module_negatives(from_tokens=True),
-    "undeclared negatives": lambda: objective_negatives(declared=False),
+    "undeclared negatives": lambda: objective_negatives(declared=None),
     "checkpointed negatives": lambda: objective_negatives(gradient_checkpointing=True),
     "pairs with adapters": lambda: pairs(lora=True),
     "a column per token": lambda: Case(
@@ -304,7 +307,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("limit", [1000, 24, 12])
+@pytest.mark.parametrize("limit", [1000, 12])
 @pytest.mark.parametrize("case", CASES)
 def test_an_update_is_the_plain_one_at_any_pass_size(case, limit):
     assert_learns_the_plain_way(CASES[case](), limit)
@@ -390,7 +393,7 @@ def test_full_logits_never_exist(how, lora):
 
 def test_a_pairs_prompt_is_computed_once():
     case, seen = pairs(), []
-    case.model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+    reference.watch_ids(case.model, lambda ids: seen.append(ids.numel()))
     reference.trainer(case.model, case.records[:1], given=case.given).train()
     assert seen[-1] == sum(len(case.records[0][f"{name}_input_ids"]) for name in ("chosen", "rejected")) - 6
 
@@ -433,96 +436,35 @@ def test_a_coupled_batch_recovers_from_running_out_of_memory():
         assert_learns_the_plain_way(case, 1000, stock=stock)
 
 
-@pytest.mark.parametrize("coupled", [False, True])
-def test_a_module_whose_whole_batch_does_not_fit_is_divided_only_if_that_is_exact(coupled):
-    class Heavy(Retriever):
-        def forward(self, pack):
-            if len(pack) > 2 and torch.is_grad_enabled():
-                raise torch.OutOfMemoryError("CUDA out of memory (injected)")
-            return (
-                super().forward(pack)
-                if coupled
-                else {"loss": encode_pack(self.encoder, pack)["query"].pool().sum(1).mean()}
-            )
-
-    def plain(model, records):
-        return vectors(model.encoder, records, "query").sum(), len(records)
-
-    case = Case(
-        Heavy(),
-        [{name: [*ids, 5, 6, 7] for name, ids in record.items()} for record in grouped("query", "document")],
-        plain,
-    )
-    with (
-        pytest.warns(UserWarning, match="whole batch does not fit"),
-        pytest.raises(torch.OutOfMemoryError, match="at once") if coupled else nullcontext(),
-    ):
-        assert_learns_the_plain_way(case, 16)
-
-
-def test_a_module_can_say_that_its_examples_are_independent_and_is_checked():
-    (case := module_negatives()).model.couples_examples = False
-    with pytest.warns(UserWarning, match="couples the examples of a batch"):
-        assert_learns_the_plain_way(case, 12)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_class_weights_on_a_new_head_are_recognised_in_half_precision(seed):
-    torch.manual_seed(seed)
-    model = transformers.BertForTokenClassification(tiny.config("bert"))
-    options = reference.in_order(8, bf16=True, max_tokens_per_forward=20)
-    with pytest.warns(UserWarning, match="couples the examples"):
-        reference.trainer(model, tiny.examples(LENGTHS[:8], "token", seed), kind=ClassWeights, **options).train()
-
-
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("stateful", [False, True])
-def test_a_loss_that_keeps_examples_apart_is_divided_unless_it_keeps_a_state(stateful, bf16):
-    class Counting(ScaledTokens):
-        def loss(self, states):
-            self.calls += stateful
-            sizes.append(len(states.pack))
-            return super().loss(states)
-
-    (objective := Counting()).calls, sizes = 0, []
-    options = reference.in_order(8, bf16=bf16, max_tokens_per_forward=20, given={"objective": objective})
-    reference.trainer(tiny.model(), with_token_weights(tiny.examples(LENGTHS)), **options).train()
-    assert (8 in sizes, objective.calls) == (stateful, 3 * stateful)
-
-
 class Meddling(Retriever):
     """Its documents are encoded by a model that is changed for that call alone."""
 
-    def __init__(self, how, coupled):
+    def __init__(self, means):
         super().__init__()
-        self.how, self.coupled = how, coupled
+        self.means = means
 
     def forward(self, pack):
         return {"loss": self.loss(lambda name: encode_pack(self.encoder, pack)[name].pool())}
 
     def loss(self, pooled):
         queries, embeddings, read = pooled("query"), self.encoder.embeddings, []
-        if self.how == "weights":
+        if self.means == "weights":
             (bias := embeddings.LayerNorm.bias).data += 1
             documents = pooled("document")
             bias.data -= 1
         else:
             with embeddings.register_forward_hook(lambda _, __, output: read.append(output) or 2 * output):
                 documents = pooled("document")
-        return contrast(0.3 * queries, documents, "mean") if self.coupled else 0.1 * (queries * documents).sum(1).mean()
+        return contrast(0.3 * queries, documents, "mean")
 
 
-@pytest.mark.parametrize(("how", "coupled"), [("hook", True), ("weights", False), ("weights", True)])
-def test_a_module_that_changes_its_encoder_between_two_calls(how, coupled):
+@pytest.mark.parametrize("means", ["hook", "weights"])
+def test_a_module_that_changes_its_encoder_between_two_calls(means):
     def plain(model, records):
         return model.loss(lambda name: vectors(model.encoder, records, name)) * len(records), len(records)
 
-    with (
-        pytest.raises(RuntimeError, match="changed between a pass")
-        if (how, coupled) == ("weights", True)
-        else nullcontext()
-    ):
-        assert_learns_the_plain_way(Case(Meddling(how, coupled), grouped("query", "document"), plain), 12)
+    with pytest.raises(RuntimeError, match="changed between a pass") if means == "weights" else nullcontext():
+        assert_learns_the_plain_way(Case(Meddling(means), grouped("query", "document"), plain), 12)
 
 
 def test_a_teacher_gets_the_token_types_that_its_student_does_not_read():
@@ -641,4 +583,5 @@ def test_what_cannot_work_is_refused_before_the_first_step(given, options, messa
 
 def test_weights_need_a_loss_per_example_where_the_batch_stays_whole():
     with pytest.raises(ValueError, match="Return a loss per example"):
-        reference.trainer(Retriever(), weighted(grouped("query", "document")), weight_column="w").train()
+        (model := Retriever()).couples_examples = True
+        reference.trainer(model, weighted(grouped("query", "document")), weight_column="w").train()

@@ -120,7 +120,7 @@ def test_another_reference_and_an_sft_term(data):
 def test_a_reward_model_takes_margins_and_shares_only_if_it_is_causal(family):
     model, stock = (tiny.model(family, "sequence", num_labels=1) for _ in range(2))
     records, rows = [record | {"margin": at / 4} for at, record in enumerate(pairs())], []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: rows.append(ids[0].numel()))
+    reference.watch_ids(model, lambda ids: rows.append(ids.numel()))
     trainer_for("reward", model, records, objective="auto").train()
     descend("reward", stock, reference.chunks(records, 4))
     assert_equal(reference.weights(model), reference.weights(stock), 1e-4)
@@ -131,9 +131,11 @@ def test_a_reward_model_takes_margins_and_shares_only_if_it_is_causal(family):
 def test_each_prompt_is_computed_once_and_the_reference_once():
     records, rows = [own for own in pairs(30) if own["chosen_labels"].count(-100) > 4], []
     trainer = reference.trainer(model := tiny.model(), records, num_train_epochs=2, per_device_train_batch_size=2)
-    begin = trainer._reference.begin
-    watch = model.get_input_embeddings().register_forward_pre_hook
-    trainer._reference.begin = lambda *given: (watch(lambda _, ids: rows.append(ids[0].numel())), begin(*given))
+    begin = trainer._given.reference.begin
+    trainer._given.reference.begin = lambda *given: (
+        reference.watch_ids(model, lambda ids: rows.append(ids.numel())),
+        begin(*given),
+    )
     trainer.train()
     once = sum(
         len(own["chosen_input_ids"] + own["rejected_input_ids"]) - own["chosen_labels"].count(-100) for own in records

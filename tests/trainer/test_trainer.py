@@ -387,7 +387,7 @@ def test_compiled_training_computes_no_filler():
 
     class Watch(transformers.TrainerCallback):
         def on_train_begin(self, *args, **kwargs):
-            model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
+            reference.watch_ids(model, lambda ids: seen.append(ids.numel()))
 
     options = {"torch_compile": True, "torch_compile_backend": "eager", "max_tokens_per_forward": 4096}
     reference.trainer(model, tiny.examples(), given={"callbacks": [Watch]}, **options).train()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import faults
 import numpy as np
 import pytest
 import reference
@@ -22,7 +23,7 @@ from hf_pack.core.text import GIB
 from hf_pack.model import inspection
 from hf_pack.model.inspection import CheckedIndices
 from hf_pack.scripts import parse_flags, weights_dtype
-from hf_pack.trainer.trainer import finite_or
+from hf_pack.trainer.trainer import _finite_or
 from hf_pack.training import measuring
 from hf_pack.training.counting import LiveBytes
 from training.test_memory import LONG
@@ -71,7 +72,7 @@ class SpillingCard(LiveBytes):
 @pytest.mark.parametrize("enforces", [False, True])
 def test_passes_fit_the_free_memory_though_the_driver_never_objects(enforces, monkeypatch):
     card = SpillingCard(model := tiny.model(num_hidden_layers=3), 6 * MIB, enforces)
-    monkeypatch.setattr(measuring, "Counted", measuring.Tried)
+    monkeypatch.setattr(measuring.MemoryMeter, "has_plenty", lambda *_: False)
     monkeypatch.setattr(measuring, "_backend", lambda _: card)
 
     class Watch(transformers.TrainerCallback):
@@ -88,10 +89,10 @@ def test_passes_fit_the_free_memory_though_the_driver_never_objects(enforces, mo
 def test_the_room_is_the_least_of_what_is_free_allowed_and_asked_for(monkeypatch):
     card, cuda = SpillingCard(torch.nn.Identity(), 20 * GIB, False), torch.device("cuda", 0)
     monkeypatch.setattr(measuring, "_backend", lambda _: card)
-    assert (measuring.room(cuda, None), measuring.room(cuda, 16 * GIB)) == (20 * GIB, 15 * GIB)
+    assert (measuring.free_bytes(cuda, None), measuring.free_bytes(cuda, 16 * GIB)) == (20 * GIB, 15 * GIB)
     card.fraction = 0.5  # the user's own
     with measuring.capped([cuda], 16 * GIB):
-        assert measuring.room(cuda, None) == 12 * GIB
+        assert measuring.free_bytes(cuda, None) == 12 * GIB
     assert card.fraction == 0.5
     card.fraction = 2**64 / card.total  # "no limit", as the cudaMallocAsync allocator says it
     with measuring.capped([cuda], None):
@@ -109,16 +110,18 @@ def test_a_librarys_word_for_a_lack_of_memory_is_understood(status):
 
 def test_sizing_also_tries_a_pass_full_of_the_shortest_examples(monkeypatch):
     """The card here holds any number of tokens, but only 40 examples."""
-    monkeypatch.setattr(measuring, "Counted", measuring.Tried)
+    faults.only_yes_or_no(monkeypatch)
 
     class Crowded(PackingTrainer):
+        couples_examples = False
+
         def compute_loss(self, model, inputs, **kwargs):
             if len(inputs["pack"]) > 40:
                 raise torch.OutOfMemoryError("CUDA out of memory (injected)")
             return super().compute_loss(model, inputs, **kwargs)
 
     trainer = reference.trainer(tiny.model(), LONG, max_length=128, kind=Crowded, auto_checkpointing=False)
-    assert "train_oom_recoveries" not in trainer.train().metrics and 350 < trainer._session.updates.budget.tokens <= 400
+    assert "train_oom_recoveries" not in trainer.train().metrics and 350 < trainer._session.passes.budget.tokens <= 400
 
 
 def test_the_estimate_counts_the_kernels_workspace_for_each_example():
@@ -168,7 +171,7 @@ def test_a_loss_that_is_not_finite_is_logged_as_the_stock_trainer_logs_it(filter
 
 
 def test_the_loop_need_not_ask_the_device_whether_a_loss_is_finite():
-    loss = finite_or(*torch.empty(2, device="meta"))  # reading a meta tensor raises
+    loss = _finite_or(*torch.empty(2, device="meta"))  # reading a meta tensor raises
     assert not (torch.isnan(loss) or torch.isinf(loss)) and type(loss * 2) is torch.Tensor
 
 

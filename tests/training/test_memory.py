@@ -15,11 +15,9 @@ from reference import assert_equal
 
 from benchmarks.workloads import SHAPES
 from hf_pack import DataCollatorForPacking, estimate_fit
-from hf_pack.core.memory import MemoryLevel, MemoryPlan
+from hf_pack.core.memory import MemoryLevel
 from hf_pack.core.text import GIB, parse_size
 from hf_pack.model.adapters import add_adapters
-from hf_pack.model.runner import runners_in
-from hf_pack.training import measuring
 from hf_pack.training.budget import most_tokens
 from hf_pack.training.counting import LiveBytes
 
@@ -111,7 +109,7 @@ def test_a_memory_limit_is_honoured_on_a_cpu(capsys):
     trainer.train()
     reference.descend(stock, [LONG])
     assert_equal(reference.weights(model), reference.weights(stock))
-    assert 4 * 2**20 < max(peaks) < 8 * 2**20 and "estimated at" in capsys.readouterr().out
+    assert 4 * 2**20 < max(peaks) < 8 * 2**20 and "measured on" in capsys.readouterr().out
 
 
 def test_an_example_that_cannot_fit_is_refused_at_start_up():
@@ -124,13 +122,13 @@ def test_an_example_that_cannot_fit_is_refused_at_start_up():
 
 
 def test_trying_on_the_device_finds_a_size_that_fits_and_leaves_no_trace(monkeypatch):
-    monkeypatch.setattr(measuring, "Counted", measuring.Tried)  # what a GPU does
+    faults.only_yes_or_no(monkeypatch)
     options = {"optim": "adamw_torch", "learning_rate": 1e-2, "num_train_epochs": 2, "auto_checkpointing": False}
     model = tiny.model(num_hidden_layers=3, attention_dropout=0.1)
     twin, trainer = copy.deepcopy(model), reference.trainer(model, LONG, max_length=128, **options)
     with faults.SmallCard(model, 8 * 2**20):
         metrics = trainer.train().metrics
-    tokens = trainer._session.updates.budget.tokens
+    tokens = trainer._session.passes.budget.tokens
     reference.trainer(twin, LONG, max_length=128, max_tokens_per_forward=tokens, **options).train()
     assert 128 < tokens < 1024 and "train_oom_recoveries" not in metrics
     assert_equal(reference.weights(model), reference.weights(twin), 0)
@@ -144,7 +142,7 @@ def test_passes_are_planned_again_when_the_backbone_unfreezes():
             model.model.requires_grad_(state.global_step > 0)
 
         def on_step_end(self, *args, **kwargs):
-            sizes.append(trainer._session.updates.budget.tokens)
+            sizes.append(trainer._session.passes.budget.tokens)
 
     trainer = reference.trainer(
         model, LONG, max_length=128, given={"callbacks": [Unfreeze]}, memory_limit="8MiB", auto_checkpointing=False
@@ -161,7 +159,7 @@ def test_the_estimate_equals_a_real_run(family, head, method, checkpointing):
     (row,) = estimate_fit(model.config, "2MiB", task=head, max_length=100, tokens=300, **options).rows
     model = add_adapters(model, tiny.lora_config(r=16), False) if method == "lora" else model
     batch = DataCollatorForPacking(model=model)([{"input_ids": [5] * 100, "labels": [5] * 100}] * 3)
-    runners_in(model)[0].memory_plan = MemoryPlan.only(MemoryLevel(2 * checkpointing))
+    batch = reference.on_level(batch, MemoryLevel(2 * checkpointing))
     model(**batch).loss.backward()
     with LiveBytes([*model.parameters(), *(p.grad for p in model.parameters() if p.grad is not None)]) as real:
         model(**batch).loss.backward()

@@ -18,12 +18,10 @@ from hf_pack import DataCollatorForPacking, PackingTrainer, estimate_fit, verify
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.model import recompute
 from hf_pack.model.recompute import savings_of
-from hf_pack.model.runner import runners_in
 from hf_pack.training import budget, measuring, sizing
 from hf_pack.training.budget import Budget
 from hf_pack.training.counting import Counter, LiveBytes, allocator_peak
 from hf_pack.training.forward import Request
-from hf_pack.training.measuring import on_memory_plan
 
 MIB = 2**20
 LONG_TAIL = tiny.examples([*(8 + number % 9 for number in range(99)), 128])
@@ -45,9 +43,7 @@ def gradients_on(level, model, examples, seed=0):
     batch = DataCollatorForPacking(model=model, share_prefixes=True)(examples)
     verify_packing(model)
     torch.manual_seed(seed)
-    with on_memory_plan(model, MemoryPlan.only(level)):
-        loss = model(**batch).loss
-    return reference.gradients(model, loss)
+    return reference.gradients(model, model(**reference.on_level(batch, level)).loss)
 
 
 class Runs(transformers.TrainerCallback):
@@ -139,8 +135,7 @@ def test_tiles_compute_a_closing_mlp_no_more_often_than_checkpointing():
     with mock.patch(
         "hf_pack.model.fusing.gated", side_effect=lambda _, gate, up, __: calls.append(gate.shape[1]) or gate * up
     ):
-        runners_in(model)[0].memory_plan = MemoryPlan.only(TOP)
-        model(**batch).loss.backward()
+        model(**reference.on_level(batch, TOP)).loss.backward()
     assert calls == [8] * (8 * 2 * 2)  # tiles, layers, and forward and backward
 
 
@@ -151,8 +146,7 @@ def test_hooks_and_switches_are_as_in_the_forward_pass():
         verify_packing(model)
         mlp.down_proj.lora_A["default"].weight.register_hook(lambda grad: grad * 0.1)
         hook = mlp.up_proj.register_forward_hook(lambda *call: kept.append(call[2].square().mean()) or call[2] * 2)
-        with on_memory_plan(model, MemoryPlan.only(level)):
-            loss = model(**batch).loss + kept[0]
+        loss = model(**reference.on_level(batch, level)).loss + kept[0]
         hook.remove()
         mlp.gate_proj.set_scale("default", 0.5)
         return reference.gradients(model, loss)
@@ -168,7 +162,9 @@ def test_every_length_gets_a_level_that_fits_and_nearly_the_cheapest(layers, roo
         return (tokens * kept + min(tokens, chunk)) / (10 * room)
 
     memory_plan = MemoryPlan.of(layers, layers, True)
-    tokens, fits = budget.size_memory_plan(memory_plan, [share], [], longest, max(longest, 500), 32)
+    tokens, fits = budget.size_memory_plan(
+        memory_plan, [share], [], longest=longest, wanted=max(longest, 500), efficient=32
+    )
     assert fits == (share(memory_plan.levels[-1], longest) <= 1) and memory_plan.max_tokens == sorted(
         memory_plan.max_tokens
     )
@@ -198,9 +194,7 @@ def test_one_long_example_does_not_make_the_others_recompute(capsys):
     assert_equal(reference.weights(model), reference.weights(stock))
 
 
-@pytest.mark.parametrize("meter", ["Counted", "Approached"])
-def test_examples_a_little_too_long_recompute_only_some_layers(meter, monkeypatch):
-    monkeypatch.setattr(measuring, "meter_for", getattr(measuring, meter))
+def test_examples_a_little_too_long_recompute_only_some_layers():
     runs, limit = Runs(model := deep()), limit_that_holds(model, 200)
     reference.trainer(model, tiny.examples([280] * 2), given={"callbacks": [runs]}, memory_limit=str(limit)).train()
     assert 1.2 < runs.per_token <= 1.5 and runs.peak < limit
@@ -234,7 +228,7 @@ def test_running_out_of_memory_raises_the_memory_level():
         trainer.train()
     reference.descend(stock, reference.chunks(examples, 2))
     assert_equal(reference.weights(model), reference.weights(stock))
-    assert trainer._session.updates.budget.memory_plan.level_for(19) == MemoryLevel()
+    assert trainer._session.passes.budget.memory_plan.level_for(19) == MemoryLevel()
 
 
 def test_host_memory_is_checked_before_the_first_step(monkeypatch, capsys):
@@ -267,15 +261,14 @@ def test_the_count_is_the_allocators_peak_on_every_level(family, level):
     )
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6, "max_position_embeddings": 1024}
     model = tiny.with_lora(tiny.model(family, **sizes, **kinds)).train()
-    batch = DataCollatorForPacking(model=model)(tiny.examples([1000]))
+    batch = reference.on_level(DataCollatorForPacking(model=model)(tiny.examples([1000])), level)
 
     def step():
         model(**batch, pack_request=Request()).loss.backward()
 
-    with on_memory_plan(model, MemoryPlan.only(level)):
-        step()
-        counted = Counter(model).peak(step, savings_of(model.get_base_model(), level))
-        assert counted == pytest.approx(allocator_peak(step), rel=0.05)
+    step()
+    counted = Counter(model).peak(step, savings_of(model.get_base_model(), level))
+    assert counted == pytest.approx(allocator_peak(step), rel=0.05)
 
 
 def test_a_loss_that_sees_the_batch_whole_gets_a_level_for_each_pass():

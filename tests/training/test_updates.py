@@ -7,7 +7,6 @@ import pytest
 import reference
 import tiny
 import torch
-import torch.nn.functional as F
 from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -38,11 +37,10 @@ class Rows(TrainerCallback):
 
     def __init__(self, model):
         self.updates, self.substeps, self.recording = [], 0, False
-        model.get_input_embeddings().register_forward_pre_hook(self.note)
+        reference.watch_ids(model, lambda ids: self.note(ids) if self.recording and model.training else None)
 
-    def note(self, module, inputs):
-        if self.recording and module.training:
-            self.updates[-1].append(inputs[0].flatten().tolist())
+    def note(self, ids):
+        self.updates[-1].append(ids.flatten().tolist())
 
     def on_step_begin(self, *args, **kwargs):
         self.recording = True
@@ -132,6 +130,8 @@ class Steps(PackingTrainer):
 
 
 class Likelihood(Objective):
+    couples_examples = False
+
     def loss(self, states):
         return -states.sequence_log_probs()
 
@@ -142,13 +142,12 @@ class Centred(Objective):
         return (values - values.mean()) ** 2 / 100
 
 
-@pytest.mark.filterwarnings("ignore:.*couples")
 @pytest.mark.parametrize(
     ("how", "passes"),
     [({"kind": Steps}, 4), ({"given": {"objective": Centred()}}, 4), ({"given": {"objective": Likelihood()}}, 1)],
 )
 def test_micro_batches_stay_where_the_loss_or_the_script_depends_on_them(how, passes):
-    assert len(train(questions(2, 8), 2, 4, **how)[1].updates[1]) == passes  # the first update holds a trial too
+    assert len(train(questions(2, 8), 2, 4, **how)[1].updates[1]) == passes
 
 
 def test_a_router_loss_keeps_its_micro_batches():
@@ -238,7 +237,7 @@ def test_evaluation_shares_across_its_batches_and_keeps_their_order():
     data, model, computed = questions(2, 6), tiny.model(), []
     trainer = reference.trainer(model, per_device_eval_batch_size=1)
     trainer.evaluate(data)
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel()))
+    reference.watch_ids(model, lambda ids: computed.append(ids.numel()))
     predictions = torch.from_numpy(trainer.predict(data).predictions)
     assert computed == [distinct_tokens([np.array(own["input_ids"]) for own in data])]
     with torch.no_grad():
@@ -328,42 +327,6 @@ def test_a_grouped_run_resumes_exactly_and_the_summary_says_what_grouping_saves(
 def test_grouping_that_cannot_work_is_refused(options):
     with pytest.raises(ValueError, match="group_by_prefix"):
         reference.trainer(tiny.model(), questions(2, 2), group_by_prefix=True, **options)
-
-
-class Weighted(PackingTrainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        return F.cross_entropy(model(**inputs).logits[0], inputs["labels"][0], weight=torch.tensor([1.0, 10.0]))
-
-
-class WeightedSteps(Weighted, Steps):
-    pass
-
-
-@pytest.mark.filterwarnings("ignore:.*couples")
-@pytest.mark.parametrize(("size", "limit"), [(2, "auto"), (8, 30)])
-def test_a_mean_of_the_scripts_own_keeps_its_micro_batches(size, limit):
-    data = [{"input_ids": list(range(5, 10 + 2 * row)), "labels": [int(row > 5)] * (5 + 2 * row)} for row in range(8)]
-    trained, kept = (
-        train(data, size, 8 // size, tiny.model("bert", "token"), kind=kind, max_tokens_per_forward=tokens)[0].model
-        for kind, tokens in ((Weighted, limit), (WeightedSteps, "auto"))
-    )
-    reference.assert_equal(reference.weights(trained), reference.weights(kept))
-
-
-def test_a_hook_that_adds_to_the_loss_gets_whole_examples_in_their_micro_batches():
-    def hooked():
-        model, seen = tiny.model(), []
-        model.model.layers[0].register_forward_hook(lambda _, __, output: seen.append(output))
-
-        def penalise(module, inputs, output):
-            if "loss" in output:
-                output["loss"] += seen[-1].pow(2).mean()
-
-        model.register_forward_hook(penalise)
-        return model
-
-    trained, kept = (train(TAILED * 2, 2, 2, hooked(), kind=kind)[0].model for kind in (PackingTrainer, Steps))
-    reference.assert_equal(reference.weights(trained), reference.weights(kept))
 
 
 def test_a_long_example_does_not_change_a_teachers_rotary_frequencies_either():

@@ -96,7 +96,7 @@ def probe_call(
 ) -> Call:
     pack = Pack(examples)
     if traits.causal or traits.headless or (traits.looks_back and traits.pooled and not traits.choices):
-        pack.sharing = find_sharing([sequence.inputs for sequence in pack.sequences])
+        pack = pack.replace(sharing=find_sharing([sequence.inputs for sequence in pack.sequences]))
     row = row_tensors(pack, traits)
     return Call(
         model, forward, traits, pack, {name: row[name][0].to(device) for name in row.keys() - {"labels", "sequence_id"}}

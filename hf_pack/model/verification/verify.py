@@ -16,7 +16,7 @@ from hf_pack.attention.varlen import check_kernel, check_sdpa
 from hf_pack.core.example import IGNORE, Example, TokenSequence
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.core.modes import Patch, patched, running
-from hf_pack.core.pack import Pack, on_device
+from hf_pack.core.pack import Pack, RunOptions, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.inputs import Call, Layout, Strategy
@@ -194,8 +194,9 @@ class StrategySearch:
 
     def _can_thin(self, strategy: Strategy, tolerance: float) -> bool:
         """Whether the logits that a loss reads stay the same without the last layer's other positions."""
-        call = replace(self.call, options={}, pack=Pack([_sparsely_labelled(own) for own in self.call.pack.examples]))
-        call.pack.sharing, call.pack.targets_only = self.call.pack.sharing, True
+        sparse = [_sparsely_labelled(example) for example in self.call.pack.examples]
+        pack = self.call.pack.replace(examples=sparse, options=RunOptions(targets_only=True))
+        call = replace(self.call, options={}, pack=pack)
         flat = strategy.layout is Layout.FLAT and strategy.split_head and not (call.inventory.shards or self.recomputes)
         if not flat or thinned(call, None, sum(call.pack.lengths)) is None:
             return False
@@ -212,7 +213,8 @@ class StrategySearch:
         if strategy.layout not in _PACKED or self.recomputes or not layers_of(self.call.model):
             return False
         try:
-            call = replace(self.call, memory_plan=MemoryPlan.only(MemoryLevel(tiled=True)))
+            tiled = RunOptions(memory_plan=MemoryPlan.only(MemoryLevel(tiled=True)))
+            call = replace(self.call, pack=self.call.pack.replace(options=tiled))
             return baseline.error(_outputs(run(call, replace(strategy, tiles=True)))) <= baseline.tolerance
         except torch.OutOfMemoryError:
             raise
