@@ -1,8 +1,7 @@
-"""The data that the command trains on if it is given none.
+"""The steps of `hf-pack train` and of `examples/finetune.py`.
 
-JOINED Flags that would do nothing, and models and data that do not suit the command's task.
-
-JOINED The steps of `hf-pack train` and of `examples/finetune.py`.
+A `Job` reads the flags, the tokenizer and the data, and refuses what would be left without effect, before a model
+loads.
 """
 
 import ast
@@ -15,9 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, PeftConfig
-from torch import nn
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, set_seed
+from peft import LoraConfig, PeftConfig, PeftModel
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel, set_seed
 
 from hf_pack import flags as command_line
 from hf_pack.arguments import PackingArguments
@@ -28,6 +26,7 @@ from hf_pack.data.holding_out import NOTHING
 from hf_pack.data.options import named_columns
 from hf_pack.data.pairs import holds_pairs
 from hf_pack.data.parse import is_tokenised
+from hf_pack.data.records import Data, Record
 from hf_pack.data.shapes import LABEL, TEXT, normal_name
 from hf_pack.evaluation.metrics import refuse_missing_metric
 from hf_pack.model.inspection import looks_ahead
@@ -38,101 +37,39 @@ from hf_pack.trainer.trainer import PackingTrainer
 from hf_pack.training import checkpoints
 from hf_pack.training.resume import Resumed
 
+__all__ = ["Job"]
+
 DOCSTRING_EXAMPLES = 220
-
-
-def docstring_pairs() -> list[dict[str, str]]:
-    """Short functions of the standard library without their docstrings, and those docstrings."""
-    pairs = {}
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.FunctionDef) and len(node.body) > 1 and (docstring := ast.get_docstring(node)):
-                node.body = node.body[1:]
-                if len(code := ast.unparse(node)) < 900 and len(docstring) < 600:
-                    pairs[code] = {
-                        "instruction": f"Write the docstring of this function.\n\n{code}",
-                        "response": docstring,
-                    }
-    return random.Random(0).sample(list(pairs.values()), min(DOCSTRING_EXAMPLES, len(pairs)))
-
-
 # Flags, and the one without which each would do nothing.
-_NEEDS = {"eval_dataset_split": "eval_dataset"} | dict.fromkeys(
-    ["dataset_config", "dataset_split", "streaming", "encoding"], "dataset"
-)
-_NEEDS |= {"stream_buffer_size": "streaming"} | dict.fromkeys(
-    ["merge", "push_to_hub", "resume_from_checkpoint"], "do_train"
-)
-_NEEDS |= dict.fromkeys(
-    ["eval_dataset", "eval_metrics", "eval_on_start", "predict_with_generate", "metric_for_best_model"], "do_eval"
-)
-OF_EVALUATION = {"do_eval", *(name for name, needed in _NEEDS.items() if needed == "do_eval")}
-_NOT_HERE = {"do_predict": "In a script, call trainer.save_predictions"}
-_NOT_HERE |= dict.fromkeys(
-    ["mlm_probability", "eval_mlm_probability", "mask_replace_prob", "random_replace_prob"],
-    "For a masked LM, use examples/protein_mlm.py",
-)
-_NOT_HERE |= dict.fromkeys(["label_column", "text_pair_column"], "For a classifier, use examples/classify.py")
+_NEEDS = {
+    "eval_dataset_split": "eval_dataset",
+    **dict.fromkeys(["dataset_config", "dataset_split", "streaming", "encoding"], "dataset"),
+    "stream_buffer_size": "streaming",
+    **dict.fromkeys(["merge", "push_to_hub", "resume_from_checkpoint"], "do_train"),
+    **dict.fromkeys(["eval_dataset", "eval_metrics", "eval_on_start"], "do_eval"),
+    **dict.fromkeys(["predict_with_generate", "metric_for_best_model"], "do_eval"),
+}
+_OF_MASKING = ["mlm_probability", "eval_mlm_probability", "mask_replace_prob", "random_replace_prob"]
+_NOT_HERE = {
+    "do_predict": "In a script, call trainer.save_predictions",
+    **dict.fromkeys(_OF_MASKING, "For a masked LM, use examples/protein_mlm.py"),
+    **dict.fromkeys(["label_column", "text_pair_column"], "For a classifier, use examples/classify.py"),
+}
+_OF_EVALUATION = {"do_eval", *(name for name, needed in _NEEDS.items() if needed == "do_eval")}
+_OTHER_HEAD = re.compile(r"For\w*(Classification|QuestionAnswering|MultipleChoice|MaskedLM)")
 _NOT_A_GENERATOR = (
     "{} {}, so it cannot be trained to write. For a classifier use examples/classify.py, and for a masked LM "
     "examples/protein_mlm.py. hf-pack train makes a reward model of it, given preference pairs."
 )
-
-
-def refuse_idle_flags(flags: object, args: PackingArguments) -> None:
-    defaults = vars(type(flags)) | vars(PackingOptions)
-    values = args._flags | {"resume_from_checkpoint": args.resume_from_checkpoint}
-    needs = _NEEDS | {name: "predict_with_generate" for name in values if name.startswith("generation_")}
-    for name, needed in needs.items():
-        if values.get(name) not in (None, False, defaults.get(name)) and not values[needed]:
-            without = f"with --{needed} false" if needed.startswith("do_") else f"without --{needed}"
-            raise ValueError(f"--{name} does nothing {without}. Remove it, or change that.")
-    if args.do_eval and not values["do_eval"]:  # the stock arguments have turned it on again
-        raise ValueError("--eval_strategy and --eval_steps do nothing with --do_eval false. Remove either.")
-    if not (args.do_train or args.do_eval):
-        raise ValueError("With --do_train false and --do_eval false there is nothing to do. Remove either.")
-    for name, instead in _NOT_HERE.items():
-        if values[name] not in (None, False, defaults.get(name)):
-            raise ValueError(f"--{name} does nothing here. {instead}.")
-
-
-def refuse_model_that_cannot_generate(name: str, config: Any) -> None:
-    """Loaded as a language model, it would lose its own head, and perhaps get a random one."""
-    if head := re.search(
-        r"For\w*(Classification|QuestionAnswering|MultipleChoice|MaskedLM)", str(config.architectures)
-    ):
-        raise ValueError(_NOT_A_GENERATOR.format(name, f"has a head {head[0]}"))
-    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not (
-        config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    ):
-        raise ValueError(_NOT_A_GENERATOR.format(name, "is an encoder"))
-
-
-def refuse_labelled_texts(record: Mapping[str, Any], args: PackingArguments) -> None:
-    """A text's label would be left out. Among other spare columns, a `category` is no label."""
-    if args.prompt_column or args.messages_column:
-        return
-    record = {name: value for name, value in record.items() if name not in (args.unused_columns or ())}
-    texts = [name for name in record if normal_name(name) in TEXT]
-    others = [name for name in record if name not in texts and normal_name(name) not in ("id", "idx", "index")]
-    labels = [name for name in others if normal_name(name) in (LABEL if len(others) == 1 else LABEL[:2])]
-    if texts and labels and not is_tokenised(record) and labels[0] != args.weight_column:
-        raise ValueError(
-            f"The data has texts with a {labels[0]!r}, which a language model would not be trained on. To have it "
-            f"write the label, pass --prompt_column {texts[0]} --completion_column {labels[0]}; to train on the texts "
-            f"alone, --text_column {texts[0]}. For a classifier, use examples/classify.py."
-        )
-
-
-def refuse_looking_ahead(name: str, model: nn.Module) -> None:
-    """It would see each token that it is to predict."""
-    if looks_ahead(model):
-        raise ValueError(_NOT_A_GENERATOR.format(name, "reads its text in both directions"))
-
-
-__all__ = ["Job"]
-
 _SHOWN = {"loss": "loss", "rewards/accuracies": "reward accuracy", "exact_match": "exact match"}
+
+
+def main(words: Sequence[str]) -> None:
+    job = Job(words, "hf-pack train")
+    data = {"train_dataset": job.train_dataset, "eval_dataset": job.eval_dataset, "processing_class": job.tokenizer}
+    job.run(
+        PackingTrainer(job.load_model(), job.args, **data, peft_config=job.adapters, ref_model=job.load_reference())
+    )
 
 
 @dataclass
@@ -172,7 +109,7 @@ class Job:
         self._base = base_of(flags.model_name_or_path)
         if not flags.lora and (flags.load_in_4bit or flags.merge or self._base):
             raise ValueError("--load_in_4bit, --merge and an adapter as the model need adapters. Remove --no_lora.")
-        refuse_idle_flags(flags, args)
+        _refuse_idle_flags(flags, args)
         self.adapters = self._adapters()
         self._checkpoint = checkpoints.to_resume(args.resume_from_checkpoint, args.output_dir)
         self.tokenizer = load_tokenizer(flags.model_name_or_path, flags.trust_remote_code, **hub_options(args))
@@ -180,7 +117,7 @@ class Job:
             self.tokenizer.chat_template = Path(flags.chat_template).read_text(encoding="utf-8-sig")
         self.train_dataset, self.eval_dataset = self._data()
         several = self.train_dataset.values() if isinstance(self.train_dataset, dict) else [self.train_dataset]
-        firsts: list[Any] = [next(iter(dataset), {}) for dataset in several]
+        firsts: list[Record] = [next(iter(dataset), {}) for dataset in several]
         pairs = args.objective != "auto" or holds_pairs(firsts[0], named_columns(args))
         config = AutoConfig.from_pretrained(
             self._base or flags.model_name_or_path, trust_remote_code=flags.trust_remote_code, **hub_options(args)
@@ -189,28 +126,27 @@ class Job:
         scores |= bool(self._base) and PeftConfig.from_pretrained(flags.model_name_or_path).task_type == "SEQ_CLS"
         self._scores = args.objective == "reward" or (pairs and args.objective == "auto" and scores)
         if not self._scores:
-            refuse_model_that_cannot_generate(flags.model_name_or_path, config)
-        for first in firsts if not (pairs or args.text_column or config.is_encoder_decoder) else ():
-            refuse_labelled_texts(first, args)
+            _refuse_model_that_cannot_generate(flags.model_name_or_path, config)
+        if not (pairs or args.text_column or config.is_encoder_decoder):
+            for first in firsts:
+                _refuse_labelled_texts(first, args)
         args.preference_dropout |= pairs and flags.lora_dropout > 0
 
-    def load_model(self) -> Any:
+    def load_model(self) -> PreTrainedModel | PeftModel:
         set_seed(self.args.seed)  # for a new head
-        name = self.flags.model_name_or_path
+        name, frozen = self.flags.model_name_or_path, self.flags.lora
         if not self._scores:
-            model = self._load(name, "generates", self.flags.lora, trainable=True)
-            if not model.config.is_encoder_decoder:
-                refuse_looking_ahead(name, model)
+            model = self._load(name, "generates", frozen=frozen, trainable=True)
+            if not model.config.is_encoder_decoder and looks_ahead(model):  # it would see each token that it predicts
+                raise ValueError(_NOT_A_GENERATOR.format(name, "reads its text in both directions"))
             return model
-        model = self._load(
-            name, "sequence", self.flags.lora, trainable=True, num_labels=1, ignore_mismatched_sizes=True
-        )
+        model = self._load(name, "sequence", frozen=frozen, trainable=True, num_labels=1, ignore_mismatched_sizes=True)
         config = model.config.get_text_config()
         if config.pad_token_id is None:  # without one, the saved model could score only one text at a time
             config.pad_token_id = self.tokenizer.pad_token_id
         return model
 
-    def load_reference(self) -> Any:
+    def load_reference(self) -> PreTrainedModel | PeftModel | None:
         """None unless `--ref_model` names one."""
         return self.flags.ref_model and self._load(self.flags.ref_model, "causal", frozen=True)
 
@@ -240,15 +176,12 @@ class Job:
 
     def _adapters(self) -> LoraConfig | None:
         flags = self.flags
-        sizes = {"r": flags.lora_r, "lora_alpha": flags.lora_alpha, "lora_dropout": flags.lora_dropout}
         given = flags.lora_target_modules or ["all-linear"]
         is_pattern = len(given) == 1 and re.search(r"[*|(\\^]", given[0])
         names = given if is_pattern else re.findall(r"[^\s,\[\]'\"]+", " ".join(given))
         if "all-linear" in names and len(names) > 1:
             raise ValueError("--lora_target_modules takes all-linear alone, or the names of layers. Keep either.")
-        changed = [
-            name for name in vars(flags) if name.startswith("lora_") and getattr(flags, name) != getattr(Flags, name)
-        ]
+        changed = [name for name, value in vars(flags).items() if "lora_" in name and value != getattr(Flags, name)]
         if self._base and changed:
             raise ValueError(
                 f"{flags.model_name_or_path} is an adapter, which keeps its shape. Remove --{changed[0]}, "
@@ -256,60 +189,46 @@ class Job:
             )
         if changed and not flags.lora:
             raise ValueError(f"--{changed[0]} does nothing with --no_lora. Remove either.")
-        new = flags.lora and not self._base
-        return (
-            LoraConfig(**sizes, target_modules=names[0] if is_pattern or names == ["all-linear"] else names)
-            if new
-            else None
+        if self._base or not flags.lora:
+            return None
+        targets = names[0] if is_pattern or names == ["all-linear"] else names
+        return LoraConfig(
+            r=flags.lora_r, lora_alpha=flags.lora_alpha, lora_dropout=flags.lora_dropout, target_modules=targets
         )
 
-    def _data(self) -> tuple[Any, ...]:
+    def _data(self) -> tuple[Data, Data | None]:
         """What to train on and what to evaluate. Several datasets are a dict, and each has a part held out."""
-        flags, tokenizer = self.flags, self.tokenizer
-        names, config = flags.dataset or [], flags.dataset_config
-        where = {"name": config, "split": flags.dataset_split, "streaming": flags.streaming, "tokenizer": tokenizer}
-        where["encoding"] = flags.encoding
-        train: dict[str, Any] = {name: load_examples(name, **where) for name in names} or {
-            "docstrings": docstring_pairs()
-        }
-        if not names and self.args.overlong == "auto":  # the demonstration is to run on any model
-            self.args.overlong = "truncate"
+        flags, args = self.flags, self.args
+        where = {"name": flags.dataset_config, "split": flags.dataset_split, "streaming": flags.streaming}
+        reading = {"tokenizer": self.tokenizer, "encoding": flags.encoding}
+        train = {name: load_examples(name, **where, **reading) for name in flags.dataset or ()}
+        if not train:
+            train["docstrings"] = docstring_pairs()
+            args.overlong = "truncate" if args.overlong == "auto" else args.overlong  # so that it runs on any model
         if name := flags.eval_dataset:
-            config = config if name in names else None
-            evaluation = {
-                name: load_held_out(
-                    name, flags.eval_dataset_split, name=config, tokenizer=tokenizer, encoding=flags.encoding
-                )
-            }
-            same = [other for other in names if Path(other).resolve() == Path(name).resolve()]
-            is_trained = same and next(iter(evaluation[name])) == next(iter(train[same[0]]))
-            if is_trained and not flags.eval_dataset_split:
+            config = flags.dataset_config if name in train else None
+            evaluation = load_held_out(name, flags.eval_dataset_split, name=config, **reading)
+            same = [other for other in flags.dataset or () if Path(other).resolve() == Path(name).resolve()]
+            if same and not flags.eval_dataset_split and next(iter(evaluation)) == next(iter(train[same[0]])):
                 raise ValueError(
                     f"{name} would be both trained on and evaluated. Leave out --eval_dataset, and a part is held out; "
                     f"or, if that is meant, pass --eval_dataset_split {flags.dataset_split}."
                 )
-        elif not self.args.do_eval:
-            evaluation = {"": None}
-        else:
-            parts = dict(zip(train, held_out_of_each(list(train.values()), self.args), strict=True))
-            train = {name: part[0] for name, part in parts.items()}
-            evaluation = {name: part[1] for name, part in parts.items() if part[1] is not None} or self._no_evaluation()
-        return tuple(_by_short_names(own) if len(own) > 1 else own.popitem()[1] for own in (train, evaluation))
+            return _one_or_several(train), evaluation
+        if not args.do_eval:
+            return _one_or_several(train), None
+        parts = dict(zip(train, held_out_of_each(list(train.values()), args), strict=True))
+        held_out = {name: part for name, (_, part) in parts.items() if part is not None}
+        if not held_out:  # training goes on alone, unless the flags ask for an evaluation
+            if args.eval_strategy != "no" or not args.do_train or args._given & _OF_EVALUATION:
+                raise ValueError(NOTHING)
+            warnings.warn(f"{NOTHING} This run does not evaluate.", stacklevel=2)
+            args.do_eval = False
+        return _one_or_several({name: part for name, (part, _) in parts.items()}), _one_or_several(held_out)
 
-    def _no_evaluation(self) -> dict[str, Any]:
-        """Where nothing can be held out, training goes on alone, unless the flags ask for an evaluation."""
-        args = self.args
-        if args.eval_strategy != "no" or not args.do_train or args._given & OF_EVALUATION:
-            raise ValueError(NOTHING)
-        warnings.warn(f"{NOTHING} This run does not evaluate.", stacklevel=2)
-        args.do_eval = False
-        return {"": None}
-
-    def _load(self, name: str, task: str, frozen: bool, **options: Any) -> Any:
-        options |= hub_options(self.args) | weight_options(
-            self.args.device, weights_dtype(self.args, frozen), self.flags.load_in_4bit
-        )
-        return load_pretrained(name, task, self.flags.trust_remote_code, **options)
+    def _load(self, name: str, task: str, *, frozen: bool, **options: Any) -> PreTrainedModel | PeftModel:
+        weights = weight_options(self.args.device, weights_dtype(self.args, frozen), self.flags.load_in_4bit)
+        return load_pretrained(name, task, self.flags.trust_remote_code, **hub_options(self.args), **weights, **options)
 
 
 def _report(trainer: PackingTrainer, *evaluations: Mapping[str, float]) -> None:
@@ -320,8 +239,10 @@ def _report(trainer: PackingTrainer, *evaluations: Mapping[str, float]) -> None:
             trainer.accelerator.print(f"Held-out {name}: {f'{before[0]} before, {last} after' if before else last}.")
 
 
-def _by_short_names(datasets: dict[str, Any]) -> dict[str, Any]:
-    """Metrics carry these names, which must not depend on the folder that the command is run from."""
+def _one_or_several(datasets: dict[str, Data]) -> Data | None:
+    """Several get short names. Metrics carry those, so they must not depend on where the command is run from."""
+    if len(datasets) < 2:
+        return next(iter(datasets.values()), None)
     paths = [Path(name).resolve().parts if Path(name).exists() else Path(name).parts for name in datasets]
     for depth in range(1, max(map(len, paths)) + 1):
         if len(set(names := ["/".join(parts[-depth:]) for parts in paths])) == len(paths):
@@ -329,9 +250,56 @@ def _by_short_names(datasets: dict[str, Any]) -> dict[str, Any]:
     return datasets
 
 
-def main(words: Sequence[str]) -> None:
-    job = Job(words, "hf-pack train")
-    data = {"train_dataset": job.train_dataset, "eval_dataset": job.eval_dataset, "processing_class": job.tokenizer}
-    job.run(
-        PackingTrainer(job.load_model(), job.args, **data, peft_config=job.adapters, ref_model=job.load_reference())
-    )
+def _refuse_idle_flags(flags: object, args: PackingArguments) -> None:
+    defaults = vars(type(flags)) | vars(PackingOptions)
+    values = args._flags | {"resume_from_checkpoint": args.resume_from_checkpoint}
+    needs = _NEEDS | {name: "predict_with_generate" for name in values if name.startswith("generation_")}
+    for name, needed in needs.items():
+        if values.get(name) not in (None, False, defaults.get(name)) and not values[needed]:
+            without = f"with --{needed} false" if needed.startswith("do_") else f"without --{needed}"
+            raise ValueError(f"--{name} does nothing {without}. Remove it, or change that.")
+    if args.do_eval and not values["do_eval"]:  # the stock arguments have turned it on again
+        raise ValueError("--eval_strategy and --eval_steps do nothing with --do_eval false. Remove either.")
+    if not (args.do_train or args.do_eval):
+        raise ValueError("With --do_train false and --do_eval false there is nothing to do. Remove either.")
+    for name, instead in _NOT_HERE.items():
+        if values[name] not in (None, False, defaults.get(name)):
+            raise ValueError(f"--{name} does nothing here. {instead}.")
+
+
+def _refuse_model_that_cannot_generate(name: str, config: PreTrainedConfig) -> None:
+    """Loaded as a language model, it would lose its own head, and perhaps get a random one."""
+    if head := _OTHER_HEAD.search(str(config.architectures)):
+        raise ValueError(_NOT_A_GENERATOR.format(name, f"has a head {head[0]}"))
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decodes:
+        raise ValueError(_NOT_A_GENERATOR.format(name, "is an encoder"))
+
+
+def _refuse_labelled_texts(record: Record, args: PackingArguments) -> None:
+    """A text's label would be left out. Among other spare columns, a `category` is no label."""
+    if args.prompt_column or args.messages_column:
+        return
+    record = {name: value for name, value in record.items() if name not in (args.unused_columns or ())}
+    texts = [name for name in record if normal_name(name) in TEXT]
+    others = [name for name in record if name not in texts and normal_name(name) not in ("id", "idx", "index")]
+    labels = [name for name in others if normal_name(name) in (LABEL if len(others) == 1 else LABEL[:2])]
+    if texts and labels and not is_tokenised(record) and labels[0] != args.weight_column:
+        raise ValueError(
+            f"The data has texts with a {labels[0]!r}, which a language model would not be trained on. To have it "
+            f"write the label, pass --prompt_column {texts[0]} --completion_column {labels[0]}; to train on the texts "
+            f"alone, --text_column {texts[0]}. For a classifier, use examples/classify.py."
+        )
+
+
+def docstring_pairs() -> list[dict[str, str]]:
+    """What the command trains on if it is given no data: short functions of the standard library, to document."""
+    docstrings = {}
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and len(node.body) > 1 and (docstring := ast.get_docstring(node)):
+                node.body = node.body[1:]
+                if len(code := ast.unparse(node)) < 900 and len(docstring) < 600:
+                    docstrings[f"Write the docstring of this function.\n\n{code}"] = docstring
+    chosen = random.Random(0).sample(list(docstrings), min(DOCSTRING_EXAMPLES, len(docstrings)))
+    return [{"instruction": instruction, "response": docstrings[instruction]} for instruction in chosen]

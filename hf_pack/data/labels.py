@@ -20,7 +20,7 @@ _WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,17})(\.0*)?")
 _FRACTION = re.compile(r"[-+]?(\d*\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 _NO_COMMA = re.compile(r"(?<=')\s+(?=')|(?<=[\d.])\s+(?=-?\d[-\d.\s]*\]\s*$)")  # as NumPy prints an array
 _A_LIST = re.compile(r"""\[.*\]|\(\s*(['"].*|[\d\s]*,[\d,\s]*)\)|\{\s*['"][^:]*\}""", re.DOTALL)
-_JOINED = re.compile(r"\s*[,;|]\s*")
+_SEPARATOR = re.compile(r"\s*[,;|]\s*")
 
 
 class Labels(NamedTuple):
@@ -88,7 +88,7 @@ def read_label(value: Any) -> Any:
         try:
             value = decoded(_NO_COMMA.sub(", ", f"[{cell[0][1:-1]}]"), "a label")
         except ValueError:
-            value = _JOINED.split(cell[0][1:-1].strip()) if "," in value else value
+            value = _SEPARATOR.split(cell[0][1:-1].strip()) if "," in value else value
     if isinstance(value, Mapping):
         raise ValueError(f"A label is the object {str(value)[:60]}. Give a name, a number, or a list of either.")
     if isinstance(value, list | tuple):
@@ -188,13 +188,13 @@ def _refuse_joined(names: Sequence[str]) -> None:
     """`a,b` may be one class or two. It is taken for one unless the other labels speak against that."""
     known, orders = set(map(_key, names)), Counter[frozenset[int | str]]()
     for name in names:
-        parts, words = (frozenset(map(_key, filter(None, split))) for split in (_JOINED.split(name), name.split()))
+        parts, words = (frozenset(map(_key, filter(None, split))) for split in (_SEPARATOR.split(name), name.split()))
         orders[parts if len(parts) > 1 else words] += 1
         are_numbers = any(len(split) > 1 and all(isinstance(part, int) for part in split) for split in (parts, words))
         has_known = (len(parts) > 1 and parts & known) or (len(words) > 1 and words <= known)
         if are_numbers or has_known or orders[parts if len(parts) > 1 else words] > 1:
             raise ValueError(
                 f"The label {name!r} may be one class or several. Write several as a list, such as "
-                f"{list(filter(None, _JOINED.split(name) if len(parts) > 1 else name.split()))}; write a score "
+                f"{list(filter(None, _SEPARATOR.split(name) if len(parts) > 1 else name.split()))}; write a score "
                 "with a point; or rename it."
             )

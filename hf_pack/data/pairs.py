@@ -198,7 +198,8 @@ def _with_prompt(fields: Record) -> Record:
         if prompt is not None and f"{side}_labels" not in fields:
             whole = side + PART_SUFFIX in fields and list(ids[: len(prompt)]) == prompt
             answer = list(ids[len(prompt) :] if whole else ids)
-            ids, result[f"{side}_labels"] = prompt + answer, [IGNORE] * len(prompt) + answer
+            ids = prompt + answer
+            result[f"{side}_labels"] = [IGNORE] * len(prompt) + answer
         result[side + PART_SUFFIX] = ids
     return result
 

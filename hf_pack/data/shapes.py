@@ -187,19 +187,19 @@ def prompt_and_answer(found: ColumnMatcher, purpose: str, decoder: bool) -> Colu
     """
     named = found.named
     wanted = {"messages": named.messages, "prompt": named.prompt or named.completion, "text": named.text}
-    readings = [reading for reading, name in wanted.items() if name]
-    if not readings:
+    fitting = [shape for shape, name in wanted.items() if name]
+    if not fitting:
         pair = found.has(PROMPT) and (found.has(COMPLETION) or decoder)
         possible = {"messages": found.has(MESSAGES) and not decoder, "prompt": pair, "text": found.has(TEXT)}
-        readings = [reading for reading, fits in possible.items() if fits][:1]
-    if len(readings) != 1 or (decoder and readings != ["prompt"]):
+        fitting = [shape for shape, fits in possible.items() if fits][:1]
+    if len(fitting) != 1 or (decoder and fitting != ["prompt"]):
         flags = "prompt_column and completion_column" + ("" if decoder else ", text_column, or messages_column")
-        cause = f"fit more than one shape ({' and '.join(readings)})" if len(readings) > 1 else "fit no known shape"
+        cause = f"fit more than one shape ({' and '.join(fitting)})" if len(fitting) > 1 else "fit no known shape"
         raise ValueError(f"The columns {found.columns} {cause} for {purpose}. Name them with {flags}.{_HEADER}")
-    if readings == ["text"]:
+    if fitting == ["text"]:
         return Columns(text=found.need("text", TEXT))
     beside = {} if decoder else found.beside_turns()
-    if readings == ["messages"]:
+    if fitting == ["messages"]:
         return Columns(messages=found.need("messages", MESSAGES), **beside)
     completion = (found.one if decoder else found.need)("completion", COMPLETION)
     if not (prompt := found.prompt(completion))["prompt"]:

@@ -371,7 +371,7 @@ def test_a_chat_of_many_separate_turns_does_not_enlarge_the_batches():
 def test_turns_that_are_spliced_and_stored_as_changes_equal_those_rendered_whole(name, calls, monkeypatch):
     record = reasoning_chat(9, calls)
     spliced = read(name, record, container=Dataset.from_list)
-    monkeypatch.setattr("hf_pack.data.chat.replies._Turns._spliced", lambda *_: None)
+    monkeypatch.setattr("hf_pack.data.chat.replies._Turns._spliced", lambda *_, rounds: None)
     monkeypatch.setattr("hf_pack.data.chat.replies._Turns._boundary", lambda *_: 0)
     assert spliced == read(name, record) and len(spliced[0]) >= 8
 
