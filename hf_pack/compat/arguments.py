@@ -1,9 +1,6 @@
-"""The packing options that a script gives in any of its ways, and the model that it names.
+"""What `PackingTrainer` makes of a config, a model's name and a collator that were meant for another trainer."""
 
-JOINED What a script's own collator means for its examples.
-"""
-
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,14 +8,17 @@ import numpy as np
 import transformers
 from transformers import AutoConfig, PreTrainedModel, TrainingArguments
 
+from hf_pack.compat.calls import Arguments
 from hf_pack.core.options import NOT_OFFERED, PackingOptions
 from hf_pack.data.records import Record
 from hf_pack.model.loading import auto_class
 
+Collator = Callable[[list[Any]], Any]
+
 FIELDS = tuple(field.name for field in fields(PackingOptions))
 _WHERE = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 # Fields of TRL's SFTConfig that have no counterpart: the values that change nothing, and what to do instead.
-_SFT_ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
+_SFT_ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "loss_type": (("nll", "chunked_nll"), "Write an Objective"),
     "truncation_mode": (("keep_start",), "Shorten the examples beforehand"),
     "packing_strategy": (("bfd", "bfd_split"), "Examples are never joined here. Use 'bfd_split'"),
@@ -28,7 +28,8 @@ _SFT_ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
     "activation_offloading": ((False,), "Turn it off: passes are offloaded where memory needs it"),
 }
 # The same for its configs of preference tuning.
-_PAIRS_ONLY: dict[str, tuple[Any, ...]] = {
+_PAIRS_ONLY: dict[str, tuple[object, ...]] = {
+    "loss_type": ("sigmoid", ["sigmoid"], "ipo", ["ipo"]),
     "f_divergence_type": ("reverse_kl",),
     "label_smoothing": (0,),
     "use_weighting": (False,),
@@ -37,16 +38,26 @@ _PAIRS_ONLY: dict[str, tuple[Any, ...]] = {
     "truncation_mode": ("keep_start",),
     **dict.fromkeys(["ld_alpha", "loss_weights", "chat_template_path", "eos_token", "router_aux_loss_coef"], ()),
 }
+_ONLY_PAD = (
+    transformers.DataCollatorForMultipleChoice,
+    transformers.DataCollatorForSeq2Seq,
+    transformers.DataCollatorForTokenClassification,
+    transformers.DataCollatorWithFlattening,
+    transformers.DataCollatorWithPadding,
+    transformers.DefaultDataCollator,
+)
 
 
-def options_of(args: TrainingArguments, keywords: Mapping[str, Any]) -> PackingOptions:
+def options_of(args: TrainingArguments, keywords: Arguments) -> PackingOptions:
     """From the arguments' fields or attributes, and above those from the trainer's keywords."""
     values = {name: value for name in FIELDS if (value := getattr(args, name, None)) is not None}
+    if trl_kind(args) and values.get("pad_to_multiple_of") == "auto":
+        del values["pad_to_multiple_of"]
     if is_sft_config(args):
-        values = _from_sft_config(args, values)
+        values = _from_sft_config(args) | values
     elif kind := trl_kind(args):
-        values = _from_pair_config(args, kind, values)
-    options = PackingOptions(**values | dict(keywords))
+        values = _from_pair_config(args, kind) | values
+    options = PackingOptions(**values | keywords)
     options.validate()
     return options
 
@@ -61,75 +72,59 @@ def is_sft_config(args: TrainingArguments) -> bool:
     return any(kind.__name__ == "SFTConfig" for kind in type(args).__mro__)
 
 
-def hub_options(args: TrainingArguments) -> dict[str, Any]:
+def hub_options(args: TrainingArguments) -> Arguments:
     """Where the model's files are, for its config, its tokenizer and its processor too."""
-    given = {"token": args.hub_token} | (getattr(args, "model_init_kwargs", None) or {})
+    given = {"token": args.hub_token} | _model_options(args)
     return {key: given[key] for key in _WHERE if given.get(key) is not None}
 
 
 def trusts_remote_code(args: TrainingArguments) -> bool:
-    return (getattr(args, "model_init_kwargs", None) or {}).get(
-        "trust_remote_code", getattr(args, "trust_remote_code", False)
-    )
+    return _model_options(args).get("trust_remote_code", getattr(args, "trust_remote_code", False))
 
 
 def load_model(name: str, args: TrainingArguments, objective: str) -> PreTrainedModel:
     """With the head that its config names, in fp32 unless `model_init_kwargs` says otherwise."""
     where = hub_options(args) | {"trust_remote_code": trusts_remote_code(args)}
-    options = {"dtype": "float32"} | where | (getattr(args, "model_init_kwargs", None) or {})
+    options = {"dtype": "float32"} | where | _model_options(args)
     task = "causal" if is_sft_config(args) else None
     if objective == "reward":
         task, options = "sequence", {"num_labels": 1, "ignore_mismatched_sizes": True} | options
     return auto_class(AutoConfig.from_pretrained(name, **where), task).from_pretrained(name, **options)
 
 
-def _from_sft_config(args: Any, values: dict[str, Any]) -> dict[str, Any]:
+def _model_options(args: TrainingArguments) -> Arguments:
+    return getattr(args, "model_init_kwargs", None) or {}
+
+
+def _from_sft_config(args: TrainingArguments) -> Arguments:
     for name, (harmless, instead) in _SFT_ONLY.items():
         if (value := getattr(args, name, None)) is not None and value not in harmless:
             raise ValueError(
                 f"PackingTrainer has no counterpart of SFTConfig's {name}={value!r}. {instead}, or keep SFTTrainer and "
                 "call enable_packing(model)."
             )
-    meant = {
+    return {
         "packing_ratio": "auto" if args.packing else 1,
         "overlong": "auto" if args.packing and args.packing_strategy == "bfd_split" else "truncate",
         "text_column": None if args.dataset_text_field == "text" else args.dataset_text_field,
     }
-    return meant | {name: value for name, value in values.items() if (name, value) != ("pad_to_multiple_of", "auto")}
 
 
-def _from_pair_config(args: Any, kind: str, values: dict[str, Any]) -> dict[str, Any]:
+def _from_pair_config(args: TrainingArguments, kind: str) -> Arguments:
     if kind in NOT_OFFERED:
         raise ValueError(f"{type(args).__name__} {NOT_OFFERED[kind]}.")
-    losses = getattr(args, "loss_type", "sigmoid")
-    losses = [losses] if isinstance(losses, str) else list(losses)
-    changed = [name for name, own in _PAIRS_ONLY.items() if getattr(args, name, None) not in (None, *own)]
-    changed += ["loss_type"] * (losses not in (["sigmoid"], ["ipo"]))
+    changed = [name for name, harmless in _PAIRS_ONLY.items() if getattr(args, name, None) not in (None, *harmless)]
     if kind not in ("dpo", "reward") or changed:
         what = f"{type(args).__name__}'s {changed[0]}={getattr(args, changed[0])!r}" if changed else type(args).__name__
         raise ValueError(
             f"PackingTrainer has no counterpart of {what}. Use PackingArguments with `objective`, or keep TRL's "
             "trainer and call enable_packing(model)."
         )
-    meant: dict[str, Any] = {"packing_ratio": 1, "preference_dropout": not args.disable_dropout}
-    if kind == "dpo":
-        meant |= {"objective": "ipo" if losses == ["ipo"] else "dpo", "preference_beta": args.beta}
-        meant["overlong"] = "truncate"  # as its truncation_mode says
-    else:
-        meant |= {"objective": kind, "overlong": "drop", "preference_centering": args.center_rewards_coefficient or 0}
-    return meant | {name: value for name, value in values.items() if (name, value) != ("pad_to_multiple_of", "auto")}
-
-
-Collator = Callable[[list[Any]], Any]
-
-_ONLY_PAD = (
-    transformers.DataCollatorForMultipleChoice,
-    transformers.DataCollatorForSeq2Seq,
-    transformers.DataCollatorForTokenClassification,
-    transformers.DataCollatorWithFlattening,
-    transformers.DataCollatorWithPadding,
-    transformers.DefaultDataCollator,
-)
+    meant = {"packing_ratio": 1, "objective": kind, "preference_dropout": not args.disable_dropout}
+    if kind == "reward":
+        return meant | {"overlong": "drop", "preference_centering": args.center_rewards_coefficient or 0}
+    objective = "ipo" if "ipo" in args.loss_type else "dpo"
+    return meant | {"objective": objective, "preference_beta": args.beta, "overlong": "truncate"}
 
 
 def only_pads(collator: Collator | None) -> bool:
@@ -138,9 +133,8 @@ def only_pads(collator: Collator | None) -> bool:
 
 def models_language(collator: Collator | None) -> bool:
     """Its rates and its pad token say all that it does."""
-    return type(collator) is transformers.DataCollatorForLanguageModeling and not getattr(
-        collator, "whole_word_mask", False
-    )
+    whole_words = getattr(collator, "whole_word_mask", False)
+    return type(collator) is transformers.DataCollatorForLanguageModeling and not whole_words
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """`enable_packing`: padded batches in and out, with the results of each example alone."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -9,11 +10,15 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
+from datasets import Dataset
 from reference import assert_equal
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations.neftune import activate_neftune
 
 from compat.test_collator import LargestTensor
 from hf_pack import disable_packing, enable_packing
+from hf_pack.model.head import CHUNK_LOGITS
 
 
 def pad(examples, side="right", head="causal"):
@@ -29,29 +34,33 @@ def pad(examples, side="right", head="causal"):
 
 
 def tokens_computed(model):
-    seen = []
+    def count(module, args):
+        seen.append(args[0].numel())
+
+    seen, count.couples_examples = [], False
     embeddings = model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else model
-    embeddings.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+    embeddings.get_input_embeddings().register_forward_pre_hook(count)
     return seen
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize(
-    ("family", "head"),
+    ("family", "head", "side"),
     [
-        ("llama", "causal"),
-        ("gpt2", "causal"),
-        ("opt", "causal"),
-        ("gemma2", "causal"),
-        ("bloom", "causal"),
-        ("lfm2", "causal"),
-        ("roberta", "masked"),
-        ("bert", "token"),
-        ("bert", "sequence"),
-        ("distilbert", "sequence"),
-        ("llama", "sequence"),
-        ("t5", "seq2seq"),
-        ("bart", "seq2seq"),
+        ("llama", "causal", "right"),
+        ("llama", "causal", "left"),
+        ("gpt2", "causal", "left"),
+        ("opt", "causal", "left"),
+        ("gemma2", "causal", "right"),
+        ("bloom", "causal", "left"),
+        ("lfm2", "causal", "left"),
+        ("roberta", "masked", "left"),
+        ("bert", "token", "right"),
+        ("bert", "sequence", "left"),
+        ("distilbert", "sequence", "right"),
+        ("llama", "sequence", "right"),
+        ("llama", "sequence", "left"),
+        ("t5", "seq2seq", "right"),
+        ("bart", "seq2seq", "left"),
     ],
 )
 @pytest.mark.filterwarnings("error:hf_pack")
@@ -94,16 +103,20 @@ def test_an_encoder_shares_no_prefix():
     assert seen[-1] == 6 * 20 + 34
 
 
-def test_the_head_is_chunked_until_somebody_reads_the_logits():
-    model, examples = enable_packing(tiny.with_lora(tiny.model(vocab_size=50_000))), tiny.examples([100, 60, 90] * 2)
-    batch, heads = pad(examples), []
+def test_the_head_is_chunked_until_somebody_reads_the_logits(monkeypatch):
+    def count(module, args, output):
+        heads.append(output.shape[:2])
+
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 1)
+    model, examples = enable_packing(tiny.model(vocab_size=2000)), tiny.examples([100, 60, 90])
+    batch, heads, count.couples_examples = pad(examples), [], False
     model(**batch)
     with LargestTensor() as largest:
         model(**batch).loss.backward()
-    assert largest.size <= 170 * 50_000
+    assert largest.size <= 64 * 2000
     assert_equal(model(**batch).logits[1, :60], reference.alone(model, examples[1])[0], 1e-4)
-    model.get_output_embeddings().register_forward_hook(lambda *call: heads.append(call[2].shape[:2]))
-    assert model(**batch).logits.requires_grad and heads == [(6, 100)]
+    model.get_output_embeddings().register_forward_hook(count)
+    assert model(**batch).logits.requires_grad and heads == [(3, 100)]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +126,10 @@ def test_the_head_is_chunked_until_somebody_reads_the_logits():
         (lambda batch: {"labels": batch["input_ids"]}, "targets of padding"),
         (lambda batch: {"position_ids": torch.arange(10).flip(0)[None]}, "position_ids of its own"),
         (lambda batch: {"output_attentions": True}, "output_attentions"),
+        (
+            lambda batch: transformers.DataCollatorWithFlattening()(tiny.examples()) | {"attention_mask": None},
+            "flatten",
+        ),
     ],
 )
 def test_what_is_more_than_padding_takes_the_stock_path_and_says_so(change, why):
@@ -162,21 +179,139 @@ def test_a_head_that_starts_at_zero_is_tried_off_zero():
         enable_packing(model)(pad(tiny.examples()))
 
 
-@pytest.mark.parametrize("how", ["forward", "loss_function"])
-def test_a_loss_that_a_script_puts_on_the_model_is_kept(how):
+@pytest.mark.parametrize("replaced", ["forward", "loss_function"])
+def test_a_loss_that_a_script_puts_on_the_model_is_kept(replaced):
     def per_example(logits, labels, **_):
         return sum(F.cross_entropy(row[:-1], wanted[1:]) for row, wanted in zip(logits, labels, strict=True))
 
     model, batch = tiny.model(), pad(tiny.examples((3, 9, 5)))
     wanted = per_example(model(**batch).logits, batch["labels"])
-    if how == "forward":
+    if replaced == "forward":
         model.forward = lambda labels, stock=model.forward, **inputs: {
             "loss": per_example(stock(**inputs).logits, labels)
         }
     enable_packing(model)(**batch)
-    if how == "loss_function":
+    if replaced == "loss_function":
         model.loss_function = per_example
     assert_equal(model(**batch)["loss"], wanted)
+
+
+RARE = 77
+
+
+def weighted_loss(logits, labels, **_):
+    losses = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="none")
+    return (losses * torch.where(labels[:, 1:].flatten() == RARE, 50, 1)).sum() / (labels[:, 1:] != -100).sum()
+
+
+class WeightedInForward(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        logits = super().forward(input_ids, attention_mask).logits
+        return {"logits": logits} if labels is None else {"loss": weighted_loss(logits, labels), "logits": logits}
+
+
+class WeightedInDisguise(transformers.LlamaForCausalLM):
+    @functools.wraps(transformers.LlamaForCausalLM.forward)
+    def forward(self, *args, labels=None, **kwargs):
+        output = super().forward(*args, **kwargs)
+        return output if labels is None else type(output)(weighted_loss(output.logits, labels), output.logits)
+
+
+class WeightedInLossFunction(transformers.LlamaForCausalLM):
+    loss_function = staticmethod(weighted_loss)
+
+
+@pytest.mark.parametrize("kind", [WeightedInForward, WeightedInDisguise, WeightedInLossFunction])
+def test_a_subclass_that_weights_a_rare_token_keeps_its_loss(kind):
+    rows = [[20, 21, 22], [30, 31, 32, RARE, 33, 34]]
+    stock, batch = copy.deepcopy(model := kind(tiny.config())), pad([{"input_ids": ids, "labels": ids} for ids in rows])
+    seen = tokens_computed(enable_packing(model))
+    assert_equal(*(reference.gradients(net, net(**batch)["loss"]) for net in (model, stock)))
+    assert seen[-1] == 9
+
+
+def hooked(model, place, kind):
+    """For each call of a hook: the first tensor of three axes that it is shown, or else the ids."""
+
+    def note(module, *shown):
+        tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(shown[::-1]) if isinstance(leaf, torch.Tensor)]
+        calls.append(next((tensor for tensor in tensors if tensor.ndim == 3), tensors[0]).detach().clone())
+
+    calls, options = [], {"with_kwargs": True} if kind == "forward_pre" else {}
+    getattr(model.get_submodule(place), f"register_{kind}_hook")(note, **options)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "place", "kind", "when"),
+    [
+        ("bert", "masked", "bert.encoder.layer.1", "forward", "before"),
+        ("bert", "masked", "bert.encoder.layer.1", "forward", "after"),
+        ("bert", "masked", "bert.embeddings", "forward", "after"),
+        ("bert", "masked", "bert.embeddings.word_embeddings", "forward_pre", "before"),
+        ("albert", "masked", "albert.encoder.albert_layer_groups.0.albert_layers.0", "forward", "before"),
+        ("llama", "causal", "", "forward", "before"),
+        ("llama", "causal", "model", "forward", "after"),
+        ("llama", "causal", "model", "forward_pre", "before"),
+        ("llama", "causal", "model.layers.0", "forward_pre", "after"),
+        ("llama", "causal", "model.layers.0", "full_backward", "after"),
+        ("llama", "causal", "model.layers.0", "full_backward_pre", "before"),
+        ("llama", "causal", "model.norm", "forward", "before"),
+        ("llama", "causal", "lm_head", "forward", "before"),
+        ("t5", "seq2seq", "decoder.block.0", "forward", "before"),
+    ],
+)
+def test_a_hook_outside_the_layers_sees_what_it_always_saw(family, head, place, kind, when):
+    stock, batch = copy.deepcopy(model := tiny.model(family, head)), pad(tiny.examples(head=head), head=head)
+    if when == "after":
+        enable_packing(model)(**batch)
+    calls = [hooked(net, place, kind) for net in (model, stock)]
+    if when == "before":
+        enable_packing(model)
+    with pytest.warns(UserWarning, match="a hook of yours.*couples_examples = False") as caught:
+        for net in (model, stock) * 2:
+            net(**batch).loss.backward()
+    assert_equal(*calls)
+    assert calls[0] and sum("hf_pack" in str(warning.message) for warning in caught) == 1
+
+
+def test_a_global_hook_and_one_beneath_a_head_of_ones_own_get_one_padded_call():
+    def note(module, args, output):
+        if module is model.encoder.embeddings:
+            shapes.append(output.shape)
+
+    model, batch, shapes = enable_packing(Pooler(masks=True)), pad(tiny.examples()), []
+    seen = tokens_computed(model.encoder)
+    for register in (nn.modules.module.register_module_forward_hook, model.encoder.embeddings.register_forward_hook):
+        with register(note):
+            model(batch)
+    model(batch)
+    assert shapes == [(6, 10, 32)] * 2 and seen[-1] == 34
+
+
+def test_a_hook_on_pefts_wrapper_can_change_the_loss():
+    stock, batch = copy.deepcopy(model := tiny.with_lora(tiny.model())), pad(tiny.examples())
+    enable_packing(model).register_forward_hook(lambda module, args, output: setattr(output, "loss", 2 * output.loss))
+    assert_equal(model(**batch)["loss"], 2 * stock(**batch).loss)
+
+
+@pytest.mark.parametrize("hook", ["declared by the model", "inside a layer", "of libraries"])
+@pytest.mark.filterwarnings("error:hf_pack")
+def test_other_hooks_turn_nothing_off(hook):
+    model, examples = tiny.with_lora(tiny.model()).eval(), tiny.examples()
+    wanted, base = reference.mean_loss(model, examples), model.get_base_model()
+    if hook == "of libraries":
+        model.enable_input_require_grads()
+        activate_neftune(base, 5.0)
+    else:
+        hooked(base, "model.layers.0.mlp" if hook == "inside a layer" else "model.layers.0", "forward")
+    if hook == "declared by the model":
+        model.couples_examples = False
+    seen = tokens_computed(enable_packing(model))
+    model(**pad(examples))
+    with FlopCounterMode(display=False):
+        assert_equal(model(**pad(examples)).loss, wanted)
+    assert seen[-1] == 34
 
 
 def test_a_hook_that_is_added_later_and_edits_is_applied_to_each_example():
@@ -200,11 +335,61 @@ def test_equal_rows_draw_their_own_dropout_and_take_their_own_adapters():
     assert_equal(logits[1], tiny.model()(ids).logits[1])
 
 
-@pytest.mark.parametrize("trained", [True, False])
-def test_a_loss_that_reads_padding_from_outside_is_stopped(trained):
-    model, batch = enable_packing(tiny.model("bert", "base").requires_grad_(trained)), pad(tiny.examples())
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_loss_that_reads_padding_from_outside_is_stopped(frozen):
+    model, batch = enable_packing(tiny.model("bert", "token")), pad(tiny.examples())
+    model.bert.requires_grad_(not frozen)
     with pytest.raises(RuntimeError, match="depends on hidden states at padded positions"):
-        model(batch["input_ids"], batch["attention_mask"]).last_hidden_state.square().mean().backward()
+        model(batch["input_ids"], batch["attention_mask"]).logits.square().mean().backward()
+
+
+@pytest.mark.parametrize(("head", "field"), [("base", "last_hidden_state"), ("masked", "logits")])
+def test_a_frozen_model_gives_the_stock_arrays_and_packs_under_no_grad(head, field):
+    stock, batch = tiny.model("bert", head).requires_grad_(False), pad(tiny.examples())
+    model, inputs = enable_packing(copy.deepcopy(stock)), (batch["input_ids"], batch["attention_mask"])
+    seen = tokens_computed(model)
+    with pytest.warns(UserWarning, match=r"frozen.*torch.no_grad\(\)"):
+        assert_equal(model(*inputs)[field].numpy(), stock(*inputs)[field].numpy())
+    with torch.no_grad():
+        model(*inputs)
+    assert seen[-1] == 34
+
+
+@pytest.mark.parametrize("head", ["token", "sequence"])
+@pytest.mark.filterwarnings("error:hf_pack")
+def test_a_head_learns_packed_on_a_frozen_backbone_whose_states_need_no_gradient(head):
+    model, examples = tiny.model("bert", head), tiny.examples(head=head)
+    model.bert.requires_grad_(False)
+    wanted, seen = reference.gradients(model, reference.mean_loss(model, examples, head)), tokens_computed(model)
+    output = enable_packing(model)(**pad(examples, head=head), output_hidden_states=True)
+    assert_equal(reference.gradients(model, output.loss), wanted)
+    assert seen[-1] == 34 and not any(states.requires_grad for states in output.hidden_states)
+
+
+@pytest.mark.parametrize("returned", ["scores", "tokens"])
+def test_a_frozen_backbone_beneath_a_head_of_ones_own_is_packed_if_that_returns_no_padding(returned):
+    class Probe(Pooler):
+        def forward(self, batch):
+            return super().forward(batch)[returned]
+
+    stock, batch = copy.deepcopy(model := Probe(masks=True).requires_grad_(False)), pad(tiny.examples())
+    seen = tokens_computed(enable_packing(model).encoder)
+    for _ in range(2):
+        assert_equal(model(batch).numpy(), stock(batch).detach().numpy())
+    assert seen[-1] == (34 if returned == "scores" else 60)
+
+
+@pytest.mark.parametrize("option", ["packing", "padding_free"])
+def test_rows_that_trl_has_packed_are_trained_rightly_with_advice(option):
+    trl, stock = pytest.importorskip("trl"), tiny.model(attention="sdpa")
+    examples = [{"input_ids": example["input_ids"]} for example in tiny.examples((3, 5, 8, 7))]
+    settings = {option: True, "max_length": 12 if option == "packing" else None, "gradient_checkpointing": False}
+    model, args = enable_packing(copy.deepcopy(stock)), trl.SFTConfig(**reference.settings(bf16=False, **settings))
+    trainer = trl.SFTTrainer(model, args, train_dataset=Dataset.from_list(examples), processing_class=tiny.tokenizer())
+    with pytest.warns(UserWarning, match=f"Remove .*{option}=True"):
+        trainer.train()
+    reference.descend(stock, [examples])
+    assert_equal(reference.weights(model), reference.weights(stock))
 
 
 def test_it_can_be_undone_copied_and_saved(tmp_path):

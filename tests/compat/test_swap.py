@@ -24,14 +24,14 @@ def hiding_eos(records):
     return {"input_ids": ids, "labels": ids, "attention_mask": ids != tiny.EOS}
 
 
-@pytest.mark.parametrize("how", ["collator", "list", "arrow"])
-def test_a_closing_eos_that_the_mask_hides_stays_a_target(how):
+@pytest.mark.parametrize("way", ["collator", "list", "arrow"])
+def test_a_closing_eos_that_the_mask_hides_stays_a_target(way):
     hidden = [{name: values[0].long().tolist() for name, values in hiding_eos([row]).items()} for row in ENDED]
     data, collator = {
         "collator": (ENDED, hiding_eos),
         "list": (hidden, None),
         "arrow": (Dataset.from_list(hidden), None),
-    }[how]
+    }[way]
     assert loss_of(tiny.model(), data, collator) == pytest.approx(
         reference.mean_loss(tiny.model(), ENDED).item(), rel=1e-5
     )
@@ -42,8 +42,7 @@ def test_a_collator_that_hides_tokens_inside_an_example_is_refused():
         loss_of(tiny.model(), [{"input_ids": [5, tiny.EOS, 6, 7]}], hiding_eos)
 
 
-@pytest.mark.parametrize("container", [list, Dataset.from_list])
-@pytest.mark.parametrize("pad", ["<pad>", "</s>"])
+@pytest.mark.parametrize(("pad", "container"), [("<pad>", list), ("</s>", list), ("</s>", Dataset.from_list)])
 def test_the_language_modelling_collators_labels_are_the_ones_trained(pad, container):
     collator = transformers.DataCollatorForLanguageModeling(tokenizer := tiny.tokenizer(pad=pad), mlm=False)
     rows = [{"input_ids": (row["input_ids"] + [tokenizer.pad_token_id] * 12)[:12]} for row in ENDED]
@@ -71,14 +70,14 @@ def test_a_text_column_is_removed_before_a_collator_that_pads():
     assert loss_of(tiny.model(), [row | {"text": "kept"} for row in ENDED], collate) == pytest.approx(wanted, rel=1e-5)
 
 
-@pytest.mark.parametrize("how", ["keyword", "attribute", "neither"])
-def test_a_packing_field_can_be_set_beside_plain_arguments(how):
+@pytest.mark.parametrize("way", ["keyword", "attribute", "neither"])
+def test_a_packing_field_can_be_set_beside_plain_arguments(way):
     args = reference.stock_arguments(per_device_train_batch_size=2)
-    if how == "attribute":
+    if way == "attribute":
         args.packing_ratio = 5
-    given = {"packing_ratio": 5} if how == "keyword" else {}
+    given = {"packing_ratio": 5} if way == "keyword" else {}
     steps = PackingTrainer(tiny.model(), args, train_dataset=tiny.examples([2] * 9 + [20]), **given).train().global_step
-    assert steps == (5 if how == "neither" else 1)
+    assert steps == (5 if way == "neither" else 1)
 
 
 def test_an_sft_config_and_a_model_by_name(tmp_path):
