@@ -1,4 +1,8 @@
-"""A script's flags, from the command line and from a config file, and the file that repeats its run."""
+"""A script's flags, from the command line and from a config file, and the file that repeats its run.
+
+A value in the file stays the text that was written, as on the command line. Only inside an object, which is handed to
+a library as it is, do numbers and truth values mean what YAML says.
+"""
 
 import argparse
 import json
@@ -7,12 +11,12 @@ import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from difflib import get_close_matches
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import yaml
@@ -42,35 +46,22 @@ _ALWAYS_SAVED = {"output_dir", "learning_rate", "lr_scheduler_type", "optim", "s
 _ALWAYS_SAVED |= {"per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16"}
 _KINDS = {int: "a whole number", float: "a number", str: "text"}
 _NEVER_SAVED = ("resume_from_checkpoint", "local_rank")
-_PATHS: tuple[str, ...] = (
-    "model_name_or_path",
-    "dataset",
-    "eval_dataset",
-    "chat_template",
-    "ref_model",
-    "load",
-    "score",
-)
-_PATHS += ("output_dir",)
+_PATHS = {"model_name_or_path", "dataset", "eval_dataset", "chat_template", "ref_model", "load", "score", "output_dir"}
+_MAY_BE_LISTS = ("report_to", "fsdp", "debug", "optim_target_modules")  # though their flags take one word
 _OBJECTS = {*TrainingArguments._VALID_DICT_FIELDS, "chat_template_kwargs"}
 _YES_OR_NO = {"true": "yes", "on": "yes", "false": "no", "off": "no"}
+MAX_BYTES = 2**17  # of a config file
+MAX_NESTING = 32
+MAX_VALUES = 2**16  # with every alias written out
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
 
-
-@dataclass
-class _Hardware:
-    """The flags that have to be known before the arguments are made."""
-
-    config: str | None = None
-    bf16: bool = False
-    fp16: bool = False
-    tf32: bool = False
-    use_cpu: bool = False
+Node = TypeVar("Node")
 
 
 def parse(
     flags: type,
     arguments: type,
-    defaults: Mapping[str, Any],
+    defaults: Mapping[str, object],
     words: Sequence[str] | None = None,
     program: str | None = None,
 ) -> tuple[Any, Any]:
@@ -86,7 +77,7 @@ def parse(
     filed = {}
     if "config" not in actions:
         parser.add_argument("--config", metavar="FILE", help="YAML or JSON with any of these flags as keys")
-        filed = _read(Path(typed.pop("config")), actions) if "config" in typed else {}
+        filed = _read_flags(Path(typed.pop("config")), actions) if "config" in typed else {}
     if typed.get("bf16") or typed.get("fp16"):
         filed = {name: value for name, value in filed.items() if name not in ("bf16", "fp16")}
     on_cpu = not torch.accelerator.is_available()  # several processes and bf16 on a CPU both need use_cpu
@@ -101,11 +92,12 @@ def parse(
     if unknown:
         name = unknown[0].partition("=")[0]
         raise ValueError(f"{name} is no flag of this script.{_nearest(name.lstrip('-'), actions, '--')}")
-    _refuse_endless_numbers(values := vars(namespace))
+    values = vars(namespace)
+    _refuse_endless_numbers(values)
     given = {*filed, *_typed(parser, words)}
     if "eval_steps" in given and values["eval_steps"] and "eval_strategy" not in {*given, *defaults}:
         values["eval_strategy"] = "steps"  # the stock arguments would not evaluate at all
-    own, args = (
+    script_flags, args = (
         kind(**{field.name: values[field.name] for field in fields(kind) if field.init}) for kind in (flags, arguments)
     )
     args._flags = {
@@ -113,10 +105,22 @@ def parse(
         for name, value in values.items()
         if name in actions and name not in _NEVER_SAVED and machine.get(name, MISSING) != value
     }
-    args._own_defaults, args._given = {"logging_steps", *defaults}, given
+    args._script_defaults = {"logging_steps", *defaults}
+    args._given = given
     if "per_device_train_batch_size" not in given and getattr(args, "packing_ratio", 1) is None:
         setattr(args, LEAST_BATCH, args.per_device_train_batch_size)
-    return own, args
+    return script_flags, args
+
+
+@dataclass
+class _Hardware:
+    """The flags that have to be known before the arguments are made."""
+
+    config: str | None = None
+    bf16: bool = False
+    fp16: bool = False
+    tf32: bool = False
+    use_cpu: bool = False
 
 
 def _typed(parser: argparse.ArgumentParser, words: Sequence[str]) -> set[str]:
@@ -125,7 +129,29 @@ def _typed(parser: argparse.ArgumentParser, words: Sequence[str]) -> set[str]:
     return {name for name, value in vars(parser.parse_known_args(words, unset)[0]).items() if value is not MISSING}
 
 
-def save(flags: Any, args: TrainingArguments) -> None:
+def _precision(given: Mapping[str, object], on_cpu: bool) -> dict[str, bool]:
+    is_chosen = given.get("tf32") or "bf16" in given or "fp16" in given
+    if given["use_cpu"] or on_cpu or is_chosen or launched_with_a_precision():
+        return {}
+    name, why = ("bf16", "") if has_bf16() else ("fp16", ", as this GPU has no bf16")
+    if not int(os.environ.get("RANK", 0)):
+        print(f"hf_pack: no precision was given, so computing in {name}{why}. For fp32, pass --{name} false.")
+    return {name: True}
+
+
+def _refuse_endless_numbers(values: Mapping[str, object]) -> None:
+    for name, value in values.items():
+        is_whole = isinstance(value, int) and abs(value) >= 2**63
+        if is_whole or (isinstance(value, float) and value != value):
+            raise ValueError(f"{name} must be a number{' of at most 18 digits' if is_whole else ', not nan'}.")
+
+
+def _nearest(name: str, actions: Mapping[str, argparse.Action], dashes: str = "") -> str:
+    known = [ours for ours, theirs in _ELSEWHERE.items() if name in theirs and ours in actions]
+    return f" The nearest is {dashes}{(known or get_close_matches(name, actions, 1, 0))[0]}."
+
+
+def save_config(flags: object, args: TrainingArguments) -> None:
     """Every flag of the script and of hf_pack, and those of transformers that are set.
 
     Where an earlier run has the folder, the trainer writes the file when that run makes room.
@@ -135,29 +161,26 @@ def save(flags: Any, args: TrainingArguments) -> None:
     if hasattr(args, LEAST_BATCH):  # giving it would end the choice
         del values["per_device_train_batch_size"]
     stock = {
-        own.name: own.default if own.default_factory is MISSING else own.default_factory()
-        for own in fields(TrainingArguments)
+        field.name: field.default if field.default_factory is MISSING else field.default_factory()
+        for field in fields(TrainingArguments)
     }
     kept = {
         name: _plain(value, name in _PATHS)
         for name, value in values.items()
-        if name in _ALWAYS_SAVED | args._own_defaults or name not in stock or value != stock[name]
+        if name in _ALWAYS_SAVED | args._script_defaults or name not in stock or value != stock[name]
     }
-    header = (
-        f"# Written by hf_pack {__version__}. With --config and {args.world_size} process(es), it repeats the run.\n"
-    )
-    setattr(args, CONFIG_TEXT, text := header + yaml.safe_dump(kept, sort_keys=False, allow_unicode=True))
+    text = f"# Written by hf_pack {__version__}. With --config and {args.world_size} process(es), it repeats the run.\n"
+    text += yaml.safe_dump(kept, sort_keys=False, allow_unicode=True)
+    setattr(args, CONFIG_TEXT, text)
     folder, checkpoint = Path(args.output_dir), str(args.resume_from_checkpoint)
-    continues = checkpoint.lower() == "true" or (
-        Path(checkpoint).is_dir() and Path(checkpoint).resolve().parent == folder.resolve()
-    )
+    is_in_folder = Path(checkpoint).is_dir() and Path(checkpoint).resolve().parent == folder.resolve()
+    continues = checkpoint.lower() == "true" or is_in_folder
     if not args.should_save or (holds_a_run(folder) and not continues):
         return
     if (file := folder / RUN_CONFIG).is_file() and continues:
         before, now = yaml.safe_load(file.read_bytes()) or {}, yaml.safe_load(text)
-        if changed := [
-            name for name in sorted(args._given - {"output_dir"}) if name in now and before.get(name) != now[name]
-        ]:
+        given = sorted(args._given - {"output_dir"})
+        if changed := [name for name in given if name in now and before.get(name) != now[name]]:
             warnings.warn(
                 f"This resumes with other settings than {file}, which is kept: {', '.join(changed)}. "
                 f"The new ones are in {RESUMED_CONFIG}.",
@@ -168,26 +191,26 @@ def save(flags: Any, args: TrainingArguments) -> None:
     file.write_text(text, encoding="utf-8")
 
 
-def _plain(value: Any, is_path: bool) -> Any:
+def _plain(value: object, is_path: bool) -> object:
     if isinstance(value, list):
-        return [_plain(own, is_path) for own in value]
+        return [_plain(item, is_path) for item in value]
     if is_path and isinstance(value, str) and (os.path.exists(value) or "*" in value):
         return os.path.abspath(os.path.expanduser(value))
     return value.value if isinstance(value, Enum) else value
 
 
-def _read(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str, Any]:
-    values = read_config(path)
+def _read_flags(path: Path, actions: Mapping[str, argparse.Action]) -> dict[str, object]:
+    values = _read_config(path)
     if unknown := [key for key in values if key not in actions]:
         named = [f"{path}: {key[:80]!r} is no key of this script.{_nearest(key[:80], actions)}" for key in unknown[:5]]
         raise ValueError(" ".join(named) + (f" Nor are {len(unknown) - 5:,} more." if unknown[5:] else ""))
     return {key: _converted(value, actions[key], f"{path}: {key}") for key, value in values.items()}
 
 
-def _converted(value: Any, action: Any, where: str) -> Any:
+def _converted(value: object, action: Any, where: str) -> object:
     """As the flag would be, from the text that the file has."""
 
-    def one(text: Any) -> Any:
+    def one(text: object) -> object:
         if not isinstance(text, str):
             raise ValueError
         if action.choices and text not in action.choices:
@@ -205,60 +228,36 @@ def _converted(value: Any, action: Any, where: str) -> Any:
         takes_an_object = action.dest in _OBJECTS or action.type not in (int, float, str, string_to_bool)
         if value is None or (isinstance(value, dict) and action.nargs != "+" and takes_an_object):
             return value
-        if (
-            isinstance(value, str)
-            and action.nargs == "+"
-            and action.dest != "lora_target_modules"
-            and re.search(", |> <", value)
-        ):
+        is_a_list_in_words = isinstance(value, str) and action.nargs == "+" and re.search(", |> <", value)
+        if is_a_list_in_words and action.dest != "lora_target_modules":
             raise ValueError
-        if action.nargs == "+" or (
-            isinstance(value, list) and action.dest in ("report_to", "fsdp", "debug", "optim_target_modules")
-        ):
+        if action.nargs == "+" or (isinstance(value, list) and action.dest in _MAY_BE_LISTS):
             return [one(item) for item in (value if isinstance(value, list) else [value])]
         return one(value)
     except (ValueError, TypeError, argparse.ArgumentTypeError):
-        wanted = (
-            f"one of {', '.join(map(str, action.choices))}"
-            if action.choices
-            else _KINDS.get(action.type, "true or false")
-        )
+        wanted = _KINDS.get(action.type, "true or false")
+        if action.choices:
+            wanted = f"one of {', '.join(map(str, action.choices))}"
         wanted += ", or a list of such, as in [a, b]" if action.nargs == "+" else ""
         raise ValueError(f"{where} is {str(value)[:80]}, but must be {wanted}.") from None
 
 
-def _refuse_endless_numbers(values: Mapping[str, Any]) -> None:
-    for name, value in values.items():
-        is_whole = isinstance(value, int) and abs(value) >= 2**63
-        if is_whole or (isinstance(value, float) and value != value):
-            raise ValueError(f"{name} must be a number{' of at most 18 digits' if is_whole else ', not nan'}.")
-
-
-def _nearest(name: str, actions: Mapping[str, argparse.Action], dashes: str = "") -> str:
-    known = [ours for ours, theirs in _ELSEWHERE.items() if name in theirs and ours in actions]
-    return f" The nearest is {dashes}{(known or get_close_matches(name, actions, 1, 0))[0]}."
-
-
-def _precision(given: Mapping[str, Any], on_cpu: bool) -> dict[str, bool]:
-    if (
-        on_cpu
-        or given["use_cpu"]
-        or given.get("tf32")
-        or "bf16" in given
-        or "fp16" in given
-        or launched_with_a_precision()
-    ):
-        return {}
-    name, why = ("bf16", "") if has_bf16() else ("fp16", ", as this GPU has no bf16")
-    if not int(os.environ.get("RANK", 0)):
-        print(f"hf_pack: no precision was given, so computing in {name}{why}. For fp32, pass --{name} false.")
-    return {name: True}
-
-
-MAX_BYTES = 2**17
-MAX_NESTING = 32
-MAX_VALUES = 2**16  # with every alias written out
-_TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
+def _read_config(path: Path) -> dict[str, object]:
+    """Each value is None, a text, a list of texts or an object."""
+    with path.open("rb") as file:
+        if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise ValueError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config. Data goes to --dataset.")
+    try:
+        pairs = _json_pairs(content) if path.suffix.lower() == ".json" else _yaml_pairs(content)
+    except (ValueError, TypeError, yaml.YAMLError, RecursionError) as error:
+        cause = _TOO_DEEP if isinstance(error, RecursionError) else error
+        raise ValueError(f"{path} cannot be read: {cause}") from None
+    if pairs is None:
+        raise ValueError(f"{path} must hold flags and their values, as in `learning_rate: 0.0001`.")
+    pairs = [(key.strip().replace("-", "_"), value) for key, value in pairs]
+    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"{path} sets {twice[0][:80]!r} twice. Keep one.")
+    return dict(pairs)
 
 
 class _Loader(yaml.SafeLoader):
@@ -268,46 +267,24 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """Each value is None, a text, a list of texts or an object."""
-    with path.open("rb") as file:
-        if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-            raise ValueError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config. Data goes to --dataset.")
-    try:
-        pairs = _json_pairs(content) if path.suffix.lower() == ".json" else _yaml_pairs(content)
-    except (ValueError, TypeError, yaml.YAMLError, RecursionError) as error:
-        raise ValueError(
-            f"{path} cannot be read: {_TOO_DEEP if isinstance(error, RecursionError) else error}"
-        ) from None
-    if pairs is None:
-        raise ValueError(f"{path} must hold flags and their values, as in `learning_rate: 0.0001`.")
-    pairs = [(key.strip().replace("-", "_"), value) for key, value in pairs]
-    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"{path} sets {twice[0][:80]!r} twice. Keep one.")
-    return dict(pairs)
+def _json_pairs(content: bytes) -> list[tuple[str, object]] | None:
+    def text(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(text, value))
+        return json.dumps(value) if isinstance(value, bool) else value
 
-
-def _json_pairs(content: bytes) -> list[tuple[str, Any]] | None:
-    def text(value: Any) -> Any:
-        return (
-            list(map(text, value))
-            if isinstance(value, list)
-            else json.dumps(value)
-            if isinstance(value, bool)
-            else value
-        )
+    def children(value: object) -> Collection[object]:
+        return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
     if not isinstance(values := json.loads(content), dict):
         return None
-    _check_size(
-        [values], lambda value: value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    )
+    _check_size([values], children)
     written = json.loads(content, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=tuple)
     return [(key, values[key] if isinstance(value, tuple) else text(value)) for key, value in written]
 
 
-def _yaml_pairs(content: bytes) -> list[tuple[str, Any]] | None:
-    def value_of(node: yaml.Node, in_list: bool = False) -> Any:
+def _yaml_pairs(content: bytes) -> list[tuple[str, object]] | None:
+    def value_of(node: yaml.Node, in_list: bool = False) -> object:
         if isinstance(node, yaml.MappingNode):
             return loader.construct_object(node, deep=True)
         if isinstance(node, yaml.SequenceNode):
@@ -330,7 +307,7 @@ def _yaml_pairs(content: bytes) -> list[tuple[str, Any]] | None:
     return [(key, value_of(node)) for key, node in (*merged.items(), *((str(key.value), node) for key, node in given))]
 
 
-def _check_size(level: list[Any], children: Any) -> None:
+def _check_size(level: list[Node], children: Callable[[Node], Collection[Node]]) -> None:
     total = 0
     for _ in range(MAX_NESTING):
         if (total := total + sum(len(children(node)) for node in level)) > MAX_VALUES:

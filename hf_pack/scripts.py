@@ -1,5 +1,7 @@
 """What the command line and the example scripts have in common. Importing it loads no torch."""
 
+from __future__ import annotations
+
 import logging
 import os
 import sys
@@ -13,19 +15,18 @@ from typing import TYPE_CHECKING, Any
 from hf_pack.core.text import printable
 
 if TYPE_CHECKING:
-    from datasets import Dataset
-    from transformers import TrainingArguments
+    from transformers import PreTrainedTokenizerBase, TrainingArguments
 
     from hf_pack.arguments import PackingArguments
+    from hf_pack.data.holding_out import Halves
+    from hf_pack.data.records import Data
 
 
 @contextmanager
 def plain_errors(program: str) -> Iterator[None]:
     """A user's mistake ends in one message and exit status 1. HF_PACK_TRACEBACK=1 shows where it was raised."""
-    formatter, warnings.formatwarning = (
-        warnings.formatwarning,
-        lambda message, *_, **__: f"warning: {printable(str(message))}\n",
-    )
+    formatter = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(_is_of_use)
     try:
         yield
@@ -43,7 +44,7 @@ def _is_of_use(record: logging.LogRecord) -> bool:
     return "gemm_4bit_forward" not in record.getMessage()
 
 
-def refuse_switches(args: "TrainingArguments") -> None:
+def refuse_switches(args: TrainingArguments) -> None:
     """For a script that always trains and evaluates, and never predicts."""
     for name, always in (("do_train", True), ("do_eval", True), ("do_predict", False)):
         if name in args._given and args._flags[name] != always:
@@ -61,19 +62,19 @@ def parse_flags(flags: type, arguments: type, **defaults: Any) -> Any:
     return parse(flags, arguments, defaults)
 
 
-def save_config(flags: Any, args: "TrainingArguments") -> None:
+def save_config(flags: object, args: TrainingArguments) -> None:
     """Writes what `parse_flags` returned to `output_dir`, as a file for `--config` that repeats the run."""
-    from hf_pack.flags import save
+    from hf_pack.flags import save_config
 
-    save(flags, args)
+    save_config(flags, args)
 
 
-def weights_dtype(args: "TrainingArguments", frozen: bool) -> str:
+def weights_dtype(args: TrainingArguments, frozen: bool) -> str:
     """Frozen weights are loaded in the precision that is computed in. Trained ones need fp32, or updates vanish."""
     return {"bf16": "bfloat16", "fp16": "float16"}.get(args.mixed_precision, "float32") if frozen else "float32"
 
 
-def held_out(data: Any, args: "PackingArguments | None" = None, by: str | None = None) -> tuple[Any, ...]:
+def held_out(data: Data, args: PackingArguments | None = None, by: str | None = None) -> tuple[Data, Data]:
     """Training and evaluation data, which share no prompt: a seeded random tenth is held out, or a stream's first.
 
     `args` say which columns hold the prompt, unless `by` names one, and which checkpoint is resumed.
@@ -86,9 +87,7 @@ def held_out(data: Any, args: "PackingArguments | None" = None, by: str | None =
     return train, evaluation
 
 
-def held_out_of_each(
-    datasets: Sequence[Any], args: "PackingArguments | None", by: str | None = None
-) -> list[tuple[Any, Any]]:
+def held_out_of_each(datasets: Sequence[Data], args: PackingArguments | None, by: str | None = None) -> list[Halves]:
     """No prompt that one holds out is trained on in another. One whose examples are all the same holds out None."""
     from hf_pack.data.holding_out import hold_out, hold_out_before_0_4
     from hf_pack.data.options import named_columns
@@ -99,14 +98,14 @@ def held_out_of_each(
     return hold_out(datasets, Columns(text=by) if by or args is None else named_columns(args))
 
 
-def _began_before_0_4(args: "PackingArguments") -> bool:
+def _began_before_0_4(args: PackingArguments) -> bool:
     from hf_pack.training.checkpoints import to_resume
     from hf_pack.training.resume import Resumed
 
     return Resumed.of(to_resume(args.resume_from_checkpoint, args.output_dir)).began_before_0_4
 
 
-def load_held_out(path_or_hub_name: str, split: str | None = None, **options: Any) -> Any:
+def load_held_out(path_or_hub_name: str, split: str | None = None, **options: Any) -> Data:
     """`load_examples` for evaluation: without a `split`, it takes `validation`, else `test`, else all there is."""
     from hf_pack.data.files.files import MissingSplit, load_examples
 
@@ -119,14 +118,14 @@ def load_held_out(path_or_hub_name: str, split: str | None = None, **options: An
     return load_examples(path_or_hub_name, **options)
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     """With the chat template of the model's processor, if only that has one."""
     from hf_pack.model import loading
 
     return loading.load_tokenizer(name, trust_remote_code)
 
 
-def describe_labels(data: "Dataset", args: "PackingArguments", model: str | None = None) -> tuple[bool, dict[str, Any]]:
+def describe_labels(data: Data, args: PackingArguments, model: str | None = None) -> tuple[bool, dict[str, Any]]:
     """Whether the labels tag words, and the `from_pretrained` options for a head that fits them.
 
     If `model` has a head for just these labels, they keep its order. A head of another size is replaced.
@@ -161,7 +160,7 @@ def describe_labels(data: "Dataset", args: "PackingArguments", model: str | None
     return words, head | {"num_labels": outputs, "problem_type": problem_type, "ignore_mismatched_sizes": True}
 
 
-def save_with_column(source: str, path: "str | os.PathLike[str]", name: str, values: Sequence[Any]) -> None:
+def save_with_column(source: str, path: str | os.PathLike[str], name: str, values: Sequence[object]) -> None:
     """The rows of `source` as they were written, each with its value in a new column. `path` says the format.
 
     A file that is there already moves to `_earlier`.

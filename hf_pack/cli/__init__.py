@@ -23,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             finetuning.main(words[words[0] == "train" :])
         else:
-            (options := _parser().parse_args(words)).run(options)
+            options = _parser().parse_args(words)
+            options.run(options)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -95,15 +96,10 @@ def _profile(options: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code) if options.tokenizer else None
     reading = {name: getattr(options, name) for name in ("split", "name", "format", "encoding")}
     dataset = load_examples(options.data, tokenizer=tokenizer, **reading)
-    names = (
-        "max_length",
-        "packing_ratio",
-        "chat_template_kwargs",
-        "separate_turns",
-        "unused_columns",
-        *(f"{name}_column" for name in COLUMNS),
-    )
-    (packing := PackingOptions(**{name: getattr(options, name) for name in names})).validate()
+    names = ["max_length", "packing_ratio", "chat_template_kwargs", "separate_turns", "unused_columns"]
+    names += [f"{name}_column" for name in COLUMNS]
+    packing = PackingOptions(**{name: getattr(options, name) for name in names})
+    packing.validate()
     sizes = options.batch_size, options.gradient_accumulation_steps
     with naming_lines(dataset):
         result = survey(dataset, tokenizer, packing, options.task, *sizes, options.preview)
@@ -124,15 +120,12 @@ def _check(options: argparse.Namespace) -> None:
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"The model cannot be moved to {options.device or 'the GPU'}: {error}") from error
     report = verify_packing(model)
-    fields = {
-        name: getattr(report, name)
-        for name in ("exact", "packed", "kernel", "error", "tolerance", "reason", "compared", "untested")
-    }
-    text = (
-        f"{type(model).__name__} on {model.device} in {options.dtype}: "
-        f"{'packed' if report.packed else 'not packed'}\n{report}"
-    )
-    print(json.dumps({"model": type(model).__name__} | fields, indent=2) if options.json else text)
+    if options.json:
+        names = ("exact", "packed", "kernel", "error", "tolerance", "reason", "compared", "untested")
+        print(json.dumps({"model": type(model).__name__} | {name: getattr(report, name) for name in names}, indent=2))
+    else:
+        verdict = "packed" if report.packed else "not packed"
+        print(f"{type(model).__name__} on {model.device} in {options.dtype}: {verdict}\n{report}")
     if not report.exact:
         sys.exit(1)
 
@@ -152,22 +145,6 @@ def _fit(options: argparse.Namespace) -> None:
     with _without_collecting():
         from hf_pack.training.fit import estimate_fit
 
-    names = (
-        "method",
-        "checkpointing",
-        "compare",
-        "lora_r",
-        "lora_dropout",
-        "optim",
-        "device",
-        "dtype",
-        "max_length",
-        "min_length",
-        "tokens",
-        "task",
-        "trust_remote_code",
-    )
-    fit = estimate_fit(
-        options.model, options.memory_limit, progress=True, **{name: getattr(options, name) for name in names}
-    )
+    arguments = {name: value for name, value in vars(options).items() if name not in ("run", "json")}
+    fit = estimate_fit(**arguments, progress=True)
     print(json.dumps(asdict(fit), indent=2) if options.json else fit)

@@ -88,12 +88,12 @@ class Example:
     def up_to_last_target(self) -> "Example":
         """In a causal LM, no later token can change the loss."""
         ends = {
-            name: int(np.flatnonzero(own.target_labels != IGNORE).max(initial=0)) + 1
-            for name, own in self.sequences.items()
+            name: int(np.flatnonzero(part.target_labels != IGNORE).max(initial=0)) + 1
+            for name, part in self.sequences.items()
         }
         if sum(ends.values()) == self.tokens:
             return self
-        return replace(self, sequences={name: own.take(slice(ends[name])) for name, own in self.sequences.items()})
+        return replace(self, sequences={name: part.take(slice(ends[name])) for name, part in self.sequences.items()})
 
     @property
     def input_ids(self) -> np.ndarray:

@@ -1,15 +1,22 @@
-"""The memory of the machine that this process runs on."""
+"""Where this process runs: the machine's memory and cores, the launcher that started it, and the other ranks.
+
+Every rank must make the same calls of `gather` in the same order.
+"""
 
 import os
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
+
+T = TypeVar("T")
+_timeout: timedelta | None = None
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def local_processes() -> int:
@@ -24,14 +31,6 @@ def free_host_bytes() -> int:
         taken = dict(zip(usage[::2], map(int, usage[1::2]), strict=True))
         free = min(free, int(limit[0]) - taken["anon"] - taken["shmem"])
     return max(0, free) // local_processes()
-
-
-# JOINED
-# The little that processes have to tell each other. Every rank must make the same calls in the same order.
-
-
-T = TypeVar("T")
-_timeout: timedelta | None = None
 
 
 def world_size() -> int:
@@ -54,7 +53,7 @@ def set_timeout(seconds: float) -> None:
 
 
 @cache
-def _host_group(world: Any, timeout: timedelta | None) -> Any:
+def _host_group(world: "dist.ProcessGroup", timeout: timedelta | None) -> "dist.ProcessGroup":
     """Through NCCL, objects would pass through device memory, and would wait for the work queued there."""
     if "gloo" in dist.get_backend(world) or not dist.is_gloo_available():
         return world
@@ -62,13 +61,6 @@ def _host_group(world: Any, timeout: timedelta | None) -> Any:
         return dist.new_group(backend="gloo", timeout=timeout)
     except RuntimeError:  # gloo found no interface that reaches the other nodes
         return world
-
-
-# JOINED
-# What the machine and the launcher offer a script.
-
-
-_THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def has_bf16() -> bool:
@@ -93,7 +85,7 @@ def idle_cores() -> int | None:
         return None
     cores = psutil.cpu_count(logical=False) or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    return max(1, min(cores, allowed) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, min(cores, allowed) // local_processes())
 
 
 class _Launcher(NamedTuple):

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from math import inf
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,7 @@ NOT_OFFERED = dict.fromkeys(["kto", "bco"], f"learns from unpaired feedback (KTO
 )
 
 
-def _option(default: Any, help: str, choices: tuple[str, ...] | None = None) -> Any:
+def _option(default: object, help: str, choices: tuple[str, ...] | None = None) -> Any:
     return field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
 
 
@@ -153,21 +154,20 @@ class PackingOptions:
             if choices and value not in choices:
                 raise ValueError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}.")
         counts = ["max_length", "stream_buffer_size", "pad_to_multiple_of", "logits_chunk_tokens", "eval_top_k"]
-        for name in counts + [own.name for own in fields(PackingOptions) if own.name.startswith("generation_")]:
+        counts += [option.name for option in fields(PackingOptions) if option.name.startswith("generation_")]
+        for name in counts:
             if (value := getattr(self, name)) is not None and (not hasattr(value, "__index__") or value < 1):
                 raise ValueError(f"{name} must be a positive integer, not {value!r}.")
         for name in ("memory_limit", "eval_host_memory"):
             if (value := getattr(self, name)) is not None:
                 parse_size(value, name)
-        if not 0 < self.distillation_temperature < float("inf"):
+        if not 0 < self.distillation_temperature < inf:
             raise ValueError(f"distillation_temperature must be positive, not {self.distillation_temperature!r}.")
         if not 0 <= self.distillation_hard_share <= 1:
             raise ValueError(f"distillation_hard_share must be from 0 to 1, not {self.distillation_hard_share!r}.")
         self.chat_template_kwargs = _json_object(self.chat_template_kwargs, "chat_template_kwargs")
-        if (weights := self.dataset_weights) is not None and not (
-            isinstance(weights, list | tuple)
-            and all(isinstance(own, Real) and 0 < float(own) < float("inf") for own in weights)
-        ):
+        weights = self.dataset_weights
+        if weights is not None and not (isinstance(weights, list | tuple) and all(map(_is_positive, weights))):
             raise ValueError(
                 f"dataset_weights must list a positive number for each dataset, in order, not {weights!r}."
             )
@@ -176,16 +176,17 @@ class PackingOptions:
                 setattr(self, name, [value])
 
     def _validate_preference(self) -> None:
-        name, choices = str(self.objective).lower(), ", ".join(("auto", *PAIR_OBJECTIVES))
+        name = str(self.objective).lower()
+        choices = ", ".join(("auto", *PAIR_OBJECTIVES))
         if name in NOT_OFFERED:
             raise ValueError(f"objective={self.objective!r} {NOT_OFFERED[name]}. Choose from {choices}.")
         if name not in ("auto", *PAIR_OBJECTIVES):
             raise ValueError(f"objective must be one of {choices}, not {self.objective!r}.")
         self.objective = name
-        if not 0 < self.preference_beta < float("inf"):
+        if not 0 < self.preference_beta < inf:
             raise ValueError(f"preference_beta must be positive, not {self.preference_beta!r}.")
         for name in ("preference_margin", "preference_sft_weight", "preference_centering"):
-            if not 0 <= (getattr(self, name) or 0) < float("inf"):
+            if not 0 <= (getattr(self, name) or 0) < inf:
                 raise ValueError(f"{name} must be a number that is not negative, not {getattr(self, name)!r}.")
 
 
@@ -193,7 +194,11 @@ def memory_limit_bytes(options: PackingOptions) -> int | None:
     return None if options.memory_limit is None else parse_size(options.memory_limit, "memory_limit")
 
 
-def _json_object(value: Any, name: str) -> Any:
+def _is_positive(value: object) -> bool:
+    return isinstance(value, Real) and 0 < float(value) < inf
+
+
+def _json_object(value: object, name: str) -> dict[str, object] | None:
     with suppress(json.JSONDecodeError):
         value = json.loads(value) if isinstance(value, str) else value
     if value is not None and not isinstance(value, dict):
@@ -201,13 +206,13 @@ def _json_object(value: Any, name: str) -> Any:
     return value
 
 
-def _auto_or_number(value: Any, name: str, kind: type) -> Any:
+def _auto_or_number(value: float | str, name: str, kind: type) -> float | str:
     if value == "auto":
         return value
     try:
         number = kind(value)
     except (TypeError, ValueError, OverflowError):
         number = 0
-    if not 0 < number < float("inf"):
+    if not 0 < number < inf:
         raise ValueError(f"{name} must be 'auto' or a positive number, not {value!r}.")
     return number

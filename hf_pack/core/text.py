@@ -1,12 +1,20 @@
-"""Users' text made safe to show, so that it stays text in a terminal, in Markdown and in a spreadsheet."""
+"""Text for people: sizes, tables, and users' text made safe for a terminal, for Markdown and for a spreadsheet."""
 
 import re
+from collections.abc import Collection, Sequence
+from itertools import zip_longest
 
 # Control characters but the line break, and those that turn the direction of the text round.
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
 _FORMULA = re.compile(r"\s*[-=+@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?%?\s*")
+GIB = 2**30
+_UNITS = {"b": 1} | {
+    f"{prefix}{kind}": base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for kind, base in (("b", 1000), ("ib", 1024))
+}
 
 
 def printable(text: str) -> str:
@@ -34,18 +42,6 @@ def in_a_spreadsheet(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
 
-# JOINED
-# Byte counts as people write them.
-
-
-GIB = 2**30
-_UNITS = {"b": 1} | {
-    f"{prefix}{kind}": base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for kind, base in (("b", 1000), ("ib", 1024))
-}
-
-
 def parse_size(size: int | str, name: str) -> int:
     """Bytes in `size`, which is a number of bytes or a string such as "24GiB". `name` is for the error."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", str(size).lower())
@@ -59,3 +55,10 @@ def format_size(size: float) -> str:
         if size >= scale:
             return f"{size / scale:,.1f} {unit}"
     return f"{size:.0f} B"
+
+
+def format_table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> str:
+    """Each column is as wide as its cells, and aligned to the right unless it is among `left`. A row may end early."""
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+    aligned = ([f"{cell:{'<' if at in left else '>'}{widths[at]}}" for at, cell in enumerate(row)] for row in rows)
+    return "\n".join("  ".join(cells).rstrip() for cells in aligned)

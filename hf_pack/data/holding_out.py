@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -16,42 +15,44 @@ from hf_pack.core.example import IGNORE
 from hf_pack.data import shapes
 from hf_pack.data.chat.messages import as_turns, read_messages
 from hf_pack.data.parse import TARGET_MASKS, is_tokenised, per_token_values
-from hf_pack.data.records import Record, is_of_datasets, reads_plainly
+from hf_pack.data.records import Data, Record, is_of_datasets, reads_plainly
 from hf_pack.data.shapes import ColumnMatcher, Columns
 from hf_pack.planning.prefixes import common_length
 
 MOST_HELD_OUT = 500
 MOST_OF_A_STREAM = 100
-LARGEST_GROUP = (
-    2500  # of records with one prompt. Where all groups are larger, prompts are tasks rather than questions.
-)
+LARGEST_GROUP = 2500  # of records with one prompt. Where all are larger, prompts are tasks rather than questions.
 _AN_ID = re.compile(r"(.*_)?(u?u?id|idx|index|url|date|timestamp)|unnamed.*")
 NOTHING = "No two examples differ, so none can be held out. To evaluate, pass --eval_dataset."
 
+Halves = tuple[Data, "Data | None"]  # what to train on, and what to evaluate
 
-def hold_out(datasets: Sequence[Any], named: Columns) -> list[tuple[Any, Any]]:
-    """Of each dataset, what to train on, and what to evaluate or None. A prompt that one holds out, all do."""
+
+def hold_out(datasets: Sequence[Data], named: Columns) -> list[Halves]:
+    """Divides each dataset. A prompt that one holds out, all do."""
     keyed = [_Keyed.of(data, named) for data in datasets]
     held = frozenset(key for part in keyed for key in part.chosen())
     return [part.divided(held) for part in keyed]
 
 
-def hold_out_before_0_4(data: Any) -> tuple[Any, Any]:
+def hold_out_before_0_4(data: Data) -> Halves:
     """As the run of an earlier release's checkpoint did."""
     if not hasattr(data, "__len__"):
-        return _head_of(data)
+        found = len(list(data.take(MOST_OF_A_STREAM + 1)))
+        size = MOST_OF_A_STREAM if found > MOST_OF_A_STREAM else max(1, found // 10)
+        return data.skip(size), data.take(size)
     keyed = _Keyed(data, _record_key, np.arange(len(data)))
     return keyed.divided(frozenset(keyed.chosen()))
 
 
 @dataclass
 class _Keyed:
-    data: Any
+    data: Data
     key: Callable[[Record], int]  # records with the same one stay together
     keys: np.ndarray  # of every record, or of a stream's head
 
     @classmethod
-    def of(cls, data: Any, named: Columns) -> "_Keyed":
+    def of(cls, data: Data, named: Columns) -> "_Keyed":
         """By the first key under which the held-out part need not be much of the data."""
         if is_of_datasets(data) and data.features:
             from hf_pack.data.exact import read_exactly
@@ -59,15 +60,15 @@ class _Keyed:
             data = read_exactly(data)
         for key in (partial(_prompt_key, named, 1), partial(_prompt_key, named, None), _record_key):
             keys = np.fromiter(map(key, _rows(data)), np.int64)
-            if np.unique(keys, return_counts=True)[1].min(initial=len(keys)) <= max(
-                1, min(len(keys) // 4, LARGEST_GROUP)
-            ):
+            smallest_group = np.unique(keys, return_counts=True)[1].min(initial=len(keys))
+            if smallest_group <= max(1, min(len(keys) // 4, LARGEST_GROUP)):
                 break
         return cls(data, key, keys)
 
     def chosen(self) -> list[int]:
         """The first keys whose records are together no more than a tenth; or else the one that has the fewest."""
-        size, keys = max(1, min(MOST_HELD_OUT, len(self.keys) // 10)), self.keys
+        keys = self.keys
+        size = max(1, min(MOST_HELD_OUT, len(keys) // 10))
         if hasattr(self.data, "__len__"):
             keys = keys[np.random.default_rng(0).permutation(len(keys))]
         distinct, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
@@ -81,7 +82,7 @@ class _Keyed:
                     break
         return chosen or [int(distinct[counts.argmin()])]
 
-    def divided(self, held: frozenset[int]) -> tuple[Any, Any]:
+    def divided(self, held: frozenset[int]) -> Halves:
         """Beyond a stream's head, records that have a held-out prompt are left out."""
         data, is_held = self.data, np.isin(self.keys, list(held))
         train, evaluation = np.flatnonzero(~is_held), np.flatnonzero(is_held)
@@ -89,25 +90,18 @@ class _Keyed:
             return data, None
         if not hasattr(data, "__len__"):
             on_side = partial(_is_on_side, self.key, held)
-            return data.filter(partial(on_side, False)), data.take(int(evaluation[-1]) + 1).filter(
-                partial(on_side, True)
-            )
+            head = data.take(int(evaluation[-1]) + 1)
+            return data.filter(partial(on_side, False)), head.filter(partial(on_side, True))
         if isinstance(data, list):
             return [data[row] for row in train], [data[row] for row in evaluation]
         return data.select(train), data.select(evaluation)
 
 
-def _head_of(data: Any) -> tuple[Any, Any]:
-    found = len(list(data.take(MOST_OF_A_STREAM + 1)))
-    size = MOST_OF_A_STREAM if found > MOST_OF_A_STREAM else max(1, found // 10)
-    return data.skip(size), data.take(size)
-
-
-def _is_on_side(key: Any, held: frozenset[int], side: bool, record: Record) -> bool:
+def _is_on_side(key: Callable[[Record], int], held: frozenset[int], side: bool, record: Record) -> bool:
     return (key(record) in held) == side
 
 
-def _rows(data: Any) -> Iterator[Record]:
+def _rows(data: Data) -> Iterator[Record]:
     """Token ids are read as arrays, which is many times quicker."""
     if not hasattr(data, "__len__"):
         return iter(data.take(10 * MOST_OF_A_STREAM))
@@ -157,7 +151,7 @@ def _is_an_id(column: str) -> bool:
     return bool(_AN_ID.fullmatch(shapes.normal_name(column)))
 
 
-def _asked(value: Any, questions: int | None) -> Any:
+def _asked(value: object, questions: int | None) -> object:
     with suppress(ValueError):  # reading the data will say what is wrong, and where
         turns = as_turns(value, None)
         if isinstance(turns, list) and turns and isinstance(turns[0], Mapping):
@@ -195,7 +189,7 @@ def _prompt_ids(record: Record) -> np.ndarray:
     return ids[: common_length(ids, np.asarray(record[others[0]]))] if is_pair else ids[real]
 
 
-def _digest(values: Iterable[Any]) -> int:
+def _digest(values: Iterable[object]) -> int:
     """Case and spacing make no other text."""
     digest = hashlib.blake2b(digest_size=7)
     for value in values:

@@ -1,4 +1,7 @@
-"""What each packing ratio would cost, measured on all the lengths rather than on a sample."""
+"""What each packing ratio would cost, and how large a batch is where the user leaves that to us.
+
+Both follow from all the lengths, never from a sample or from the hardware.
+"""
 
 from dataclasses import dataclass
 from math import ceil
@@ -9,6 +12,9 @@ from numpy.typing import ArrayLike
 from hf_pack.planning.binpack import Planner, checked_lengths
 
 MEGABATCH = 50  # batches that `group_by_length` sorts together
+ENOUGH_UPDATES = 4000  # docs/benchmarks.md has the measurements behind this
+MOST_UPDATE_TOKENS = 2**16  # fills eight cards
+FENCE = 1.5  # Tukey's, in interquartile ranges of the lengths' logarithms
 
 
 @dataclass(frozen=True)
@@ -61,17 +67,17 @@ def profile_packing(lengths: ArrayLike, *, max_length: int | None = None, batch_
         raise ValueError("There are no lengths to profile. Pass the token count of at least one example.")
     kept = kept if max_length is None else np.minimum(kept, max_length)
     max_length = max_length or row_length(kept, batch_size)
-    capacity, tokens = max_length * batch_size, int(kept.sum())
+    capacity = max_length * batch_size
     packed = np.minimum(kept, capacity)  # a longer one is a batch by itself
     held = np.cumsum(np.sort(Planner(packed, capacity).fills())[::-1])  # tokens in the n fullest batches
     shuffled = np.random.default_rng(0).permutation(kept)
 
     def candidate(batches: int) -> Candidate:
-        ratio, fitted = len(kept) / (batches * batch_size), int(held[min(batches, len(held)) - 1])
+        ratio = len(kept) / (batches * batch_size)
+        fitted = int(held[min(batches, len(held)) - 1])
         drawn = np.add.reduceat(shuffled, np.arange(0, len(kept), max(1, round(ratio * batch_size))))
-        return Candidate(
-            ratio, 1 - fitted / (batches * capacity), 1 - fitted / int(held[-1]), float((drawn > capacity).mean())
-        )
+        padding, waste = 1 - fitted / (batches * capacity), 1 - fitted / int(held[-1])
+        return Candidate(ratio, padding, waste, overflow=float((drawn > capacity).mean()))
 
     best = candidate(len(held))
     top = max(best.packing_ratio, 1.0)
@@ -85,7 +91,7 @@ def profile_packing(lengths: ArrayLike, *, max_length: int | None = None, batch_
         unpacked_padding=padded_share(shuffled, batch_size),
         grouped_padding=padded_share(_grouped(shuffled, batch_size), batch_size),
         examples=len(kept),
-        tokens=tokens,
+        tokens=int(kept.sum()),
         batches=len(held),
         max_length=max_length,
         batch_size=batch_size,
@@ -103,15 +109,6 @@ def _grouped(lengths: np.ndarray, batch_size: int) -> np.ndarray:
     size = batch_size * max(1, min(len(lengths) // (4 * batch_size), MEGABATCH))
     whole = len(lengths) // size * size
     return np.concatenate([np.sort(lengths[:whole].reshape(-1, size)).ravel(), np.sort(lengths[whole:])])
-
-
-# JOINED
-# How large a batch is where the user leaves that to us. It follows from the lengths, never from the hardware.
-
-
-ENOUGH_UPDATES = 4000  # docs/benchmarks.md has the measurements behind this
-MOST_UPDATE_TOKENS = 2**16  # fills eight cards
-FENCE = 1.5  # Tukey's, in interquartile ranges of the lengths' logarithms
 
 
 def row_length(lengths: np.ndarray, rows: int) -> int:

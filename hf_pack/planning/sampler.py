@@ -1,4 +1,7 @@
-"""The batches of each epoch. Everything follows from the lengths, the options, the seed and the epoch's number."""
+"""The batches of each epoch, of a sized dataset or of a stream, which is packed through a bounded buffer.
+
+Everything follows from the lengths, the options, the seed and the epoch's number.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +18,7 @@ from hf_pack.planning.prefixes import Hashes, bounds_by_tokens, in_full_updates,
 
 BY_PREFIX = "group_by_prefix"
 INCOMPLETE = 0.9  # under `drop_last`, a batch below this share of the usual fill counts as the incomplete one
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Batching:
     ranks: int = 1
     hidden_size: int | None = None
     balance: bool = True
-    basis: str = "given"  # how its size was decided, for the summary
+    basis: str = "given"  # batching its size was decided, for the summary
 
     def examples_per_update(self, lengths: np.ndarray) -> int:
         """On average, where a batch is a number of tokens."""
@@ -76,11 +80,13 @@ class PackSampler:
         return -(-self.packs // self.batching.ranks)
 
     def __iter__(self) -> Iterator[Draw]:
-        how, epoch = self.batching, self.epoch
-        plan, costs, per_update = self.plan(epoch), how.costs(self.lengths), how.ranks * how.accumulation
+        batching, epoch = self.batching, self.epoch
+        plan, costs = self.plan(epoch), batching.costs(self.lengths)
+        per_update = batching.ranks * batching.accumulation
         for start in range(0, len(plan), per_update):
             packs = plan[start : start + per_update]
-            for indices in share_of_rank(packs, costs, how.rank, how.ranks, -(-len(packs) // how.ranks)):
+            batches = -(-len(packs) // batching.ranks)
+            for indices in share_of_rank(packs, costs, rank=batching.rank, ranks=batching.ranks, batches=batches):
                 yield Draw(indices, epoch)
 
     def plan(self, epoch: int) -> Plan:
@@ -91,79 +97,86 @@ class PackSampler:
         return plan[: self.packs]
 
     def _all_packs(self, epoch: int) -> Plan:
-        how, count = self.batching, len(self.lengths)
+        batching, count = self.batching, len(self.lengths)
         if self._groups is not None:
-            return self._by_prefix(self._groups, np.random.default_rng([how.seed, epoch]))
-        if how.examples is not None:
-            return Plan(self._trainer_order(epoch), np.append(np.arange(0, count, how.examples), count))
+            return self._by_prefix(self._groups, np.random.default_rng([batching.seed, epoch]))
+        if batching.examples is not None:
+            return self._in_fixed_batches(self._trainer_order(epoch))
         if self._planner is not None:
-            return self._planner.plan([how.seed, epoch])
-        if how.order == "sequential":
-            return plan_in_order(self.lengths, how.capacity, np.arange(count))
-        rng = np.random.default_rng([how.seed, epoch])
-        plan = plan_in_order(self.lengths, how.capacity, np.lexsort((rng.random(count), -self.lengths)))
+            return self._planner.plan([batching.seed, epoch])
+        if batching.order == "sequential":
+            return plan_in_order(self.lengths, batching.capacity, np.arange(count))
+        rng = np.random.default_rng([batching.seed, epoch])
+        plan = plan_in_order(self.lengths, batching.capacity, np.lexsort((rng.random(count), -self.lengths)))
         return plan[rng.permutation(len(plan))]
 
     def _by_prefix(self, groups: np.ndarray, rng: np.random.Generator) -> Plan:
         """As many batches as the random order has."""
-        how, count, per_update = self.batching, len(groups), self.batching.examples_per_update(self.lengths)
+        batching = self.batching
+        per_update = batching.examples_per_update(self.lengths)
         order, sizes = shuffled_groups(groups, per_update, rng)
         if self._planner is None:
-            return Plan(in_full_updates(order, sizes, per_update), np.append(np.arange(0, count, how.examples), count))
-        return Plan(
-            order, bounds_by_tokens(self.lengths[order], sizes, len(self._planner), how.ranks * how.accumulation)
+            return self._in_fixed_batches(in_full_updates(order, sizes, per_update))
+        bounds = bounds_by_tokens(
+            self.lengths[order], sizes, len(self._planner), batching.ranks * batching.accumulation
         )
+        return Plan(order, bounds)
+
+    def _in_fixed_batches(self, order: np.ndarray) -> Plan:
+        return Plan(order, np.append(np.arange(0, len(order), self.batching.examples), len(order)))
 
     def _trainer_order(self, epoch: int) -> np.ndarray:
         """The order of the stock Trainer's sampler, drawn as accelerate's seedable sampler draws it."""
-        how = self.batching
-        generator = torch.Generator().manual_seed(how.seed + epoch)
-        if how.order == "sequential":
+        batching = self.batching
+        generator = torch.Generator().manual_seed(batching.seed + epoch)
+        if batching.order == "sequential":
             return np.arange(len(self.lengths))
-        if how.order == "group_by_length":
-            group = (how.examples or 1) * how.accumulation
+        if batching.order == "group_by_length":
+            group = (batching.examples or 1) * batching.accumulation
             return np.array(get_length_grouped_indices(self.lengths.tolist(), group, generator=generator))
         return torch.randperm(len(self.lengths), generator=generator).numpy()
 
 
-# JOINED
-# Packing a stream through a bounded buffer.
-
-
-T = TypeVar("T")
-
-
 def pack_stream(
-    items: Iterable[T], length: Callable[[T], int], how: Batching, buffer_size: int, epoch: int = 0
+    items: Iterable[T], length: Callable[[T], int], batching: Batching, buffer_size: int, epoch: int = 0
 ) -> Iterator[list[T]]:
     """Batches that hold each item once. At most `buffer_size` items and one batch are read ahead."""
     stream = iter(items)
-    if how.examples is not None:
-        while batch := list(islice(stream, how.examples)):
-            if len(batch) == how.examples or not how.drop_last:
+    if batching.examples is not None:
+        while batch := list(islice(stream, batching.examples)):
+            if len(batch) == batching.examples or not batching.drop_last:
                 yield batch
-    elif how.order in ("sequential", BY_PREFIX):
-        yield from pack_in_order(stream, length, how.capacity)
+    elif batching.order in ("sequential", BY_PREFIX):
+        yield from pack_in_order(stream, length, batching.capacity)
     else:
-        yield from _pack_buffered(stream, length, how, buffer_size, np.random.default_rng([how.seed, epoch]))
+        rng = np.random.default_rng([batching.seed, epoch])
+        held: list[T] = []
+        while fresh := list(islice(stream, buffer_size)):
+            buffer = held + fresh
+            lengths = np.minimum([length(item) for item in buffer], batching.capacity)
+            plan = plan_packs(lengths, batching.capacity, seed=int(rng.integers(2**32)))
+            emptiest = int(plan.totals(lengths).argmin())  # waits for company from the next buffer
+            held = [buffer[index] for index in plan[emptiest]]
+            yield from ([buffer[index] for index in pack] for number, pack in enumerate(plan) if number != emptiest)
+        if held and not batching.drop_last:
+            yield held
 
 
 def grouped_by_prefix(
-    items: Iterable[T], tokens: Callable[[T], np.ndarray], how: Batching, buffer_size: int, epoch: int
+    items: Iterable[T], tokens: Callable[[T], np.ndarray], batching: Batching, buffer_size: int, epoch: int
 ) -> Iterator[T]:
     """The items, reordered within each buffer so that those with a common prefix follow each other."""
-    stream, rng = iter(items), np.random.default_rng([how.seed, epoch])
-    whole = (how.examples or 0) * how.accumulation * how.ranks or 1  # a buffer ends where an update does
+    stream, rng = iter(items), np.random.default_rng([batching.seed, epoch])
+    whole = (batching.examples or 0) * batching.accumulation * batching.ranks or 1  # a buffer ends where an update does
     while buffer := list(islice(stream, -(-buffer_size // whole) * whole)):
         openings = list(map(tokens, buffer))
-        lengths = np.array([len(own) for own in openings])
-        per_update = how.examples_per_update(lengths)
-        order, sizes = shuffled_groups(
-            Hashes.of([(np.concatenate(openings), lengths)]).groups(per_update), per_update, rng
-        )
-        yield from map(
-            buffer.__getitem__, (in_full_updates(order, sizes, per_update) if how.examples else order).tolist()
-        )
+        lengths = np.array(list(map(len, openings)))
+        per_update = batching.examples_per_update(lengths)
+        groups = Hashes.of([(np.concatenate(openings), lengths)]).groups(per_update)
+        order, sizes = shuffled_groups(groups, per_update, rng)
+        if batching.examples:
+            order = in_full_updates(order, sizes, per_update)
+        yield from map(buffer.__getitem__, order.tolist())
 
 
 def pack_in_order(items: Iterable[T], length: Callable[[T], int], capacity: int) -> Iterator[list[T]]:
@@ -178,18 +191,3 @@ def pack_in_order(items: Iterable[T], length: Callable[[T], int], capacity: int)
         used += length(item)
     if batch:
         yield batch
-
-
-def _pack_buffered(
-    stream: Iterator[T], length: Callable[[T], int], how: Batching, buffer_size: int, rng: np.random.Generator
-) -> Iterator[list[T]]:
-    held: list[T] = []
-    while fresh := list(islice(stream, buffer_size)):
-        buffer = held + fresh
-        lengths = np.minimum([length(item) for item in buffer], how.capacity)
-        plan = plan_packs(lengths, how.capacity, seed=int(rng.integers(2**32)))
-        emptiest = int(plan.totals(lengths).argmin())  # waits for company from the next buffer
-        held = [buffer[index] for index in plan[emptiest]]
-        yield from ([buffer[index] for index in pack] for number, pack in enumerate(plan) if number != emptiest)
-    if held and not how.drop_last:
-        yield held

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from hf_pack.core.text import in_a_spreadsheet
 from hf_pack.data.files.files import READERS, load_examples
@@ -16,19 +15,6 @@ from hf_pack.data.files.tables import read_cells, read_table
 from hf_pack.data.shapes import normal_name
 
 TEXT_FORMATS = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
-
-
-@contextmanager
-def replacing(path: Path, make_room: Callable[[list[Path]], None] = lambda _: None) -> Iterator[Path]:
-    """The file to write in its place."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        make_room([path] if path.exists() else [])
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_rows(rows: Iterable[Record], path: Path, make_room: Callable[[list[Path]], None] = lambda _: None) -> None:
@@ -43,13 +29,28 @@ def write_rows(rows: Iterable[Record], path: Path, make_room: Callable[[list[Pat
         if is_table:
             writer = csv.writer(file, delimiter="," if kind == ".csv" else "\t")
             for number, row in enumerate(rows):
-                writer.writerows([map(_cell, row), map(_cell, row.values())][bool(number) :])
+                if number == 0:
+                    writer.writerow(map(_cell, row))
+                writer.writerow(map(_cell, row.values()))
         elif kind == ".json":
             file.write("[")
             file.writelines(("," if number else "") + f"\n{_json(row)}" for number, row in enumerate(rows))
             file.write("\n]\n")
         else:
             file.writelines(f"{_json(row)}\n" for row in rows)
+
+
+@contextmanager
+def replacing(path: Path, make_room: Callable[[list[Path]], None] = lambda _: None) -> Iterator[Path]:
+    """The file to write in its place."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        make_room([path] if path.exists() else [])
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def rows_as_written(source: str) -> Iterator[Record]:
@@ -69,7 +70,7 @@ def rows_as_written(source: str) -> Iterator[Record]:
     return (empty | record for record in written())
 
 
-def with_column(rows: Iterable[Record], name: str, values: Sequence[Any]) -> Iterator[Record]:
+def with_column(rows: Iterable[Record], name: str, values: Sequence[object]) -> Iterator[Record]:
     """If the rows have that name already, the new column is `name_2`."""
     for row, value in zip(rows, values, strict=True):
         taken = set(map(normal_name, row))
@@ -77,11 +78,11 @@ def with_column(rows: Iterable[Record], name: str, values: Sequence[Any]) -> Ite
         yield {**row, next(free for free in names if free not in taken): value}
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return "" if value is None else in_a_spreadsheet(value) if isinstance(value, str) else _json(value)
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(
         value, ensure_ascii=False, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other)
     )

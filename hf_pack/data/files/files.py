@@ -1,11 +1,7 @@
-"""Which of a folder's files belong to which split.
+"""`load_examples`: a path, a glob or a hub name in, a `datasets` dataset out. It unpickles nothing and runs no code.
 
-`load_examples`: a path, a glob or a hub name in, a `datasets` dataset out. It unpickles nothing and runs no code.
-
-JOINED Where a record stands in the user's files.
-
-It is found by its contents, by reading them again. That costs nothing until an error has to name it, and holds however
-the dataset was shuffled, filtered or split.
+The dataset notes its files, so that `naming_lines` can find a bad record there by reading them again. That costs
+nothing until an error has to name the record, and holds however the dataset was shuffled, filtered or split.
 """
 
 import glob
@@ -14,14 +10,15 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hf_pack import __version__
 from hf_pack.data.files.formats import (
+    Record,
     Records,
     TextFile,
     read_conll,
@@ -32,42 +29,13 @@ from hf_pack.data.files.formats import (
     read_text,
 )
 from hf_pack.data.files.tables import read_table
-from hf_pack.data.records import BadExample
+from hf_pack.data.records import BadExample, Data
 from hf_pack.data.shapes import splits_named_by
 
-
-class MissingSplit(ValueError):
-    pass
-
-
-def files_of_split(files: list[Path], split: str, source: str) -> list[Path]:
-    """Files that all say the same, or nothing, are one dataset, which is also given when `train` is asked for."""
-    root = os.path.commonpath([file.absolute().parent for file in files])
-    # A subfolder that names a split decides for all its files.
-    named = {
-        file: next(filter(None, map(splits_named_by, Path(os.path.relpath(file, root)).parts)), []) for file in files
-    }
-    splits, wanted = (
-        {file: (own or ["train"])[0] for file, own in named.items()},
-        (splits_named_by(split) or [split])[0],
-    )
-    if not any(named.values()) or (len(set(splits.values())) == 1 and wanted == "train"):
-        return files
-    if not (chosen := [file for file in files if splits[file] == wanted]):
-        raise MissingSplit(f"{source} has the splits {sorted(set(splits.values()))}, not {split!r}. Name one of them.")
-    if len(chosen) < len(files) and (any(len(own) != 1 for own in named.values()) or not os.path.isdir(source)):
-        other = next(file for file in files if splits[file] != wanted)
-        warnings.warn(
-            f"{len(files) - len(chosen)} of the files of {source}, such as {other.name}, are named as another split "
-            f"than {split!r}, and are left out. To read them too, rename them.",
-            stacklevel=3,
-        )
-    return chosen
-
-
 if TYPE_CHECKING:
-    from datasets import Dataset, IterableDataset
+    from datasets import Dataset, DatasetDict, IterableDataset
     from transformers import PreTrainedTokenizerBase
+
 
 READERS: dict[str, Callable[[TextFile], Records]] = {
     **dict.fromkeys(["jsonl", "ndjson", "json"], read_json),
@@ -80,6 +48,10 @@ READERS: dict[str, Callable[[TextFile], Records]] = {
 FORMATS = (*READERS, "parquet", "bin")
 _PICKLES = ("pkl", "pickle", "pt", "pth", "joblib")
 _SPREADSHEETS = ("xlsx", "xls", "xlsm", "xlsb", "ods", "numbers")
+
+
+class MissingSplit(ValueError):
+    """The data has splits, but not the one that was asked for."""
 
 
 def load_examples(
@@ -104,26 +76,32 @@ def load_examples(
     import datasets
 
     from hf_pack.data.exact import read_exactly
+    from hf_pack.data.files.cache import load_parsed
 
     source = os.path.expanduser(os.fspath(path_or_hub_name))
     if any(Path(source, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
         dataset = _from_rows(read_exactly(_pick_split(datasets.load_from_disk(source), split, source)), source)
     elif not (paths := _find_files(source, split)):
-        return _from_rows(_load_from_hub(source, name, split, streaming), source)
+        return _from_rows(_load_from_hub(source, name, split=split, streaming=streaming), source)
     elif (kind := _format_of(paths, format)) == "parquet":
-        return _from_files(_load_parquet(paths, streaming), paths, kind, None)
+        return _from_files(_load_parquet(paths, streaming), paths, kind)
     elif kind == "bin":
         if tokenizer is None or tokenizer.eos_token_id is None:
             raise ValueError(f"{source} is cut into documents at EOS. Pass a tokenizer that has an EOS token.")
-        dataset = datasets.Dataset(
-            read_shards(paths, tokenizer.eos_token_id), fingerprint=_fingerprint(paths, tokenizer.eos_token_id)
-        )
+        eos_id = tokenizer.eos_token_id
+        dataset = datasets.Dataset(read_shards(paths, eos_id), fingerprint=_fingerprint(paths, eos_id))
     else:
-        return _from_files(_load_text_files(paths, kind, encoding, streaming), paths, kind, encoding)
+        if streaming:
+            options = {"files": tuple(TextFile.open(path, encoding) for path in paths), "kind": kind}
+            dataset = datasets.IterableDataset.from_generator(_records, gen_kwargs=options)
+        else:
+            fingerprint = _fingerprint(paths, kind, encoding)
+            dataset = load_parsed(paths, READERS[kind], encoding=encoding, fingerprint=fingerprint)
+        return _from_files(dataset, paths, kind, encoding=encoding)
     return dataset.to_iterable_dataset() if streaming else dataset
 
 
-def _from_files(dataset: Any, paths: list[Path], kind: str, encoding: str | None) -> Any:
+def _from_files(dataset: Data, paths: list[Path], kind: str, *, encoding: str | None = None) -> Data:
     """Notes them where `datasets` notes its own sources, which a shuffled, filtered or mapped dataset keeps."""
     dataset.info.download_checksums = {
         str(path): {"num_bytes": path.stat().st_size, "checksum": None, "format": kind, "encoding": encoding}
@@ -132,15 +110,11 @@ def _from_files(dataset: Any, paths: list[Path], kind: str, encoding: str | None
     return dataset
 
 
-def _from_rows(dataset: Any, name: str) -> Any:
+def _from_rows(dataset: Data, name: str) -> Data:
     """For a table that is not read again, and whose rows are told by their numbers."""
     if hasattr(dataset, "info"):
         dataset.info.download_checksums = {name: {"num_bytes": None, "checksum": None, "rows": True}}
     return dataset
-
-
-def _extension(path: Path) -> str:
-    return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix.lstrip(".")
 
 
 def _find_files(source: str, split: str) -> list[Path]:
@@ -151,19 +125,45 @@ def _find_files(source: str, split: str) -> list[Path]:
     files = _in_folder(path) if path.is_dir() else _data_files(map(Path, glob.glob(source, recursive=True)))
     if path.is_dir():
         _refuse_unread_subfolder(path, files)
-    if not files and (
-        path.is_dir() or _extension(path) in FORMATS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
-    ):
+    is_local = path.is_dir() or _extension(path) in FORMATS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    if is_local and not files:
         raise FileNotFoundError(f"No data file matches {source!r}. Check the path.")
     files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
-    return files and files_of_split(files, split, source)
+    return files and _files_of_split(files, split, source)
+
+
+def _files_of_split(files: list[Path], split: str, source: str) -> list[Path]:
+    """Files that all say the same, or nothing, are one dataset, which is also given when `train` is asked for."""
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    # A subfolder that names a split decides for all its files.
+    named = {
+        file: next(filter(None, map(splits_named_by, Path(os.path.relpath(file, root)).parts)), []) for file in files
+    }
+    splits = {file: names[0] if names else "train" for file, names in named.items()}
+    wanted = (splits_named_by(split) or [split])[0]
+    if not any(named.values()) or (len(set(splits.values())) == 1 and wanted == "train"):
+        return files
+    if not (chosen := [file for file in files if splits[file] == wanted]):
+        raise MissingSplit(f"{source} has the splits {sorted(set(splits.values()))}, not {split!r}. Name one of them.")
+    if len(chosen) < len(files) and (any(len(names) != 1 for names in named.values()) or not os.path.isdir(source)):
+        other = next(file for file in files if splits[file] != wanted)
+        warnings.warn(
+            f"{len(files) - len(chosen)} of the files of {source}, such as {other.name}, are named as another split "
+            f"than {split!r}, and are left out. To read them too, rename them.",
+            stacklevel=3,
+        )
+    return chosen
+
+
+def _extension(path: Path) -> str:
+    return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix.lstrip(".")
 
 
 def _in_folder(folder: Path) -> list[Path]:
     """Its files, and those of subfolders that are named as splits or, as on the Hub, `data`."""
-    inner = [own for own in folder.iterdir() if own.is_dir() and not own.name.startswith(".")]
-    splits = [own for own in inner if splits_named_by(own.name)]
-    files = _data_files(folder.iterdir()) + [file for own in splits for file in _data_files(own.iterdir())]
+    inner = [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(".")]
+    splits = [path for path in inner if splits_named_by(path.name)]
+    files = _data_files(folder.iterdir()) + [file for path in splits for file in _data_files(path.iterdir())]
     return files or (_in_folder(folder / "data") if folder / "data" in inner else [])
 
 
@@ -197,30 +197,18 @@ def _format_of(paths: list[Path], given: str | None) -> str:
     return kinds[0]
 
 
-def _fingerprint(paths: list[Path], *options: Any) -> str:
-    state = [
-        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in paths
-    ]
+def _fingerprint(paths: list[Path], *options: object) -> str:
+    stats = zip(paths, map(os.stat, paths), strict=True)
+    state = [(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
     return hashlib.sha256(repr((__version__, state, options)).encode()).hexdigest()[:32]
 
 
-def _records(files: tuple[TextFile, ...], kind: str) -> Iterator[dict[str, Any]]:
+def _records(files: tuple[TextFile, ...], kind: str) -> Iterator[Record]:
     for file in files:
         yield from (record for _, record in READERS[kind](file))
 
 
-def _load_text_files(paths: list[Path], kind: str, encoding: str | None, streaming: bool) -> Any:
-    from datasets import IterableDataset
-
-    from hf_pack.data.files.cache import load_parsed
-
-    if not streaming:
-        return load_parsed(paths, encoding, READERS[kind], _fingerprint(paths, kind, encoding))
-    files = tuple(TextFile.open(path, encoding) for path in paths)
-    return IterableDataset.from_generator(_records, gen_kwargs={"files": files, "kind": kind})
-
-
-def _load_parquet(paths: list[Path], streaming: bool) -> Any:
+def _load_parquet(paths: list[Path], streaming: bool) -> Data:
     import pyarrow as pa
     import pyarrow.parquet as pq
     from datasets import load_dataset
@@ -234,7 +222,7 @@ def _load_parquet(paths: list[Path], streaming: bool) -> Any:
     return load_dataset("parquet", data_files=files, split="train", streaming=streaming)
 
 
-def _load_from_hub(source: str, name: str | None, split: str, streaming: bool) -> Any:
+def _load_from_hub(source: str, name: str | None, *, split: str, streaming: bool) -> Data:
     from datasets import load_dataset
 
     try:
@@ -252,7 +240,7 @@ def _load_from_hub(source: str, name: str | None, split: str, streaming: bool) -
         raise FileNotFoundError(f"{source!r} is no local file, and loading it from the hub failed: {error}") from error
 
 
-def _pick_split(dataset: Any, split: str, source: str) -> Any:
+def _pick_split(dataset: "Dataset | DatasetDict", split: str, source: str) -> "Dataset":
     if not isinstance(dataset, dict):
         return dataset
     if split not in dataset:
@@ -261,7 +249,7 @@ def _pick_split(dataset: Any, split: str, source: str) -> Any:
 
 
 @contextmanager
-def naming_lines(dataset: Any) -> Iterator[None]:
+def naming_lines(dataset: Data) -> Iterator[None]:
     """An error about one of its examples gets that record's file and line, if `load_examples` has read it."""
     try:
         yield
@@ -276,12 +264,12 @@ def naming_lines(dataset: Any) -> Iterator[None]:
         raise
 
 
-def _record_at(dataset: Any, index: int) -> Mapping[str, Any]:
+def _record_at(dataset: Data, index: int) -> Record:
     rows = dataset.with_format(None)
     return rows[index] if hasattr(rows, "__len__") else next(islice(rows, index, None), {})
 
 
-def _find(record: Mapping[str, Any], sources: dict[Path, Any]) -> tuple[int, str] | None:
+def _find(record: Record, sources: dict[Path, dict[str, str]]) -> tuple[int, str] | None:
     """The number and the place of the first record like it."""
     places = (place for path, source in sources.items() for place in _places(path, source))
     columns: set[str] = set()
@@ -294,7 +282,7 @@ def _find(record: Mapping[str, Any], sources: dict[Path, Any]) -> tuple[int, str
     return None
 
 
-def _places(path: Path, source: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _places(path: Path, source: dict[str, str]) -> Iterator[tuple[str, Record]]:
     if source["format"] == "parquet":
         from pyarrow.parquet import ParquetFile
 
@@ -304,6 +292,6 @@ def _places(path: Path, source: Mapping[str, Any]) -> Iterator[tuple[str, dict[s
     return ((f"{path}, line {line}", record) for line, record in records)
 
 
-def _is_same(written: Any, loaded: Any) -> bool:
+def _is_same(written: object, loaded: object) -> bool:
     """A number among texts is loaded as text, and NaN does not equal itself."""
     return written == loaded or json.dumps(written, default=str) in (loaded, json.dumps(loaded, default=str))

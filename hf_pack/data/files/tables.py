@@ -8,8 +8,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import islice
-from typing import Any
+from itertools import islice, zip_longest
 
 from hf_pack.data.files.formats import MAX_RECORD_CHARACTERS, Records, TextFile
 from hf_pack.data.records import in_batches
@@ -21,9 +20,8 @@ SAMPLED_ROWS = 200
 _LISTED = ("labels", "category", "class", "intent", "tags")  # where 8,20 may be two labels, and stays text
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})")
-_DECIMAL = {
-    mark: re.compile(rf"[-+]?(0|[1-9][0-9]{{0,17}}|(?=[{mark}]))([{mark}][0-9]+)?([eE][-+]?[0-9]+)?") for mark in ".,"
-}
+_DECIMAL = r"[-+]?(0|[1-9][0-9]{{0,17}}|(?=[{mark}]))([{mark}][0-9]+)?([eE][-+]?[0-9]+)?"
+_NUMBERS = {"integer": _INTEGER} | {mark: re.compile(_DECIMAL.format(mark=mark)) for mark in ".,"}
 _ASCII_FORMS = {ord(char) + 0xFEE0: char for char in "0123456789.,+-"} | {0x2212: "-"}
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
@@ -49,7 +47,7 @@ class _Table:
         self.file = file
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
         self.delimiter, width = _sniff(file)
-        self.header_line, header, self.literal = 0, [], False
+        self.header_line, header = 0, []
         for line, cells in islice(_csv_rows(file, self.delimiter, strict=False), SAMPLED_ROWS):
             # The header is the first row that is as wide as the table and more than a title.
             if len(cells) >= width and _filled(cells) >= min(2, width):
@@ -74,10 +72,8 @@ class _Table:
             if [cell.strip() for cell in cells] == self.header and self.width > 1:
                 warnings.warn(f"{self.file.path}, line {line} repeats the header and is skipped.", stacklevel=2)
                 continue
-            names = self.names + [""] * (len(cells) - len(self.names))
-            if len(cells) < self.width or any(
-                cell.strip() for name, cell in zip(names, cells, strict=False) if not name
-            ):
+            unnamed = [cell for name, cell in zip_longest(self.names, cells, fillvalue="") if not name]
+            if len(cells) < self.width or _filled(unnamed):
                 raise self.file.error(
                     line,
                     f"this row has {len(cells)} cells but the header names {_filled(self.names)}. "
@@ -151,8 +147,8 @@ def _sniff(file: TextFile) -> tuple[str, int]:
     return best
 
 
-def _converters(table: _Table) -> list[Callable[[str], Any]]:
-    kinds = [set() if name in TEXT_COLUMNS else {"integer", ".", ","} for name in table.names]
+def _converters(table: _Table) -> list[Callable[[str], object]]:
+    kinds = [set() if name in TEXT_COLUMNS else set(_NUMBERS) for name in table.names]
     for kind, name in zip(kinds, table.names, strict=True):
         if name in _LISTED or (name == "label" and table.delimiter != ";"):
             kind.discard(",")
@@ -162,19 +158,15 @@ def _converters(table: _Table) -> list[Callable[[str], Any]]:
         for column, cell in enumerate(cells):
             if kinds[column] and (cell := _plain_number(cell)):
                 seen[column] = True
-                kinds[column] &= {
-                    kind for kind, form in {"integer": _INTEGER, **_DECIMAL}.items() if form.fullmatch(cell)
-                }
+                kinds[column] &= {kind for kind, form in _NUMBERS.items() if form.fullmatch(cell)}
                 if _GROUPED.fullmatch(cell):
                     grouped.setdefault(column, (line, cell))
                 else:
                     decided[column] |= "," in cell
     for column, (line, cell) in grouped.items():
         if kinds[column] == {","} and not decided[column]:
-            cause = (
-                f"{cell!r} could be a decimal or a number in the thousands. Write it with a point or without a comma."
-            )
-            raise table.file.error(line, cause)
+            advice = "Write it with a point or without a comma."
+            raise table.file.error(line, f"{cell!r} could be a decimal or a number in the thousands. {advice}")
     return [
         str if not (kind and filled) else _integer if "integer" in kind else _decimal
         for kind, filled in zip(kinds, seen, strict=True)
