@@ -4,7 +4,6 @@ import copy
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from transformers import TrainingArguments
 
@@ -61,7 +60,7 @@ def settle_direction(args: TrainingArguments, datasets: Collection[str] = ()) ->
         args.greater_is_better = args._guessed_direction = not metric.endswith("loss")
 
 
-def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
+def without_secrets(values: Mapping[str, object]) -> dict[str, object]:
     """At any depth, as in `model_init_kwargs`."""
     return {
         name: without_secrets(value) if type(value) is dict else value

@@ -151,7 +151,7 @@ def _nearest(name: str, actions: Mapping[str, argparse.Action], dashes: str = ""
     return f" The nearest is {dashes}{(known or get_close_matches(name, actions, 1, 0))[0]}."
 
 
-def save_config(flags: object, args: TrainingArguments) -> None:
+def save(flags: object, args: TrainingArguments) -> None:
     """Every flag of the script and of hf_pack, and those of transformers that are set.
 
     Where an earlier run has the folder, the trainer writes the file when that run makes room.
@@ -273,7 +273,7 @@ def _json_pairs(content: bytes) -> list[tuple[str, object]] | None:
             return list(map(text, value))
         return json.dumps(value) if isinstance(value, bool) else value
 
-    def children(value: object) -> Collection[object]:
+    def children(value: Any) -> Collection[Any]:
         return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
     if not isinstance(values := json.loads(content), dict):

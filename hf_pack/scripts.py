@@ -64,9 +64,9 @@ def parse_flags(flags: type, arguments: type, **defaults: Any) -> Any:
 
 def save_config(flags: object, args: TrainingArguments) -> None:
     """Writes what `parse_flags` returned to `output_dir`, as a file for `--config` that repeats the run."""
-    from hf_pack.flags import save_config
+    from hf_pack.flags import save
 
-    save_config(flags, args)
+    save(flags, args)
 
 
 def weights_dtype(args: TrainingArguments, frozen: bool) -> str:

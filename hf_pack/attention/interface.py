@@ -70,7 +70,7 @@ def packed_attention(
         raise NotImplementedError(f"{type(module).__name__} builds a mask of its own")
     attended.bands.add(band)
     bias = kwargs.get("position_bias")
-    how = Scoring(
+    scoring = Scoring(
         scale=scaling,
         band=band,
         pattern=attention_mask,
@@ -82,8 +82,8 @@ def packed_attention(
     # Under autocast, rotary embeddings leave query and key in fp32 while value has the lower precision.
     dtype = autocast_dtype(query.device) or value.dtype
     query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)
-    use = varlen.use_for(query, value, how) if use_varlen else None
-    kernel = "varlen" if use else "sdpa" if how.softcap is None and how.sinks is None else "eager"
+    use = varlen.use_for(query, value, scoring) if use_varlen else None
+    kernel = "varlen" if use else "sdpa" if scoring.softcap is None and scoring.sinks is None else "eager"
     attended.kernels.add(kernel)
     if use:
         attended.varlen_uses.add(use)
@@ -91,12 +91,12 @@ def packed_attention(
         shape = query.shape[1], key.shape[1], query.shape[-1]
         attended.sdpa_uses.add(varlen.Use(query.device, dtype, *shape, band or CAUSAL, dropout=0.0))
     if not use and len(segments.queries) == 1:  # contiguous, since some models call `view` on it
-        return portable.attend_alone(query, key, value, segments, how).transpose(1, 2).contiguous(), None
+        return portable.attend_alone(query, key, value, segments, scoring).transpose(1, 2).contiguous(), None
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     attend = (varlen if use else portable).attend
     if segments.key_source is not None and len(segments.key_source) > KEPT_KEYS * len(key):
         attend = partial(_in_parts, attend)
-    return attend(query, key, value, segments, how).unsqueeze(0).contiguous(), None
+    return attend(query, key, value, segments, scoring).unsqueeze(0).contiguous(), None
 
 
 def _in_parts(
@@ -105,11 +105,11 @@ def _in_parts(
     key: torch.Tensor,
     value: torch.Tensor,
     segments: Segments,
-    how: Scoring,
+    scoring: Scoring,
 ) -> torch.Tensor:
     """Each example gets a copy of the keys that it shares. These are made a few at a time, and again in backward."""
     parts = segments.cached("parts", lambda: segments.parts(max(GATHERED_KEYS * len(key), FEW_KEYS)))
     if torch.is_grad_enabled():
-        attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=how.dropout > 0)
+        attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=scoring.dropout > 0)
     queries = query.split([part.row_lengths[0] for part in parts])
-    return torch.cat([attend(own, key, value, part, how) for own, part in zip(queries, parts, strict=True)])
+    return torch.cat([attend(rows, key, value, part, scoring) for rows, part in zip(queries, parts, strict=True)])

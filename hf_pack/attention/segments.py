@@ -55,7 +55,9 @@ class Pattern:
     The rule is the only place where every model states its sliding window. Some never pass it as an argument.
     """
 
-    def __init__(self, *, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: Any) -> None:
+    def __init__(
+        self, *, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: object
+    ) -> None:
         self._rule, self._local_size = mask_function, local_size
 
     def allows(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
@@ -66,10 +68,9 @@ class Pattern:
     def band(self, length: int) -> Band | None:
         """The pattern as a window for examples of up to `length` tokens, or None if it is no window."""
         edge = self._local_size or 0
+        probed = [0, length - 1, length // 2, edge - 1, edge, edge + 1]
         with _disable_current_modes():  # these must be real tensors, also while memory is counted on fake ones
-            rows = torch.tensor([0, length - 1, length // 2, edge - 1, edge, edge + 1], device="cpu").clamp(
-                0, length - 1
-            )
+            rows = torch.tensor(probed, device="cpu").clamp(0, length - 1)
             columns = torch.arange(length, device="cpu")
             try:
                 seen = self.allows(rows[:, None], columns[None, :])

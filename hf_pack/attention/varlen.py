@@ -1,12 +1,12 @@
-"""Attention over a whole row in one call of PyTorch's variable-length kernel. Tensors are [tokens, heads, size].
+"""Attention over a whole row in one call of PyTorch's variable-length kernel, and the check that a card gets it right.
 
-The operator is called directly. `varlen_attn`, its public wrapper, has no dropout, wants repeated keys in torch 2.11,
-and in 2.14 hands long examples to cuDNN, where a check on short ones would not follow.
+Tensors are [tokens, heads, size]. The operator is called directly. `varlen_attn`, its public wrapper, has no dropout,
+wants repeated keys in torch 2.11, and in 2.14 hands long examples to cuDNN, where a check on short ones would not
+follow.
 
-JOINED A card's attention kernels against plain arithmetic in fp32, at the edges of their tiles.
-
-A model's probe is a few tokens long, and a kernel's faults tend to show where a tile is full or holds one query. Some
-show only without gradients, for which kernels have shortcuts.
+The check compares this kernel, or SDPA's, with plain arithmetic in fp32. A model's probe is a few tokens long, and a
+kernel's faults tend to show where a tile is full or holds one query. Some show only without gradients, for which
+kernels have shortcuts.
 """
 
 from collections.abc import Callable
@@ -27,6 +27,13 @@ KERNEL = torch.ops.aten._flash_attention_forward.default
 DTYPES = (torch.float16, torch.bfloat16)
 MOST_SEQUENCES = 65_535  # of one launch: they lie along an axis of CUDA's grid, which ends there
 COUNTED_CARD = (8, 6)  # the capability that is assumed while memory is counted without a GPU
+# Queries and keys of each example of the check. With fewer queries than keys, the rest is a shared prefix.
+QUERIES, KEYS = (140, 3, 33, 64, 65, 128, 129), (140, 3, 50, 64, 65, 140, 133)
+ROUNDINGS = 4  # the error allowed, in rounding steps; the kernel's own is under one
+SMALLEST_TOLERANCE = 0.01  # the fp32 side may run in TF32
+SMALLEST_WEIGHT = 1e-6  # that half precision tells from one that is dropped
+RATE_STEP = 2 / 255  # the kernel draws one byte per weight
+_COMPARED = ("output", "output without gradients", "query gradient", "key gradient", "value gradient")
 
 
 class Use(NamedTuple):
@@ -41,54 +48,28 @@ class Use(NamedTuple):
     dropout: float
 
 
-def runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" and _capability(device) >= (8, 0)
-
-
-def use_for(query: torch.Tensor, value: torch.Tensor, how: Scoring) -> Use | None:
-    """For [1, heads, T, size]. None if the kernel cannot do this, forward and backward.
-
-    Whether gradients are on must not matter: reentrant checkpointing has them off the first time.
-    """
-    if how.band is None or how.softcap is not None or how.sinks is not None or how.bias is not None:
-        return None
-    if query.dtype not in DTYPES or query.shape[-1] != value.shape[-1]:
-        return None
-    if not has_backward(_capability(query.device), query.shape[-1], how.dropout):
-        return None
-    return Use(query.device, query.dtype, query.shape[1], value.shape[1], query.shape[-1], how.band, how.dropout)
-
-
-def has_backward(capability: tuple[int, int], size: int, dropout: float) -> bool:
-    """Where large heads exceed a card's shared memory, the operator launches nothing and raises nothing."""
-    if capability < (8, 0) or size % 8 or size > 256:
-        return False
-    roomy = capability in ((8, 0), (9, 0), (10, 0), (10, 3))  # data-centre chips
-    return roomy or size <= 192 or (size == 256 and not dropout)
-
-
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, how: Scoring
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scoring: Scoring
 ) -> torch.Tensor:
     """With fewer queries than keys the kernel aligns them at the end, which is what a shared prefix needs."""
     if (key_source := segments.key_source) is not None:
         source = segments.cached(("source", query.device), lambda: on_device(key_source, query.device))
         key, value = key.index_select(0, source), value.index_select(0, source)
     if len(segments.queries) <= MOST_SEQUENCES:
-        return _launch(query, key, value, segments, how)
+        return _launch(query, key, value, segments, scoring)
     cuts = range(MOST_SEQUENCES, len(segments.queries), MOST_SEQUENCES)
     parts = segments.cached(
         "launches", lambda: list(map(Segments, np.split(segments.queries, cuts), np.split(segments.keys, cuts)))
     )
     queries, keys = zip(*(part.row_lengths for part in parts), strict=True)
     launches = zip(query.split(queries), key.split(keys), value.split(keys), parts, strict=True)
-    return torch.cat([_launch(*arguments, how) for arguments in launches])
+    return torch.cat([_launch(*arguments, scoring) for arguments in launches])
 
 
 def _launch(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, how: Scoring
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scoring: Scoring
 ) -> torch.Tensor:
-    assert how.band is not None
+    assert scoring.band is not None
     device = query.device
     query_bounds, key_bounds = segments.cached(
         ("bounds", device),
@@ -101,26 +82,42 @@ def _launch(
         key_bounds,
         segments.most_queries,
         segments.longest,
-        how.dropout,
-        how.band == CAUSAL,
+        scoring.dropout,
+        scoring.band == CAUSAL,
         False,
-        scale=how.scale,
-        window_size_left=how.band[0],
-        window_size_right=how.band[1],
+        scale=scoring.scale,
+        window_size_left=scoring.band[0],
+        window_size_right=scoring.band[1],
     )[0]
+
+
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cuda" and _capability(device) >= (8, 0)
+
+
+def use_for(query: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> Use | None:
+    """For [1, heads, T, size]. None if the kernel cannot do this, forward and backward.
+
+    Whether gradients are on must not matter: reentrant checkpointing has them off the first time.
+    """
+    if scoring.band is None or not scoring.plain or query.dtype not in DTYPES or query.shape[-1] != value.shape[-1]:
+        return None
+    size = query.shape[-1]
+    if not has_backward(_capability(query.device), size, scoring.dropout):
+        return None
+    return Use(query.device, query.dtype, query.shape[1], value.shape[1], size, scoring.band, scoring.dropout)
+
+
+def has_backward(capability: tuple[int, int], size: int, dropout: float) -> bool:
+    """Where large heads exceed a card's shared memory, the operator launches nothing and raises nothing."""
+    if capability < (8, 0) or size % 8 or size > 256:
+        return False
+    roomy = capability in ((8, 0), (9, 0), (10, 0), (10, 3))  # data-centre chips
+    return roomy or size <= 192 or (size == 256 and not dropout)
 
 
 def _capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else COUNTED_CARD
-
-
-# Queries and keys of each example. With fewer queries than keys, the rest is a shared prefix.
-QUERIES, KEYS = (140, 3, 33, 64, 65, 128, 129), (140, 3, 50, 64, 65, 140, 133)
-ROUNDINGS = 4  # the error allowed, in rounding steps; the kernel's own is under one
-SMALLEST_TOLERANCE = 0.01  # the fp32 side may run in TF32
-SMALLEST_WEIGHT = 1e-6  # that half precision tells from one that is dropped
-RATE_STEP = 2 / 255  # the kernel draws one byte per weight
-_COMPARED = ("output", "output without gradients", "query gradient", "key gradient", "value gradient")
 
 
 @cache
@@ -149,7 +146,8 @@ def _check(attend: Callable[..., torch.Tensor], use: Use, segments: Segments) ->
 
 
 def _both_ways(attend: Callable[..., torch.Tensor], use: Use, segments: Segments) -> list[list[torch.Tensor]]:
-    generator, queries, keys = torch.Generator().manual_seed(0), segments.queries.tolist(), segments.keys.tolist()
+    generator = torch.Generator().manual_seed(0)
+    queries, keys = segments.queries.tolist(), segments.keys.tolist()
     shapes = [(sum(queries), use.heads, use.size)] * 2 + [(sum(keys), use.key_heads, use.size)] * 2
     drawn = (torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes)
     upstream, *tensors = (tensor.to(use.device, use.dtype) for tensor in drawn)

@@ -9,6 +9,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.options import PackingOptions
+from hf_pack.core.text import format_table
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.encode import tokenise
 from hf_pack.data.options import DataOptions, named_columns
@@ -65,14 +66,14 @@ class Survey:
     def __str__(self) -> str:
         bins = self.histogram()
         most, total = max(row["examples"] for row in bins), int(self.lengths.sum())
-        lines = [str(self.profile), "", f"{'length':>17}{'examples':>11}"]
+        lengths = [["length", "examples"]]
         for row in bins:
             bar = "#" * int(np.ceil(BAR_WIDTH * row["examples"] / most))
-            lines.append(f"{row['from']:>8,} -{row['to']:>7,}{row['examples']:>11,}  {bar}")
-        lines += ["", f"{'max_length':>10}{'examples cut':>14}{'tokens cut':>12}"]
-        lines += [
-            f"{row['max_length']:>10,}{row['examples']:>14,}{row['tokens'] / total:>12.1%}" for row in self.truncation()
-        ]
+            lengths.append([f"{row['from']:,} - {row['to']:,}", f"{row['examples']:,}", bar])
+        cuts = [["max_length", "examples cut", "tokens cut"]]
+        for row in self.truncation():
+            cuts.append([f"{row['max_length']:,}", f"{row['examples']:,}", f"{row['tokens'] / total:.1%}"])
+        lines = [str(self.profile), "", format_table(lengths, left=[2]), "", format_table(cuts, left=[])]
         lines += ["", f"{self.prefixes}."] if self.prefixes else []
         return "\n".join(lines + (["", self.examples] if self.examples else []))
 

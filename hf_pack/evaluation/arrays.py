@@ -1,9 +1,7 @@
-"""Per-example arrays gathered into the padded arrays that `compute_metrics` expects, in bounded memory.
+"""Results gathered, in bounded memory, into the padded arrays that `compute_metrics` takes and `predict` returns.
 
 Logits go into one array of [examples, longest, ...] in which only real positions are ever written. The operating
 system backs pages when they are first written, so the padding reads as zeros and takes neither RAM nor disk.
-
-JOINED Results turned into what the stock Trainer hands to `compute_metrics` and returns from `predict`.
 """
 
 import errno
@@ -13,8 +11,8 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from itertools import islice
 from math import prod
 from operator import itemgetter
@@ -31,6 +29,7 @@ from hf_pack.evaluation.results import Result
 
 SMALL = 2**20
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_PARTS = ("predictions", "label_ids", "inputs", "losses")  # of an EvalPrediction
 CHEAPER = (
     "Choose eval_metrics, which keep no logits, or keep less: preprocess_logits_for_metrics, eval_top_k, "
     "eval_logits='supervised' or eval_logits_dtype='float16'. Or stream with iter_predictions, or point "
@@ -57,11 +56,89 @@ class LogitStorage:
             )
 
 
-class Column:
+def collect(
+    results: Iterable[Result], lengths: Sequence[int], storage: LogitStorage, include: Sequence[str]
+) -> EvalPrediction:
+    """One row per example. `lengths` gives each example's number of kept positions."""
+    columns: list[_Column] = []
+    labels, inputs, losses = [], [], []
+    with ExitStack() as files:
+        for result in results:
+            leaves, structure = tree_flatten(result.logits)
+            if not columns:
+                share = replace(storage, host_bytes=storage.host_bytes // len(leaves))
+                columns = [files.enter_context(closing(_Column(lengths, share))) for _ in leaves]
+            for column, leaf in zip(columns, leaves, strict=True):
+                column.append(np.asarray(leaf))
+            if result.labels is not None:
+                labels.append(result.labels[None])
+            if "inputs" in include:
+                inputs.append(result.input_ids[None])
+            losses.append(np.nan if result.mean_loss is None else result.mean_loss)
+            two_labels = result.two_labels
+            del result, leaves, leaf  # before the next batch runs
+        predictions = tree_unflatten([column.finish() for column in columns], structure)
+    label_ids = _pad_and_join(labels) if labels else None
+    return EvalPrediction(
+        predictions=predictions,
+        label_ids=tuple(label_ids.T) if label_ids is not None and two_labels else label_ids,
+        inputs=_pad_and_join(inputs) if inputs else None,
+        losses=np.array(losses, dtype=np.float32) if "loss" in include else None,
+    )
+
+
+def in_batches(
+    results: Iterator[Result], lengths: Sequence[int], size: int, storage: LogitStorage, include: Sequence[str]
+) -> Iterator[tuple[EvalPrediction, bool]]:
+    """`collect` for `size` examples at a time, and whether that batch is the last."""
+    for start in range(0, len(lengths), size):
+        is_last = start + size >= len(lengths)
+        yield collect(islice(results, size), lengths[start : start + size], storage, include), is_last
+    next(results, None)  # lets the evaluation end
+
+
+def slices(prediction: EvalPrediction, size: int) -> Iterator[tuple[EvalPrediction, bool]]:
+    """What `in_batches` yields, cut from a finished prediction."""
+    count = len(tree_flatten(prediction.predictions)[0][0])
+    parts = [getattr(prediction, name) for name in _PARTS]
+    for start in range(0, count, size):
+        batch = tree_map_only(np.ndarray, itemgetter(slice(start, start + size)), parts)
+        yield EvalPrediction(*batch), start + size >= count
+
+
+def as_tensors(prediction: EvalPrediction, device: torch.device) -> EvalPrediction:
+    """As `batch_eval_metrics` passes it. Logits stay on the host, and take their labels with them."""
+    wide = any(leaf.ndim > 2 for leaf in tree_flatten(prediction.predictions)[0])
+
+    def convert(value: object) -> object:
+        return tree_map_only(np.ndarray, lambda array: torch.from_numpy(array).to("cpu" if wide else device), value)
+
+    inputs = None if prediction.inputs is None else {"input_ids": convert(prediction.inputs)}
+    return EvalPrediction(
+        convert(prediction.predictions), convert(prediction.label_ids), inputs, convert(prediction.losses)
+    )
+
+
+def as_lists(batches: Sequence[EvalPrediction]) -> EvalPrediction:
+    """As under `eval_do_concat_batches=False`."""
+    parts = {name: [getattr(batch, name) for batch in batches] for name in _PARTS}
+    return EvalPrediction(**{name: None if values[0] is None else values for name, values in parts.items()})
+
+
+def call_metrics(compute_metrics: Callable[..., Any], prediction: EvalPrediction, **options: Any) -> Any:
+    try:
+        return compute_metrics(prediction, **options)
+    except Exception as error:
+        shapes = [tuple(leaf.shape) for leaf in tree_flatten(prediction.predictions)[0]][:4]
+        error.add_note(f"Raised by compute_metrics, which got predictions of shape {shapes}, one row per example.")
+        raise
+
+
+class _Column:
     """Collects one array per example, each with a leading axis of 1. `lengths` are their expected positions."""
 
-    def __init__(self, lengths: Sequence[int], room: LogitStorage) -> None:
-        self._lengths, self._room = lengths, room
+    def __init__(self, lengths: Sequence[int], storage: LogitStorage) -> None:
+        self._lengths, self._storage = lengths, storage
         self._small: list[np.ndarray] = []
         self._wide: np.ndarray | None = None
         self._file: IO[bytes] | None = None
@@ -87,7 +164,7 @@ class Column:
             mapping = mmap.mmap(self._file.fileno(), 0)
             self._wide = np.frombuffer(mapping, self._dtype).reshape(self._shape)
         self.close()
-        return pad_and_join(self._small) if self._wide is None else self._wide
+        return _pad_and_join(self._small) if self._wide is None else self._wide
 
     def close(self) -> None:
         """The file has no name, so it is gone as soon as it is closed and the last array over it is freed."""
@@ -96,11 +173,13 @@ class Column:
             self._file = None
 
     def _open(self, first: np.ndarray, dropped: int) -> None:
-        self._shape, self._dtype = (len(self._lengths), max(self._lengths) - dropped, *first.shape[2:]), first.dtype
-        size, span = sum(self._lengths) * prod(first.shape[2:]) * first.itemsize, prod(self._shape) * first.itemsize
-        if size > self._room.host_bytes and span:
-            self._room.check(size)
-            self._file = tempfile.TemporaryFile(dir=self._room.directory, buffering=0)  # noqa: SIM115
+        self._shape = (len(self._lengths), max(self._lengths) - dropped, *first.shape[2:])
+        self._dtype = first.dtype
+        size = sum(self._lengths) * prod(first.shape[2:]) * first.itemsize
+        span = prod(self._shape) * first.itemsize
+        if size > self._storage.host_bytes and span:
+            self._storage.check(size)
+            self._file = tempfile.TemporaryFile(dir=self._storage.directory, buffering=0)  # noqa: SIM115
             self._file.truncate(span)
         elif span < SMALL or not _NO_RESERVE:
             self._wide = np.zeros(self._shape, self._dtype)
@@ -119,120 +198,19 @@ class Column:
                 data = data[self._file.write(data) :]
         except OSError as error:
             self.close()
-            cause = f"Writing logits to {self._room.directory} failed at example {self._rows - 1}: {error.strerror}."
+            cause = f"Writing logits to {self._storage.directory} failed at example {self._rows - 1}: {error.strerror}."
             raise OSError(error.errno, f"{cause} {CHEAPER}") from None
 
 
-def pad_and_join(arrays: Sequence[np.ndarray]) -> np.ndarray:
+def _pad_and_join(arrays: Sequence[np.ndarray]) -> np.ndarray:
     """Joins along the first axis and pads the second with -100, as the stock Trainer does."""
     arrays = [np.atleast_1d(array) for array in arrays]
     if arrays[0].ndim == 1 or len({array.shape[1] for array in arrays}) == 1:
         return np.concatenate(arrays)
     shape = (sum(map(len, arrays)), max(array.shape[1] for array in arrays), *arrays[0].shape[2:])
-    joined, row = np.full(shape, IGNORE if arrays[0].dtype.kind in "if" else 0, dtype=arrays[0].dtype), 0
+    joined = np.full(shape, IGNORE if arrays[0].dtype.kind in "if" else 0, dtype=arrays[0].dtype)
+    row = 0
     for array in arrays:
         joined[row : row + len(array), : array.shape[1]] = array
         row += len(array)
     return joined
-
-
-class Collector:
-    """One row per example. `lengths` gives each example's number of kept positions."""
-
-    def __init__(self, lengths: Sequence[int], room: LogitStorage, include: Sequence[str]) -> None:
-        self._lengths, self._room, self._include = lengths, room, include
-        self._columns: list[Column] = []
-        self._structure: Any = None
-        self._labels: list[np.ndarray] = []
-        self._inputs: list[np.ndarray] = []
-        self._losses: list[float] = []
-        self._two_labels = False
-
-    def add(self, result: Result) -> None:
-        leaves, self._structure = tree_flatten(result.logits)
-        if not self._columns:
-            room = LogitStorage(self._room.host_bytes // len(leaves), self._room.directory, self._room.sharers)
-            self._columns = [Column(self._lengths, room) for _ in leaves]
-        for column, leaf in zip(self._columns, leaves, strict=True):
-            column.append(np.asarray(leaf))
-        if result.labels is not None:
-            self._labels.append(result.labels[None])
-            self._two_labels = result.two_labels
-        if "inputs" in self._include:
-            self._inputs.append(result.input_ids[None])
-        self._losses.append(np.nan if result.mean_loss is None else result.mean_loss)
-
-    def finish(self) -> EvalPrediction:
-        labels = pad_and_join(self._labels) if self._labels else None
-        return EvalPrediction(
-            predictions=tree_unflatten([column.finish() for column in self._columns], self._structure),
-            label_ids=tuple(labels.T) if labels is not None and self._two_labels else labels,
-            inputs=pad_and_join(self._inputs) if self._inputs else None,
-            losses=np.array(self._losses, dtype=np.float32) if "loss" in self._include else None,
-        )
-
-    def close(self) -> None:
-        for column in self._columns:
-            column.close()
-
-
-def collect(
-    results: Iterable[Result], lengths: Sequence[int], room: LogitStorage, include: Sequence[str]
-) -> EvalPrediction:
-    with closing(Collector(lengths, room, include)) as collector:
-        for result in results:
-            collector.add(result)
-            del result
-        return collector.finish()
-
-
-def in_batches(
-    results: Iterator[Result], lengths: Sequence[int], size: int, room: LogitStorage, include: Sequence[str]
-) -> Iterator[tuple[EvalPrediction, bool]]:
-    """`collect` for `size` examples at a time, and whether that batch is the last."""
-    for start in range(0, len(lengths), size):
-        yield collect(islice(results, size), lengths[start : start + size], room, include), start + size >= len(lengths)
-    next(results, None)  # lets the evaluation end
-
-
-def as_tensors(prediction: EvalPrediction, device: torch.device) -> EvalPrediction:
-    """As `batch_eval_metrics` passes it. Logits stay on the host, and take their labels with them."""
-    wide = any(leaf.ndim > 2 for leaf in tree_flatten(prediction.predictions)[0])
-
-    def convert(value: Any) -> Any:
-        return tree_map_only(np.ndarray, lambda array: torch.from_numpy(array).to("cpu" if wide else device), value)
-
-    inputs = None if prediction.inputs is None else {"input_ids": convert(prediction.inputs)}
-    return EvalPrediction(
-        convert(prediction.predictions), convert(prediction.label_ids), inputs, convert(prediction.losses)
-    )
-
-
-def as_lists(batches: Sequence[EvalPrediction]) -> EvalPrediction:
-    """As under `eval_do_concat_batches=False`."""
-    parts = {
-        name: [getattr(batch, name) for batch in batches] for name in ("predictions", "label_ids", "inputs", "losses")
-    }
-    return EvalPrediction(**{name: None if values[0] is None else values for name, values in parts.items()})
-
-
-def call_metrics(compute_metrics: Callable[..., Any], prediction: EvalPrediction, **options: Any) -> Any:
-    try:
-        return compute_metrics(prediction, **options)
-    except Exception as error:
-        shapes = [tuple(leaf.shape) for leaf in tree_flatten(prediction.predictions)[0]][:4]
-        error.add_note(
-            f"Raised by compute_metrics, which was given predictions of shape {shapes}, one row per example."
-        )
-        raise
-
-
-def slices(prediction: EvalPrediction, size: int) -> Iterator[tuple[EvalPrediction, bool]]:
-    """What `in_batches` yields, cut from a finished prediction."""
-    count = len(tree_flatten(prediction.predictions)[0][0])
-    for start in range(0, count, size):
-        parts = (prediction.predictions, prediction.label_ids, prediction.inputs, prediction.losses)
-        yield (
-            EvalPrediction(*tree_map_only(np.ndarray, itemgetter(slice(start, start + size)), parts)),
-            start + size >= count,
-        )

@@ -1,6 +1,4 @@
-"""What a text is generated from, and what it is compared with.
-
-JOINED A text from each prompt, as the model's own `generate` gives it for that prompt alone.
+"""A text from each prompt, as the model's `generate` gives it for that prompt alone, and its scores.
 
 Prompts of like length share a padded batch. Batches follow from the prompts and the memory, not from the batch size or
 the ranks. Padding changes the rounding, so a text in which two tokens were nearly tied is generated again, alone.
@@ -11,13 +9,13 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import nn
 from tqdm.auto import tqdm
-from transformers import EvalPrediction, GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import EvalPrediction, GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, pad_rows
 from hf_pack.core.machine import gather, world_size
@@ -31,6 +29,19 @@ from hf_pack.model.inputs import Layout
 from hf_pack.model.inspection import evaluating, inventory_of, read_traits, text_config, unwrap
 from hf_pack.model.runner import runners_in
 from hf_pack.training.measuring import is_out_of_memory, release_memory
+
+if TYPE_CHECKING:
+    from evaluate import EvaluationModule
+    from transformers import PreTrainedTokenizerBase
+
+NEW_TOKENS = 256
+MOST_PROMPTS = {"cpu": 16, "other": 64}
+_SEE_PADDING = ("no_repeat_ngram_size", "min_length", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias")
+_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_p": None, "typical_p": 1.0}
+EXACT_MATCH = "exact_match"
+
+Settings: TypeAlias = "GenerationConfig | str | None"  # or the name of a saved one
+ModuleMetric = tuple["EvaluationModule", dict[str, Any]]  # with the options for its `compute`
 
 
 @dataclass(frozen=True)
@@ -50,17 +61,15 @@ class Prompts:
             raise ValueError(
                 f"predict_with_generate needs a model that generates, not one for {traits.task}. Turn it off."
             )
-        rows = [_source(own, overlong) if traits.has_decoder else _before_the_last_answer(own) for own in corpus]
-        if traits.causal and traits.context and (long := sum(len(own.ids) >= traits.context for own in rows)):
+        rows = [_source(row, overlong) if traits.has_decoder else _before_the_last_answer(row) for row in corpus]
+        if traits.causal and traits.context and (long := sum(len(row.ids) >= traits.context for row in rows)):
             if overlong.chosen or overlong.policy == "error":
                 raise ValueError(
                     f"{long:,} prompts fill the model's context of {traits.context:,} tokens, so nothing can be "
                     "generated from them. Shorten them, or set overlong='truncate' to generate from their ends."
                 )
-            rows = [
-                own if len(own.ids) < traits.context else Prompt(own.ids[-(traits.context // 2) :], own.answer)
-                for own in rows
-            ]
+            end = slice(-(traits.context // 2), None)
+            rows = [row if len(row.ids) < traits.context else Prompt(row.ids[end], row.answer) for row in rows]
         return cls(rows, list(stop_ids(corpus.spec).values()) if corpus.spec.raw and traits.causal else [])
 
 
@@ -86,14 +95,8 @@ def _before_the_last_answer(example: Example) -> Prompt:
     return Prompt(sequence.input_ids[:start], labels[start : targets[-1] + 1])
 
 
-NEW_TOKENS = 256
-MOST_PROMPTS = {"cpu": 16, "other": 64}
-_SEE_PADDING = ("no_repeat_ngram_size", "min_length", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias")
-_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_p": None, "typical_p": 1.0}
-
-
 def settings_for(
-    model: nn.Module, options: PackingOptions, given: Any, keywords: Mapping[str, Any], stops: list[int]
+    model: nn.Module, options: PackingOptions, given: Settings, keywords: Mapping[str, object], stops: list[int]
 ) -> GenerationConfig:
     """The model's own, but greedy; then `given`, a config; then the options; then the call's `keywords`."""
     config = copy.deepcopy(unwrap(model).generation_config)
@@ -115,9 +118,7 @@ def settings_for(
     config.eos_token_id = list(dict.fromkeys([*known, *stops])) or None
     config.pad_token_id = next(iter(config.eos_token_id or [0])) if config.pad_token_id is None else config.pad_token_id
     config.update(use_cache=True, return_dict_in_generate=False)
-    config.update(
-        prompt_lookup_num_tokens=None, assistant_early_exit=None
-    )  # they give the same text, and take no batch
+    config.update(prompt_lookup_num_tokens=None, assistant_early_exit=None)  # same text, and they take no batch
     return config
 
 
@@ -137,27 +138,25 @@ class _Leads(LogitsProcessor):
 class Generation:
     """Of a verified model."""
 
-    model: Any
+    model: PreTrainedModel
     prompts: Prompts
     config: GenerationConfig
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerBase | None"
     device: torch.device
-    room: int  # bytes
+    free_bytes: int
     most_prompts: int | None
     seed: int
     _checked: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        self._traits, (runner,) = read_traits(self.model), runners_in(self.model)
+        self._traits = read_traits(self.model)
+        (runner,) = runners_in(self.model)
         assert runner.last is not None
         self._tolerance, self._shards = runner.last.tolerance, inventory_of(self.model).shards
         plain = runner.last.strategy.layout is Layout.FLAT and "mixers" not in runner.last.kernel
-        sees = any(
-            getattr(self.config, name, None) for name in _SEE_PADDING if self._traits.causal or "encoder" in name
-        )
-        self._pads = plain and not (
-            sees or self.config.do_sample or self._traits.rescales_above or self.config.stop_strings
-        )
+        counts_padding = [name for name in _SEE_PADDING if self._traits.causal or "encoder" in name]
+        alone = any(getattr(self.config, name, None) for name in (*counts_padding, "do_sample", "stop_strings"))
+        self._pads = plain and not (alone or self._traits.rescales_above)
         # In half precision most long texts hold a near tie, and one at a time would leave a GPU all but idle.
         self._repeats = self.device.type == "cpu" or self._tolerance < 1e-3
 
@@ -184,9 +183,9 @@ class Generation:
             for unit in self._shards[:1]:
                 unit.reshard()
         outcomes = gather((results, failure))
-        if failures := [own for _, own in outcomes if own]:
+        if failures := [failure for _, failure in outcomes if failure]:
             raise torch.OutOfMemoryError(failures[0])
-        results = {at: ids for own, _ in outcomes for at, ids in own.items()}
+        results = {at: ids for share, _ in outcomes for at, ids in share.items()}
         if unended := sum(ids[-1] not in (self.config.eos_token_id or ()) for ids in results.values()):
             message = f"{unended:,} of {len(results):,} generated texts reached their limit and did not stop"
             warnings.warn(f"hf_pack: {message}. If they are cut short, raise generation_max_new_tokens.", stacklevel=2)
@@ -203,7 +202,8 @@ class Generation:
         return min(most, self._traits.context - used) if self._traits.context else most
 
     def _batches(self) -> Iterator[list[int]]:
-        rows, tokens = self.prompts.rows, min(gather(self.room)) // self._token_bytes() // (self.config.num_beams or 1)
+        rows = self.prompts.rows
+        tokens = min(gather(self.free_bytes)) // self._token_bytes() // (self.config.num_beams or 1)
         most = self.most_prompts or MOST_PROMPTS.get(self.device.type, MOST_PROMPTS["other"])
         tokens = 2 ** int(np.log2(max(tokens, 1)))  # so that a little more or less free memory changes nothing
         order = sorted(range(len(rows)), key=lambda at: (self._new_tokens(at), -len(rows[at].ids)))
@@ -218,9 +218,8 @@ class Generation:
         """Generously: its keys and values in every layer, twice for their growth, and one layer's work."""
         config, width = text_config(unwrap(self.model)), self._traits.hidden_size or 1024
         heads = getattr(config, "num_attention_heads", None) or 1
-        keys = (getattr(config, "head_dim", None) or width // heads) * (
-            getattr(config, "num_key_value_heads", None) or heads
-        )
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        keys = key_heads * (getattr(config, "head_dim", None) or width // heads)
         layers, size = getattr(config, "num_hidden_layers", 32), next(self.model.parameters()).element_size()
         return (3 * layers * keys + 24 * width) * max(size, 2)
 
@@ -244,11 +243,12 @@ class Generation:
         if not self._repeats:
             return texts
         if not self._checked and not close[-1]:  # on the prompt with the most padding
-            self._checked, self._pads = True, np.array_equal(texts[-1], self._generate(batch[-1:])[0][0])
+            self._checked = True
+            self._pads = np.array_equal(texts[-1], self._generate(batch[-1:])[0][0])
             if not self._pads:
                 warnings.warn("hf_pack: padding changes this model's texts, so each is generated alone.", stacklevel=2)
-        again = [tied or not self._pads for tied in close]
-        return [self._generate([at])[0][0] if redo else own for at, own, redo in zip(batch, texts, again, strict=True)]
+        rows = zip(batch, texts, close, strict=True)
+        return [self._generate([at])[0][0] if tied or not self._pads else text for at, text, tied in rows]
 
     @without_cudnn_attention()
     def _generate(self, batch: list[int]) -> tuple[list[np.ndarray], list[bool]]:
@@ -265,40 +265,34 @@ class Generation:
             input_ids=torch.from_numpy(ids).to(self.device),
             attention_mask=torch.from_numpy(mask).to(self.device),
             generation_config=config,
-            logits_processor=LogitsProcessorList([leads] * (len(batch) > 1 and (config.num_beams or 1) == 1)),
+            logits_processor=LogitsProcessorList([leads] if len(batch) > 1 and (config.num_beams or 1) == 1 else []),
             **{"tokenizer": self.tokenizer} if config.stop_strings else {},
             **{"synced_gpus": True} if self._shards else {},
         )
-        new = output[:, ids.shape[1] * causal + (not causal) :].cpu().numpy()
-        ends = [
-            int(np.append(np.flatnonzero(np.isin(row, config.eos_token_id or [])), len(row) - 1)[0]) + 1 for row in new
-        ]
+        new = output[:, ids.shape[1] if causal else 1 :].cpu().numpy()
+        ends = [int(at.argmax()) + 1 if at.any() else len(at) for at in np.isin(new, config.eos_token_id or [])]
         least = torch.stack(leads.steps, 1).cpu().numpy() if leads.steps else np.full(new.shape, np.inf)
         close = [bool((row[:end] < 2 * self._tolerance).any()) for row, end in zip(least, ends, strict=True)]
-        starts = output[:, : int(not causal)].cpu().numpy()
+        starts = output[:, : 0 if causal else 1].cpu().numpy()
         texts = [np.r_[start, row[:end]] for start, row, end in zip(starts, new, ends, strict=True)]
         return gather((texts, close))[0] if self._shards else (texts, close)
 
 
-EXACT_MATCH = "exact_match"
-
-
-def reads_text(module: Any) -> bool:
-    """Of an `evaluate` module, as for ROUGE or BLEU."""
-    return any(getattr(own.get("predictions"), "dtype", None) == "string" for own in _features(module))
-
-
-def _features(module: Any) -> list[Any]:
+def reads_text(module: "EvaluationModule", side: str = "predictions") -> bool:
+    """Whether it takes one string for each example, as ROUGE and BLEU do."""
     features = getattr(module, "features", None) or []
-    return features if isinstance(features, list) else [features]
+    alternatives = features if isinstance(features, list) else [features]
+    return any(getattr(columns.get(side), "dtype", None) == "string" for columns in alternatives)
 
 
 @dataclass
 class Texts:
+    """Generated texts beside their references: as strings, as metrics, and as arrays for `compute_metrics`."""
+
     prompts: list[Prompt]
     generated: list[np.ndarray]
     config: GenerationConfig
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerBase | None"
     has_decoder: bool
 
     def text(self, at: int) -> str:
@@ -307,37 +301,32 @@ class Texts:
     def reference(self, at: int) -> str | None:
         return None if (answer := self.prompts[at].answer) is None else self._decoded(answer)
 
-    def metrics(self, modules: Sequence[tuple[Any, dict[str, Any]]]) -> dict[str, Any]:
-        pairs = [
-            (self.text(at), answer) for at in range(len(self.prompts)) if (answer := self.reference(at)) is not None
-        ]
-        if not pairs:
+    def metrics(self, modules: Sequence[ModuleMetric]) -> dict[str, float]:
+        answers = {at: answer for at in range(len(self.prompts)) if (answer := self.reference(at)) is not None}
+        if not answers:
             return {}
-        texts, references = ([own.strip() for own in side] for side in zip(*pairs, strict=True))
+        texts, references = [self.text(at).strip() for at in answers], list(map(str.strip, answers.values()))
         values = {EXACT_MATCH: float(np.mean([text == wanted for text, wanted in zip(texts, references, strict=True)]))}
-        values["generated_tokens"] = float(np.mean([len(own) - self.has_decoder for own in self.generated]))
+        values["generated_tokens"] = float(np.mean([len(ids) - self.has_decoder for ids in self.generated]))
         for module, options in modules:
-            single = any(getattr(own.get("references"), "dtype", None) == "string" for own in _features(module))
-            given = references if single else [[own] for own in references]
+            given = references if reads_text(module, "references") else [[reference] for reference in references]
             scores = module.compute(predictions=texts, references=given, **options) or {}
             values |= {f"{module.name}_{name}" if name == "score" else name: value for name, value in scores.items()}
         return values
 
     def prediction(self, with_inputs: bool) -> EvalPrediction:
         """Padded as by `Seq2SeqTrainer`: texts with the pad token, and labels with -100."""
-        answers = [own.answer for own in self.prompts]
-        labelled = any(own is not None for own in answers)
+        answers = [() if prompt.answer is None else prompt.answer for prompt in self.prompts]
+        labelled = any(prompt.answer is not None for prompt in self.prompts)
         return EvalPrediction(
             pad_rows(self.generated, self.config.pad_token_id),
-            pad_rows([() if own is None else own for own in answers], IGNORE) if labelled else None,
-            pad_rows([own.ids for own in self.prompts], IGNORE) if with_inputs else None,
+            pad_rows(answers, IGNORE) if labelled else None,
+            pad_rows([prompt.ids for prompt in self.prompts], IGNORE) if with_inputs else None,
         )
 
     def _decoded(self, ids: np.ndarray) -> str:
         """Without the stop token. Without a tokenizer, the ids stand for the text."""
         kept = ids[: len(ids) - bool(len(ids) and ids[-1] in (self.config.eos_token_id or ()))].tolist()
-        return (
-            " ".join(map(str, kept))
-            if self.tokenizer is None
-            else self.tokenizer.decode(kept, skip_special_tokens=True)
-        )
+        if self.tokenizer is None:
+            return " ".join(map(str, kept))
+        return self.tokenizer.decode(kept, skip_special_tokens=True)

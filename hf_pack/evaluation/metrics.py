@@ -1,65 +1,66 @@
-"""Metrics that are fed example by example and keep no logits.
-
-JOINED Which of two evaluations is the better one.
-"""
+"""Metrics that are fed example by example and keep no logits, and the names that an evaluation will report."""
 
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from transformers.trainer_utils import default_compute_objective
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
-from hf_pack.evaluation.generation import EXACT_MATCH, reads_text
+from hf_pack.evaluation.generation import EXACT_MATCH, ModuleMetric, reads_text
 from hf_pack.evaluation.results import Result
 from hf_pack.objectives.objective import NLL, Objective
 
-_AVERAGED = tuple(
-    f"{name}{average}" for name in ("precision", "recall", "f1") for average in ("", "_weighted", "_macro")
-)
+if TYPE_CHECKING:
+    from evaluate import EvaluationModule
+
+
+_AVERAGED = [f"{name}{average}" for name in ("precision", "recall", "f1") for average in ("", "_weighted", "_macro")]
 CLASSIFICATION = ("accuracy", "mcc", *_AVERAGED)
 REGRESSION = ("pearson", "spearman", "kendall", "mse")
 BUILT_IN = ("loss", "perplexity", EXACT_MATCH, *CLASSIFICATION, *REGRESSION)
 FED_AT_A_TIME = 8192  # targets
 
+Metric = str | ModuleMetric
+_UNASKED = re.compile(
+    r"_(examples|targets|perplexity|nll_loss|(rewards|logps)/\w+|log_odds_\w+|model_preparation_time)$"
+)
 
-def load_metrics(wanted: Sequence[Any], traits: Traits, objective: Objective, generates: bool) -> list[Any]:
-    """Built-in names as they are, and everything else as (evaluate module, options for its `compute`)."""
+
+def load_metrics(wanted: Sequence[Any], traits: Traits, objective: Objective, generates: bool) -> list[Metric]:
+    """Built-in names as they are, and everything else as a module."""
     regression = traits.outputs == 1 or traits.problem_type == "regression"
     unsuited: tuple[str, ...] = () if objective._has_perplexity else ("perplexity",)
     if not traits.takes_pack:
         unsuited += CLASSIFICATION if regression and traits.pooled else REGRESSION
-    loaded: list[Any] = []
+    loaded: list[Metric] = []
     for metric in wanted:
         module, options = metric if isinstance(metric, tuple) else (metric, {})
         if isinstance(module, str) and module in unsuited:
-            raise ValueError(
-                f"The metric {module!r} does not suit this model. Choose from "
-                f"{[n for n in BUILT_IN if n not in unsuited]}."
-            )
+            suited = [name for name in BUILT_IN if name not in unsuited]
+            raise ValueError(f"The metric {module!r} does not suit this model. Choose from {suited}.")
         if isinstance(module, str) and module in BUILT_IN and not options:
             loaded.append(module)
         else:
-            loaded.append(
-                (_load_module(module.removeprefix("evaluate:")) if isinstance(module, str) else module, options)
-            )
-            if not hasattr(loaded[-1][0], "add_batch"):
+            found = _load_module(module.removeprefix("evaluate:")) if isinstance(module, str) else module
+            if not hasattr(found, "add_batch"):
                 raise ValueError(f"eval_metrics takes names and evaluate modules, not {module!r}. Use compute_metrics.")
+            loaded.append((found, options))
         if not generates and (loaded[-1] == EXACT_MATCH or is_of_texts(loaded[-1])):
             name = getattr(module, "name", module)
             raise ValueError(f"The metric {name!r} scores generated text. Set predict_with_generate=True.")
     return [metric for metric in loaded if metric != EXACT_MATCH]  # always reported
 
 
-def is_of_texts(metric: Any) -> bool:
+def is_of_texts(metric: Metric) -> bool:
     return isinstance(metric, tuple) and reads_text(metric[0])
 
 
-def _load_module(name: str) -> Any:
+def _load_module(name: str) -> "EvaluationModule":
     import evaluate
 
     try:
@@ -71,10 +72,10 @@ def _load_module(name: str) -> Any:
 
 
 class Metrics:
-    def __init__(self, metrics: Sequence[Any], traits: Traits) -> None:
+    def __init__(self, metrics: Sequence[Metric], traits: Traits) -> None:
         self._traits = traits
         self._names = [metric for metric in metrics if isinstance(metric, str)]
-        self._modules = [metric for metric in metrics if not (isinstance(metric, str) or is_of_texts(metric))]
+        self._modules = [metric for metric in metrics if isinstance(metric, tuple) and not is_of_texts(metric)]
         self.examples = 0
         self.weight = self._count = 0.0
         self._sums: defaultdict[str, float] = defaultdict(float)
@@ -88,7 +89,8 @@ class Metrics:
         return bool(self._modules or set(self._names) - {"loss", "perplexity"})
 
     def add(self, result: Result) -> None:
-        self.examples, self._count = self.examples + 1, self._count + result.count
+        self.examples += 1
+        self._count += result.count
         self.weight += result.weight * result.count
         for name, value in ({"loss": result.loss} | result.metrics).items() if result.weight else ():
             self._sums[name] += result.weight * value
@@ -98,9 +100,9 @@ class Metrics:
             if self._unfed_targets >= FED_AT_A_TIME:
                 self._feed()
 
-    def compute(self) -> dict[str, Any]:
+    def compute(self) -> dict[str, float]:
         self._feed()
-        values: dict[str, Any] = {name: total / self.weight for name, total in self._sums.items() if self.weight}
+        values = {name: total / self.weight for name, total in self._sums.items() if self.weight}
         if taken := set(values) & {"examples", "targets", *self._names} - {"loss"}:
             raise ValueError(f"The objective's metrics {sorted(taken)} have the names of built-in ones. Rename them.")
         if NLL in values:
@@ -150,9 +152,8 @@ class _ClassCounts:
     def add(self, predicted: np.ndarray, expected: np.ndarray) -> None:
         classes = max(self._table.shape[1], predicted.max(initial=0) + 1, expected.max(initial=0) + 1)
         right = expected[predicted == expected]
-        self._add(
-            [np.bincount(ids, minlength=classes) for ids in (right, predicted, expected)], len(right), len(expected)
-        )
+        counts = [np.bincount(ids, minlength=classes) for ids in (right, predicted, expected)]
+        self._add(counts, len(right), len(expected))
 
     def add_multi_label(self, predicted: np.ndarray, expected: np.ndarray) -> None:
         self._multi_label = True
@@ -161,7 +162,8 @@ class _ClassCounts:
 
     def _add(self, counts: list[np.ndarray], right: int, seen: int) -> None:
         self._table = np.pad(self._table, ((0, 0), (0, len(counts[0]) - self._table.shape[1]))) + counts
-        self._right, self._seen = self._right + right, self._seen + seen
+        self._right += right
+        self._seen += seen
 
     def score(self, name: str) -> float:
         """As scikit-learn defines it, with `zero_division=0`. Without a suffix, the average is weighted."""
@@ -200,11 +202,6 @@ def _regression_score(name: str, predicted: np.ndarray, expected: np.ndarray) ->
     return float(correlate(predicted, expected).statistic)
 
 
-_UNASKED = re.compile(
-    r"_(examples|targets|perplexity|nll_loss|(rewards|logps)/\w+|log_odds_\w+|model_preparation_time)$"
-)
-
-
 def search_objective(metrics: Mapping[str, float]) -> float:
     """The stock default, which sums all metrics beside the loss, without those that we report unasked."""
     return default_compute_objective({name: value for name, value in metrics.items() if not _UNASKED.search(name)})
@@ -217,9 +214,8 @@ def refuse_unforeseen_metric(
     if (objective._has_metrics or generates) and not _built_in(metric):
         return
     names = ["loss", *asked, "examples", "targets", "runtime", "samples_per_second", "steps_per_second"]
-    names += (
-        ["perplexity"] * objective._has_perplexity + [EXACT_MATCH] * generates + ["nll_loss"] * objective._has_metrics
-    )
+    optional = {"perplexity": objective._has_perplexity, EXACT_MATCH: generates, "nll_loss": objective._has_metrics}
+    names += [name for name, is_reported in optional.items() if is_reported]
     prefixes = [f"eval_{dataset}_" for dataset in datasets] or ["eval_"]
     refuse_missing_metric(metric, [prefix + name for prefix in prefixes for name in names])
 

@@ -1,16 +1,10 @@
-"""glibc keeps freed memory that lies beneath anything in use. Chunks of logits, each of another size, pile it up.
-
-JOINED Moving chunks of logits to the host while the device computes the next ones.
-
-JOINED From a pack's hidden states to per-example results. Each chunk of logits is reduced or offloaded before the next.
-"""
+"""From a pack's hidden states to per-example results. Each chunk of logits is reduced or offloaded before the next."""
 
 import ctypes
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 import psutil
@@ -27,73 +21,9 @@ from hf_pack.planning.sampler import pack_in_order
 
 SLACK = 2**26
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-
-
-class Heap:
-    def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._least = self._process.memory_info().rss
-
-    def tidy(self) -> None:
-        """Gives free pages back once the process has grown. Doing so every time would cost a page fault for each."""
-        if _TRIM is not None and self._process.memory_info().rss > self._least + SLACK:
-            _TRIM(0)
-            self._least = self._process.memory_info().rss
-
-
-@dataclass
-class _Slot:
-    buffer: torch.Tensor | None = None  # pinned bytes, reused
-    staged: torch.Tensor | None = None
-    destination: torch.Tensor | None = None
-    done: Any = None
-
-
-class Offloader:
-    """On CUDA, a side stream copies into one pinned buffer while the host empties the other."""
-
-    def __init__(self) -> None:
-        self._slots = [_Slot(), _Slot()]
-        self._stream: Any = None
-
-    def copy(self, source: torch.Tensor, destination: torch.Tensor) -> None:
-        """`destination` holds `source` once `wait` has returned."""
-        if source.is_cuda:
-            self._stage(source, destination)
-        else:
-            destination.copy_(source)
-
-    def wait(self) -> None:
-        for slot in self._slots:
-            self._deliver(slot)
-
-    def _stage(self, source: torch.Tensor, destination: torch.Tensor) -> None:
-        self._slots.reverse()
-        slot, size = self._slots[0], source.numel() * source.element_size()
-        self._deliver(slot)
-        if slot.buffer is None or len(slot.buffer) < size:
-            slot.buffer = _pinned(size)
-        self._stream = self._stream or torch.cuda.Stream(source.device)
-        self._stream.wait_stream(torch.cuda.current_stream(source.device))
-        slot.staged, slot.destination = slot.buffer[:size].view(source.dtype).view(source.shape), destination
-        with torch.cuda.stream(self._stream):
-            slot.staged.copy_(source, non_blocking=True)
-        source.record_stream(self._stream)  # or the allocator could hand its memory out before the copy has read it
-        slot.done = self._stream.record_event()
-
-    @staticmethod
-    def _deliver(slot: _Slot) -> None:
-        if slot.destination is not None and slot.staged is not None:
-            slot.done.synchronize()
-            slot.destination.copy_(slot.staged)
-            slot.destination = slot.staged = None
-
-
-def _pinned(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-
-
 ON_DEVICE_CHUNKS = 2  # `preprocess` needs whole examples; a longer one than this is put together on the host
+
+Logits = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # under `top_k`, values and token ids
 
 
 class Reader:
@@ -142,9 +72,8 @@ class Reader:
                 result.logits = self._preprocessed(reduced, result, logits.device)
 
     def _keep_spans(self, states: States, results: list[Result]) -> None:
-        for result, scores, ends in zip(
-            results, states.values.float().cpu().split(list(states.lengths)), span_ends(states.pack), strict=True
-        ):
+        by_example = states.values.float().cpu().split(list(states.lengths))
+        for result, scores, ends in zip(results, by_example, span_ends(states.pack), strict=True):
             result.labels = result.expected = None if result.labels is None else ends
             if result.positions is None:
                 self._keep_span(scores, result)
@@ -165,9 +94,9 @@ class Reader:
         scores[0] = given[positions == 0].amin(0)
         ids = np.concatenate([window.input_ids for window in windows])[np.unique(positions, return_index=True)[1]]
         ends = [
-            np.where(own.labels < 0, IGNORE, np.asarray(own.positions)[np.maximum(own.labels, 0)])
-            for own in windows
-            if own.labels is not None
+            np.where(window.labels < 0, IGNORE, np.asarray(window.positions)[np.maximum(window.labels, 0)])
+            for window in windows
+            if window.labels is not None
         ]
         labels = np.max(ends, axis=0) if ends else None
         result = Result(windows[0].index, ids, labels, windows[0].weight, expected=labels, **sums_of(windows))
@@ -178,10 +107,10 @@ class Reader:
         """Keeps what is wanted of each chunk of logits, and yields its rows at targets with their place among those."""
         keep, chunk = self.keep, states.chunk_tokens
         lengths = [sum(states.traits.output_lengths(example)) for example in states.pack.examples]
-        targets, labelled = np.roll(states.labels, -states.traits.causal), results[0].labels is not None
-        computed = (
-            targets != IGNORE if labelled and (keep.supervised_only or not keep.logits) else np.ones(len(targets), bool)
-        )
+        targets = np.roll(states.labels, -1) if states.traits.causal else states.labels
+        labelled = results[0].labels is not None
+        targets_only = labelled and (keep.supervised_only or not keep.logits)
+        computed = targets != IGNORE if targets_only else np.ones(len(targets), bool)
         counts = np.add.reduceat(computed, starts_of(lengths), dtype=np.int64).tolist()
         positions, targets = states.rows_of(np.flatnonzero(computed)), targets[computed]
         likeliest, start, done = [], 0, 0
@@ -196,41 +125,39 @@ class Reader:
                     likeliest.append(logits.argmax(-1))
                 if keep.logits:
                     stays = keep.preprocess is not None and total <= ON_DEVICE_CHUNKS * chunk
-                    kept = self._collect(self._reduced(logits), kept, offset, total, stays)
+                    kept = self._collect(self._reduced(logits), kept, offset, total=total, on_device=stays)
                 if len(scored := np.flatnonzero(targets[span] != IGNORE)):
-                    every_row, done = len(scored) == len(logits), done + len(scored)
-                    yield (
-                        logits if every_row else logits[on_device(scored, logits.device)],
-                        slice(done - len(scored), done),
-                    )
+                    place = slice(done, done + len(scored))
+                    done = place.stop
+                    yield logits if len(scored) == len(logits) else logits[on_device(scored, logits.device)], place
                 del logits
                 self.heap.tidy()
-            if keep.logits:
+            if kept is not None:
                 self._hand_out(kept, [results[member] for member in group], sizes)
             start += total
         self._offloader.wait()
         if keep.predicted:
-            predicted, scored_rows = torch.cat(likeliest).cpu().numpy(), (targets != IGNORE) | (not labelled)
+            predicted = torch.cat(likeliest).cpu().numpy()
+            scored_rows = (targets != IGNORE) | (not labelled)
             for result, begin, count in zip(results, starts_of(counts), counts, strict=True):
                 rows = begin + np.flatnonzero(scored_rows[begin : begin + count])
                 result.predicted, result.expected = predicted[rows], targets[rows] if labelled else None
 
-    def _reduced(self, logits: torch.Tensor) -> Any:
+    def _reduced(self, logits: torch.Tensor) -> Logits:
         if not self.keep.top_k:
             return logits.to(self.keep.dtype)
         values, ids = logits.topk(min(self.keep.top_k, logits.shape[-1]))
         return values.to(self.keep.dtype), ids
 
-    def _collect(self, chunk: Any, kept: Any, offset: int, total: int, on_device: bool) -> Any:
+    def _collect(self, chunk: Logits, kept: Logits | None, offset: int, *, total: int, on_device: bool) -> Logits:
         if kept is None:
-            kept = tree_map(
-                lambda t: t.new_empty((total, *t.shape[1:]), device=t.device if on_device else "cpu"), chunk
-            )
+            device = None if on_device else "cpu"
+            kept = tree_map(lambda part: part.new_empty((total, *part.shape[1:]), device=device), chunk)
         copy = (lambda source, whole: whole.copy_(source)) if on_device else self._offloader.copy
         tree_map(lambda source, whole: copy(source, whole[offset : offset + len(source)]), chunk, kept)
         return kept
 
-    def _hand_out(self, kept: Any, results: list[Result], sizes: list[int]) -> None:
+    def _hand_out(self, kept: Logits, results: list[Result], sizes: list[int]) -> None:
         if self.keep.preprocess is not None:
             self._offloader.wait()
         for result, begin, size in zip(results, starts_of(sizes), sizes, strict=True):
@@ -239,7 +166,7 @@ class Reader:
                 device = (kept[0] if isinstance(kept, tuple) else kept).device
                 result.logits = self._preprocessed(result.logits, result, device)
 
-    def _preprocessed(self, logits: Any, result: Result, device: torch.device) -> Any:
+    def _preprocessed(self, logits: object, result: Result, device: torch.device) -> object:
         if self.keep.preprocess is not None:
             labels = None if result.labels is None else torch.tensor(result.labels[None], device=device)
             logits = self.keep.preprocess(logits, labels)
@@ -249,3 +176,72 @@ class Reader:
             lambda t: t.to("cpu", torch.float32 if t.dtype == torch.bfloat16 else t.dtype, copy=True),
             logits,
         )
+
+
+@dataclass
+class _Slot:
+    buffer: torch.Tensor | None = None  # pinned bytes, reused
+    staged: torch.Tensor | None = None
+    destination: torch.Tensor | None = None
+    done: torch.cuda.Event | None = None
+
+
+class Offloader:
+    """Moves chunks of logits to the host while the device computes the next ones.
+
+    On CUDA, a side stream copies into one pinned buffer while the host empties the other.
+    """
+
+    def __init__(self) -> None:
+        self._slots = [_Slot(), _Slot()]
+        self._stream: torch.cuda.Stream | None = None
+
+    def copy(self, source: torch.Tensor, destination: torch.Tensor) -> None:
+        """`destination` holds `source` once `wait` has returned."""
+        if source.is_cuda:
+            self._stage(source, destination)
+        else:
+            destination.copy_(source)
+
+    def wait(self) -> None:
+        for slot in self._slots:
+            self._deliver(slot)
+
+    def _stage(self, source: torch.Tensor, destination: torch.Tensor) -> None:
+        self._slots.reverse()
+        slot, size = self._slots[0], source.numel() * source.element_size()
+        self._deliver(slot)
+        if slot.buffer is None or len(slot.buffer) < size:
+            slot.buffer = _pinned(size)
+        self._stream = self._stream or torch.cuda.Stream(source.device)
+        self._stream.wait_stream(torch.cuda.current_stream(source.device))
+        slot.staged, slot.destination = slot.buffer[:size].view(source.dtype).view(source.shape), destination
+        with torch.cuda.stream(self._stream):
+            slot.staged.copy_(source, non_blocking=True)
+        source.record_stream(self._stream)  # or the allocator could hand its memory out before the copy has read it
+        slot.done = self._stream.record_event()
+
+    @staticmethod
+    def _deliver(slot: _Slot) -> None:
+        if slot.destination is not None and slot.staged is not None and slot.done is not None:
+            slot.done.synchronize()
+            slot.destination.copy_(slot.staged)
+            slot.destination = slot.staged = None
+
+
+def _pinned(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+class Heap:
+    """glibc keeps freed memory that lies beneath anything in use. Chunks of logits of many sizes pile it up."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._least = self._process.memory_info().rss
+
+    def tidy(self) -> None:
+        """Gives free pages back once the process has grown. Doing so every time would cost a page fault for each."""
+        if _TRIM is not None and self._process.memory_info().rss > self._least + SLACK:
+            _TRIM(0)
+            self._least = self._process.memory_info().rss

@@ -1,4 +1,4 @@
-"""What evaluation keeps of each example."""
+"""What evaluation keeps of each example, how the pieces of a split one are joined, and the file of predictions."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -18,6 +18,9 @@ from hf_pack.data.files.export import TEXT_FORMATS, replacing, write_rows
 from hf_pack.evaluation.generation import Texts
 from hf_pack.objectives.objective import NLL
 
+FORMAT_VERSION = 1  # columns after the first five may be added without a new one
+ROWS_AT_A_TIME = 1024
+
 
 @dataclass(frozen=True)
 class LogitOptions:
@@ -27,7 +30,7 @@ class LogitOptions:
     supervised_only: bool = False
     top_k: int | None = None
     dtype: torch.dtype = torch.float32
-    preprocess: Callable[[Any, Any], Any] | None = None
+    preprocess: Callable[..., object] | None = None
     predicted: bool = False  # the most likely class at each target, or everywhere if there are no labels
 
     def rows(self, pieces: list[Example], traits: Traits) -> int:
@@ -124,16 +127,13 @@ def _joined(*pieces: torch.Tensor) -> torch.Tensor:
     return torch.cat(pieces, dim=int(pieces[0].ndim > 1 and all(len(piece) == 1 for piece in pieces)))
 
 
-FORMAT_VERSION = 1  # columns after the first five may be added without a new one
-ROWS_AT_A_TIME = 1024
-
-
 def write_predictions(
     results: Iterator[Result], path: Path, whole_example: bool, with_metrics: bool, texts: Texts | None
 ) -> None:
     values = pa.list_(pa.float32() if whole_example else pa.int64())
     head = list(islice(results, 1))
-    names, results = list(head[0].mean_metrics) if head and with_metrics else [], chain(head, results)
+    names = list(head[0].mean_metrics) if head and with_metrics else []
+    results = chain(head, results)
     schema = pa.schema(
         {"index": pa.int64(), "loss": pa.float64(), "targets": pa.int64(), "predictions": values, "labels": values}
         | dict.fromkeys(names, pa.float64())
@@ -144,21 +144,20 @@ def write_predictions(
     def flat(array: np.ndarray | None) -> np.ndarray | None:
         return None if array is None else array.reshape(-1).astype(np.float32 if whole_example else np.int64)
 
-    def row(result: Result) -> dict[str, Any]:
+    def row(result: Result) -> dict[str, object]:
         text = (texts.text(result.index), texts.reference(result.index)) if texts else ()
         numbers = result.index, result.mean_loss, round(result.count), flat(result.predicted), flat(result.expected)
         return dict(zip(schema.names, (*numbers, *map(result.mean_metrics.get, names), *text), strict=True))
 
     if path.suffix.lower() in TEXT_FORMATS:
-        return write_rows(map(row, results), path)
+        write_rows(map(row, results), path)
+        return
     with replacing(path) as partial, pq.ParquetWriter(partial, schema) as writer:
         while chunk := list(map(row, islice(results, ROWS_AT_A_TIME))):
             writer.write_table(pa.Table.from_pylist(chunk, schema))
-    return None
 
 
 def refuse_other_formats(path: Path) -> None:
     if path.suffix.lower() not in ("", ".parquet", ".pq", *TEXT_FORMATS):
-        raise ValueError(
-            f"Predictions are not written as {path.suffix}. End the name in .parquet or {', '.join(TEXT_FORMATS)}."
-        )
+        formats = ", ".join(TEXT_FORMATS)
+        raise ValueError(f"Predictions are not written as {path.suffix}. End the name in .parquet or {formats}.")

@@ -9,6 +9,7 @@ from math import ceil
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hf_pack.core.text import format_table
 from hf_pack.planning.binpack import Planner, checked_lengths
 
 MEGABATCH = 50  # batches that `group_by_length` sorts together
@@ -42,16 +43,17 @@ class PackingProfile:
     batch_size: int
 
     def __str__(self) -> str:
-        lines = [
-            f"{self.examples:,} examples, {self.tokens:,} tokens; batches of {self.batch_size} x {self.max_length:,}",
-            f"{'':16}{'ratio':>8}{'padding':>9}{'waste':>8}{'overflow':>10}",
-            f"{'no packing':16}{1:8.2f}{self.unpacked_padding:9.1%}",
-            f"{'length grouping':16}{1:8.2f}{self.grouped_padding:9.1%}",
+        rows = [
+            ["", "ratio", "padding", "waste", "overflow"],
+            ["no packing", "1.00", f"{self.unpacked_padding:.1%}"],
+            ["length grouping", "1.00", f"{self.grouped_padding:.1%}"],
         ]
         for row in self.candidates:
             name = "packed (auto)" if row.packing_ratio == self.packing_ratio else "packed"
-            lines.append(f"{name:16}{row.packing_ratio:8.2f}{row.padding:9.1%}{row.waste:8.1%}{row.overflow:10.1%}")
-        return "\n".join(lines)
+            shares = (f"{share:.1%}" for share in (row.padding, row.waste, row.overflow))
+            rows.append([name, f"{row.packing_ratio:.2f}", *shares])
+        batches = f"batches of {self.batch_size} x {self.max_length:,}"
+        return f"{self.examples:,} examples, {self.tokens:,} tokens; {batches}\n{format_table(rows)}"
 
 
 def profile_packing(lengths: ArrayLike, *, max_length: int | None = None, batch_size: int = 1) -> PackingProfile:

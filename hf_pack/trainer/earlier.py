@@ -1,8 +1,6 @@
-"""Earlier work is never written over, and never left beside new work: it moves to `_earlier/1`, `_earlier/2`, ...
+"""Earlier work is never written over, left beside new work or uploaded: it moves to `_earlier/1`, `_earlier/2`, ...
 
 Nothing moves until the new files are complete, and only files with names that a run writes.
-
-JOINED Tokens and keys stay out of everything that is written or uploaded.
 """
 
 import filecmp
@@ -21,9 +19,8 @@ from transformers.utils import hf_api
 
 from hf_pack.core.modes import Patch, patched
 from hf_pack.model.adapters import adapter_config
-from hf_pack.model.inspection import backbones, unwrap
 from hf_pack.model.loading import BASE_OPTIONS, LOADED_FROM
-from hf_pack.trainer.model_files import CARD, is_generated
+from hf_pack.trainer.model_files import CARD, base_names, is_generated
 from hf_pack.training import checkpoints
 from hf_pack.training.checkpoints import STAGING
 
@@ -39,14 +36,10 @@ _TOKENIZER = (
 )
 _RESULTS = ("estimator.json", "trainer_state.json", "all_results.json", "train_results.json", "eval_results.json")
 _OF_A_RUN = (RUN_CONFIG, RESUMED_CONFIG, "earlier_model", "earlier_adapter", ".unfinished")  # the last: release 0.2.0
-
-
-def weights_in(folder: Path) -> list[Path]:
-    return _matching(folder, (_ADAPTER[-1], *_MODEL))
-
-
-def holds_a_run(folder: Path) -> bool:
-    return bool(weights_in(folder) or weights_in(folder / MERGED) or checkpoints.by_age(folder))
+_NOT_UPLOADED = (
+    *(f"*{RUN_CONFIG}", f"*{RESUMED_CONFIG}", f"*/{EARLIER}/*", f"*/{STAGING}/*", "earlier_*/*", ".unfinished/*"),
+    *(f"*.{kind}" for kind in ("csv", "tsv", "jsonl", "ndjson", "parquet")),  # data, and predictions that hold it
+)
 
 
 @dataclass
@@ -82,7 +75,8 @@ class Outputs:
     def put_in_place(self, staged: Path, folder: Path, training: bool) -> None:
         """Moves the files of a complete save into `folder`."""
         self._begin(folder := folder.resolve(), staged)
-        card, again = folder / CARD, folder in self._written and self._replaces(staged, folder)
+        card = folder / CARD
+        again = folder in self._written and self._replaces(staged, folder)
         edited = again and card.is_file() and card.read_bytes() != self._cards.get(folder, card.read_bytes())
         if edited or (card.exists() and not is_generated(card)):
             (staged / CARD).unlink(missing_ok=True)
@@ -134,14 +128,8 @@ class Outputs:
         config = [path for path in _matching(folder, ["config.json"]) if b'"model_type"' in path.read_bytes()]
         results = [path for path in _matching(folder, _RESULTS) if path.stat().st_mtime < self._began]
         card = [path for path in _matching(folder, [CARD]) if is_generated(path)]
-        return [
-            *self._stale_merge(folder),
-            *card,
-            *results,
-            *tokenizer,
-            *config,
-            *_matching(folder, (*_BESIDE, *_ADAPTER, *_MODEL)),
-        ]
+        model = _matching(folder, (*_BESIDE, *_ADAPTER, *_MODEL))
+        return [*self._stale_merge(folder), *card, *results, *tokenizer, *config, *model]
 
     def _stale_merge(self, folder: Path) -> list[Path]:
         merged = folder / MERGED
@@ -149,16 +137,25 @@ class Outputs:
 
 
 def outputs_of(model: nn.Module) -> Outputs:
-    names = [part.name_or_path for part in backbones(unwrap(model)) if part.name_or_path]
+    names = base_names(model)
     origins = {Path(name).resolve() for name in (*names, vars(model).get(LOADED_FROM)) if name}
     return Outputs(origins=origins, bases={Path(name).resolve() for name in names} if adapter_config(model) else ())
+
+
+def weights_in(folder: Path) -> list[Path]:
+    return _matching(folder, (_ADAPTER[-1], *_MODEL))
+
+
+def holds_a_run(folder: Path) -> bool:
+    return bool(weights_in(folder) or weights_in(folder / MERGED) or checkpoints.by_age(folder))
 
 
 def set_aside(folder: Path, paths: Iterable[Path]) -> None:
     if not (paths := list(dict.fromkeys(list(paths)[::-1]))[::-1]):
         return
     taken = [int(path.name) for path in _matching(folder / EARLIER, ["*"]) if path.name.isdigit()]
-    (aside := folder / EARLIER / str(1 + max(taken, default=0))).mkdir(parents=True)
+    aside = folder / EARLIER / str(1 + max(taken, default=0))
+    aside.mkdir(parents=True)
     for path in paths:
         path.rename(aside / path.name)
     moved = {path: aside / path.name for path in paths} | ({folder: aside} if _matching(aside, _MODEL) else {})
@@ -166,6 +163,19 @@ def set_aside(folder: Path, paths: Iterable[Path]) -> None:
     for config in {*(folder / EARLIER).rglob("adapter_config.json"), *beside}:
         _follow_base(config, moved)
     tqdm.write(f"hf_pack: what {folder} held before is now in {aside}.")
+
+
+@contextmanager
+def public_uploads(token: str | None, earlier_models: Callable[[], list[str]]) -> Iterator[None]:
+    """For the stock Trainer's pushes, which would take the token from the arguments and upload local paths."""
+    upload = hf_api().upload_folder
+
+    def upload_folder(**options: Any) -> object:
+        ignored = [*(options.get("ignore_patterns") or ()), *_NOT_UPLOADED, *(f"{name}/*" for name in earlier_models())]
+        return upload(**options | {"token": options.get("token") or token, "ignore_patterns": ignored})
+
+    with patched([Patch(hf_api(), "upload_folder", upload_folder)]):
+        yield
 
 
 def _follow_base(config: Path, moved: dict[Path, Path]) -> None:
@@ -183,27 +193,3 @@ def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 def _same(one: Path, other: Path) -> bool:
     filecmp.clear_cache()
     return filecmp.cmp(one, other, shallow=False)
-
-
-_NOT_UPLOADED = [
-    f"*{RUN_CONFIG}",
-    f"*{RESUMED_CONFIG}",
-    f"*/{EARLIER}/*",
-    f"*/{STAGING}/*",
-    "earlier_*/*",
-    ".unfinished/*",
-    *(f"*.{kind}" for kind in ("csv", "tsv", "jsonl", "ndjson", "parquet")),  # data, and predictions that hold it
-]
-
-
-@contextmanager
-def public_uploads(token: str | None, earlier_models: Callable[[], list[str]]) -> Iterator[None]:
-    """For the stock Trainer's pushes, which would take the token from the arguments and upload local paths."""
-    upload = hf_api().upload_folder
-
-    def upload_folder(**options: Any) -> Any:
-        ignored = [*(options.get("ignore_patterns") or ()), *_NOT_UPLOADED, *(f"{name}/*" for name in earlier_models())]
-        return upload(**options | {"token": options.get("token") or token, "ignore_patterns": ignored})
-
-    with patched([Patch(hf_api(), "upload_folder", upload_folder)]):
-        yield

@@ -1,7 +1,4 @@
-"""What a saved model needs beside its weights: its generation config, chat template, labels and processor.
-
-JOINED The model card.
-"""
+"""What a saved model has beside its weights: its generation config, chat template, labels, processor and card."""
 
 import json
 import warnings
@@ -27,6 +24,9 @@ from hf_pack.model.inspection import backbones, read_traits, unwrap
 from hf_pack.model.loading import BASE_OPTIONS, HEADS, PEFT_HEADS
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+CARD = "README.md"
+_MARK = "## Training with hf_pack"
+_MARKS = (_MARK, "# Model Card for Model ID", "This model card has been generated automatically")  # PEFT's, Trainer's
 
 
 @contextmanager
@@ -36,7 +36,8 @@ def with_generation_config(model: nn.Module, folder: Path | None) -> Iterator[No
     PEFT saves none. transformers refuses settings that it has loaded, such as a temperature without `do_sample`, as
     soon as anything else in the config has changed.
     """
-    if (config := vars(model := unwrap(model)).get("generation_config")) is None:
+    model = unwrap(model)
+    if (config := vars(model).get("generation_config")) is None:
         yield
         return
     with patched([Patch(model, "generation_config", GenerationConfig())]):
@@ -46,7 +47,7 @@ def with_generation_config(model: nn.Module, folder: Path | None) -> Iterator[No
 
 
 @contextmanager
-def with_saved_template(processing_class: Any, source: Source | None) -> Iterator[None]:
+def with_saved_template(processing_class: object, source: Source | None) -> Iterator[None]:
     """Inside, the chat template has the variables of training, and writes tools and roles as training did."""
     parts = [] if source is None else list(source.parts.values())
     options = next((part.spec.options for part in parts if part.spec.raw), None)
@@ -64,7 +65,7 @@ def with_saved_template(processing_class: Any, source: Source | None) -> Iterato
         yield
 
 
-def save_base_options(model: nn.Module, folder: Path) -> dict[str, Any]:
+def save_base_options(model: nn.Module, folder: Path) -> dict[str, object]:
     """An adapter has no config of the model. These are the options of `from_pretrained` that give its head back."""
     if not read_traits(model).classifies or (config := getattr(unwrap(model), "config", None)) is None:
         return {}
@@ -75,7 +76,7 @@ def save_base_options(model: nn.Module, folder: Path) -> dict[str, Any]:
     return options
 
 
-def processor_files(model: nn.Module, where: Mapping[str, Any]) -> dict[str, bytes]:
+def processor_files(model: nn.Module, where: Mapping[str, object]) -> dict[str, bytes]:
     """A model that can also see or hear needs these to be served, though it is trained with its tokenizer alone.
 
     `where` has the token, the revision and the cache that the model was loaded with, as far as they are known.
@@ -96,13 +97,13 @@ def processor_files(model: nn.Module, where: Mapping[str, Any]) -> dict[str, byt
         return {}
 
 
-CARD = "README.md"
-_MARK = "## Training with hf_pack"
-_MARKS = (_MARK, "# Model Card for Model ID", "This model card has been generated automatically")  # PEFT's, Trainer's
+def base_names(model: nn.Module) -> list[str]:
+    """The hub names or folders that its backbones were loaded from."""
+    return [backbone.name_or_path for backbone in backbones(unwrap(model)) if backbone.name_or_path]
 
 
 def is_generated(card: Path) -> bool:
-    """Any other README is somebody's own, and stays."""
+    """Any other README is somebody's work, and stays."""
     text = card.read_bytes()
     return any(mark.encode() in text for mark in _MARKS)
 
@@ -113,15 +114,15 @@ def card_text(
     args: TrainingArguments,
     state: TrainerState,
     summary: str,
-    dataset: Any,
+    dataset: object,
     usage: str | None,
 ) -> str:
     """It may be published, so of a local path it has only the last part. Only an adapter needs a `usage`."""
-    base = next((part.name_or_path for part in backbones(unwrap(model)) if part.name_or_path), "")
+    base = next(iter(base_names(model)), "")
     flags = getattr(args, "_flags", None) or {}
     given = flags.get("dataset") or getattr(getattr(dataset, "info", None), "dataset_name", None)
     data = [given] if isinstance(given, str) else list(given or ())
-    header: dict[str, Any] = {"library_name": "transformers" if usage is None else "peft", "tags": ["hf_pack"]}
+    header: dict[str, object] = {"library_name": "transformers" if usage is None else "peft", "tags": ["hf_pack"]}
     header |= {"base_model": base} if base and _is_on_hub(base) else {}
     header |= {"datasets": on_hub} if (on_hub := [each for each in data if _is_hub_dataset(each)]) else {}
     labels = getattr(getattr(unwrap(model), "config", None), "id2label", None) or {}
@@ -146,15 +147,12 @@ def card_text(
     lines += ["", "The objective, the data and its packing:", "", code_block(summary, "text")] if summary else []
     if results:
         lines += ["", "## Results", "", "As last logged.", "", "| Metric | Value |", "|---|---|"]
-        lines += [
-            f"| {in_markdown(metric)} | {value:.5g} |"
-            for metric, value in results.items()
-            if isinstance(value, int | float)
-        ]
+        numbers = {metric: value for metric, value in results.items() if isinstance(value, int | float)}
+        lines += [f"| {in_markdown(metric)} | {value:.5g} |" for metric, value in numbers.items()]
     return "\n".join(lines) + "\n"
 
 
-def adapter_usage(task_type: str | None, options: Mapping[str, Any], quantisation: Any, own_stops: bool) -> str:
+def adapter_usage(task_type: str | None, options: Mapping[str, object], quantisation: Any, has_stops: bool) -> str:
     """The lines that load it, given its `folder`. `options` are those that its base model needs."""
     kind = "AutoPeftModel" + (f"For{HEADS[PEFT_HEADS[task_type]]}" if task_type in PEFT_HEADS else "")
     kind = "AutoPeftModelForQuestionAnswering" if task_type == "QUESTION_ANS" else kind
@@ -168,11 +166,9 @@ def adapter_usage(task_type: str | None, options: Mapping[str, Any], quantisatio
         lines += ["", f"quantisation = BitsAndBytesConfig(**{settings!r})  # as in training"]
         arguments += ", quantization_config=quantisation"
     lines += ["", f"model = {kind}.from_pretrained({arguments})"]
-    if own_stops:
+    if has_stops:
         lines.insert(1, "from transformers import GenerationConfig")
-        lines.append(
-            "model.generation_config = GenerationConfig.from_pretrained(folder)  # ends at the template's token"
-        )
+        lines += ["model.generation_config = GenerationConfig.from_pretrained(folder)  # ends at the template's token"]
     return "\n".join(lines)
 
 

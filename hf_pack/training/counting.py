@@ -1,6 +1,7 @@
-"""Peak memory of a real forward and backward pass, counted on tensors that have shapes but no data.
+"""Counting bytes: of tensors, of an optimizer's state, and at the peak of a pass.
 
-JOINED The state that an optimizer keeps once it has stepped.
+`allocator_peak` watches a real pass on a CPU. `Counter` runs one on tensors that have shapes but no data, which is how
+`hf-pack fit` does without weights.
 """
 
 import os
@@ -22,51 +23,7 @@ from hf_pack.core.modes import Patch, has_foreign_hooks, is_on_host, patched
 from hf_pack.model.inspection import is_layer
 
 _NUMBERING = re.compile(r"idx|index|layer_(id|num)")
-
-
-class LiveBytes(TorchDispatchMode):
-    """Adds up the storages that operations create, and takes them off again when they are freed."""
-
-    def __init__(self, existing: Iterable[torch.Tensor] = ()) -> None:
-        super().__init__()
-        self.live = self.peak = 0
-        existing = list(existing)
-        self._trained_shapes = {tensor.shape for tensor in existing if tensor.requires_grad}
-        self._existing = [tensor.untyped_storage() for tensor in existing]
-        self._known = set(map(id, self._existing))
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._known:
-                self._known.add(id(storage))
-                self.live += (size := 0 if is_on_host() else storage.nbytes())
-                weakref.finalize(storage, self._free, id(storage), size)
-        if not self._sums_gradients(func, result):
-            self.peak = max(self.peak, self.live + _workspace(func, args))
-        return result
-
-    def _sums_gradients(self, func: Any, result: Any) -> bool:
-        """Autograd adds up a tied weight's gradients in place, except under a dispatch mode such as this one."""
-        in_backward = func is torch.ops.aten.add.Tensor and not torch.is_grad_enabled()
-        return in_backward and result.shape in self._trained_shapes
-
-    def _free(self, key: int, size: int) -> None:
-        self._known.discard(key)
-        self.live -= size
-
-
-def _workspace(func: Any, args: Any) -> int:
-    """What the varlen kernel's backward allocates inside, where no dispatch mode sees it."""
-    if func is not torch.ops.aten._flash_attention_backward.default or args[6] is None:
-        return 0
-    query, key, segments = args[1], args[2], len(args[6]) - 1
-    tokens, heads, size = query.shape
-    sums = (
-        (tokens + 128 * segments) * heads * (-(-size // 32) * 32 + 1) * 4
-    )  # the query's gradient and a row sum, in fp32
-    per_query_head = 2 * len(key) * heads * size * key.element_size()  # the gradients of grouped keys and values
-    return sums + per_query_head * (key.shape[1] < heads)
+_COPIES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1, "lion": 1, "ademamix": 3}  # Adam's kin have two
 
 
 def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -74,7 +31,25 @@ def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
     return sum(getattr(tensor, "_local_tensor", tensor).numel() * tensor.element_size() for tensor in tensors)
 
 
-def allocator_peak(function: Callable[..., Any], *arguments: Any) -> int:
+def state_bytes(name: str, model: nn.Module, parameters: Sequence[torch.Tensor], momentum: bool = False) -> int:
+    """By a name that `optim` takes, or that of a class. The Trainer keeps an embedding's 8-bit state in 32 bits."""
+    copies = next((count for kind, count in _COPIES.items() if kind in name.lower()), 2) or int(momentum)
+    entry = next((size for bits, size in (("8bit", 1), ("4bit", 0.5)) if bits in name.lower()), None)
+    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+
+    def entry_bytes(weight: torch.Tensor) -> float:
+        return 4 if entry == 1 and id(weight) in embeddings else entry or weight.element_size()
+
+    return int(copies * sum(tensor_bytes([each]) / each.element_size() * entry_bytes(each) for each in parameters))
+
+
+def optimizer_bytes(optimizer: torch.optim.Optimizer, model: nn.Module, parameters: Sequence[torch.Tensor]) -> int:
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    name = f"{type(optimizer).__name__}{getattr(getattr(optimizer, 'args', None), 'optim_bits', 32)}bit"
+    return state_bytes(name, model, parameters, bool(getattr(optimizer, "defaults", {}).get("momentum")))
+
+
+def allocator_peak(function: Callable[..., object], *arguments: object) -> int:
     """The most bytes that a real call holds on a CPU. The allocator's events also see what kernels allocate inside."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
@@ -88,9 +63,10 @@ class Counter:
     """For a model that is real or on the meta device. Its tensors are swapped for fake ones while it is counted."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._mode, fakes = FakeTensorMode(allow_non_fake_inputs=True), dict[int, Any]()
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        fakes: dict[int, torch.Tensor] = {}
 
-        def fake(tensor: torch.Tensor | None) -> Any:
+        def fake(tensor: torch.Tensor | None) -> torch.Tensor | None:
             if tensor is None or getattr(tensor, "quant_state", None) is not None:  # it carries its own shape
                 return tensor
             if id(tensor) not in fakes:
@@ -109,8 +85,9 @@ class Counter:
             ]
         self._patches += [Patch(module, "training", True) for module in model.modules()]
         self._existing = [*fakes.values(), *(twin.grad for twin in fakes.values() if twin.grad is not None)]
-        lists = [own for own in model.modules() if isinstance(own, nn.ModuleList) and all(map(is_layer, own))]
-        self._stacks = [{layer: _kind(layer) for layer in own} for own in lists if not has_foreign_hooks(own.modules())]
+        stacks = [stack for stack in model.modules() if isinstance(stack, nn.ModuleList) and all(map(is_layer, stack))]
+        stacks = [stack for stack in stacks if not has_foreign_hooks(stack.modules())]
+        self._stacks = [{layer: _kind(layer) for layer in stack} for stack in stacks]
 
     def peak(self, step: Callable[[], None], ways: Mapping[nn.Module, Hashable]) -> int:
         """Beyond weights and gradients, which are taken to exist already, as in a later micro-batch.
@@ -128,7 +105,51 @@ class Counter:
         return live.peak
 
 
-def _kind(layer: nn.Module) -> tuple[Any, ...]:
+class LiveBytes(TorchDispatchMode):
+    """Adds up the storages that operations create, and takes them off again when they are freed."""
+
+    def __init__(self, existing: Iterable[torch.Tensor] = ()) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        existing = list(existing)
+        self._trained_shapes = {tensor.shape for tensor in existing if tensor.requires_grad}
+        self._existing = [tensor.untyped_storage() for tensor in existing]
+        self._known = set(map(id, self._existing))
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> object:
+        result = func(*args, **(kwargs or {}))
+        for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._known:
+                self._known.add(id(storage))
+                self.live += (size := 0 if is_on_host() else storage.nbytes())
+                weakref.finalize(storage, self._free, id(storage), size)
+        if not self._sums_gradients(func, result):
+            self.peak = max(self.peak, self.live + _workspace(func, args))
+        return result
+
+    def _sums_gradients(self, func: object, result: torch.Tensor) -> bool:
+        """Autograd adds up a tied weight's gradients in place, except under a dispatch mode such as this one."""
+        in_backward = func is torch.ops.aten.add.Tensor and not torch.is_grad_enabled()
+        return in_backward and result.shape in self._trained_shapes
+
+    def _free(self, key: int, size: int) -> None:
+        self._known.discard(key)
+        self.live -= size
+
+
+def _workspace(func: object, args: Sequence[torch.Tensor]) -> int:
+    """What the varlen kernel's backward allocates inside, where no dispatch mode sees it."""
+    if func is not torch.ops.aten._flash_attention_backward.default or args[6] is None:
+        return 0
+    query, key, segments = args[1], args[2], len(args[6]) - 1
+    tokens, heads, size = query.shape
+    # The query's gradient and a row sum, in fp32.
+    sums = (tokens + 128 * segments) * heads * (-(-size // 32) * 32 + 1) * 4
+    per_query_head = 2 * len(key) * heads * size * key.element_size()  # the gradients of grouped keys and values
+    return sums + per_query_head if key.shape[1] < heads else sums
+
+
+def _kind(layer: nn.Module) -> Hashable:
     """Layers of one kind take the same memory."""
     return tuple(
         (
@@ -155,7 +176,7 @@ class _Shortcuts:
             self._alike[kind].append(layer)
         self._kept: dict[nn.Module, int] = {}
         self._previous: tuple[nn.Module, int] | None = None
-        self._others: tuple[Any, ...] | None = None  # what a layer returns beside the hidden states
+        self._others: tuple[object, ...] | None = None  # what a layer returns beside the hidden states
 
     def patches(self) -> list[Patch]:
         return [Patch(layer, "_call_impl", partial(self._call, layer, layer._call_impl)) for layer in self._kinds]
@@ -163,7 +184,8 @@ class _Shortcuts:
     def _call(self, layer: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._previous is not None and torch._C._current_graph_task_id() < 0:
             self._kept[self._previous[0]] = self._live.live - self._previous[1]
-        self._previous, alike = (layer, self._live.live), self._alike[self._kinds[layer]]
+        self._previous = layer, self._live.live
+        alike = self._alike[self._kinds[layer]]
         if layer in alike[2:-1] and alike[1] in self._kept and args and self._others is not None:
             hidden = _Keeping.apply(args[0], max(0, self._kept[alike[1]]), *layer.parameters())
             return (hidden, *self._others[1:]) if self._others else hidden
@@ -181,24 +203,3 @@ class _Keeping(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return torch.empty_like(grad), *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-_COPIES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1, "lion": 1, "ademamix": 3}  # Adam's kin have two
-
-
-def state_bytes(name: str, model: nn.Module, parameters: Sequence[torch.Tensor], momentum: bool = False) -> int:
-    """By a name that `optim` takes, or that of a class. The Trainer keeps an embedding's 8-bit state in 32 bits."""
-    copies = next((count for kind, count in _COPIES.items() if kind in name.lower()), 2) or int(momentum)
-    entry = next((size for bits, size in (("8bit", 1), ("4bit", 0.5)) if bits in name.lower()), None)
-    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-
-    def entry_bytes(weight: torch.Tensor) -> float:
-        return 4 if entry == 1 and id(weight) in embeddings else entry or weight.element_size()
-
-    return int(copies * sum(tensor_bytes([each]) / each.element_size() * entry_bytes(each) for each in parameters))
-
-
-def optimizer_bytes(optimizer: torch.optim.Optimizer, model: nn.Module, parameters: Sequence[torch.Tensor]) -> int:
-    optimizer = getattr(optimizer, "optimizer", optimizer)
-    name = f"{type(optimizer).__name__}{getattr(getattr(optimizer, 'args', None), 'optim_bits', 32)}bit"
-    return state_bytes(name, model, parameters, bool(getattr(optimizer, "defaults", {}).get("momentum")))

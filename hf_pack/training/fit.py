@@ -1,7 +1,4 @@
-"""The passes of a model that has no weights, counted on fake tensors.
-
-JOINED What fits on a card, worked out from a model's config: no weights, no GPU.
-"""
+"""What fits on a card, from a model's config alone: its passes are counted on fake tensors, with no weights or GPU."""
 
 import copy
 import sys
@@ -9,19 +6,18 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from math import inf
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from tqdm.auto import tqdm
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.training_args import OptimizerNames
 
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.core.pack import Pack, RunOptions, row_tensors
-from hf_pack.core.text import GIB, format_size, parse_size
+from hf_pack.core.text import GIB, format_size, format_table, parse_size
 from hf_pack.data.overlong import stretched
 from hf_pack.model.adapters import add_adapters
 from hf_pack.model.head import default_chunk_tokens
@@ -35,86 +31,6 @@ from hf_pack.training import budget
 from hf_pack.training.budget import PRECISION, most_tokens, usable_bytes, worst_pack
 from hf_pack.training.counting import Counter, state_bytes, tensor_bytes
 from hf_pack.training.forward import Request, prepare
-
-
-class MetaModel:
-    def __init__(
-        self, module: nn.Module, dtype: torch.dtype, lengths: tuple[int | None, int | None], device: str
-    ) -> None:
-        """`lengths` are those of the longest and of the shortest examples."""
-        self.module, self._dtype, self.traits = module, dtype, prepare(module)
-        self.max_length = lengths[0] or min(2048, self.traits.context or 2048)
-        self.lengths = tuple({self.max_length, min(lengths[1] or self.max_length, self.max_length)})
-        self._chunk, self._count = default_chunk_tokens(device, self.traits.outputs), cache(self._counted)
-        (self._runner,) = runners_in(module)
-        layout = Layout.FLAT if attends_through_interface(self._runner.model) else Layout.ISOLATED
-        self._runner.assume(Strategy(layout, varlen=device == "cuda", fused=True, tiles=True))
-        hosted = budget.has_host(torch.device(device))
-        self.memory_plan = budget.memory_plan_for(module, sys.maxsize * hosted, hosted)
-
-    @classmethod
-    def of(
-        cls,
-        config: PreTrainedConfig,
-        lora: LoraConfig | None,
-        dtype: torch.dtype,
-        lengths: tuple[int | None, int | None],
-        device: str,
-        task: str | None = None,
-        trust_remote_code: bool = False,
-    ) -> "MetaModel":
-        """Frozen weights are in `dtype`, and trained ones in fp32."""
-        options = {"dtype": dtype if lora else torch.float32, "trust_remote_code": trust_remote_code}
-        with torch.device("meta"):
-            model = auto_class(config, task).from_config(copy.deepcopy(config), **options)
-            model = add_adapters(model, lora, True) if lora else model
-        return cls(model, dtype, lengths, device)
-
-    def peak(self, level: MemoryLevel, tokens: int, lengths: tuple[int, ...]) -> int:
-        """Of a pass full of examples of one of these `lengths`; without any, of one example."""
-        level = level._replace(host_embedding=False)
-        return max(self._count(level, tokens, min(length, tokens)) for length in lengths or [tokens])
-
-    def logit_bytes(self, tokens: int) -> int:
-        width, size = 0 if self.traits.pooled else self.traits.outputs or 0, self._dtype.itemsize
-        return min(tokens, self._chunk) * width * (4 + size * (1 + (size < 4)))
-
-    def added_work(self, level: MemoryLevel) -> float:
-        """A frozen matrix takes two products, a trained one three, and a recomputed one another."""
-        model: Any = self._runner.model
-        layers = [weight for layer in layers_of(model) for weight in layer.parameters() if weight.ndim > 1]
-        head = [] if (table := model.get_output_embeddings()) is None else [table.weight]
-        products = sum((2 + weight.requires_grad) * weight.numel() for weight in layers + head)
-        return (
-            level.recomputed and sum(map(torch.numel, layers)) * level.recomputed / self.memory_plan.layers / products
-        )
-
-    @cached_property
-    def _counter(self) -> Counter:
-        return Counter(self.module)
-
-    def _counted(self, level: MemoryLevel, tokens: int, length: int) -> int:
-        scores = self.traits.label_per_output and self.traits.pooled
-        record = {"input_ids": [5], "labels": [0] * ((self.traits.outputs or 1) if scores else 1)}
-        example = stretched(schema_for(self.traits).parse(record, 0), length)
-        pack = Pack(
-            worst_pack(example, tokens) if length < tokens or not self.traits.has_decoder else [example],
-            options=RunOptions(self._chunk, MemoryPlan.only(level)),
-        )
-
-        def step() -> None:
-            with torch.autocast("cpu", self._dtype, enabled=self._dtype != torch.float32):
-                loss = self.module(**row_tensors(pack, self.traits), pack=pack, pack_request=Request())["loss"]
-            loss.backward()
-
-        try:
-            return self._counter.peak(step, savings_of(self._runner.model, level))
-        except RuntimeError as error:
-            raise ValueError(
-                f"This model's forward pass depends on its values, so it cannot be counted ({str(error)[:80]}). "
-                "PackingTrainer still finds the pass size by trying on the GPU."
-            ) from error
-
 
 METHODS = ("full", "lora", "qlora")
 NF4_BYTES = (4 + 8 / 64 + 32 / (64 * 256)) / 8  # per weight, with double quantisation
@@ -147,16 +63,16 @@ class Longest:
 
     method: str
     tokens: int  # 0: none fits
-    how: str
+    how: str  # what that level does, in words
     total: int  # bytes on the device
     host_memory: int
     added_work: float  # by recomputation, as a share of the weights' matmuls without it
 
-    def __str__(self) -> str:
+    def cells(self) -> list[str]:
         if not self.tokens:
-            return f"{self.method:7}{'does not fit':>13}"
-        sizes = f"{self.total / GIB:9.2f}{self.host_memory / GIB:9.2f}"
-        return f"{self.method:7}{self.tokens:13,}{sizes}{self.added_work:12.0%}  {self.how}"
+            return [self.method, "does not fit"]
+        sizes = (f"{size / GIB:.2f}" for size in (self.total, self.host_memory))
+        return [self.method, f"{self.tokens:,}", *sizes, f"{self.added_work:.0%}", self.how]
 
 
 @dataclass(frozen=True)
@@ -174,20 +90,22 @@ class Fit:
 
     def __str__(self) -> str:
         parts = ("weights", "adapters", "gradients", "optimizer", "activations", "logits", "total")
-        lines = [
-            f"Estimated for {format_size(self.memory_limit)}, of which {format_size(self.allowance)} is kept for the "
-            f"CUDA context and the allocator. Examples of up to {self.max_length:,} tokens; sizes in GiB.",
-            f"{'method':7}{'checkpointing':>14}{'tokens/pass':>13}" + "".join(f"{part:>12}" for part in parts),
-        ]
+        passes = [["method", "checkpointing", "tokens/pass", *parts]]
         for row in self.rows:
             tokens = f"{row.max_tokens_per_forward:,}" if row.max_tokens_per_forward else "does not fit"
-            sizes = "".join(f"{getattr(row, part) / GIB:12.2f}" for part in parts)
-            lines.append(f"{row.method:7}{'yes' if row.checkpointing else 'no':>14}{tokens:>13}{sizes}")
-        header = f"{'method':7}{'tokens':>13}{'device':>9}{'host':>9}{'added work':>12}  its pass"
+            sizes = (f"{getattr(row, part) / GIB:.2f}" for part in parts)
+            passes.append([row.method, "yes" if row.checkpointing else "no", tokens, *sizes])
+        header = ["method", "tokens", "device", "host", "added work", "its pass"]
         context = f", up to the model's context of {self.context:,}" if self.context else ""
-        lines += ["", f"The longest example{context}:", header, *map(str, self.longest)]
-        lines += ["", "An example of max_length:", str(self.at_max_length)] if self.at_max_length else []
-        return "\n".join([*lines, "", f"Flags: {self.flags}"])
+        paragraphs = [
+            f"Estimated for {format_size(self.memory_limit)}, of which {format_size(self.allowance)} is kept for the "
+            f"CUDA context and the allocator. Examples of up to {self.max_length:,} tokens; sizes in GiB.\n"
+            + format_table(passes),
+            f"The longest example{context}:\n" + format_table([header, *map(Longest.cells, self.longest)], left=(0, 5)),
+        ]
+        if self.at_max_length:
+            paragraphs += ["An example of max_length:\n" + format_table([header, self.at_max_length.cells()], (0, 5))]
+        return "\n\n".join([*paragraphs, f"Flags: {self.flags}"])
 
 
 def estimate_fit(
@@ -232,14 +150,11 @@ def estimate_fit(
         raise ValueError(f"lora_dropout must be at least 0 and below 1, not {lora_dropout}.")
     optim = OptimizerNames(optim).value
     limit = parse_size(memory_limit, "memory_limit")
-    room = usable_bytes(limit, device)
-    config = (
-        model
-        if isinstance(model, PreTrainedConfig)
-        else AutoConfig.from_pretrained(
-            model if Path(model).is_file() else base_of(model) or model, trust_remote_code=trust_remote_code
-        )
-    )
+    usable = usable_bytes(limit, device)
+    config = model
+    if not isinstance(model, PreTrainedConfig):
+        source = model if Path(model).is_file() else base_of(model) or model
+        config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
 
     @cache
     def build(adapters: bool) -> MetaModel:
@@ -248,46 +163,135 @@ def estimate_fit(
         return MetaModel.of(config, lora, precision, (max_length, min_length), device, task, trust_remote_code)
 
     rows, longest = dict[tuple[str, bool], FitRow](), dict[str, Longest]()
-    for own in (bar := tqdm(METHODS if compare else [method], "Counting", leave=False, disable=not progress)):
-        bar.set_postfix_str(own)
-        estimate = _Estimate(build(own != "full"), own, optim, room)
-        rows |= {(own, how): estimate.row(how, tokens) for how in ((False, True) if compare else [checkpointing])}
-        longest[own] = estimate.longest()
-        if own == method:
+    for name in (bar := tqdm(METHODS if compare else [method], "Counting", leave=False, disable=not progress)):
+        bar.set_postfix_str(name)
+        estimate = _Estimate(build(name != "full"), name, optim=optim, usable=usable)
+        for recomputes in (False, True) if compare else [checkpointing]:
+            rows[name, recomputes] = estimate.row(recomputes, tokens)
+        longest[name] = estimate.longest()
+        if name == method:
             length, context = estimate.model.max_length, estimate.model.traits.context
-            at_max_length = estimate.example(length) if 0 < length < longest[own].tokens else None
-    best = next((own for own in (method, *reversed(longest)) if longest[own].tokens), None)
+            at_max_length = estimate.example(length) if 0 < length < longest[name].tokens else None
     flags = "none: it does not fit"
-    if best is not None:
-        size = rows[best, checkpointing].max_tokens_per_forward
-        flags = _flags(best, dtype, lora_r, lora_dropout, optim)
-        flags += f" --max_length {min(length, longest[best].tokens)}" + f" --max_tokens_per_forward {size}" * bool(size)
+    if best := next((name for name in (method, *reversed(longest)) if longest[name].tokens), None):
+        flags = _flags(best, dtype, lora_r=lora_r, lora_dropout=lora_dropout, optim=optim)
+        flags += f" --max_length {min(length, longest[best].tokens)}"
+        if size := rows[best, checkpointing].max_tokens_per_forward:
+            flags += f" --max_tokens_per_forward {size}"
         flags += f" --memory_limit {str(memory_limit).replace(' ', '')}"
-    sizes = rows[method, checkpointing].max_tokens_per_forward, flags, limit, limit - room, length
+    sizes = rows[method, checkpointing].max_tokens_per_forward, flags, limit, limit - usable, length
     return Fit(*sizes, tuple(rows.values()), longest[method].tokens, tuple(longest.values()), at_max_length, context)
+
+
+def _flags(method: str, dtype: str, *, lora_r: int, lora_dropout: float, optim: str) -> str:
+    """None for checkpointing, which each pass gets as it needs it."""
+    adapters = f"--lora_r {lora_r} --lora_dropout {lora_dropout}" if lora_dropout else f"--lora_r {lora_r}"
+    flags = {"full": "--no_lora", "lora": adapters, "qlora": f"{adapters} --load_in_4bit"}[method]
+    flags += {"bfloat16": " --bf16", "float16": " --fp16", "float32": " --bf16 false"}[dtype]
+    return flags if optim == "adamw_torch" else f"{flags} --optim {optim}"
+
+
+class MetaModel:
+    """A model without weights, and the peak memory of its passes."""
+
+    def __init__(
+        self, module: nn.Module, dtype: torch.dtype, lengths: tuple[int | None, int | None], device: str
+    ) -> None:
+        """`lengths` are those of the longest and of the shortest examples."""
+        self.module, self._dtype = module, dtype
+        self.traits = prepare(module)
+        self.max_length = lengths[0] or min(2048, self.traits.context or 2048)
+        self.lengths = tuple({self.max_length, min(lengths[1] or self.max_length, self.max_length)})
+        self._chunk = default_chunk_tokens(device, self.traits.outputs)
+        self._count = cache(self._counted)
+        (self._runner,) = runners_in(module)
+        layout = Layout.FLAT if attends_through_interface(self._runner.model) else Layout.ISOLATED
+        self._runner.assume(Strategy(layout, varlen=device == "cuda", fused=True, tiles=True))
+        hosted = budget.has_host(torch.device(device))
+        self.memory_plan = budget.memory_plan_for(module, sys.maxsize if hosted else 0, hosted)
+
+    @classmethod
+    def of(
+        cls,
+        config: PreTrainedConfig,
+        lora: LoraConfig | None,
+        dtype: torch.dtype,
+        lengths: tuple[int | None, int | None],
+        device: str,
+        task: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> "MetaModel":
+        """Frozen weights are in `dtype`, and trained ones in fp32."""
+        options = {"dtype": dtype if lora else torch.float32, "trust_remote_code": trust_remote_code}
+        with torch.device("meta"):
+            model = auto_class(config, task).from_config(copy.deepcopy(config), **options)
+            model = add_adapters(model, lora, True) if lora else model
+        return cls(model, dtype, lengths, device)
+
+    def peak(self, level: MemoryLevel, tokens: int, lengths: tuple[int, ...]) -> int:
+        """Of a pass full of examples of one of these `lengths`; without any, of one example."""
+        level = level._replace(host_embedding=False)
+        return max(self._count(level, tokens, min(length, tokens)) for length in lengths or [tokens])
+
+    def logit_bytes(self, tokens: int) -> int:
+        width, size = 0 if self.traits.pooled else self.traits.outputs or 0, self._dtype.itemsize
+        return min(tokens, self._chunk) * width * (4 + size * (1 + (size < 4)))
+
+    def added_work(self, level: MemoryLevel) -> float:
+        """A frozen matrix takes two products, a trained one three, and a recomputed one another."""
+        model: PreTrainedModel = self._runner.model
+        layers = [weight for layer in layers_of(model) for weight in layer.parameters() if weight.ndim > 1]
+        head = [] if (table := model.get_output_embeddings()) is None else [table.weight]
+        products = sum((2 + weight.requires_grad) * weight.numel() for weight in layers + head)
+        again = sum(map(torch.numel, layers)) * level.recomputed
+        return again / self.memory_plan.layers / products if again else 0
+
+    @cached_property
+    def _counter(self) -> Counter:
+        return Counter(self.module)
+
+    def _counted(self, level: MemoryLevel, tokens: int, length: int) -> int:
+        scores = self.traits.label_per_output and self.traits.pooled
+        record = {"input_ids": [5], "labels": [0] * ((self.traits.outputs or 1) if scores else 1)}
+        example = stretched(schema_for(self.traits).parse(record, 0), length)
+        examples = worst_pack(example, tokens) if length < tokens or not self.traits.has_decoder else [example]
+        pack = Pack(examples, options=RunOptions(self._chunk, MemoryPlan.only(level)))
+
+        def step() -> None:
+            with torch.autocast("cpu", self._dtype, enabled=self._dtype != torch.float32):
+                loss = self.module(**row_tensors(pack, self.traits), pack=pack, pack_request=Request())["loss"]
+            loss.backward()
+
+        try:
+            return self._counter.peak(step, savings_of(self._runner.model, level))
+        except RuntimeError as error:
+            raise ValueError(
+                f"This model's forward pass depends on its values, so it cannot be counted ({str(error)[:80]}). "
+                "PackingTrainer still finds the pass size by trying on the GPU."
+            ) from error
 
 
 class _Estimate:
     """Of one method. LoRA and QLoRA have the same passes, and share their counts."""
 
-    def __init__(self, model: MetaModel, method: str, optim: str, room: int) -> None:
+    def __init__(self, model: MetaModel, method: str, *, optim: str, usable: int) -> None:
         self.model, self._method, self._memory_plan = model, method, model.memory_plan
         trained = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
-        self._gradients, self._optimizer = tensor_bytes(trained), state_bytes(optim, model.module, trained)
+        self._gradients = tensor_bytes(trained)
+        self._optimizer = state_bytes(optim, model.module, trained)
         self._adapters = 0 if method == "full" else self._gradients
         self._weights = tensor_bytes([*model.module.parameters(), *model.module.buffers()]) - self._adapters
         self._unpacked = 0
         if method == "qlora":  # each quantised matrix is unpacked for the moment of its matmul
-            matrices = [
-                layer.get_base_layer().weight for layer in model.module.modules() if isinstance(layer, LoraLayer)
-            ]
+            adapted = [layer for layer in model.module.modules() if isinstance(layer, LoraLayer)]
+            matrices = [layer.get_base_layer().weight for layer in adapted]
             self._weights += int(sum(matrix.numel() for matrix in matrices) * NF4_BYTES) - tensor_bytes(matrices)
             self._unpacked = max(tensor_bytes([matrix]) for matrix in matrices)
         self._fixed = self._weights + self._adapters + self._gradients + self._optimizer + self._unpacked
-        self._room = room
+        self._usable = usable
 
     def row(self, checkpointing: bool, tokens: int | None) -> FitRow:
-        level = MemoryLevel(self._memory_plan.layers * checkpointing)
+        level = MemoryLevel(self._memory_plan.layers if checkpointing else 0)
         most = self._most(level, self.model.lengths, LARGEST_PASS)
         shown = tokens or most or SMALLEST_PASS
         live = self.model.peak(level, shown, self.model.lengths) if tokens or self._left(level) > 0 else 0
@@ -297,7 +301,8 @@ class _Estimate:
 
     def longest(self) -> Longest:
         context = self.model.traits.context or LONGEST_EXAMPLE
-        return self.example(tokens := self._most(self._memory_plan.levels[-1], (), context), fills=tokens < context)
+        tokens = self._most(self._memory_plan.levels[-1], (), context)
+        return self.example(tokens, fills=tokens < context)
 
     def example(self, tokens: int, fills: bool = False) -> Longest:
         def share(level: MemoryLevel, tokens: int) -> float:
@@ -305,17 +310,15 @@ class _Estimate:
 
         if not tokens:
             return Longest(self._method, 0, "", 0, 0, 0.0)
-        level = self._memory_plan.levels[
-            budget.cheapest([share], self._memory_plan, tokens, len(self._memory_plan.levels) - 1 if fills else 0) or 0
-        ]
-        total = self._room - self._left(level) + self.model.peak(level, tokens, ())
+        levels = self._memory_plan.levels
+        level = levels[budget.cheapest([share], self._memory_plan, tokens, len(levels) - 1 if fills else 0) or 0]
+        total = self._usable - self._left(level) + self.model.peak(level, tokens, ())
         host = budget.host_bytes(self.model.module, level, tokens)
-        return Longest(
-            self._method, tokens, level.describe(self._memory_plan.layers), total, host, self.model.added_work(level)
-        )
+        described = level.describe(self._memory_plan.layers)
+        return Longest(self._method, tokens, described, total, host, self.model.added_work(level))
 
     def _left(self, level: MemoryLevel) -> int:
-        return self._room - self._fixed + budget.host_bytes(self.model.module, level._replace(offloaded=0), 0)
+        return self._usable - self._fixed + budget.host_bytes(self.model.module, level._replace(offloaded=0), 0)
 
     def _most(self, level: MemoryLevel, lengths: tuple[int, ...], high: int) -> int:
         if (left := self._left(level)) <= 0:
@@ -331,11 +334,3 @@ class _Estimate:
             return most_tokens(peak, left, far if guess > far and peak(far) <= left else low, guess)
         nearly = peak(guess) + slope * guess * PRECISION > left
         return guess if nearly or guess == high else most_tokens(peak, left, guess, high)
-
-
-def _flags(method: str, dtype: str, lora_r: int, lora_dropout: float, optim: str) -> str:
-    """None for checkpointing, which each pass gets as it needs it."""
-    adapters = f"--lora_r {lora_r}" + f" --lora_dropout {lora_dropout}" * bool(lora_dropout)
-    flags = {"full": "--no_lora", "lora": adapters, "qlora": f"{adapters} --load_in_4bit"}[method]
-    flags += {"bfloat16": " --bf16", "float16": " --fp16", "float32": " --bf16 false"}[dtype]
-    return flags + f" --optim {optim}" * (optim != "adamw_torch")
