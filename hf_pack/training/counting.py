@@ -149,7 +149,7 @@ def _workspace(func: object, args: Sequence[torch.Tensor]) -> int:
     return sums + per_query_head if key.shape[1] < heads else sums
 
 
-def _kind(layer: nn.Module) -> Hashable:
+def _kind(layer: nn.Module) -> tuple[object, ...]:
     """Layers of one kind take the same memory."""
     return tuple(
         (
