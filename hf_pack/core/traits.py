@@ -105,6 +105,8 @@ class HeadKind:
     output_name = "logits"
     over_vocabulary = True  # its labels are tokens, so its loss has a perplexity
     labels_per_position = True  # the model takes a label for each row of logits, shaped like input_ids
+    labels_are_positions = False  # its labels point into the text, so its prediction is a position and not a class
+    hides_labels = False  # only its own forward can read its labels, and make a loss of them
     named_classes = False  # its outputs are those that id2label names
     pretrained = True  # a base model's checkpoint holds it, so an adapter need not
     separable = True  # it can be applied to hidden states apart from the backbone
@@ -172,6 +174,7 @@ class SpanHead(HeadKind):
     """Each position gets a score as a span's start, and one as its end."""
 
     over_vocabulary = pretrained = labels_per_position = separable = False
+    labels_are_positions = True
     output_padding = IGNORE
 
     def label_tensors(self, labels: np.ndarray, examples: Sequence[Example], filler: int) -> dict[str, torch.Tensor]:
@@ -205,6 +208,7 @@ class ModuleHead(HeadKind):
     """Whatever a module that takes `pack` makes of it. Only that module knows what its labels mean."""
 
     over_vocabulary = pretrained = labels_per_position = separable = False
+    hides_labels = True
 
     def row_labels(self, labels: np.ndarray | None, rows: int) -> np.ndarray:
         return np.full(rows, IGNORE)
@@ -215,6 +219,7 @@ class NoHead(ModuleHead):
 
     output_name = "last_hidden_state"
     pretrained = True
+    hides_labels = False
 
     def require_logits(self) -> None:
         raise ValueError("This model has no head, so it has no logits. Load it with an AutoModelFor... class.")

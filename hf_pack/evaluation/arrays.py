@@ -130,7 +130,8 @@ def call_metrics(compute_metrics: Callable[..., Any], prediction: EvalPrediction
         return compute_metrics(prediction, **options)
     except Exception as error:
         shapes = [tuple(leaf.shape) for leaf in tree_flatten(prediction.predictions)[0]][:4]
-        error.add_note(f"Raised by compute_metrics, which got predictions of shape {shapes}, one row per example.")
+        given = f"predictions of shape {shapes}, one row per example"
+        error.add_note(f"Raised by compute_metrics, which was given {given}.")
         raise
 
 

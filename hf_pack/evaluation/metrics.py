@@ -35,7 +35,7 @@ def load_metrics(wanted: Sequence[Any], traits: Traits, objective: Objective, ge
     """Built-in names as they are, and everything else as a module."""
     regression = traits.outputs == 1 or traits.problem_type == "regression"
     unsuited: tuple[str, ...] = () if objective._has_perplexity else ("perplexity",)
-    if not traits.takes_pack:
+    if not traits.head_kind.hides_labels:
         unsuited += CLASSIFICATION if regression and traits.pooled else REGRESSION
     loaded: list[Metric] = []
     for metric in wanted:

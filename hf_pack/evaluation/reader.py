@@ -16,7 +16,6 @@ from hf_pack.core.pack import on_device, span_ends, starts_of
 from hf_pack.evaluation.results import LogitOptions, Result, sums_of
 from hf_pack.model.states import States
 from hf_pack.objectives.objective import Objective, terms_of
-from hf_pack.objectives.preference import PairLoss
 from hf_pack.planning.sampler import pack_in_order
 
 SLACK = 2**26
@@ -34,19 +33,20 @@ class Reader:
         self.heap = Heap()
 
     def __call__(self, states: States) -> list[Result]:
-        examples, wanted = states.pack.examples, self.keep.logits or self.keep.predicted
+        examples, head = states.pack.examples, states.traits.head_kind
+        wanted = self.keep.logits or self.keep.predicted
         results = [
             Result(row.index, row.input_ids, self.keep.labels(row), row.weight, positions=row.positions)
             for row in examples
         ]
         walk: Iterator[tuple[torch.Tensor, slice]] = iter(())
-        if states.traits.spans:
+        if head.labels_are_positions:
             self._keep_spans(states, results)
         elif wanted and states.traits.pooled:
             self._keep_examples(states, results)
         elif wanted:  # the objective reads its chunks off this walk, so that the head runs once
             walk = states.chunks = self._walk(states, results)
-        if states.model_losses is not None or not states.traits.takes_pack:
+        if states.model_losses is not None or not head.hides_labels:
             terms = terms_of(self.objective, states)
             metrics = {name: values.tolist() for name, values in terms.metrics.items()}
             for position, (result, loss) in enumerate(zip(results, terms.losses.tolist(), strict=True)):
@@ -64,8 +64,8 @@ class Reader:
         scores = logits.float().cpu()
         for row, result in enumerate(results):
             result.predicted = scores[row : row + 1].numpy().copy()
-            if isinstance(self.objective, PairLoss) and logits.shape[-1] == 2:
-                result.labels = np.array(0)  # which of the two is preferred, for `compute_metrics`
+            if self.objective._prefers_first and logits.shape[-1] == 2:
+                result.labels = np.array(0)  # for `compute_metrics`
             result.expected = None if result.labels is None else result.labels[None]
             if self.keep.logits:
                 reduced = self._reduced((logits if self.keep.preprocess else scores)[row : row + 1])

@@ -37,7 +37,7 @@ class LogitOptions:
         """Positions whose logits are kept, of one example."""
         if traits.pooled:
             return 1
-        if self.supervised_only and pieces[0].labels is not None and not traits.spans:
+        if self.supervised_only and pieces[0].labels is not None and not traits.head_kind.labels_are_positions:
             return sum(piece.targets for piece in pieces)
         if (positions := pieces[-1].positions) is not None:
             return int(positions[-1]) + 1

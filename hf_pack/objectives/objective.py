@@ -81,6 +81,7 @@ class Objective:
     _kind = "targets"  # which default learning rate suits it
     _teaches_text = False  # it raises the likelihood of a reply, and so of the token that ends it
     _mean_only = False  # its terms are a mean that somebody else has taken
+    _prefers_first = False  # of two scores for one example, the first should be the higher
     _has_perplexity = False
     _has_metrics = False  # a built-in one has some to log
     _with_dropout = True

@@ -27,7 +27,7 @@ Values = dict[str, torch.Tensor]
 
 class PairLoss(Objective):
     sequences = tuple(SIDES)
-    _built_in = _has_metrics = _asked_for = True
+    _built_in = _has_metrics = _asked_for = _prefers_first = True
     _kind = "pairs"
     _schema = Pairs
 
