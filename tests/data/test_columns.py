@@ -197,22 +197,13 @@ def test_a_prompt_beside_ids_has_to_be_in_them():
 def test_an_error_names_the_users_own_line(name, row, flags, place, tmp_path):
     records = [{"prompt": f"q{at}" + "\nmore" * (at == 1), "completion": "" if at == row else "a"} for at in range(40)]
     frame, path = pd.DataFrame(records), tmp_path / name
-    {"a.csv": lambda: frame.to_csv(path, index=False), "a.jsonl": lambda: written(path, records)}.get(
-        name, lambda: frame.to_parquet(path)
-    )()
+    if name == "a.jsonl":
+        written(path, records)
+    else:
+        (frame.to_csv if name == "a.csv" else frame.to_parquet)(path, index=False)
+    flags = [*flags, "--output_dir", str(tmp_path / "out")]
     with pytest.raises(SystemExit, match=rf"Example {row} \(.*{name}, {place}\): 'completion' is empty"):
-        main(
-            [
-                "train",
-                "--model_name_or_path",
-                saved(tmp_path),
-                "--dataset",
-                str(path),
-                "--output_dir",
-                str(tmp_path / "out"),
-                *flags,
-            ]
-        )
+        main(["train", "--model_name_or_path", saved(tmp_path), "--dataset", str(path), *flags])
 
 
 def test_the_line_is_found_in_a_shuffled_part_of_several_files(tmp_path):

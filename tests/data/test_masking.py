@@ -9,7 +9,7 @@ import transformers
 
 from hf_pack import DataCollatorForPacking
 
-TEXTS = [{"input_ids": [tiny.BOS, *own["input_ids"], tiny.EOS]} for own in tiny.examples([100] * 60)]
+TEXTS = [{"input_ids": [tiny.BOS, *row["input_ids"], tiny.EOS]} for row in tiny.examples([100] * 60)]
 
 
 def trainer(**options):
@@ -30,7 +30,7 @@ def test_rates_are_followed_and_special_tokens_are_spared():
 
 
 def masks(loader):
-    return {own.index: own.labels.tolist() for batch in loader for own in batch["pack"].examples}
+    return {example.index: example.labels.tolist() for batch in loader for example in batch["pack"].examples}
 
 
 def test_training_masks_change_each_epoch_but_not_with_the_batch_size():

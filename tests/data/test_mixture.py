@@ -25,8 +25,8 @@ def test_each_dataset_keeps_its_shape_and_the_update_is_that_of_all_examples(cap
     data = {"texts": Dataset.from_list(TEXTS), "pairs": PAIRS, "ids": TOKENISED}
     trainer, expected = trainer_for(data, **reference.in_order(18)), tiny.model()
     examples = seen(trainer)
-    assert [own.targets for own in examples] == [*range(4, 16), 2, 2, 2, 2, 3, 6]
-    plain = [{"input_ids": own.input_ids.tolist(), "labels": own.labels.tolist()} for own in examples]
+    assert [example.targets for example in examples] == [*range(4, 16), 2, 2, 2, 2, 3, 6]
+    plain = [{"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()} for example in examples]
     reference.descend(expected, [plain])
     trainer.train()
     reference.assert_equal(reference.weights(trainer.model), reference.weights(expected))
@@ -34,7 +34,9 @@ def test_each_dataset_keeps_its_shape_and_the_update_is_that_of_all_examples(cap
 
 
 def test_weights_are_shares_and_no_example_is_left_out():
-    counts = Counter((own.dataset, own.index) for own in seen(trainer_for([TEXTS, PAIRS], dataset_weights=[6, 5])))
+    counts = Counter(
+        (example.dataset, example.index) for example in seen(trainer_for([TEXTS, PAIRS], dataset_weights=[6, 5]))
+    )
     assert [counts[0, row] for row in range(12)] == [1] * 12
     assert sorted(counts[1, row] for row in range(4)) == [2, 2, 3, 3]
 
@@ -48,13 +50,13 @@ def test_each_dataset_has_its_own_way_with_long_examples():
 @pytest.mark.parametrize("weights", [None, [1, 3]])
 def test_streams_are_mixed_too(weights):
     data = [lambda: iter(TEXTS * 20), PAIRS]
-    counts = Counter(own.dataset for own in seen(trainer_for(data, dataset_weights=weights, max_steps=1)))
+    counts = Counter(example.dataset for example in seen(trainer_for(data, dataset_weights=weights, max_steps=1)))
     assert counts[0] == 240 and counts[1] == (pytest.approx(720, rel=0.2) if weights else 4)
 
 
 @pytest.mark.parametrize("texts", [TEXTS, lambda: iter(TEXTS)])
 def test_a_mixture_resumes_exactly_or_says_what_changed(texts, tmp_path):
-    options = {"output_dir": str(tmp_path), "max_steps": 14, "max_length": 16, "dataset_weights": [1, 1]}
+    options = {"output_dir": str(tmp_path), "max_steps": 10, "max_length": 16, "dataset_weights": [1, 1]}
     (whole := trainer_for([texts, PAIRS], save_strategy="steps", save_steps=5, **options)).train()
     (resumed := trainer_for([texts, PAIRS], **options)).train(str(tmp_path / "checkpoint-5"))
     reference.assert_equal(reference.weights(resumed.model), reference.weights(whole.model), 1e-7)
@@ -88,7 +90,7 @@ def test_shares_count_pieces_in_a_stream_too():
     with pytest.warns(UserWarning, match="cannot start again"):
         seen(trainer_for([iter(long), PAIRS * 100], dataset_weights=[1, 1], max_steps=1))
     counts = Counter(
-        own.dataset
-        for own in seen(trainer_for([lambda: iter(long), PAIRS], dataset_weights=[1, 1], max_length=8, max_steps=1))
+        example.dataset
+        for example in seen(trainer_for([lambda: iter(long), PAIRS], dataset_weights=[1, 1], max_length=8, max_steps=1))
     )
     assert counts[0] == 160 and counts[1] == pytest.approx(160, rel=0.25)

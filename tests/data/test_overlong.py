@@ -22,8 +22,8 @@ from hf_pack.objectives.usual import schema_for
 
 
 def corpus(records, task=Task.CAUSAL, **options):
-    preparation = DataOptions(schema_for(Traits(task, tiny.VOCAB, tiny.VOCAB)), tiny.tokenizer(), **options)
-    return Corpus(records, preparation)
+    data_options = DataOptions(schema_for(Traits(task, tiny.VOCAB, tiny.VOCAB)), tiny.tokenizer(), **options)
+    return Corpus(records, data_options)
 
 
 DOCUMENTS = [{"input_ids": list(range(10, 10 + length))} for length in (3, 8, 9, 20)]
@@ -65,13 +65,13 @@ def test_a_long_prompt_is_cut_at_the_front_so_that_a_target_is_left():
 
 
 def test_an_encoder_keeps_its_special_tokens():
-    preparation = DataOptions(
+    data_options = DataOptions(
         schema_for(Traits(Task.SEQUENCE, outputs=2, token_types=2)),
         tiny.tokenizer(frame="<s> $A </s>"),
         max_length=9,
         overlong="truncate",
     )
-    (pair,) = Corpus([{"text": "abcdefghij", "text_pair": "XY", "label": 1}], preparation)
+    (pair,) = Corpus([{"text": "abcdefghij", "text_pair": "XY", "label": 1}], data_options)
     assert (
         decoded([pair]) == ["<s>abcd</s>XY</s>"]
         and pair.sequences["input_ids"].token_type_ids.tolist() == [0] * 6 + [1] * 3
@@ -100,7 +100,7 @@ def records(draw):
 
     names = draw(st.sets(st.sampled_from(["labels", "attention_mask", "completion_mask"]))) | {"input_ids"}
     rows = [row(length) for length in draw(st.lists(st.integers(1, 6), min_size=1, max_size=6))]
-    return [{name: own[name] for name in sorted(names)} for own in rows]
+    return [{name: values[name] for name in sorted(names)} for values in rows]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -125,11 +125,11 @@ def test_an_arrow_dataset_is_measured_without_visiting_its_rows(monkeypatch):
 @pytest.mark.parametrize("container", [list, Dataset.from_list])
 def test_a_piece_of_a_split_document_is_read_without_the_rest(task, container, monkeypatch):
     record = {"input_ids": [tiny.BOS, *range(10, 60), tiny.EOS], "attention_mask": [1] * 52}
-    preparation = DataOptions(schema_for(Traits(task)), tiny.tokenizer(), max_length=8)
-    pieces = Corpus(container([record]), preparation)
+    data_options = DataOptions(schema_for(Traits(task)), tiny.tokenizer(), max_length=8)
+    pieces = Corpus(container([record]), data_options)
     wanted = pieces.overlong.pieces(pieces.spec.schema.parse(record, 0), pieces.removed)
     monkeypatch.setattr(Corpus, "_read", None)
-    assert [own.input_ids.tolist() for own in pieces] == [own.input_ids.tolist() for own in wanted]
+    assert [piece.input_ids.tolist() for piece in pieces] == [piece.input_ids.tolist() for piece in wanted]
 
 
 def trainer_of(model, data=None, **options):
@@ -166,17 +166,17 @@ def test_what_the_model_cannot_read_is_refused_in_evaluation_too():
 
 def test_a_chat_that_is_given_as_text_is_not_split():
     tokenizer = tiny.tokenizer(CHATML, SPECIALS)
-    preparation = DataOptions(schema_for(Traits(Task.CAUSAL)), tokenizer, max_length=16)
-    assert len(Corpus([{"text": "a" * 30}], preparation)) == 2
+    data_options = DataOptions(schema_for(Traits(Task.CAUSAL)), tokenizer, max_length=16)
+    assert len(Corpus([{"text": "a" * 30}], data_options)) == 2
     with pytest.raises(ValueError, match="Too long: 1 of 1"):
-        Corpus([{"text": tokenizer.apply_chat_template(CHAT, tokenize=False)}], preparation)
+        Corpus([{"text": tokenizer.apply_chat_template(CHAT, tokenize=False)}], data_options)
 
 
 def test_a_cut_target_has_no_stop_token():
-    preparation = DataOptions(
+    data_options = DataOptions(
         schema_for(Traits(Task.SEQ2SEQ)), tiny.tokenizer(frame="$A </s>"), max_length=4, overlong="truncate"
     )
-    (example,) = Corpus([{"source": "a", "target": "bcdefg"}], preparation)
+    (example,) = Corpus([{"source": "a", "target": "bcdefg"}], data_options)
     assert tiny.tokenizer().decode(example.labels) == "bcde"
 
 

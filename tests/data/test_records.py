@@ -59,12 +59,14 @@ CHAT = [
 def read(record, tokenizer=None, task=Task.CAUSAL, container=list, traits=None, **options):
     """The example's text, and each stretch of its targets."""
     tokenizer = tokenizer or tiny.tokenizer()
-    preparation = DataOptions(schema_for(traits or Traits(task)), tokenizer, **options)
-    (example,) = Corpus(container([record]), preparation)
+    data_options = DataOptions(schema_for(traits or Traits(task)), tokenizer, **options)
+    (example,) = Corpus(container([record]), data_options)
     stretches = [
         list(group) for kept, group in groupby(example.labels.reshape(-1), lambda label: label != -100) if kept
     ]
-    return tokenizer.decode(example.input_ids), [own if traits else tokenizer.decode(own) for own in stretches]
+    return tokenizer.decode(example.input_ids), [
+        stretch if traits else tokenizer.decode(stretch) for stretch in stretches
+    ]
 
 
 @pytest.mark.parametrize("container", [list, Dataset.from_list])
@@ -192,7 +194,7 @@ def test_the_preview_marks_boundaries_and_targets(capsys):
 def test_an_optional_column_that_only_later_records_have_is_read(wrap):
     records = [{"instruction": "a", "output": "b"}] * 300 + [{"instruction": "a", "input": "xyz", "output": "b"}]
     trainer = reference.trainer(tiny.model(), given={"processing_class": tiny.tokenizer()})
-    assert [len(own.logits) for own in trainer.iter_predictions(wrap(records))][-2:] == [5, 10]
+    assert [len(result.logits) for result in trainer.iter_predictions(wrap(records))][-2:] == [5, 10]
 
 
 def test_one_bad_cell_does_not_turn_scores_into_classes():

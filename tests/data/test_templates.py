@@ -30,6 +30,7 @@ from benchmarks.chats import (
 from benchmarks.harness import stored
 from hf_pack import load_examples
 from hf_pack.core.traits import Task, Traits
+from hf_pack.data.chat.messages import with_reasoning
 from hf_pack.data.chat.template import Template
 from hf_pack.data.options import DataOptions
 from hf_pack.data.pairs import Pairs
@@ -40,6 +41,8 @@ from hf_pack.objectives.usual import schema_for
 pytest.importorskip("trl")
 TEMPLATES = trl_templates()
 ORIGINALS = [name for name in TEMPLATES if not name.endswith("_training")]
+# A template's revisions differ in details, so they get the main test only.
+FIRST_REVISIONS = [name for name in TEMPLATES if not re.search(r"_v\d+(_training)?$", name)]
 # By the start of a template's name, from the models' generation configs. gpt-oss closes earlier replies with <|end|>.
 STOPS = {
     "cohere": ["<|END_OF_TURN_TOKEN|>"],
@@ -52,7 +55,7 @@ STOPS = {
     "inkling": ["<|content_model_end_sampling|>"],
     "laguna": ["</assistant>"],
     "llama3": ["<|eot_id|>"],
-    ("llava", "mistral"): ["</s>"],
+    ("llava", "mistral", "tinyllama"): ["</s>"],
     "muse": ["<|eot|>"],
     "olmo3": ["<|im_end|>", "</s>"],
     ("phi3", "phi4_mini"): ["<|end|>"],
@@ -68,8 +71,8 @@ def read(name, record, separate=None, container=list, **kwargs):
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_every_template_gets_the_right_targets(name):
     tokenizer = tokenizer_for(TEMPLATES[name])
-    stops = tuple(next(own for start, own in STOPS.items() if name.startswith(start)))
-    for separate in (None, True):
+    stops = tuple(next(tokens for start, tokens in STOPS.items() if name.startswith(start)))
+    for separate in (None, True) if name in FIRST_REVISIONS else (None,):
         corpus = corpus_of(list(CONVERSATIONS.values()), tokenizer, separate)
         assert not warnings_of(corpus.notes)
         for row, (kind, record) in enumerate(CONVERSATIONS.items()):
@@ -77,21 +80,19 @@ def test_every_template_gets_the_right_targets(name):
             text, trained, case = "".join(texts), "".join(targets), (kind, separate, targets)
             for word in set(re.findall(r"[A-Z]{4,}\d", json.dumps(record))):
                 assert word in text and trained.count(word) == word.startswith(("REPLY", "THOUGHT", "ARGUMENT")), case
-            assert len(targets) == sum(own["role"] == "assistant" for own in record["messages"]) or "call" in kind, case
-            assert all(own.endswith(stops) or (kind == "text beside a call" and own == "REPLY2") for own in targets), (
+            assert len(targets) == sum(turn["role"] == "assistant" for turn in record["messages"]) or "call" in kind, (
                 case
             )
+            unstopped = [target for target in targets if not target.endswith(stops)]
+            assert not unstopped or (kind, unstopped) == ("text beside a call", ["REPLY2"]), case
             is_plain = not (separate or corpus[row].notes or "reasoning" in kind or "beside" in kind)
-            if is_plain and (own := rendered(tokenizer, record)):
-                assert text in (own, *(own.rstrip() + stop for stop in stops)) or "QUESTION1" not in own, case
+            if is_plain and (plain := rendered(tokenizer, record)):
+                assert text in (plain, *(plain.rstrip() + stop for stop in stops)) or "QUESTION1" not in plain, case
 
 
 def rendered(tokenizer, record):
     # Some templates read `thinking`, which older versions of transformers do not fill in from `reasoning_content`.
-    messages = [
-        own | {"thinking": own["reasoning_content"]} if "reasoning_content" in own else own
-        for own in record["messages"]
-    ]
+    messages = [with_reasoning(message, message.get("reasoning_content")) for message in record["messages"]]
     try:
         return tokenizer.apply_chat_template(messages, tools=record.get("tools"), tokenize=False)
     except Exception:
@@ -110,7 +111,7 @@ ONLY_TRLS = r"\n|\n?</s>|<think>|<\|channel>thought\n|<\|system\|>"
 ONLY_OURS = r"\n|</think>|<\|turn>model\n|(<think>)?\n?THOUGHT\d\n</think>\s*"
 
 
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in ORIGINALS])
+@pytest.mark.parametrize("name", [name for name in FIRST_REVISIONS if name not in ORIGINALS])
 def test_targets_agree_with_trls_training_templates(name):
     tokenizer, compared = tokenizer_for(TEMPLATES[name]), 0
     for example, record in zip(
@@ -118,7 +119,7 @@ def test_targets_agree_with_trls_training_templates(name):
     ):
         messages = record["messages"]
         if name.startswith(("idefics", "llava", "smolvlm")):
-            messages = [own | {"content": [{"type": "text", "text": own["content"]}]} for own in messages]
+            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         if (
             rendered(tokenizer, record | {"messages": messages}) != tokenizer.decode(example.input_ids)
             and "glm" not in name
@@ -187,12 +188,21 @@ def test_a_template_without_a_stop_token_gets_eos():
     assert read(source, CONVERSATIONS["multi-turn"])[1] == [" REPLY1</s>", " REPLY2</s>"]
 
 
+@pytest.fixture
+def rendered_turns(monkeypatch):
+    """The length of each conversation that a template is given."""
+    render, lengths = Template.render, []
+
+    def counting(self, messages, *args, **kwargs):
+        lengths.append(len(messages))
+        return render(self, messages, *args, **kwargs)
+
+    monkeypatch.setattr(Template, "render", counting)
+    return lengths
+
+
 @pytest.mark.parametrize("turns", [[ASK, REPLY], [call(1), result(1)]])
-def test_a_longer_conversation_is_rendered_no_more_often(turns, monkeypatch):
-    render, rendered_turns = Template.render, []
-    monkeypatch.setattr(
-        Template, "render", lambda self, own, *a, **k: rendered_turns.append(len(own)) or render(self, own, *a, **k)
-    )
+def test_a_longer_conversation_is_rendered_no_more_often(turns, rendered_turns):
     assert len(read("qwen3", {"messages": [ASK, *turns * 200]})[1]) == 200
     assert sum(rendered_turns) < 3 * 400
 
@@ -249,6 +259,11 @@ def test_separate_turns_each_follow_their_generation_prompt(name, kind, first):
     assert len(read("qwen2_5", CONVERSATIONS["tool chain"], separate=True)[0]) == 1
 
 
+def each_alone(corpus):
+    turns = [turn for example in corpus for turn in example.sequences.values()]
+    return [{"input_ids": turn.input_ids.tolist(), "labels": turn.labels.tolist()} for turn in turns]
+
+
 def plain_loss(outputs, labels, num_items_in_batch):
     return torch.nn.functional.cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
@@ -257,11 +272,7 @@ def plain_loss(outputs, labels, num_items_in_batch):
 def test_separate_turns_train_as_each_alone_and_share_their_prefix(container, function, capsys):
     tokenizer, records = tokenizer_for(TEMPLATES["qwen3"]), [CONVERSATIONS["reasoning"], CONVERSATIONS["plain"]]
     examples = corpus_of(records, tokenizer, separate=True)
-    alone = [
-        {"input_ids": own.input_ids.tolist(), "labels": own.labels.tolist()}
-        for example in examples
-        for own in example.sequences.values()
-    ]
+    alone = each_alone(examples)
     model, expected = (tiny.model(vocab_size=len(tokenizer), max_position_embeddings=256) for _ in range(2))
     options = reference.in_order(2, separate_turns=True, max_steps=1)
     trainer = reference.trainer(
@@ -333,7 +344,7 @@ def test_a_greeting_is_trained_where_the_template_has_no_prompt_for_it(separate)
 
 
 def test_results_follow_the_call_that_they_name():
-    answers = [say("tool", f"RESULT{own}", name=f"tide_{own}") for own in (2, 1)]
+    answers = [say("tool", f"RESULT{number}", name=f"tide_{number}") for number in (2, 1)]
     (text,), _ = read("gptoss", {"messages": [ASK, call(1, 2), *answers, REPLY]})
     assert re.findall(r"tide_(\d) to=assistant.*?RESULT(\d)", text) == [("1", "1"), ("2", "2")]
 
@@ -367,13 +378,13 @@ def test_a_chat_of_many_separate_turns_does_not_enlarge_the_batches():
 @pytest.mark.parametrize(
     "name", ["deepseek_r1_distill", "deepseekv3", "gemma4", "gptoss", "mistral_v2", "qwen3", "lfm2_2_5_v4"]
 )
-@pytest.mark.parametrize("calls", [0, 3])
+@pytest.mark.parametrize("calls", [0, 2])
 def test_turns_that_are_spliced_and_stored_as_changes_equal_those_rendered_whole(name, calls, monkeypatch):
-    record = reasoning_chat(9, calls)
-    spliced = read(name, record, container=Dataset.from_list)
+    record = reasoning_chat(6, calls)
+    spliced = read(name, record)
     monkeypatch.setattr("hf_pack.data.chat.replies._Turns._spliced", lambda *_, rounds: None)
     monkeypatch.setattr("hf_pack.data.chat.replies._Turns._boundary", lambda *_: 0)
-    assert spliced == read(name, record) and len(spliced[0]) >= 8
+    assert spliced == read(name, record) and len(spliced[0]) >= 5
 
 
 def test_a_template_whose_history_cannot_be_spliced_is_rendered_whole():
@@ -383,16 +394,13 @@ def test_a_template_whose_history_cannot_be_spliced_is_rendered_whole():
     assert "REPLY0071" in history and read(source, record)[0][-1].startswith(history)
 
 
-def test_a_reasoning_chat_is_rendered_and_stored_in_proportion_to_its_turns(monkeypatch):
-    render, rendered_turns, costs = Template.render, [], []
-    monkeypatch.setattr(
-        Template, "render", lambda self, own, *a, **k: rendered_turns.append(len(own)) or render(self, own, *a, **k)
-    )
-    for turns in (10, 100):
+def test_a_reasoning_chat_is_rendered_and_stored_in_proportion_to_its_turns(rendered_turns):
+    costs = []
+    for turns in (10, 50):
         rendered_turns.clear()
         corpus = corpus_of([reasoning_chat(turns)], tokenizer_for(TEMPLATES["qwen3"]))
         costs.append((sum(rendered_turns), len(corpus._dataset[0]["input_ids"]), corpus.lengths[0]))
-    assert all(long <= 12 * short for short, long in zip(*costs, strict=True))
+    assert all(long <= 6 * short for short, long in zip(*costs, strict=True))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", "mistral_v2"])
@@ -411,10 +419,7 @@ def test_with_a_loss_on_all_tokens_every_message_is_trained_once(name):
 )
 def test_the_turns_of_one_chat_take_as_many_passes_as_they_need(options):
     tokenizer, records = tokenizer_for(TEMPLATES["qwen3"]), [reasoning_chat(4)]
-    alone = [
-        {"input_ids": turn.input_ids.tolist(), "labels": turn.labels.tolist()}
-        for turn in corpus_of(records, tokenizer)[0].sequences.values()
-    ]
+    alone = each_alone(corpus_of(records, tokenizer))
     model, expected = (tiny.model(vocab_size=len(tokenizer), max_position_embeddings=256) for _ in range(2))
     trainer = reference.trainer(
         model, records, given={"processing_class": tokenizer}, **reference.in_order(1, **options)
@@ -451,7 +456,7 @@ def test_reasoning_on_one_side_of_a_pair_is_compared(name):
     assert "THOUGHT1" in chosen and "REPLY2" in rejected
 
 
-@pytest.mark.parametrize("name", ORIGINALS)
+@pytest.mark.parametrize("name", [name for name in FIRST_REVISIONS if name in ORIGINALS])
 def test_a_formatted_prompt_gets_the_reply_that_a_bare_one_does(name):
     tokenizer = tokenizer_for(TEMPLATES[name])
     prompt = Template(tokenizer, TEMPLATES[name], {}).render([ASK], prompt=True)

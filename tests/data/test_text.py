@@ -54,12 +54,9 @@ def test_a_long_text_gets_the_same_tokens_in_windows(kind, monkeypatch):
     words = ["tide", "tides", "at", "six", "été", "潮汐", "\n\n", "   ", "aaaaaaa", "1234567", "."]
     text = " ".join(words[at * at % 131 % len(words)] for at in range(3000))
     backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = {"bytes": pre_tokenizers.ByteLevel(), "pieces": None, "words": pre_tokenizers.Whitespace()}[
-        kind
-    ]
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")] * (kind == "pieces")
-    )
+    backend.pre_tokenizer = {"bytes": pre_tokenizers.ByteLevel(), "words": pre_tokenizers.Whitespace()}.get(kind)
+    if kind == "pieces":
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     backend.train_from_iterator(
         [text[:999]], trainers.BpeTrainer(vocab_size=70, max_token_length=8, show_progress=False)
     )

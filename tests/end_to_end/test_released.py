@@ -8,6 +8,7 @@ and what `released/runs.py` stores.
 """
 
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -53,13 +54,12 @@ def test_its_arguments_still_load():
 OPEN_TURNS = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
 )
-CLOSED_TURNS = OPEN_TURNS.replace("{% endfor %}", "</s>{% endfor %}")
 
 
-def run_chats(folder, template=OPEN_TURNS, checkpoint=None, **options):
+def run_chats(folder, checkpoint=None, **options):
     turns = [[("user", "a" * size), ("assistant", "b" * (size % 5 + 1))] for size in range(1, 25)]
-    chats = [{"messages": [{"role": role, "content": text} for role, text in own]} for own in turns]
-    given = {"processing_class": tiny.tokenizer(template, ["<|user|>", "<|assistant|>"])}
+    chats = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
+    given = {"processing_class": tiny.tokenizer(OPEN_TURNS, ["<|user|>", "<|assistant|>"])}
     options |= {"output_dir": str(folder), "per_device_train_batch_size": 2, "max_steps": 4}
     trainer = reference.trainer(tiny.model(vocab_size=128), chats, given=given, **options)
     trainer.train(checkpoint)
@@ -74,9 +74,6 @@ def test_a_checkpoint_whose_targets_have_been_corrected_resumes_with_a_warning(t
         assert run_chats(tmp_path, checkpoint=str(checkpoint)).state.global_step == 4
     with pytest.raises(ValueError, match="the data seed changed"):
         run_chats(tmp_path, checkpoint=str(checkpoint), data_seed=1)
-    run_chats(tmp_path / "new", save_strategy="steps", save_steps=2)
-    with pytest.raises(ValueError, match="the training data changed"):
-        run_chats(tmp_path / "new", CLOSED_TURNS, str(tmp_path / "new" / "checkpoint-2"))
 
 
 # Repeated and bare prompts, one over the model's context, and columns that were not read.
@@ -88,32 +85,31 @@ PROMPTS = [
 
 def command(case, flags):
     """`hf-pack train` with its default batches and rate, on a base model that has never learned its stop token."""
-    tokenizer, own = tiny.tokenizer(TEMPLATE, ["<|end|>"]), case != "given_template"
+    tokenizer, has_template = tiny.tokenizer(TEMPLATE, ["<|end|>"]), case != "given_template"
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
-    model = tiny.model(vocab_size=len(tokenizer) + 3 if own else len(tokenizer) - 1, **sizes)
+    model = tiny.model(vocab_size=len(tokenizer) + 3 if has_template else len(tokenizer) - 1, **sizes)
     model.lm_head.weight.data[-4:] = model.lm_head.weight.data[-1].clone()
     model.save_pretrained("model")
-    (tokenizer if own else tiny.tokenizer()).save_pretrained("model")
+    (tokenizer if has_template else tiny.tokenizer()).save_pretrained("model")
     Path("chat.jinja").write_text(TEMPLATE)
     chats = [{"messages": turns("q" * (60 if at == 3 else 1 + at % 5), "ok")} for at in range(40)]
     written(Path("chats.jsonl"), PROMPTS if case == "prompts" else chats)
-    flags += (
-        " --model_name_or_path model --dataset chats.jsonl --output_dir out --lora_r 1 --lora_target_modules v_proj"
-    )
-    flags += " --packing_ratio 2" * (case == "prompts")
-    main(["train", *flags.split(), *["--chat_template", "chat.jinja"] * (not own)])
+    flags += {"prompts": " --packing_ratio 2", "given_template": " --chat_template chat.jinja"}.get(case, "")
+    usual = "--model_name_or_path model --dataset chats.jsonl --output_dir out --lora_r 1 --lora_target_modules v_proj"
+    main(["train", *usual.split(), *flags.split()])
     return load_file("out/adapter_model.safetensors")
 
 
 @pytest.mark.parametrize("case", ["own_template", "given_template", "prompts"])
-def test_a_checkpoint_made_with_the_old_defaults_resumes_with_its_own_batches_and_tokens(case, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree((stored := STORED.with_name("0.2.0") / case) / "checkpoint-3", "out/checkpoint-3")
+def test_a_checkpoint_made_with_the_old_defaults_resumes_with_its_own_batches_and_tokens(case, tmp_path):
+    shutil.copytree((stored := STORED.with_name("0.2.0") / case) / "checkpoint-3", tmp_path / "out/checkpoint-3")
     for checkpoint in ("True", f"out/checkpoint-{6 if case == 'prompts' else 4}"):  # the second is of this release
-        adapter = command(case, f"--save_steps 1 --resume_from_checkpoint {checkpoint}")
+        with chdir(tmp_path):
+            adapter = command(case, f"--save_steps 1 --resume_from_checkpoint {checkpoint}")
         reference.assert_equal(adapter, load_file(stored / "final.safetensors"), 1e-6)
 
 
+@pytest.mark.filterwarnings("error:.*does not give the tokens")
 @pytest.mark.parametrize("case", runs.CASES)
 def test_a_scripts_checkpoint_resumes_to_that_releases_weights(case, tmp_path):
     stored = STORED.with_name("0.2.0") / case

@@ -42,12 +42,11 @@ CASES = {
 }
 
 
-def train(case, folder, checkpoint=None, data=None, **options):
-    """Six updates. `data` stands in for the case's."""
+def train(case, folder, checkpoint=None, **options):
     model = tiny.model(hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
     options = CASES[case][1] | {"output_dir": str(folder), "per_device_train_batch_size": 2, "max_steps": 6} | options
     given = {"processing_class": tiny.tokenizer(TEMPLATE)}
-    trainer = reference.trainer(model, data or CASES[case][0], given=given, **options)
+    trainer = reference.trainer(model, CASES[case][0], given=given, **options)
     trainer.train(checkpoint and str(checkpoint))
     return trainer
 

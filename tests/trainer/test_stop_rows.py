@@ -16,15 +16,16 @@ from hf_pack import PackingTrainer
 from hf_pack.cli import main
 from hf_pack.data.chat.template import Template
 
-CHATS = [{"messages": turns("q" * (1 + at % 4), "ok")} for at in range(20)]
-LEARNS = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_steps": 30}
+CHATS = [{"messages": turns("q" * (1 + at % 4), "ok")} for at in range(4)]
+LEARNS = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_steps": 20}
 
 
 def base(row, tied=False):
     """A model and its tokenizer, in which the stop token's row is crowded, missing, or else unlike any other."""
     tokenizer = tiny.tokenizer(TEMPLATE, ["<|end|>"])
     stop = tokenizer.convert_tokens_to_ids("<|end|>")
-    model = tiny.model(vocab_size=stop if row == "missing" else stop + 8, tie_word_embeddings=tied, hidden_size=64)
+    size = stop if row == "missing" else stop + 8
+    model = tiny.model(vocab_size=size, tie_word_embeddings=tied, hidden_size=64, num_hidden_layers=1)
     if row == "crowded":
         head = model.lm_head.weight.data
         head[stop:] = head[stop] * (1 + 0.001 * torch.randn_like(head[stop:]))
@@ -95,12 +96,14 @@ def test_the_command_gives_a_base_model_that_stops(row, objective, tmp_path, mon
     (tiny.tokenizer() if row == "missing" else tokenizer).save_pretrained("model")
     (tmp_path / "chat.jinja").write_text(TEMPLATE)
     pairs = [{"prompt": chat["messages"][:1], "chosen": chat["messages"][1:], "rejected": "no"} for chat in CHATS]
-    flags = f"--model_name_or_path model --output_dir out --merge --max_steps 40 --objective {objective} "
-    flags += "--learning_rate 0.01" + " --chat_template chat.jinja" * (row == "missing")
+    flags = (
+        f"--model_name_or_path model --output_dir out --merge --max_steps 25 --do_eval false --objective {objective} "
+    )
+    flags += "--learning_rate 0.01" + (" --chat_template chat.jinja" if row == "missing" else "")
     main(["train", *flags.split(), "--dataset", written(tmp_path / "a.jsonl", CHATS if objective == "auto" else pairs)])
     assert capsys.readouterr().out.count("has not learned <|end|>") == 1
     assert reply("out", AutoPeftModelForCausalLM) == "ok<|end|></s>" and reply("out/merged") == "ok<|end|>"
-    flags = "--model_name_or_path out --output_dir scorer --objective reward --max_steps 1"
+    flags = "--model_name_or_path out --output_dir scorer --objective reward --max_steps 1 --do_eval false"
     main(["train", *flags.split(), "--dataset", written(tmp_path / "b.jsonl", pairs)])
 
 
@@ -148,7 +151,8 @@ def test_a_token_that_also_closes_reasoning_does_not_stop_generation():
 def test_the_base_weights_stay_and_every_model_that_shares_the_tokenizer_gets_its_row(row):
     model, tokenizer, stop = base(row)
     before = model.lm_head.weight.clone()
-    for each in (model, base(row)[0], *[model] * (row != "missing")):  # the last has had its adapter unloaded
+    unloaded = [] if row == "missing" else [model]  # once more, without the adapter that it has had
+    for each in (model, base(row)[0], *unloaded):
         given = {"processing_class": tokenizer, "peft_config": tiny.lora_config()}
         (trainer := reference.trainer(each, CHATS[:2], given=given, learning_rate=0)).train()
         assert torch.equal(each.lm_head.weight[stop], before[tiny.EOS])

@@ -31,7 +31,7 @@ def at_each_write(folder, run, then):
     def copy(path):
         watcher = _WATCHERS.pop()
         with suppress(OSError):  # another rank is moving files
-            state = tuple(sorted((str(own), own.stat().st_size) for own in folder.rglob("*") if own.is_file()))
+            state = tuple(sorted((str(entry), entry.stat().st_size) for entry in folder.rglob("*") if entry.is_file()))
             if state not in copies:
                 copies[state] = Path(shutil.copytree(folder, tempfile.mkdtemp(dir=folder.parent), dirs_exist_ok=True))
         _WATCHERS.append(watcher)
@@ -41,7 +41,7 @@ def at_each_write(folder, run, then):
         run()
     finally:
         _WATCHERS.clear()
-    return [then(own) for own in copies.values()]
+    return [then(entry) for entry in copies.values()]
 
 
 @pytest.mark.filterwarnings("ignore:.*earlier attempt")
@@ -51,14 +51,15 @@ def test_killed_at_each_write_over_an_earlier_attempt(tmp_path):
 
     def resumes(copy):
         found = sorted(copy.glob("checkpoint-*"))
-        assert [checkpoints.damage(own) for own in found] == [None] * len(found)
+        assert [checkpoints.damage(path) for path in found] == [None] * len(found)
         assert (
-            len([*copy.glob("_earlier/1/checkpoint-*"), *(own for own in found if checkpoints._number(own) <= 3)]) == 3
+            len([*copy.glob("_earlier/1/checkpoint-*"), *(path for path in found if checkpoints._number(path) <= 3)])
+            == 3
         )
         if not found:
             return
         last = Path(checkpoints.to_resume(True, str(copy)))
-        state = last.name, checkpoints._number(last), tuple(own.name for own in found)
+        state = last.name, checkpoints._number(last), tuple(path.name for path in found)
         if state[1] > 3 and state not in states:  # this attempt has a checkpoint
             states.add(state)
             (resumed := build(copy, save_strategy="no", **STEPS)).train(True)
@@ -73,8 +74,8 @@ def test_a_damaged_checkpoint_is_passed_over_by_name(manifest, tmp_path):
     names = ("model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth", "trainer_state.json")
     for name, missing in itertools.product(names, (False, True)):
         last = shutil.copytree(tmp_path / "run", folder := tmp_path / f"{name}{missing}") / "checkpoint-3"
-        for own in () if manifest else folder.glob(f"*/{checkpoints.MANIFEST}"):
-            own.unlink()
+        for path in () if manifest else folder.glob(f"*/{checkpoints.MANIFEST}"):
+            path.unlink()
         (last / name).unlink() if missing else os.truncate(last / name, (last / name).stat().st_size // 2)
         with pytest.warns(UserWarning, match=f"checkpoint-3 is incomplete: {name} is"):
             assert checkpoints.to_resume("True", str(folder)) == str(folder / "checkpoint-2")
@@ -86,7 +87,8 @@ def test_a_damaged_checkpoint_is_passed_over_by_name(manifest, tmp_path):
 
 
 def test_rotation_keeps_the_best_and_the_newest(tmp_path):
-    options = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss", "greater_is_better": True}
+    """The metric never changes, so the first checkpoint stays the best."""
+    options = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "targets", "greater_is_better": True}
     (trainer := build(tmp_path, max_steps=4, save_total_limit=2, load_best_model_at_end=True, **options)).train()
-    assert sorted(own.name for own in tmp_path.iterdir()) == ["checkpoint-1", "checkpoint-4"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-1", "checkpoint-4"]
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-1")

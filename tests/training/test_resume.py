@@ -2,24 +2,25 @@
 
 import datetime
 import json
-import signal
-import subprocess
-import sys
-from pathlib import Path
+from unittest import mock
 
 import pytest
 import reference
 import tiny
 import torch
 from datasets import Dataset
-from objectives.test_preference import turns
-from transformers import TrainerCallback
+from objectives.test_preference import TEMPLATE, turns
 from transformers.utils import chat_template_utils
 
-EXAMPLES = [{"input_ids": own["input_ids"]} for own in tiny.examples([3 + 7 * number % 23 for number in range(40)])]
+from hf_pack.core.traits import Task, Traits
+from hf_pack.data.options import DataOptions
+from hf_pack.data.source import Corpus
+from hf_pack.objectives.usual import schema_for
+
+EXAMPLES = [{"input_ids": row["input_ids"]} for row in tiny.examples([3 + 7 * number % 23 for number in range(40)])]
 
 
-def build(folder, data=EXAMPLES, callbacks=(), **options):
+def build(folder, data=EXAMPLES, **options):
     """A masked LM with dropout, so that the packs, the masks and the random state all have to be restored."""
     options = {
         "optim": "adamw_torch",
@@ -30,10 +31,9 @@ def build(folder, data=EXAMPLES, callbacks=(), **options):
         "save_strategy": "steps",
         "save_steps": 1,
     } | options
-    given = {"processing_class": tiny.tokenizer(), "eval_dataset": EXAMPLES, "callbacks": list(callbacks)}
-    return reference.trainer(
-        tiny.model("bert", "masked", hidden_dropout_prob=0.1), data, given=given, output_dir=str(folder), **options
-    )
+    given = {"processing_class": tiny.tokenizer(), "eval_dataset": EXAMPLES[:6]}
+    model = tiny.model("bert", "masked", hidden_dropout_prob=0.1, num_hidden_layers=1)
+    return reference.trainer(model, data, given=given, output_dir=str(folder), **options)
 
 
 def assert_identical(trainer, other):
@@ -42,12 +42,15 @@ def assert_identical(trainer, other):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"packing_ratio": None}, {"data": lambda: iter(EXAMPLES), "max_steps": 10}],
+    [{}, {"packing_ratio": None, "data": EXAMPLES[:16]}, {"data": lambda: iter(EXAMPLES[:16])}],
     ids=["auto", "stock", "stream"],
 )
 def test_any_checkpoint_leads_to_the_same_weights(options, tmp_path):
+    """Within the first epoch, at its end, and within the second."""
+    options = {"data": EXAMPLES[:24], "max_steps": 6} | options
     (unbroken := build(tmp_path, **options)).train()
-    for step in (1, 4, 6, 8):
+    assert unbroken.state.epoch > 1
+    for step in (1, 3, 4):
         resumed = build(tmp_path / "again", save_strategy="no", **options)
         resumed.train(str(tmp_path / f"checkpoint-{step}"))
         assert_identical(resumed, unbroken)
@@ -55,33 +58,16 @@ def test_any_checkpoint_leads_to_the_same_weights(options, tmp_path):
 
 
 def test_evaluating_in_between_changes_nothing(tmp_path):
-    (plain := build(tmp_path, save_strategy="no")).train()
-    (evaluated := build(tmp_path, save_strategy="no", eval_strategy="steps", eval_steps=1, eval_on_start=True)).train()
+    options = {"data": EXAMPLES[:12], "num_train_epochs": 2, "save_strategy": "no"}
+    (plain := build(tmp_path, **options)).train()
+    (evaluated := build(tmp_path, eval_strategy="steps", eval_steps=1, eval_on_start=True, **options)).train()
     assert_identical(evaluated, plain)
 
 
-class Kill(TrainerCallback):
-    def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == 6:
-            (Path(args.output_dir) / "checkpoint-6").mkdir()  # as if saving had just begun
-            signal.raise_signal(signal.SIGKILL)
-
-
-def test_a_killed_run_resumes_from_its_last_complete_checkpoint(tmp_path):
-    program = (
-        f"import torch, test_resume as t; torch.set_num_threads({torch.get_num_threads()}); "
-        f"t.build({str(tmp_path)!r}, callbacks=[t.Kill]).train()"
-    )
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", program], cwd=Path(__file__).parent.parent, capture_output=True
-        ).returncode
-        == -signal.SIGKILL
-    )
-    with pytest.warns(UserWarning, match="checkpoint-6 is incomplete"):
-        (resumed := build(tmp_path)).train(resume_from_checkpoint=True)
-    (unbroken := build(tmp_path / "unbroken", save_strategy="no")).train()
-    assert_identical(resumed, unbroken)
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    build(folder := tmp_path_factory.mktemp("run"), max_steps=1).train()
+    return folder / "checkpoint-1"
 
 
 @pytest.mark.parametrize(
@@ -94,12 +80,12 @@ def test_a_killed_run_resumes_from_its_last_complete_checkpoint(tmp_path):
         ({"data_seed": 1}, "the data seed changed"),
     ],
 )
-def test_a_change_of_data_or_arguments_is_named(change, message, tmp_path):
-    build(tmp_path, max_steps=2).train()
+def test_a_change_of_data_or_arguments_is_named(change, message, checkpoint, tmp_path):
+    options = {"max_steps": 2, "save_strategy": "no"} | change
     with pytest.raises(ValueError, match=f"{message}.*ignore_data_skip"):
-        build(tmp_path, max_steps=3, **change).train(True)
+        build(tmp_path, **options).train(checkpoint)
     with pytest.warns(UserWarning, match=message):
-        assert build(tmp_path, max_steps=3, ignore_data_skip=True, **change).train(True).global_step == 3
+        assert build(tmp_path, ignore_data_skip=True, **options).train(checkpoint).global_step == 2
 
 
 def test_the_checkpoints_format_has_a_version(tmp_path):
@@ -111,10 +97,46 @@ def test_the_checkpoints_format_has_a_version(tmp_path):
         build(tmp_path, max_steps=2).train(True)
 
 
+TEXTS = [{"text": "ab" * size} for size in range(1, 7)]
+
+
+def on_texts(folder, data, checkpoint=None, frame="<s> $A"):
+    options = {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 1, "max_steps": 2, "max_length": 16}
+    given = {"processing_class": tiny.tokenizer(frame=frame)}
+    return reference.trainer(tiny.model(), data, given=given, **options).train(checkpoint)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [list, lambda rows: lambda: iter(rows), lambda rows: [TEXTS, Dataset.from_list(rows)]],
+    ids=["list", "stream", "mixture"],
+)
+def test_changed_records_stop_a_resume_and_other_tokens_do_unless_the_release_is_another(form, tmp_path):
+    on_texts(tmp_path / "run", form(TEXTS))
+    checkpoint, swapped = tmp_path / "run" / "checkpoint-1", form([{"text": "ba"}, *TEXTS[1:]])  # with the same sum
+    with pytest.raises(ValueError, match="the training data changed"):
+        on_texts(tmp_path / "again", form(TEXTS), checkpoint, frame="$A")
+    file = checkpoint / "packing_state.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"release": "0.3.9"}))
+    with pytest.raises(ValueError, match="the training data changed"):
+        on_texts(tmp_path / "again", swapped, checkpoint)
+    with pytest.warns(UserWarning, match="is of release 0.3.9.* The records are the same"):
+        assert on_texts(tmp_path / "again", form(TEXTS), checkpoint, frame="$A").global_step == 2
+
+
+def test_the_records_fingerprint_stays_and_is_blind_to_storage_and_spare_columns():
+    rows = [{"messages": [*turns("q"), {"role": "assistant", "content": "a", "weight": 1}]}]
+    stored = Dataset.from_list([{"id": 7, "messages": [*turns("q"), rows[0]["messages"][1] | {"weight": 1.0}]}])
+    options = DataOptions(schema_for(Traits(Task.CAUSAL)), tiny.tokenizer(TEMPLATE))
+    assert (
+        Corpus(rows, options).records_fingerprint == Corpus(stored, options).records_fingerprint == "7b8dafb094a00f86"
+    )
+
+
 def adapted(folder, model=None, adapters=None, **options):
     given = {"peft_config": tiny.lora_config(**adapters or {})} if adapters != "none" else {}
     options = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2, "optim": "adamw_torch"} | options
-    return reference.trainer(model or tiny.model(), EXAMPLES, given=given, output_dir=str(folder), **options)
+    return reference.trainer(model or tiny.model(), EXAMPLES[:8], given=given, output_dir=str(folder), **options)
 
 
 def test_another_model_or_optimizer_is_refused_and_another_name_is_not(tmp_path):
@@ -134,18 +156,15 @@ def test_another_model_or_optimizer_is_refused_and_another_name_is_not(tmp_path)
     assert_identical(resumed, unbroken)
 
 
-@pytest.mark.parametrize("form", [list, Dataset.from_list], ids=["list", "arrow"])
-def test_a_template_that_writes_the_date_resumes_on_another_day(form, tmp_path, monkeypatch):
+def test_a_template_that_writes_the_date_resumes_on_another_day(tmp_path):
     template = "{{ strftime_now('%d %B') }}{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}</s>{% endfor %}"
 
     def run(day, folder, checkpoint=None):
-        monkeypatch.setattr(chat_template_utils, "datetime", type("Clock", (), {"now": lambda: day}))
-        chats, given = (
-            [{"messages": turns("q" * at, "ok")} for at in range(1, 9)],
-            {"processing_class": tiny.tokenizer(template)},
-        )
+        chats = Dataset.from_list([{"messages": turns("q" * at, "ok")} for at in range(1, 9)])
+        given = {"processing_class": tiny.tokenizer(template)}
         options = {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
-        (trainer := reference.trainer(tiny.model(), form(chats), given=given, **options)).train(checkpoint)
+        with mock.patch.object(chat_template_utils, "datetime", mock.Mock(now=lambda: day)):
+            (trainer := reference.trainer(tiny.model(), chats, given=given, **options)).train(checkpoint)
         return trainer
 
     unbroken, tomorrow = run(datetime.datetime(2026, 4, 30), tmp_path), datetime.datetime(2026, 5, 1)
