@@ -7,7 +7,7 @@ that fetches it, and has that trainer's `prediction_step` hand out one row per e
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, Trai
 from hf_pack.core.example import IGNORE
 from hf_pack.core.pack import Batch, Pack, PackedIds, on_device, padding_id
 from hf_pack.core.traits import Traits
+from hf_pack.data.records import Record
 from hf_pack.data.schemas import Masker, MaskingRates, Schema
 from hf_pack.model.inspection import read_traits, unwrap
 from hf_pack.model.states import padded
@@ -91,7 +92,7 @@ class DataCollatorForPacking:
         self.pad_to_multiple_of, self.logits_chunk_tokens = packer.pad_to_multiple_of, packer.chunk_tokens
         self._model: Callable[[], nn.Module | None] | None = weakref.ref(unwrap(model))  # `model_init` replaces it
 
-    def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def __call__(self, features: Sequence[Record]) -> Batch:
         if not len(features):
             raise ValueError("The batch is empty. Pass at least one example.")
         try:
@@ -101,13 +102,15 @@ class DataCollatorForPacking:
                 raise
             self._packer.schema = schema  # the vocabulary has grown since the collator was made
             return self(features)
-        settings: dict[str, Any] = {
-            "pad_to_multiple_of": self.pad_to_multiple_of,
-            "share_prefixes": self.share_prefixes,
-        }
-        return StockBatch(replace(self._packer, chunk_tokens=self.logits_chunk_tokens, **settings).batch(examples))
+        packer = replace(
+            self._packer,
+            pad_to_multiple_of=self.pad_to_multiple_of,
+            chunk_tokens=self.logits_chunk_tokens,
+            share_prefixes=self.share_prefixes,
+        )
+        return StockBatch(packer.batch(examples))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A dataloader worker gets the facts about the model, not the model."""
         return vars(self) | {"_model": None, "_packer": replace(self._packer, schema=self._current_schema())}
 
@@ -189,7 +192,8 @@ def _by_example(pack: Pack, traits: Traits, values: torch.Tensor) -> torch.Tenso
 def _padded_batch(pack: Pack, traits: Traits, device: torch.device, left: bool) -> dict[str, torch.Tensor]:
     def pad(rows: Iterable[np.ndarray | None], value: int) -> torch.Tensor:
         tensors = [torch.tensor(row, dtype=torch.int64) for row in rows]
-        return on_device(pad_sequence(tensors, True, value, padding_side="left" if left else "right"), device)
+        filled = pad_sequence(tensors, batch_first=True, padding_value=value, padding_side="left" if left else "right")
+        return on_device(filled, device)
 
     ids, labels = [sequence.input_ids for sequence in pack.sequences], [example.labels for example in pack.examples]
     batch = {"input_ids": pad(ids, padding_id(traits)), "attention_mask": pad(map(np.ones_like, ids), 0)}

@@ -106,7 +106,7 @@ def test_a_stock_trainer_learns_what_the_examples_teach_alone(container, attenti
 
 @pytest.mark.parametrize(("column", "container"), [("completion_mask", list), ("assistant_masks", Dataset.from_list)])
 def test_target_masks_survive_the_stock_trainers_removal_of_columns(column, container):
-    model = tiny.with_lora(tiny.model("gpt2"))
+    model = tiny.with_lora(tiny.model("gpt2", num_hidden_layers=1))
     wanted = expected_weights(model)
     records = [
         {"input_ids": example["input_ids"], column: [int(label != -100) for label in example["labels"]]}
@@ -218,7 +218,7 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_training_never_holds_the_whole_packs_logits(bf16):
-    model = tiny.with_lora(tiny.model(vocab_size=2000))
+    model = tiny.with_lora(tiny.model(vocab_size=2000, num_hidden_layers=1))
     data = [{"input_ids": example["input_ids"]} for example in tiny.examples([50] * 8)]
     with LargestTensor() as largest:
         train_stock(

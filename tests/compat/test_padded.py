@@ -20,6 +20,9 @@ from compat.test_collator import LargestTensor
 from hf_pack import disable_packing, enable_packing
 from hf_pack.model.head import CHUNK_LOGITS
 
+llama = functools.partial(tiny.model, num_hidden_layers=1)  # verifying a second layer would double the time
+bert = functools.partial(llama, "bert")
+
 
 def pad(examples, side="right", head="causal"):
     def padded(name, value, side):
@@ -81,13 +84,9 @@ def test_a_padded_batch_gives_what_its_examples_give_alone(family, head, side):
 @pytest.mark.parametrize("lora", ["before", "after"])
 def test_adapters_checkpointing_and_shared_prefixes(lora):
     examples = [{name: [*range(10, 30), *ids] for name, ids in example.items()} for example in tiny.examples()]
-    model = (
-        enable_packing(tiny.with_lora(tiny.model()))
-        if lora == "before"
-        else tiny.with_lora(enable_packing(tiny.model()))
-    )
+    model = enable_packing(tiny.with_lora(llama())) if lora == "before" else tiny.with_lora(enable_packing(llama()))
     model.train().gradient_checkpointing_enable()
-    stock, seen = tiny.with_lora(tiny.model()), tokens_computed(model)
+    stock, seen = tiny.with_lora(llama()), tokens_computed(model)
     loss = model(**pad(examples)).loss
     assert_equal(reference.gradients(model, loss), reference.gradients(stock, reference.mean_loss(stock, examples)))
     assert seen[-1] == 20 + 34
@@ -97,7 +96,7 @@ def test_an_encoder_shares_no_prefix():
     examples = [
         {name: [*range(10, 30), *ids] for name, ids in example.items()} for example in tiny.examples(head="masked")
     ]
-    model, batch = tiny.model("bert", "masked").bfloat16(), pad(examples, head="masked")
+    model, batch = bert("masked").bfloat16(), pad(examples, head="masked")
     seen = tokens_computed(enable_packing(model))
     model.bert(batch["input_ids"], batch["attention_mask"])
     assert seen[-1] == 6 * 20 + 34
@@ -108,7 +107,7 @@ def test_the_head_is_chunked_until_somebody_reads_the_logits(monkeypatch):
         heads.append(output.shape[:2])
 
     monkeypatch.setitem(CHUNK_LOGITS, "cpu", 1)
-    model, examples = enable_packing(tiny.model(vocab_size=2000)), tiny.examples([100, 60, 90])
+    model, examples = enable_packing(llama(vocab_size=2000)), tiny.examples([100, 60, 90])
     batch, heads, count.couples_examples = pad(examples), [], False
     model(**batch)
     with LargestTensor() as largest:
@@ -136,13 +135,13 @@ def test_what_is_more_than_padding_takes_the_stock_path_and_says_so(change, why)
     batch = pad(tiny.examples())
     batch |= change(batch)
     with pytest.warns(UserWarning, match=why):
-        output = enable_packing(tiny.model())(**batch)
-    wanted = tiny.model()(**batch)
+        output = enable_packing(llama())(**batch)
+    wanted = llama()(**batch)
     assert_equal((output.loss, output.logits), (wanted.loss, wanted.logits))
 
 
 def test_generation_and_a_hand_written_decoding_loop_are_unchanged():
-    model, stock, batch = enable_packing(tiny.model()).eval(), tiny.model().eval(), pad(tiny.examples(), "left")
+    model, stock, batch = enable_packing(llama()).eval(), llama().eval(), pad(tiny.examples(), "left")
     del batch["labels"]
     assert torch.equal(model.generate(**batch, max_new_tokens=4), stock.generate(**batch, max_new_tokens=4))
     name, mask = list(stock(**batch))[1], F.pad(batch["attention_mask"], (0, 1), value=1)
@@ -153,7 +152,7 @@ def test_generation_and_a_hand_written_decoding_loop_are_unchanged():
 class Pooler(nn.Module):
     def __init__(self, masks):
         super().__init__()
-        self.encoder, self.head, self.masks = tiny.model("bert", "base"), nn.Linear(32, 1), masks
+        self.encoder, self.head, self.masks = bert("base"), nn.Linear(32, 1), masks
 
     def forward(self, batch):
         output = self.encoder(batch["input_ids"], batch["attention_mask"], output_hidden_states=True)
@@ -184,7 +183,7 @@ def test_a_loss_that_a_script_puts_on_the_model_is_kept(replaced):
     def per_example(logits, labels, **_):
         return sum(F.cross_entropy(row[:-1], wanted[1:]) for row, wanted in zip(logits, labels, strict=True))
 
-    model, batch = tiny.model(), pad(tiny.examples((3, 9, 5)))
+    model, batch = llama(), pad(tiny.examples((3, 9, 5)))
     wanted = per_example(model(**batch).logits, batch["labels"])
     if replaced == "forward":
         model.forward = lambda labels, stock=model.forward, **inputs: {
@@ -224,7 +223,10 @@ class WeightedInLossFunction(transformers.LlamaForCausalLM):
 @pytest.mark.parametrize("kind", [WeightedInForward, WeightedInDisguise, WeightedInLossFunction])
 def test_a_subclass_that_weights_a_rare_token_keeps_its_loss(kind):
     rows = [[20, 21, 22], [30, 31, 32, RARE, 33, 34]]
-    stock, batch = copy.deepcopy(model := kind(tiny.config())), pad([{"input_ids": ids, "labels": ids} for ids in rows])
+    stock, batch = (
+        copy.deepcopy(model := kind(tiny.config(num_hidden_layers=1))),
+        pad([{"input_ids": ids, "labels": ids} for ids in rows]),
+    )
     seen = tokens_computed(enable_packing(model))
     assert_equal(*(reference.gradients(net, net(**batch)["loss"]) for net in (model, stock)))
     assert seen[-1] == 9
@@ -290,7 +292,7 @@ def test_a_global_hook_and_one_beneath_a_head_of_ones_own_get_one_padded_call():
 
 
 def test_a_hook_on_pefts_wrapper_can_change_the_loss():
-    stock, batch = copy.deepcopy(model := tiny.with_lora(tiny.model())), pad(tiny.examples())
+    stock, batch = copy.deepcopy(model := tiny.with_lora(llama())), pad(tiny.examples())
     enable_packing(model).register_forward_hook(lambda module, args, output: setattr(output, "loss", 2 * output.loss))
     assert_equal(model(**batch)["loss"], 2 * stock(**batch).loss)
 
@@ -298,7 +300,7 @@ def test_a_hook_on_pefts_wrapper_can_change_the_loss():
 @pytest.mark.parametrize("hook", ["declared by the model", "inside a layer", "of libraries"])
 @pytest.mark.filterwarnings("error:hf_pack")
 def test_other_hooks_turn_nothing_off(hook):
-    model, examples = tiny.with_lora(tiny.model()).eval(), tiny.examples()
+    model, examples = tiny.with_lora(llama()).eval(), tiny.examples()
     wanted, base = reference.mean_loss(model, examples), model.get_base_model()
     if hook == "of libraries":
         model.enable_input_require_grads()
@@ -318,7 +320,7 @@ def test_a_hook_that_is_added_later_and_edits_is_applied_to_each_example():
     def steer(module, inputs, output):
         output[:, -1] += 1
 
-    model, stock, examples = enable_packing(tiny.model()).eval(), tiny.model(), tiny.examples()
+    model, stock, examples = enable_packing(llama()).eval(), llama(), tiny.examples()
     with torch.no_grad():
         model(**(batch := pad(examples, "left")))
         for net in (model, stock):
@@ -327,17 +329,17 @@ def test_a_hook_that_is_added_later_and_edits_is_applied_to_each_example():
 
 
 def test_equal_rows_draw_their_own_dropout_and_take_their_own_adapters():
-    model = enable_packing(tiny.with_lora(tiny.model(), lora_dropout=0.3)).train()
+    model = enable_packing(tiny.with_lora(llama(), lora_dropout=0.3)).train()
     first, second = model(ids := torch.arange(10, 30).repeat(2, 1)).logits
     assert not torch.isclose(first[0], second[0]).all()
     with pytest.warns(UserWarning, match="adapter_names"):
         logits = model.eval()(ids, adapter_names=["default", "__base__"]).logits
-    assert_equal(logits[1], tiny.model()(ids).logits[1])
+    assert_equal(logits[1], llama()(ids).logits[1])
 
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_loss_that_reads_padding_from_outside_is_stopped(frozen):
-    model, batch = enable_packing(tiny.model("bert", "token")), pad(tiny.examples())
+    model, batch = enable_packing(bert("token")), pad(tiny.examples())
     model.bert.requires_grad_(not frozen)
     with pytest.raises(RuntimeError, match="depends on hidden states at padded positions"):
         model(batch["input_ids"], batch["attention_mask"]).logits.square().mean().backward()
@@ -345,7 +347,7 @@ def test_a_loss_that_reads_padding_from_outside_is_stopped(frozen):
 
 @pytest.mark.parametrize(("head", "field"), [("base", "last_hidden_state"), ("masked", "logits")])
 def test_a_frozen_model_gives_the_stock_arrays_and_packs_under_no_grad(head, field):
-    stock, batch = tiny.model("bert", head).requires_grad_(False), pad(tiny.examples())
+    stock, batch = bert(head).requires_grad_(False), pad(tiny.examples())
     model, inputs = enable_packing(copy.deepcopy(stock)), (batch["input_ids"], batch["attention_mask"])
     seen = tokens_computed(model)
     with pytest.warns(UserWarning, match=r"frozen.*torch.no_grad\(\)"):
@@ -358,7 +360,7 @@ def test_a_frozen_model_gives_the_stock_arrays_and_packs_under_no_grad(head, fie
 @pytest.mark.parametrize("head", ["token", "sequence"])
 @pytest.mark.filterwarnings("error:hf_pack")
 def test_a_head_learns_packed_on_a_frozen_backbone_whose_states_need_no_gradient(head):
-    model, examples = tiny.model("bert", head), tiny.examples(head=head)
+    model, examples = bert(head), tiny.examples(head=head)
     model.bert.requires_grad_(False)
     wanted, seen = reference.gradients(model, reference.mean_loss(model, examples, head)), tokens_computed(model)
     output = enable_packing(model)(**pad(examples, head=head), output_hidden_states=True)
@@ -381,7 +383,7 @@ def test_a_frozen_backbone_beneath_a_head_of_ones_own_is_packed_if_that_returns_
 
 @pytest.mark.parametrize("option", ["packing", "padding_free"])
 def test_rows_that_trl_has_packed_are_trained_rightly_with_advice(option):
-    trl, stock = pytest.importorskip("trl"), tiny.model(attention="sdpa")
+    trl, stock = pytest.importorskip("trl"), llama(attention="sdpa")
     examples = [{"input_ids": example["input_ids"]} for example in tiny.examples((3, 5, 8, 7))]
     settings = {option: True, "max_length": 12 if option == "packing" else None, "gradient_checkpointing": False}
     model, args = enable_packing(copy.deepcopy(stock)), trl.SFTConfig(**reference.settings(bf16=False, **settings))
@@ -393,7 +395,7 @@ def test_rows_that_trl_has_packed_are_trained_rightly_with_advice(option):
 
 
 def test_it_can_be_undone_copied_and_saved(tmp_path):
-    model, batch = enable_packing(enable_packing(tiny.model())), pad(tiny.examples())
+    model, batch = enable_packing(enable_packing(llama())), pad(tiny.examples())
     wanted = model(**batch).loss
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         twin.model.norm.weight.data.zero_()
