@@ -8,7 +8,7 @@ import pytest
 import torch
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-VERIFYING = ("test_verification", "test_precision", "test_rewiring", "test_gpu", "test_pretrained")
+VERIFYING = ("test_verification", "test_precision", "test_own_loss", "test_gpu", "test_pretrained")
 
 
 def pytest_configure(config):

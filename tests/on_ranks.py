@@ -31,7 +31,7 @@ from training.test_resume import EXAMPLES, assert_identical, build
 from training.test_updates import questions, train
 
 from hf_pack.core.machine import gather
-from hf_pack.model.inspection import inventory_of, is_sharded
+from hf_pack.model.parallel import Parallel
 from hf_pack.planning.prefixes import distinct_tokens
 from hf_pack.training.checkpoints import damage
 
@@ -296,12 +296,11 @@ def fsdp_in_bf16_as_accelerate_prepares_it():
             trainer.train()
             last = trainer.evaluate(examples)["eval_loss"]
         report = trainer._session.report
-        assert is_sharded(trainer.model) and report.packed and report.exact and report.reason is None, report
+        assert Parallel.of(trainer.model).units and report.packed and report.exact and report.reason is None, report
         losses = reference.descend(stock, reference.chunks(examples, 2 * RANKS))
         assert reference.logged(trainer) == pytest.approx(losses, rel=0.01)
         assert last == pytest.approx(reference.mean_loss(stock, examples).item(), rel=0.01)
-        for module in inventory_of(trainer.model).shards:
-            module.reshard()
+        Parallel.of(trainer.model).reshard()
         got, wanted = (change(reference.weights(own), before) for own in (trainer.model, stock))
         assert (got - wanted).norm() < 0.08 * wanted.norm(), (lora, tied, (got - wanted).norm() / wanted.norm())
 

@@ -17,7 +17,8 @@ from hf_pack.core.hooks import users_hooks
 from hf_pack.core.modes import Patch, is_library_code, running
 from hf_pack.core.pack import Pack, row_tensors, starts_of
 from hf_pack.model import families
-from hf_pack.model.inspection import evaluating, is_layer, routes, text_config
+from hf_pack.model.inspection import evaluating, routes, text_config
+from hf_pack.model.inventory import is_layer
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import Runner
 from hf_pack.model.verification.baseline import without_randomness

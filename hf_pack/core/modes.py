@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 SWITCHES = ("training", "_disable_adapters", "_active_adapter", "scaling")  # PyTorch's and PEFT's
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -25,6 +25,8 @@ _ABSENT = object()
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "liger_kernel", "hf_pack")
 _LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _MAKING_A_LOCK, _THREAD = threading.Lock(), threading.local()
+
+Forward = Callable[..., Any]  # a module's, or what stands in for one
 
 
 class Patch(NamedTuple):
@@ -67,17 +69,21 @@ def has_foreign_hooks(modules: Iterable[nn.Module]) -> bool:
     """Those of transformers only serve `output_hidden_states` and the like."""
     tables = (vars(module)[name] for module in modules for name in (*_HOOKS, "_backward_hooks", "_backward_pre_hooks"))
     return any(
-        not getattr(hook, "__module__", "").startswith("transformers.") for own in tables for hook in own.values()
+        not getattr(hook, "__module__", "").startswith("transformers.") for table in tables for hook in table.values()
     )
 
 
-def is_library_code(function: Any) -> bool:
+def is_library_code(function: object) -> bool:
     """Not a user's own, in a subclass or put on a module."""
     if isinstance(function, partial):
-        inner = [own for own in function.args[:1] if callable(own) and not isinstance(own, nn.Module)]
+        inner = [first for first in function.args[:1] if callable(first) and not isinstance(first, nn.Module)]
         return all(map(is_library_code, [function.func, *inner]))
     written_in = getattr(function, "__globals__", {}).get("__name__", "torch")  # `wraps` hides this
-    return all(str(own).partition(".")[0] in _LIBRARIES for own in (getattr(function, "__module__", ""), written_in))
+    return is_library(str(getattr(function, "__module__", ""))) and is_library(written_in)
+
+
+def is_library(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _LIBRARIES
 
 
 @contextmanager
@@ -230,3 +236,43 @@ def on_host() -> Iterator[None]:
 
 def is_on_host() -> bool:
     return getattr(_THREAD, "on_host", False)
+
+
+RECOVERS = ("cpu",)
+_ALONG_A_DIMENSION = {"gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce"}
+
+
+def checked_indices(device: torch.device) -> AbstractContextManager[object]:
+    """For code that is run only to see whether it works. On a GPU, a bad index ends the process's use of the device."""
+    return nullcontext() if device.type in RECOVERS else CheckedIndices()
+
+
+class CheckedIndices(TorchDispatchMode):
+    """Checks indices on the host, where one out of range raises an error that can be caught."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "overloadpacket", func).__name__.rstrip("_")
+        for index, low, size in _indices(name, args):
+            has_values = type(index) is torch.Tensor and not index.is_meta and index.numel()
+            if has_values and (int(index.min()) < low or int(index.max()) >= size):
+                raise IndexError(f"{name} was given an index outside a dimension of size {size}")
+        return func(*args, **(kwargs or {}))
+
+
+def _indices(name: str, args: Any) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """Each index tensor of an operator's call, the lowest value that it may hold, and the size that it indexes."""
+    if name == "embedding":
+        yield args[1], 0, len(args[0])
+    elif name in _ALONG_A_DIMENSION:
+        yield args[2], 0, args[0].shape[args[1]] if args[0].ndim else 1
+    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        yield args[1][args[1] != args[4]], 0, args[0].shape[min(1, args[0].ndim - 1)]
+    elif name in ("index", "index_put"):
+        dimension = 0
+        for index in args[1]:
+            masks = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if index is not None and not masks:
+                yield index, -args[0].shape[dimension], args[0].shape[dimension]
+            dimension += index.ndim if masks else 1

@@ -99,8 +99,11 @@ class Traits:
         return [1 if self.pooled else len(sequence) for sequence in example.sequences.values()]
 
 
+@dataclass(frozen=True)
 class HeadKind:
     """A head's labels and outputs. This one is a language model's, and each subclass says where it differs."""
+
+    peft_task: str | None = None
 
     output_name = "logits"
     over_vocabulary = True  # its labels are tokens, so its loss has a perplexity
@@ -229,12 +232,12 @@ class NoHead(ModuleHead):
 
 
 _HEAD_KINDS = {
-    Task.CAUSAL: HeadKind(),
+    Task.CAUSAL: HeadKind("CAUSAL_LM"),
     Task.MASKED: HeadKind(),
-    Task.SEQ2SEQ: HeadKind(),
-    Task.TOKENS: TaggingHead(),
-    Task.SEQUENCE: SequenceHead(),
-    Task.SPANS: SpanHead(),
+    Task.SEQ2SEQ: HeadKind("SEQ_2_SEQ_LM"),
+    Task.TOKENS: TaggingHead("TOKEN_CLS"),
+    Task.SEQUENCE: SequenceHead("SEQ_CLS"),
+    Task.SPANS: SpanHead("QUESTION_ANS"),
     Task.CHOICES: ChoiceHead(),
     Task.CUSTOM: ModuleHead(),
     Task.FEATURES: NoHead(),

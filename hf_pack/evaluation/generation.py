@@ -26,7 +26,8 @@ from hf_pack.data.causal import stop_ids
 from hf_pack.data.overlong import Overlong
 from hf_pack.data.source import Corpus
 from hf_pack.model.inputs import Layout
-from hf_pack.model.inspection import evaluating, inventory_of, read_traits, text_config, unwrap
+from hf_pack.model.inspection import evaluating, read_traits, text_config, unwrap
+from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import runners_in
 from hf_pack.training.measuring import is_out_of_memory, release_memory
 
@@ -152,7 +153,7 @@ class Generation:
         self._traits = read_traits(self.model)
         (runner,) = runners_in(self.model)
         assert runner.last is not None
-        self._tolerance, self._shards = runner.last.tolerance, inventory_of(self.model).shards
+        self._tolerance, self._shards = runner.last.tolerance, Parallel.of(self.model).units
         plain = runner.last.strategy.layout is Layout.FLAT and "mixers" not in runner.last.kernel
         counts_padding = [name for name in _SEE_PADDING if self._traits.causal or "encoder" in name]
         alone = any(getattr(self.config, name, None) for name in (*counts_padding, "do_sample", "stop_strings"))

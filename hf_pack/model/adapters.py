@@ -1,9 +1,7 @@
-"""Putting adapters on a model so that everything trained is saved.
+"""Putting adapters on a model, and giving it rows for more tokens, so that everything trained is saved.
 
-JOINED Giving a stop token that the model never learned a start from which a short run can teach it.
-
-Pretraining pushes all unused rows of the head the same way, so they end up nearly equal. A finetune then raises them
-all together, and another of them wins where the stop token should.
+A stop token that the model never learned counts as a new one. Pretraining pushes all unused rows of the head the same
+way, so they end up nearly equal. A finetune would raise them all together, and another would win where it should.
 """
 
 import copy
@@ -20,34 +18,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_pack.core.traits import Traits
 from hf_pack.model.families import bypassed_layers, is_an_expert_layer, is_for_media
-from hf_pack.model.inspection import PEFT_TASKS, backbones, read_traits, unwrap
+from hf_pack.model.inspection import backbones, read_traits, takes_pack, unwrap
 
-
-def add_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, tokens: Sequence[str]) -> list[int]:
-    """Their ids. The embeddings grow if they have no spare rows."""
-    if tokenizer is None or isinstance(model, PeftModel):
-        raise ValueError("add_tokens needs a tokenizer as processing_class, and adapters given as peft_config.")
-    tokenizer.add_tokens([token for token in tokens if token not in tokenizer.get_added_vocab()])
-    grow_embeddings(model, len(tokenizer))
-    return tokenizer.convert_tokens_to_ids(list(tokens))
-
-
-def grow_embeddings(model: PreTrainedModel, size: int) -> None:
-    if size <= (rows := model.get_input_embeddings().num_embeddings):
-        return
-    model.resize_token_embeddings(size)
-    for module in model.modules():  # ESM's head keeps a bias beside its decoder, which transformers leaves short
-        bias = module._parameters.get("bias")
-        if bias is not None and bias.shape == (rows,) and model.get_output_embeddings() in module.children():
-            module.bias = nn.Parameter(nn.functional.pad(bias.data, (0, size - rows)), bias.requires_grad)
-
-
-def adapter_config(model: nn.Module) -> PeftConfig | None:
-    """None unless what is saved of the model is an adapter."""
-    if not (isinstance(model, PeftModel) or getattr(model, "_hf_peft_config_loaded", False)):
-        return None
-    configs: Any = model.peft_config
-    return configs.get("default") or next(iter(configs.values()))
+# Of a row's length. In SmolLM2-135M the nearest row to <|im_end|> is at 0.014, and at 0.136 after instruction tuning.
+TWIN_DISTANCE = 0.05
+_ROWS_AT_ONCE = 4096
+_TRAINED_BY_PEFT = BaseTunerLayer | ModulesToSaveWrapper
 
 
 def add_adapters(
@@ -60,23 +36,26 @@ def add_adapters(
     """The base model's `revision` is saved with the adapter, so that PEFT loads the same one."""
     if isinstance(model, PeftModel):
         raise ValueError("The model already has adapters. Pass either a PeftModel or peft_config, not both.")
-    traits, config = read_traits(model), copy.deepcopy(config)
+    traits = read_traits(model)
+    config = copy.deepcopy(config)
     if config.task_type is None and isinstance(model, PreTrainedModel):
-        config.task_type = PEFT_TASKS.get(traits.task)
-    if traits.classifies or traits.takes_pack:
+        config.task_type = traits.head_kind.peft_task
+    if not traits.head_kind.pretrained:
         config.modules_to_save = sorted({*(config.modules_to_save or ()), *_heads(model, traits)})
     if new_tokens and not getattr(config, "trainable_token_indices", None):
         config.trainable_token_indices = dict.fromkeys(_frozen_tables(model, config), list(new_tokens)) or None
-    if not (is_all := str(targets := copy.copy(getattr(config, "target_modules", None))).lower() == "all-linear"):
+    targets = copy.copy(getattr(config, "target_modules", None))
+    is_all = str(targets).lower() == "all-linear"
+    if not is_all:
         _refuse_unmatched_targets(model, targets, experts_count=True)
-    idle = _media_parts(model, config) + (bypassed_layers(model) if is_all else [])
+    idle = bypassed_layers(model) if is_all else []
+    if not traits.takes_pack:
+        idle = _media_parts(model, config) + idle
+    elif targets == "all-linear":  # PEFT would adapt the user's head too
+        inside = {module for part in backbones(model) for module in part.modules() if isinstance(module, nn.Linear)}
+        config.target_modules = {name for name, module in model.named_modules() if module in inside}
     if idle and not getattr(config, "exclude_modules", True):
         config.exclude_modules = rf"(.*\.)?({'|'.join(map(re.escape, idle))})(\..*)?"
-    if traits.takes_pack and config.target_modules == "all-linear":  # PEFT would adapt the user's head too
-        inside = {
-            module for backbone in backbones(model) for module in backbone.modules() if isinstance(module, nn.Linear)
-        }
-        config.target_modules = {name for name, module in model.named_modules() if module in inside}
     model = get_peft_model(model, config, revision=config.revision or revision)
     if not is_all and not any("experts" in name and weight.requires_grad for name, weight in model.named_parameters()):
         _refuse_unmatched_targets(model.get_base_model(), targets, experts_count=False)
@@ -86,7 +65,15 @@ def add_adapters(
     return model
 
 
-def _refuse_unmatched_targets(model: nn.Module, targets: Any, experts_count: bool) -> None:
+def adapter_config(model: nn.Module) -> PeftConfig | None:
+    """None unless what is saved of the model is an adapter."""
+    if not (isinstance(model, PeftModel) or getattr(model, "_hf_peft_config_loaded", False)):
+        return None
+    configs: Any = model.peft_config
+    return configs.get("default") or next(iter(configs.values()))
+
+
+def _refuse_unmatched_targets(model: nn.Module, targets: str | Collection[str] | None, experts_count: bool) -> None:
     """PEFT is content if any one name matches. It finds stacked experts by names that they had as layers."""
     modules = dict(model.named_modules())
     if isinstance(targets, str):
@@ -122,7 +109,7 @@ def _frozen_tables(model: PreTrainedModel, config: PeftConfig) -> list[str]:
             f"Add {names[tables[0]].rpartition('.')[2]!r} to modules_to_save, or take the head out of it."
         )
     targets = getattr(config, "target_modules", None)
-    if adapted := [names[own] for own in frozen if targets and check_target_module_exists(config, names[own])]:
+    if adapted := [names[table] for table in frozen if targets and check_target_module_exists(config, names[table])]:
         raise ValueError(
             f"PEFT cannot both adapt {adapted[0]} and train its rows for added tokens or a chat template's stop "
             "tokens. Take it out of the target modules."
@@ -132,12 +119,10 @@ def _frozen_tables(model: PreTrainedModel, config: PeftConfig) -> list[str]:
 
 def _media_parts(model: nn.Module, config: PeftConfig) -> list[str]:
     """Towers for images and sound, which text never reaches. None if the targets name one."""
-    if is_for_media(str(getattr(config, "target_modules", ""))) or read_traits(model).takes_pack:
+    if is_for_media(str(getattr(config, "target_modules", ""))):
         return []
-    parts = (
-        name for name, _ in model.named_modules() if is_for_media(name) and not is_for_media(name.rpartition(".")[0])
-    )
-    return sorted(parts)
+    names = (name for name, _ in model.named_modules())
+    return sorted(name for name in names if is_for_media(name) and not is_for_media(name.rpartition(".")[0]))
 
 
 def _heads(model: PreTrainedModel, traits: Traits) -> list[str]:
@@ -150,15 +135,27 @@ def _heads(model: PreTrainedModel, traits: Traits) -> list[str]:
         for name, child in model.named_children()
         if next(child.parameters(), None) is not None and not any(module in parts for module in child.modules())
     ]
-    return names + ["pooler"] * (
-        traits.classifies and traits.pooled and any(getattr(part, "pooler", None) for part in parts)
-    )
+    has_pooler = traits.pooled and not takes_pack(model) and any(getattr(part, "pooler", None) for part in parts)
+    return [*names, "pooler"] if has_pooler else names
 
 
-# Of a row's length. In SmolLM2-135M the nearest row to <|im_end|> is at 0.014, and at 0.136 after instruction tuning.
-TWIN_DISTANCE = 0.05
-_ROWS_AT_ONCE = 4096
-_TRAINED_BY_PEFT = BaseTunerLayer | ModulesToSaveWrapper
+def add_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, tokens: Sequence[str]) -> list[int]:
+    """Their ids. The embeddings grow if they have no spare rows."""
+    if tokenizer is None or isinstance(model, PeftModel):
+        raise ValueError("add_tokens needs a tokenizer as processing_class, and adapters given as peft_config.")
+    tokenizer.add_tokens([token for token in tokens if token not in tokenizer.get_added_vocab()])
+    grow_embeddings(model, len(tokenizer))
+    return tokenizer.convert_tokens_to_ids(list(tokens))
+
+
+def grow_embeddings(model: PreTrainedModel, size: int) -> None:
+    if size <= (rows := model.get_input_embeddings().num_embeddings):
+        return
+    model.resize_token_embeddings(size)
+    for module in model.modules():  # ESM's head keeps a bias beside its decoder, which transformers leaves short
+        bias = module._parameters.get("bias")
+        if bias is not None and bias.shape == (rows,) and model.get_output_embeddings() in module.children():
+            module.bias = nn.Parameter(nn.functional.pad(bias.data, (0, size - rows)), bias.requires_grad)
 
 
 @torch.no_grad()
@@ -224,9 +221,10 @@ def make_trainable(model: nn.Module, rows: Sequence[int], vocabulary: int, like:
     return True
 
 
-def _trained_part(table: Any) -> list[nn.Parameter]:
-    is_wrapped = isinstance(table, TrainableTokensWrapper)
-    return list(table.token_adapter.trainable_tokens_delta.values()) if is_wrapped else []
+def _trained_part(table: nn.Module) -> list[nn.Parameter]:
+    if not isinstance(table, TrainableTokensWrapper):
+        return []
+    return list(table.token_adapter.trainable_tokens_delta.values())
 
 
 def _grow(model: PreTrainedModel, rows: Sequence[int], vocabulary: int) -> None:
@@ -243,7 +241,8 @@ def trained_rows(indices: Mapping[str, list[int]] | list[int] | None) -> list[in
 
 
 def _train_rows(model: nn.Module, rows: list[int]) -> None:
-    base, ((name, config),) = unwrap(model), getattr(model, "peft_config", {}).items()
+    base = unwrap(model)
+    ((name, config),) = getattr(model, "peft_config", {}).items()
     names = {module: path for path, module in base.named_modules()}
     tables = [table for table in _tables(base) if not isinstance(table, _TRAINED_BY_PEFT)]
     tables = tables[:1] if tables[0].weight is tables[-1].weight else tables  # PEFT follows a tie by itself
@@ -273,6 +272,6 @@ def _whole_head(model: nn.Module) -> torch.Tensor | None:
 
 
 def _twins(head: torch.Tensor, row: int) -> set[int]:
-    own = head[row].float()
-    distances = torch.cat([(part.float() - own).norm(dim=1) for part in head.split(_ROWS_AT_ONCE)])
-    return set((distances <= TWIN_DISTANCE * own.norm()).nonzero().flatten().tolist())
+    vector = head[row].float()
+    distances = torch.cat([(part.float() - vector).norm(dim=1) for part in head.split(_ROWS_AT_ONCE)])
+    return set((distances <= TWIN_DISTANCE * vector.norm()).nonzero().flatten().tolist())

@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_pack.attention.segments import Segments
-from hf_pack.core.modes import Patch, override
+from hf_pack.core.modes import Forward, Patch, override
 from hf_pack.core.pack import on_device
 
 _OUT_PROJ_IN_A_KERNEL = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
@@ -49,7 +49,7 @@ def _matches(pattern: re.Pattern[str], name: str) -> bool:
 
 
 @cache
-def names_in(forward: Any) -> frozenset[str]:
+def names_in(forward: Forward) -> frozenset[str]:
     """The globals and attributes that a function mentions, beneath its decorators."""
     code = getattr(inspect.unwrap(forward), "__code__", None)
     return frozenset(() if code is None else code.co_names)
@@ -118,10 +118,11 @@ def has_quirks(module: nn.Module) -> bool:
     return not vars(module).keys().isdisjoint(("token_dropout", "neftune_noise_alpha", "has_relative_attention_bias"))
 
 
-def quirks(name: str, module: nn.Module, segments: Segments) -> list[Patch]:
-    attributes, patches = vars(module), []
+def quirks(name: str, module: Any, segments: Segments) -> list[Patch]:
+    attributes = vars(module)
+    patches = []
     if attributes.get("token_dropout") and "word_embeddings" in module._modules:  # ESM
-        words: Any = module.word_embeddings
+        words = module.get_submodule("word_embeddings")
         patches += [Patch(module, "token_dropout", False), override(words, _token_dropout, module, segments)]
     if attributes.get("neftune_noise_alpha") and module.training:
         patches += [
@@ -129,12 +130,7 @@ def quirks(name: str, module: nn.Module, segments: Segments) -> list[Patch]:
             override(module, _neftune, module.neftune_noise_alpha, segments),
         ]
     if "has_relative_attention_bias" in attributes:  # T5
-        stock: Any = module.compute_bias
-        patches.append(
-            Patch(
-                module, "compute_bias", lambda _q, _k, **options: stock(segments.longest, segments.longest, **options)
-            )
-        )
+        patches.append(Patch(module, "compute_bias", partial(_bias_of_one_example, module.compute_bias, segments)))
         if is_cross_attention(name):
             patches.append(override(module, _without_zero_bias))
     return patches
@@ -150,7 +146,7 @@ def _per_token(values: np.ndarray, segments: Segments, device: torch.device) -> 
     return on_device(np.repeat(values, segments.queries), device)
 
 
-def _token_dropout(forward: Callable[..., Any], embeddings: Any, segments: Segments, ids: torch.Tensor) -> torch.Tensor:
+def _token_dropout(forward: Forward, embeddings: Any, segments: Segments, ids: torch.Tensor) -> torch.Tensor:
     """ESM zeroes mask tokens and rescales by their share, which has to be the share within each example."""
     masked = ids[0] == embeddings.mask_token_id
     owner = _per_token(np.arange(len(segments.queries)), segments, ids.device)
@@ -161,14 +157,18 @@ def _token_dropout(forward: Callable[..., Any], embeddings: Any, segments: Segme
     return (vectors.masked_fill(masked[:, None], 0.0) * (1 - share_in_pretraining) / (1 - observed)).to(vectors.dtype)
 
 
-def _neftune(forward: Callable[..., Any], alpha: float, segments: Segments, ids: torch.Tensor) -> torch.Tensor:
+def _neftune(forward: Forward, alpha: float, segments: Segments, ids: torch.Tensor) -> torch.Tensor:
     """NEFTune's noise shrinks with the length of the example, not of the row."""
     vectors = forward(ids)
     size = _per_token((alpha / np.sqrt(segments.keys * vectors.shape[-1])).astype(np.float32), segments, ids.device)
     return vectors + (torch.empty_like(vectors).uniform_(-1, 1) * size[:, None]).to(vectors.dtype)
 
 
-def _without_zero_bias(forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _bias_of_one_example(compute: Forward, segments: Segments, *_: int, **options: object) -> torch.Tensor:
+    return compute(segments.longest, segments.longest, **options)
+
+
+def _without_zero_bias(forward: Forward, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """T5's cross-attention would allocate zeros of [heads, target row, source row]. An empty bias stands for them."""
     return forward(hidden, *args, **kwargs | {"position_bias": hidden.new_zeros(0)})
 

@@ -1,13 +1,10 @@
-"""The tensors of a linear layer and of its LoRA adapter, where `hf_pack.fused` can stand in for the two.
-
-JOINED Which of a model's layers can hand their work to `hf_pack.fused`.
+"""Which of a model's layers can hand their work to `hf_pack.fused`, and with which tensors.
 
 A layer qualifies by what its code does, not by its name, and only while nothing else is attached to it.
 """
 
 import dis
 import inspect
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -18,7 +15,7 @@ from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
 from hf_pack import fused
-from hf_pack.core.modes import Patch, autocast_dtype, cast, override, patched
+from hf_pack.core.modes import Forward, Patch, autocast_dtype, cast, override, patched
 from hf_pack.fused import GELU_TANH, SILU, Quantised, Weights, gated, gated_mlp, project, rms_norm
 
 # By name, so that bitsandbytes need not be imported.
@@ -29,34 +26,72 @@ _ROLES = {
     ("peft.tuners.lora.bnb", "Linear4bit"): "lora",
 }
 _NO_ADAPTER: Any = (None, None, 1.0, 0.0)
+ACTIVATIONS = {nn.SiLU: SILU, SiLUActivation: SILU, GELUTanh: GELU_TANH}
 
 
-def role_of(kind: type) -> str | None:
-    return _ROLES.get((kind.__module__, kind.__name__))
+def fused_forms(module: nn.Module) -> list[Patch]:
+    table = (  # how a kind of layer is recognised, and what runs in the place of its forward
+        (is_lora, lora_forward),
+        (_gains_from_onednn, plain_forward),
+        (is_gated_mlp, _mlp_forward),
+        (_is_rms_norm, _norm_forward),
+    )
+    forms = [form for is_one, form in table if is_one(module)]
+    return [override(module, forms[0], module)] if forms and not is_replaced(module) else []
 
 
-def through_onednn(layer: Any) -> list[Patch]:
-    gains = type(layer) is nn.Linear and layer.weight.is_cpu and fused.has_onednn_gain() and not is_replaced(layer)
-    return [override(layer, plain_forward, layer)] if gains else []
+def is_lora(module: nn.Module) -> bool:
+    return _role_of(type(module)) == "lora"
 
 
-def plain_forward(forward: Any, layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
-    x = input
-    weights = weights_of(layer, x) if fused.suits_onednn(x, layer.weight) and not autocast_dtype(x.device) else None
-    return forward(x) if weights is None else project(x, weights)
+def _gains_from_onednn(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and module.weight.is_cpu and fused.has_onednn_gain()
 
 
-def lora_forward(forward: Any, layer: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def is_gated_mlp(module: nn.Module) -> bool:
+    return _same_code(type(module).forward, llama.LlamaMLP.forward)
+
+
+def _is_rms_norm(module: nn.Module) -> bool:
+    return _same_code(type(module).forward, llama.LlamaRMSNorm.forward)
+
+
+def lora_forward(forward: Forward, layer: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     weights = None if args or kwargs else weights_of(layer, x)
     if weights is None:
-        with patched(through_onednn(layer.base_layer)):
+        with patched(fused_forms(layer.get_submodule("base_layer"))):
             return forward(x, *args, **kwargs)
     return as_returned(project(cast(x, autocast_dtype(x.device) or x.dtype), weights), weights, x)
 
 
-def as_returned(output: torch.Tensor, weights: Weights, x: torch.Tensor) -> torch.Tensor:
-    """A 4-bit layer answers in its input's precision, also under autocast."""
-    return cast(output, x.dtype) if isinstance(weights.weight, Quantised) else output
+def plain_forward(forward: Forward, layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+    suits = fused.suits_onednn(input, layer.weight) and not autocast_dtype(input.device)
+    weights = weights_of(layer, input) if suits else None
+    return forward(input) if weights is None else project(input, weights)
+
+
+def _mlp_forward(forward: Forward, mlp: llama.LlamaMLP, x: torch.Tensor) -> torch.Tensor:
+    activation = ACTIVATIONS.get(type(mlp.act_fn))
+    if activation is None or is_watched(mlp.act_fn):
+        return forward(x)
+    # Not a plain layer: checkpointing stops short of its matmul, which it could not inside a fused step.
+    gates, ups, down = (_lora_weights(layer, x) for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    if gates and ups and down:
+        seen = cast(x, autocast_dtype(x.device) or x.dtype)
+        return as_returned(gated_mlp(activation, seen, gates, ups, down), down, x)
+    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
+    if gate.dtype != up.dtype:
+        return mlp.down_proj(mlp.act_fn(gate) * up)
+    if down and gate.dtype == (autocast_dtype(x.device) or x.dtype):
+        return gated(activation, gate, up, down)
+    return mlp.down_proj(gated(activation, gate, up, None))
+
+
+def _norm_forward(forward: Forward, norm: llama.LlamaRMSNorm, hidden_states: torch.Tensor) -> torch.Tensor:
+    x, weight = hidden_states, norm.weight
+    if x.dtype != weight.dtype or x.dtype == torch.float64 or x.shape[-1:] != weight.shape:
+        return forward(x)
+    return rms_norm(x, weight, norm.variance_epsilon)
 
 
 def weights_of(layer: Any, x: torch.Tensor) -> Weights | None:
@@ -65,11 +100,11 @@ def weights_of(layer: Any, x: torch.Tensor) -> Weights | None:
     It reads a module's tables directly: `getattr` on a module would cost more than the rest of this.
     """
     base, adapter = layer, _NO_ADAPTER
-    if role_of(type(layer)) == "lora":
+    if is_lora(layer):
         base, adapter = layer._modules["base_layer"], _adapter(layer)
         if adapter is None or is_watched(base):
             return None
-    dtype, role, table = autocast_dtype(x.device), role_of(type(base)), base._parameters
+    dtype, role, table = autocast_dtype(x.device), _role_of(type(base)), base._parameters
     weight = table.get("weight") if role == "plain" else _quantised(base, dtype) if role == "4-bit" else None
     if weight is None or "bias" not in table or (role == "plain" and dtype is None and weight.dtype is not x.dtype):
         return None
@@ -80,6 +115,10 @@ def weights_of(layer: Any, x: torch.Tensor) -> Weights | None:
                 return None  # distributed, or quantised by another library
             tensors[at] = tensor if dtype is None else cast(tensor, dtype)
     return Weights._make([*tensors, *adapter[2:]])
+
+
+def _lora_weights(layer: nn.Module, x: torch.Tensor) -> Weights | None:
+    return weights_of(layer, x) if is_lora(layer) and not is_watched(layer) else None
 
 
 def _adapter(layer: Any) -> Any:
@@ -109,18 +148,9 @@ def _quantised(base: Any, autocast: torch.dtype | None) -> Quantised | None:
     return Quantised(base.weight, state, autocast or base.compute_dtype)
 
 
-def is_replaced(module: nn.Module) -> bool:
-    """By offloading, say, or by a kernel library. Other layers than the linear ones are told by their code."""
-    kind: Any = type(module)
-    forward = module.__dict__.get("forward")
-    if forward is not None and getattr(forward, "func", None) not in (plain_forward, lora_forward):
-        return True
-    return _is_patched(kind, kind.forward)
-
-
-@cache
-def _is_patched(kind: type, forward: Any) -> bool:
-    return (role_of(kind) is not None or kind is nn.Dropout) and not is_written_in(forward, kind.__module__)
+def as_returned(output: torch.Tensor, weights: Weights, x: torch.Tensor) -> torch.Tensor:
+    """A 4-bit layer answers in its input's precision, also under autocast."""
+    return cast(output, x.dtype) if isinstance(weights.weight, Quantised) else output
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -129,35 +159,31 @@ def is_watched(module: nn.Module) -> bool:
     return bool(hooks) or is_replaced(module)
 
 
-def is_written_in(function: Any, module_name: str) -> bool:
+def is_replaced(module: nn.Module) -> bool:
+    """By offloading, say, or by a kernel library. Other layers than the linear ones are told by their code."""
+    forward = module.__dict__.get("forward")
+    if forward is not None and getattr(forward, "func", None) not in (plain_forward, lora_forward):
+        return True
+    kind: type = type(module)
+    return _is_patched(kind, type(module).forward)
+
+
+def _role_of(kind: type) -> str | None:
+    return _ROLES.get((kind.__module__, kind.__name__))
+
+
+@cache
+def _is_patched(kind: type, forward: Forward) -> bool:
+    return (_role_of(kind) is not None or kind is nn.Dropout) and not is_written_in(forward, kind.__module__)
+
+
+def is_written_in(function: object, module_name: str) -> bool:
     """`__module__` would not tell, because `functools.wraps` copies it."""
     return getattr(function, "__globals__", {}).get("__name__") == module_name
 
 
-ACTIVATIONS = {nn.SiLU: SILU, SiLUActivation: SILU, GELUTanh: GELU_TANH}
-
-
-def fused_forms(module: nn.Module) -> list[Patch]:
-    if is_replaced(module):
-        return []
-    kind = type(module)
-    if role_of(kind) == "lora":
-        return [override(module, lora_forward, module)]
-    if kind is nn.Linear:
-        return through_onednn(module)
-    if is_gated_mlp(module):
-        return [override(module, _mlp_forward, module)]
-    if _same_code(kind.forward, llama.LlamaRMSNorm.forward):
-        return [override(module, _norm_forward, module)]
-    return []
-
-
-def is_gated_mlp(module: nn.Module) -> bool:
-    return _same_code(type(module).forward, llama.LlamaMLP.forward)
-
-
 @cache
-def _same_code(function: Any, known: Any) -> bool:
+def _same_code(function: Forward, known: Forward) -> bool:
     """transformers copies its layers from family to family. A library may have replaced `known` with its own."""
     if not (inspect.isfunction(function) and is_written_in(known, llama.__name__)):
         return False
@@ -169,31 +195,3 @@ def _same_code(function: Any, known: Any) -> bool:
         for code in (function, known)
     )
     return ours == theirs
-
-
-def _mlp_forward(forward: Callable[..., Any], mlp: llama.LlamaMLP, x: torch.Tensor) -> torch.Tensor:
-    activation = ACTIVATIONS.get(type(mlp.act_fn))
-    if activation is None or is_watched(mlp.act_fn):
-        return forward(x)
-    # Not a plain layer: checkpointing stops short of its matmul, which it could not inside a fused step.
-    gates, ups, down = (_lora_weights(layer, x) for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
-    if gates and ups and down:
-        seen = cast(x, autocast_dtype(x.device) or x.dtype)
-        return as_returned(gated_mlp(activation, seen, gates, ups, down), down, x)
-    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
-    if gate.dtype != up.dtype:
-        return mlp.down_proj(mlp.act_fn(gate) * up)
-    if down and gate.dtype == (autocast_dtype(x.device) or x.dtype):
-        return gated(activation, gate, up, down)
-    return mlp.down_proj(gated(activation, gate, up, None))
-
-
-def _lora_weights(layer: nn.Module, x: torch.Tensor) -> Weights | None:
-    return weights_of(layer, x) if role_of(type(layer)) == "lora" and not is_watched(layer) else None
-
-
-def _norm_forward(forward: Callable[..., Any], norm: llama.LlamaRMSNorm, hidden_states: torch.Tensor) -> torch.Tensor:
-    x, weight = hidden_states, norm.weight
-    if x.dtype != weight.dtype or x.dtype == torch.float64 or x.shape[-1:] != weight.shape:
-        return forward(x)
-    return rms_norm(x, weight, norm.variance_epsilon)

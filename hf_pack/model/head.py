@@ -1,26 +1,27 @@
-"""Separating a model's head from its backbone without knowing either.
+"""A model's head apart from its backbone, applied to chunks of rows so that the logits of a whole pass never exist.
 
 The model's own forward runs once while the backbone's output is taken aside. To apply the head, that forward runs
 again with the backbone replaced by a stub that returns the hidden states we choose. So softcaps, scalings, poolers and
 adapters on the head are the model's own.
-
-JOINED A function of the logits in chunks of rows, so that the logits of a whole pass never exist.
 
 Where it can be, each chunk's gradient is taken while its logits exist, and backward only scales what was stored. Then
 a frozen head costs two matmuls and a trained one three. Otherwise backward computes each chunk again.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from hf_pack.core.modes import (
     SWITCHES,
+    Forward,
     Patch,
     as_needed,
     as_they_are,
@@ -34,40 +35,41 @@ from hf_pack.core.modes import (
 )
 from hf_pack.core.traits import first_output
 from hf_pack.model import families
-from hf_pack.model.inspection import Inventory
+from hf_pack.model.inventory import Inventory
+from hf_pack.model.parallel import Parallel
+
+CHUNK_LOGITS = {"cpu": 2**23, "other": 2**26}  # entries of one chunk: 32 MiB and 256 MiB in fp32
+RowFunction = Callable[[torch.Tensor, slice], torch.Tensor]  # rows [C, D] and where they stand -> a value for each
 
 
 class Split:
-    def __init__(self, inventory: Inventory, forward: Callable[..., Any]) -> None:
+    def __init__(self, inventory: Inventory, forward: Forward) -> None:
         self.inventory, self._forward = inventory, forward
-        model: Any = inventory.model
+        self.parallel = Parallel.within(inventory)
+        model: PreTrainedModel = inventory.model
         self._encoder = model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else None
-        self._outputs: dict[nn.Module, Any] = {}
+        self._outputs: dict[nn.Module, ModelOutput] = {}
         self._inside = False
-        self._hooks_off: list[Patch] = []
+        self._silencing: list[Patch] = []
 
-    def encode(self, inputs: dict[str, Any], *, whole_head: bool = False) -> tuple[torch.Tensor, Any]:
+    def encode(self, inputs: dict[str, Any], *, whole_head: bool = False) -> tuple[torch.Tensor, ModelOutput]:
         """The hidden states [rows, T, D], and the model's output. Its head sees one position unless `whole_head`."""
         self._outputs.clear()
         with patched(override(part, self._record, part, whole_head) for part in self.inventory.parts):
             output = self._forward(**inputs)
         if not self._outputs:
             raise NotImplementedError("the model has no separate backbone")
-        self._keep_head_gathered()
+        self._silencing = self.parallel.keep_gathered(self.beside)
         return self._outputs[self._backbone][0], output
 
-    def head(self, hidden: torch.Tensor, inputs: dict[str, Any]) -> Any:
+    def head(self, hidden: torch.Tensor, inputs: dict[str, Any], patches: Sequence[Patch] = ()) -> ModelOutput:
         """The model's output had its backbone returned `hidden` for `inputs`."""
         outputs = self._outputs | {self._backbone: _with_hidden(self._outputs[self._backbone], hidden)}
         if getattr(outputs[self._backbone], "pooler_output", None) is not None:
             outputs[self._backbone]["pooler_output"] = families.pooled(self._backbone, hidden)
         stubs = [Patch(part, "forward", lambda *_, _output=output, **__: _output) for part, output in outputs.items()]
-        with patched(stubs + self._hooks_off):
+        with patched([*patches, *stubs, *self._silencing]):
             return self._forward(**inputs)
-
-    @property
-    def sharded(self) -> bool:
-        return bool(self._hooks_off)
 
     @property
     def stubbed(self) -> tuple[nn.Module, ...]:
@@ -89,7 +91,7 @@ class Split:
     def _backbone(self) -> nn.Module:
         return next(reversed(self._outputs))
 
-    def _record(self, forward: Callable[..., Any], part: nn.Module, whole_head: bool, *args: Any, **kwargs: Any) -> Any:
+    def _record(self, forward: Forward, part: nn.Module, whole_head: bool, *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return forward(*args, **kwargs)
         self._inside = True
@@ -99,16 +101,6 @@ class Split:
             self._inside = False
         return output if whole_head or part is self._encoder else _with_hidden(output, output[0][:, :1])
 
-    def _keep_head_gathered(self) -> None:
-        """Under FSDP2, ranks apply the head different numbers of times, so those calls must not communicate."""
-        units = self.inventory.shards
-        for unit in units:
-            if unit in self.beside:
-                unit.unshard()
-        self._hooks_off = [
-            Patch(unit, hooks, {}) for unit in units for hooks in ("_forward_pre_hooks", "_forward_hooks")
-        ]
-
 
 class Head:
     """The model's own head, as a function from hidden states [C, D] to logits [C, V]."""
@@ -116,35 +108,36 @@ class Head:
     def __init__(
         self, split: Split, arguments: Callable[[int], dict[str, Any]], patches: list[Patch], anchor: torch.Tensor
     ) -> None:
-        """`anchor` is logits from the model's ordinary call, which the hooks of DDP and FSDP are attached to."""
+        """`anchor` is logits from the model's ordinary call, to which the hooks that communicate are attached."""
         self._split, self._arguments, self._anchor = split, arguments, anchor
         self._patches = patches + as_they_are(split.beside, SWITCHES)
-        self.sharded, self._learns = split.sharded, torch.is_grad_enabled()
+        self._learns = torch.is_grad_enabled()
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         learns = self._learns and torch.is_grad_enabled()  # what ran without gradients has none in its head either
-        with lock_of(self._split.inventory.model), patched(self._patches), torch.set_grad_enabled(learns):
-            return first_output(self._split.head(hidden[None], self._arguments(len(hidden)))).squeeze(0)
+        with lock_of(self._split.inventory.model), torch.set_grad_enabled(learns):
+            return first_output(self._split.head(hidden[None], self._arguments(len(hidden)), self._patches)).squeeze(0)
 
     def nothing(self) -> torch.Tensor:
         """A zero whose backward goes through the head."""
         return self._anchor[:0].sum(dtype=torch.float32)
 
+    def in_step(self, value: torch.Tensor) -> torch.Tensor:
+        """`value`, with a backward that takes the same course on every rank."""
+        return self._split.parallel.tied(value, self._anchor)
+
     def parameters(self) -> list[torch.Tensor]:
-        return [weight for module in self._split.beside for weight in module._parameters.values() if weight is not None]
+        """Those that can be looked at after the call."""
+        weights = (weight for module in self._split.beside for weight in module._parameters.values())
+        return self._split.parallel.whole(weight for weight in weights if weight is not None)
 
 
-def _with_hidden(output: Any, hidden: torch.Tensor) -> Any:
+def _with_hidden(output: ModelOutput, hidden: torch.Tensor) -> ModelOutput:
     if isinstance(output, tuple):
         return (hidden, *output[1:])
     output = copy.copy(output)
     output[next(iter(output))] = hidden
     return output
-
-
-CHUNK_LOGITS = {"cpu": 2**23, "other": 2**26}  # entries of one chunk: 32 MiB and 256 MiB in fp32
-
-RowFunction = Callable[[torch.Tensor, slice], torch.Tensor]  # rows [C, D] and where they stand -> a value for each
 
 
 def default_chunk_tokens(device_type: str, outputs: int | None) -> int:
@@ -157,7 +150,8 @@ def map_chunks(function: RowFunction, rows: torch.Tensor, chunk: int, weights: t
     A parameter's gradient is a sum over rows, so it can be taken in advance only if their weights are known. In fp16
     it also needs the loss scale that backward brings, to overflow exactly when the stock one would.
     """
-    count, pieces = len(rows), -(-len(rows) // chunk)
+    count = len(rows)
+    pieces = -(-count // chunk)
     spans = [slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces)]
     if not torch.is_grad_enabled():
         return torch.cat([function(rows[span], span) for span in spans])
@@ -174,7 +168,8 @@ def map_chunks(function: RowFunction, rows: torch.Tensor, chunk: int, weights: t
 def _with_gradients(
     function: RowFunction, rows: torch.Tensor, spans: list[slice], weights: torch.Tensor | None
 ) -> tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor]]:
-    all_values, row_grads = rows.new_empty(len(rows), dtype=torch.float32), torch.zeros_like(rows)
+    all_values = rows.new_empty(len(rows), dtype=torch.float32)
+    row_grads = torch.zeros_like(rows)
     sums: dict[torch.Tensor, torch.Tensor] = {}
     for span in as_needed(spans, rows):
         values = function(chunk := rows[span].requires_grad_(), span)
@@ -196,8 +191,8 @@ def _with_gradients(
 
 def _leaves(output: torch.Tensor) -> list[torch.Tensor]:
     """The trained tensors that `output` depends on. A head's graph is far shorter than the list of all parameters."""
-    nodes: dict[Any, None] = {}
-    waiting: list[Any] = [output.grad_fn]
+    nodes: dict[torch.autograd.graph.Node, None] = {}
+    waiting = [output.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in nodes:
             nodes[node] = None
@@ -243,14 +238,16 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: torch.Tensor, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
         log_probs = logits.log_softmax(-1, dtype=torch.float32)
         ctx.save_for_backward(log_probs, targets)
-        ctx.smoothing, ctx.dtype = smoothing, logits.dtype
+        ctx.smoothing = smoothing
+        ctx.dtype = logits.dtype
         losses = -log_probs.gather(1, targets[:, None]).squeeze(1)
         return (1 - smoothing) * losses - smoothing * log_probs.mean(-1) if smoothing else losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (log_probs, targets), smoothing = ctx.saved_tensors, ctx.smoothing
+        log_probs, targets = ctx.saved_tensors
+        smoothing = ctx.smoothing
         # d loss / d logits = softmax - target distribution
         slope = log_probs.exp_().sub_(smoothing / log_probs.shape[-1]) if smoothing else log_probs.exp_()
         slope.scatter_add_(1, targets[:, None], slope.new_full((len(slope), 1), smoothing - 1))

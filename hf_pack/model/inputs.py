@@ -1,24 +1,32 @@
-"""What goes into one run of a pack, and the ways in which it can be run."""
+"""From a pack to the inputs of its model, and the ways in which it can be run.
 
-from collections.abc import Callable
+Only this file knows which tensors a model reads, and along which axis their tokens lie. The code that runs a pack has
+a `Call` select, pad and name them.
+"""
+
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from hf_pack.core.example import DECODER, IGNORE
-from hf_pack.core.pack import Pack, on_device
+from hf_pack.core.modes import Forward
+from hf_pack.core.pack import Pack, PackedIds, on_device, padding_id, row_tensors
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.head import Head
-from hf_pack.model.inspection import Inventory, inventory_of, parameters_of, routes, text_config
+from hf_pack.model.inspection import parameters_of, routes, text_config
+from hf_pack.model.inventory import Inventory, inventory_of
+from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import Saving, savings_of
 from hf_pack.model.states import Blocks, States
 
+ROW = ("input_ids", "position_ids", "token_type_ids")
+Tensors = dict[str, torch.Tensor]
 Compiler = tuple[str, str | None]  # torch.compile's backend and mode
 
 
@@ -29,6 +37,10 @@ class Layout(StrEnum):
     ISOLATED = "isolated"  # one row; each attention module runs example by example
     PADDED = "padded"  # length-sorted padded blocks
     SINGLE = "single"  # one example at a time, for models that padding disturbs
+
+    @property
+    def packed(self) -> bool:
+        return self in (Layout.FLAT, Layout.ISOLATED)
 
 
 @dataclass(frozen=True)
@@ -45,29 +57,44 @@ class Strategy:
 
 @dataclass
 class Call:
+    """One run of a pack."""
+
     model: PreTrainedModel
-    forward: Callable[..., Any]  # the model's stock forward
+    forward: Forward  # the model's stock one
     traits: Traits
     pack: Pack
-    tensors: dict[str, torch.Tensor]  # input_ids, position_ids and any token_type_ids, each [T]
-    options: dict[str, Any] = field(default_factory=dict)  # passed on to the model
+    tensors: Tensors  # see `flat_tensors`
+    options: dict[str, object] = field(default_factory=dict)  # passed on to the model
     compiler: Compiler | None = None
 
     @property
     def device(self) -> torch.device:
-        return self.tensors["input_ids"].device
+        return next(iter(self.tensors.values())).device
 
     @cached_property
     def inventory(self) -> Inventory:
         return inventory_of(self.model)
 
+    @property
+    def parallel(self) -> Parallel:
+        return Parallel.within(self.inventory)
+
     @cached_property
     def parameters(self) -> set[str]:
         return self.inventory.cached(("parameters", self.forward), lambda: set(parameters_of(self.forward)))
 
+    @property
+    def takes_positions(self) -> bool:
+        return "position_ids" in self.parameters and not self.traits.has_decoder
+
     @cached_property
     def output_lengths(self) -> list[int]:
         return [length for example in self.pack.examples for length in self.traits.output_lengths(example)]
+
+    @property
+    def routes(self) -> bool:
+        """The model adds a mixture-of-experts router loss."""
+        return bool(self.options.get("output_router_logits", routes(self.model)))
 
     def savings(self, strategy: Strategy) -> dict[torch.nn.Module, Saving]:
         if (memory_plan := self.pack.options.memory_plan) is None:
@@ -75,47 +102,90 @@ class Call:
         level = memory_plan.level_for(self.pack.computed_tokens if strategy.sharing else self.pack.tokens)
         return savings_of(self.model, level._replace(tiled=level.tiled and strategy.tiles and not self.routes))
 
-    def states(self, rows: torch.Tensor | None, head: Head | None = None) -> States:
-        return States.of(self.pack, self.traits, rows, head)
+    # What goes in.
 
-    def arguments(self, **tensors: torch.Tensor) -> dict[str, Any]:
-        """Keyword arguments for the stock forward: those of `tensors` that it names, and no cache."""
-        as_input = self.traits.head_kind.as_input
-        arguments: dict[str, Any] = {
-            name: as_input(value) for name, value in tensors.items() if name in self.parameters
+    def select(self, positions: np.ndarray | slice) -> Tensors:
+        index = positions if isinstance(positions, slice) else on_device(positions, self.device)
+        return {name: tensor[index] for name, tensor in self.tensors.items()}
+
+    def row_arguments(self, tensors: Tensors) -> dict[str, object]:
+        """With a mask present, transformers does not search position_ids for boundaries, which would stall a GPU."""
+        row = {name: tensor[None] for name, tensor in tensors.items()}
+        row["attention_mask"] = torch.ones_like(row["input_ids"])
+        if self.routes and self.pack.filler:
+            row["attention_mask"][:, sum(self.pack.lengths) :] = 0  # keeps filler out of the router's statistics
+        if self.traits.has_decoder:
+            row["decoder_input_ids"] = self._decoder_input_ids()[None]
+            row["decoder_attention_mask"] = torch.ones_like(row["decoder_input_ids"])
+        return self.arguments(**row)
+
+    def padded(
+        self, inputs: Blocks, outputs: Blocks, labelled: bool = False, pad_id: int | None = None
+    ) -> list[Tensors]:
+        """For each block, what a padding collator would give. `outputs` lays out the rows of logits."""
+        pad_id = padding_id(self.traits) if pad_id is None else pad_id
+        columns = {
+            "input_ids": inputs.pad(self.tensors["input_ids"], pad_id),
+            "attention_mask": [mask.long() for mask in inputs.masks],
         }
-        caches = "kwargs" in self.parameters and getattr(text_config(self.model), "use_cache", False)
-        if isinstance(self.model, PreTrainedModel) and ("use_cache" in self.parameters or caches):
-            arguments["use_cache"] = False
-        return arguments | self.options
+        if "token_type_ids" in self.tensors:
+            columns["token_type_ids"] = inputs.pad(self.tensors["token_type_ids"], 0)
+        if self.traits.has_decoder:
+            columns["decoder_input_ids"] = outputs.pad(self._decoder_input_ids(), pad_id)
+        if labelled:  # as the dataset has them: whether a first label is a target is for the model's loss to say
+            given = [np.asarray(example.labels) for example in self.pack.examples]
+            joined = np.stack(given) if self.traits.pooled else np.concatenate(given)
+            labels = outputs.pad(on_device(joined, self.device), IGNORE)
+            columns["labels"] = [block[:, 0] for block in labels] if self.traits.pooled else labels
+        return [dict(zip(columns, block, strict=True)) for block in zip(*columns.values(), strict=True)]
 
-    def decoder_input_ids(self) -> torch.Tensor:
-        """Flat, shifted within each example. Without labels, each example has just the decoder's start token."""
-        lengths, decoded = self.output_lengths, [example.sequences.get(DECODER) for example in self.pack.examples]
-        labels = np.concatenate([[IGNORE] if sequence is None else sequence.target_labels for sequence in decoded])
-        blocks = Blocks(lengths, [list(range(len(lengths)))], self.device)
-        return blocks.flatten(
-            [families.decoder_inputs(self.model, blocks.pad(on_device(labels, self.device), IGNORE)[0])]
-        )
-
-    def head_arguments(self, positions: int) -> dict[str, Any]:
+    def head_arguments(self, positions: int) -> dict[str, object]:
         """Stand-ins that let the stock forward reach its head when the backbone is a stub."""
-        ids = self.tensors["input_ids"].new_zeros((1, positions))
-        arguments = self.arguments(input_ids=ids, **({"decoder_input_ids": ids} if self.traits.has_decoder else {}))
+        ids = torch.zeros((1, positions), dtype=torch.int64, device=self.device)
+        names = ["input_ids", "decoder_input_ids"] if self.traits.has_decoder else ["input_ids"]
+        arguments = self.arguments(**dict.fromkeys(names, ids))
         arguments.pop("output_hidden_states", None)
         return arguments | ({"output_router_logits": False} if self.routes else {})
 
-    @property
-    def routes(self) -> bool:
-        """The model adds a mixture-of-experts router loss."""
-        return bool(self.options.get("output_router_logits", routes(self.model)))
+    def arguments(self, **tensors: torch.Tensor) -> dict[str, object]:
+        """Keyword arguments for the stock forward: those of `tensors` that it names, and no cache."""
+        as_input = self.traits.head_kind.as_input
+        named = {name: as_input(tensor) for name, tensor in tensors.items() if name in self.parameters}
+        caches = "kwargs" in self.parameters and getattr(text_config(self.model), "use_cache", False)
+        if isinstance(self.model, PreTrainedModel) and ("use_cache" in self.parameters or caches):
+            return {**named, "use_cache": False, **self.options}
+        return {**named, **self.options}
 
-    def router_loss(self, output: Any) -> torch.Tensor | None:
+    def _decoder_input_ids(self) -> torch.Tensor:
+        """Flat, shifted within each example. Without labels, each example has just the decoder's start token."""
+        decoded = [example.sequences.get(DECODER) for example in self.pack.examples]
+        labels = np.concatenate([[IGNORE] if sequence is None else sequence.target_labels for sequence in decoded])
+        blocks = Blocks(self.output_lengths, [list(range(len(decoded)))], self.device)
+        (rows,) = blocks.pad(on_device(labels, self.device), IGNORE)
+        return blocks.flatten([families.decoder_inputs(self.model, rows)])
+
+    # What comes out.
+
+    def result(self, output: ModelOutput) -> torch.Tensor:
+        return self.traits.head_kind.read(output)
+
+    def router_loss(self, output: ModelOutput) -> torch.Tensor | None:
         auxiliary = getattr(output, "aux_loss", None)
         if not isinstance(auxiliary, torch.Tensor):
             return None
         config = text_config(self.model)
         return auxiliary * getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 0.0))
 
-    def result(self, output: Any) -> torch.Tensor:
-        return self.traits.head_kind.read(output)
+    def states(self, rows: torch.Tensor | None, head: Head | None = None) -> States:
+        return States.of(self.pack, self.traits, rows, head)
+
+
+def flat_tensors(pack: Pack, traits: Traits, row: Tensors, device: torch.device) -> Tensors:
+    """The ids, positions and any token types, each [T]. `row` holds those that the caller has, as collated."""
+    if "position_ids" not in row:  # the caller picked keys out of the batch, or has none
+        made = row_tensors(pack, traits)
+        wanted = ["position_ids"] if row else [name for name in ROW if name in made]
+        row = row | {name: on_device(made[name], device) for name in wanted}
+    if (shape := tuple(row["input_ids"].shape)) != (1, sum(pack.lengths) + pack.filler):
+        raise ValueError(f"input_ids of shape {shape} are not the row of {pack}. Pass the batch as collated.")
+    return {name: (value.plain() if isinstance(value, PackedIds) else value)[0] for name, value in row.items()}

@@ -1,37 +1,20 @@
-"""Reading the task and its limits from a model.
-
-JOINED Indices checked on the host, for code that is run only to see whether it works.
-
-On a CPU an index out of range raises an error that can be caught. On a GPU it ends the process's use of the device.
-
-JOINED What is worked out once from a model's modules, and kept for as long as they stay as they are.
-
-Walking the 2,700 modules of a 32-layer model with LoRA takes longer than a GPU needs for a small pass, and even
-checking that none has changed takes a millisecond or two. So an inventory stops at the layers. Each has one of its own,
-which is checked when the layer's turn comes, while the GPU is busy with the one before.
-"""
+"""Reading a model: what lies beneath its wrappers, its task, and its limits."""
 
 import inspect
-import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from peft import PeftModel
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto import modeling_auto
+from transformers.utils import ModelOutput
 
-from hf_pack.core.modes import Patch, lock_of, patched, random_state_kept
+from hf_pack.core.modes import Forward, Patch, checked_indices, lock_of, patched, random_state_kept
 from hf_pack.core.traits import Task, Traits, first_output
 from hf_pack.model.families import is_for_media, position_pad_id, staying_trainable
-from hf_pack.model.fusing import role_of
 
 DATA_PARALLEL = (
     "DataParallel cannot run a model that packs. Start one process per GPU with "
@@ -41,24 +24,8 @@ PROMPT_TUNING = (
     "adds or activates tokens once per row, so only a pack's first example would get them. Use LoRA or another "
     "method that adapts weights."
 )
-PEFT_TASKS = {
-    Task.CAUSAL: "CAUSAL_LM",
-    Task.SEQ2SEQ: "SEQ_2_SEQ_LM",
-    Task.SEQUENCE: "SEQ_CLS",
-    Task.TOKENS: "TOKEN_CLS",
-    Task.SPANS: "QUESTION_ANS",
-}
-_CARRIED = (
-    "start_positions",
-    "end_positions",
-    "input_ids",
-    "labels",
-    "attention_mask",
-    "decoder_attention_mask",
-    "token_type_ids",
-    "args",
-    "kwargs",
-)
+_CARRIED = {"input_ids", "token_type_ids", "labels", "start_positions", "end_positions", "args", "kwargs"}
+_MASKS = {"attention_mask", "decoder_attention_mask"}
 _TASKS_BY_SUFFIX = {
     "ForCausalLM": Task.CAUSAL,
     "ForMaskedLM": Task.MASKED,
@@ -69,6 +36,42 @@ _TASKS_BY_SUFFIX = {
     "ForMultipleChoice": Task.CHOICES,
     "ForConditionalGeneration": Task.CAUSAL,
 }
+
+
+def read_traits(model: nn.Module) -> Traits:
+    model = unwrap(model)
+    head_config: PreTrainedConfig = getattr(model, "config", None)
+    names = tuple(parameters_of(type(model).forward))[1:]
+    backbone = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
+    config = text_config(backbone)
+    table = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+    vocab_size = getattr(config, "vocab_size", None) or getattr(table, "num_embeddings", None)
+    task = Task.CUSTOM if takes_pack(model) else _task_by_name(model)
+    outputs = {Task.SPANS: 2, Task.CHOICES: None, Task.CUSTOM: None, None: None}.get(task, vocab_size)
+    scalar = False
+    if task is None:
+        task, outputs, scalar = _task_by_trial(model, vocab_size)
+    elif task in (Task.SEQUENCE, Task.TOKENS):
+        outputs = head_config.num_labels
+    pad_position = position_pad_id(backbone)
+    context = _context(config)
+    return Traits(
+        task,
+        vocab_size=vocab_size,
+        outputs=outputs,
+        context=context and context - (0 if pad_position is None else pad_position + 1),
+        hidden_size=getattr(config, "hidden_size", None),
+        pad_id=getattr(config, "pad_token_id", None),
+        position_pad_id=pad_position,
+        token_types=_token_types(backbone, config),
+        problem_type=getattr(head_config, "problem_type", None),
+        label2id={str(name): int(index) for index, name in (getattr(head_config, "id2label", None) or {}).items()},
+        uncarried=() if task is Task.CUSTOM else tuple(name for name in names if name not in _CARRIED | _MASKS),
+        arguments=names if task is Task.CUSTOM else (),
+        scalar=scalar,
+        rescales_above=_rescales_above(config),
+        looks_back=task is Task.CAUSAL or _causality(backbone) == {True},
+    )
 
 
 def unwrap(model: nn.Module) -> PreTrainedModel:
@@ -89,23 +92,44 @@ def unwrap(model: nn.Module) -> PreTrainedModel:
             return model
 
 
+def backbones(module: nn.Module) -> list[PreTrainedModel]:
+    """The outermost transformers models in `module`, without their heads."""
+    if isinstance(module, PreTrainedModel) and not takes_pack(module):
+        return [module.base_model]
+    return [backbone for child in module.children() for backbone in backbones(child)]
+
+
+def takes_pack(model: nn.Module) -> bool:
+    return "pack" in parameters_of(type(model).forward)
+
+
 def text_config(model: nn.Module) -> PreTrainedConfig:
-    config: Any = getattr(model, "config", None)
+    config: PreTrainedConfig = getattr(model, "config", None)
     return config.get_text_config(decoder=True) if getattr(config, "sub_configs", None) else config
 
 
-def parameters_of(forward: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def routes(model: nn.Module) -> bool:
+    """It adds a router loss, which is a statistic of the tokens that are run together."""
+    return bool(getattr(text_config(model), "output_router_logits", False))
+
+
+def looks_ahead(model: nn.Module) -> bool:
+    """Whether all its attention says that it does."""
+    return _causality(model) == {False}
+
+
+def parameters_of(forward: Forward) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(forward).parameters
 
 
-def loss_and_logits(output: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def loss_and_logits(output: ModelOutput) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(output, Mapping):
         return output[0], output[1]
     return output["loss"], first_output({name: output[name] for name in output if name != "loss"})
 
 
 def example_losses(
-    logits: torch.Tensor, labels: torch.Tensor, problem_type: str | None, smoothing: float
+    logits: torch.Tensor, labels: torch.Tensor, problem_type: str | None, smoothing: float = 0.0
 ) -> torch.Tensor:
     """The loss that transformers gives a head that pools, for each example."""
     logits = logits.float()
@@ -116,67 +140,14 @@ def example_losses(
     return F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").mean(-1)
 
 
-def takes_pack(model: nn.Module) -> bool:
-    return "pack" in parameters_of(type(model).forward)
-
-
-def backbones(module: nn.Module) -> list[PreTrainedModel]:
-    """The outermost transformers models in `module`, without their heads."""
-    if isinstance(module, PreTrainedModel) and not takes_pack(module):
-        return [module.base_model]
-    return [backbone for child in module.children() for backbone in backbones(child)]
-
-
 @contextmanager
-def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
+def evaluating(model: nn.Module, device: torch.device, patches: Iterable[Patch] = ()) -> Iterator[None]:
     """Evaluation mode without gradients. The model's modes and the random state are afterwards as they were."""
-    patches = [
+    modes = [
         patch for module in model.modules() for patch in (Patch(module, "training", False), *staying_trainable(module))
     ]
-    with lock_of(unwrap(model)), torch.no_grad(), random_state_kept(device), patched(patches):
+    with lock_of(unwrap(model)), torch.no_grad(), random_state_kept(device), patched([*modes, *patches]):
         yield
-
-
-def read_traits(model: nn.Module) -> Traits:
-    model = unwrap(model)
-    own_config: Any = getattr(model, "config", None)
-    parameters = parameters_of(type(model).forward)
-    backbone = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
-    config = text_config(backbone)
-    table = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
-    vocab_size = getattr(config, "vocab_size", None) or getattr(table, "num_embeddings", None)
-    scalar = False
-    if takes_pack(model):
-        task, outputs = Task.CUSTOM, None
-    elif (named := _task_by_name(model)) is not None:
-        task, outputs = named, own_config.num_labels if named in (Task.SEQUENCE, Task.TOKENS) else vocab_size
-        outputs = {Task.SPANS: 2, Task.CHOICES: None}.get(task, outputs)
-    else:
-        task, outputs, scalar = _task_by_trial(model, vocab_size)
-    pad_position = position_pad_id(backbone)
-    context = _context(config)
-    return Traits(
-        task,
-        vocab_size=vocab_size,
-        outputs=outputs,
-        context=context and context - (0 if pad_position is None else pad_position + 1),
-        hidden_size=getattr(config, "hidden_size", None),
-        pad_id=getattr(config, "pad_token_id", None),
-        position_pad_id=pad_position,
-        token_types=_token_types(backbone, config),
-        problem_type=getattr(own_config, "problem_type", None),
-        label2id={str(name): int(index) for index, name in (getattr(own_config, "id2label", None) or {}).items()},
-        uncarried=() if task is Task.CUSTOM else tuple(name for name in list(parameters)[1:] if name not in _CARRIED),
-        arguments=tuple(parameters)[1:] if task is Task.CUSTOM else (),
-        scalar=scalar,
-        rescales_above=_rescales_above(config),
-        looks_back=task is Task.CAUSAL or _causality(backbone) == {True},
-    )
-
-
-def looks_ahead(model: nn.Module) -> bool:
-    """Whether all its attention says that it does."""
-    return _causality(model) == {False}
 
 
 def _causality(model: nn.Module) -> set[bool]:
@@ -190,25 +161,24 @@ def _task_by_name(model: nn.Module) -> Task | None:
     if model.main_input_name != "input_ids":
         raise ValueError(f"{type(model).__name__} reads {model.main_input_name}. hf_pack packs text only.")
     generates = Task.SEQ2SEQ if getattr(model.config, "is_encoder_decoder", False) else Task.CAUSAL
+    refused = ["ForPreTraining", "ForNextSentencePrediction"]
+    forward = type(model).forward
+    if not forward.__module__.startswith("transformers.") or "cls_index" in parameters_of(forward):
+        refused += ["ForQuestionAnswering", "ForMultipleChoice"]  # their loss is not verified
+    masked_lms = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values()
     for name in (kind.__name__ for kind in type(model).__mro__):
-        forward = type(model).forward  # the loss of these two is not verified, so it has to be transformers' own
-        foreign = not forward.__module__.startswith("transformers.") or "cls_index" in parameters_of(forward)
-        if re.search(
-            "For(PreTraining|NextSentencePrediction" + "|QuestionAnswering|MultipleChoice" * foreign + ")", name
-        ):
+        if any(head in name for head in refused):
             raise ValueError(
                 f"{name} has a head that only enable_packing(model) packs. Use that, in the stock Trainer."
             )
         for suffix, task in _TASKS_BY_SUFFIX.items():
             if name.endswith(suffix):
                 return generates if suffix == "ForConditionalGeneration" else task
-        if name in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values() and not getattr(
-            model.config, "causal", False
-        ):
+        if name in masked_lms and not getattr(model.config, "causal", False):
             return Task.MASKED
         if name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
             return Task.CAUSAL
-    return None if "labels" in parameters_of(type(model).forward) else Task.FEATURES
+    return None if "labels" in parameters_of(forward) else Task.FEATURES
 
 
 def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int, bool]:
@@ -254,12 +224,7 @@ def _token_types(backbone: nn.Module, config: PreTrainedConfig) -> int:
     return getattr(config, "type_vocab_size", None) or 1
 
 
-def routes(model: nn.Module) -> bool:
-    """It adds a router loss, which is a statistic of the tokens that are run together."""
-    return bool(getattr(text_config(model), "output_router_logits", False))
-
-
-def _rescales_above(config: Any) -> int | None:
+def _rescales_above(config: PreTrainedConfig) -> int | None:
     """Dynamic RoPE and LongRoPE choose their frequencies by the longest sequence of a call."""
     given = getattr(config, "rope_parameters", None) or {}
     limits = [
@@ -268,121 +233,3 @@ def _rescales_above(config: Any) -> int | None:
         if isinstance(rope, dict) and (kind := rope.get("rope_type")) in ("dynamic", "longrope")
     ]
     return min(limits, default=None)
-
-
-RECOVERS = ("cpu",)
-_ALONG_A_DIMENSION = {"gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce"}
-
-
-def checked_indices(device: torch.device) -> AbstractContextManager[Any]:
-    return nullcontext() if device.type in RECOVERS else CheckedIndices()
-
-
-class CheckedIndices(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "overloadpacket", func).__name__.rstrip("_")
-        for index, low, size in _indices(name, args):
-            has_values = type(index) is torch.Tensor and not index.is_meta and index.numel()
-            if has_values and (int(index.min()) < low or int(index.max()) >= size):
-                raise IndexError(f"{name} was given an index outside a dimension of size {size}")
-        return func(*args, **(kwargs or {}))
-
-
-def _indices(name: str, args: Any) -> Iterator[tuple[torch.Tensor, int, int]]:
-    """Each index tensor of an operator's call, the lowest value that it may hold, and the size that it indexes."""
-    if name == "embedding":
-        yield args[1], 0, len(args[0])
-    elif name in _ALONG_A_DIMENSION:
-        yield args[2], 0, args[0].shape[args[1]] if args[0].ndim else 1
-    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
-        yield args[1][args[1] != args[4]], 0, args[0].shape[min(1, args[0].ndim - 1)]
-    elif name in ("index", "index_put"):
-        dimension = 0
-        for index in args[1]:
-            masks = index is not None and index.dtype in (torch.bool, torch.uint8)
-            if index is not None and not masks:
-                yield index, -args[0].shape[dimension], args[0].shape[dimension]
-            dimension += index.ndim if masks else 1
-
-
-T = TypeVar("T")
-_SLOT = "_hf_pack_inventory"
-
-
-class Inventory:
-    def __init__(self, model: nn.Module, name: str = "", root: nn.Module | None = None) -> None:
-        self.model, self.name, self.root = model, name, model if root is None else root
-        self.named = list({module: (path, module) for path, module in _walk(model, name, top=True)}.values())
-        self.modules = [module for _, module in self.named]
-        self._parents = [model, *(module for module in self.modules[1:] if not _is_leaf(module))]
-        self._state = self._read_state()
-        self._cache: dict[Hashable, Any] = {}
-        self._layers: dict[nn.Module, Inventory] = {}
-
-    @cached_property
-    def parts(self) -> list[nn.Module]:
-        """The transformers models inside this one."""
-        return [module for module in self.modules[1:] if isinstance(module, PreTrainedModel)]
-
-    @cached_property
-    def shards(self) -> list[Any]:
-        return [module for module in self.model.modules() if isinstance(module, FSDPModule)]
-
-    def of_layer(self, layer: nn.Module, name: str) -> "Inventory":
-        known = self._layers.get(layer)
-        if known is None or not known.is_current():
-            known = self._layers[layer] = Inventory(layer, name, self.root)
-        return known
-
-    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
-        """`build` may depend on the modules, their classes and forwards, and which attributes they have."""
-        if key not in self._cache:
-            self._cache[key] = build()
-        return self._cache[key]
-
-    def is_current(self) -> bool:
-        return self._read_state() == self._state
-
-    def _read_state(self) -> tuple[list[Any], ...]:
-        return (
-            [child for parent in self._parents for child in parent._modules.values()],
-            [(type(module), type(module).forward, len(module.__dict__)) for module in self.modules],
-            [module.__dict__.get("forward") for module in self.modules[1:]],
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model starts without one."""
-        return type(None), ()
-
-
-def inventory_of(model: nn.Module) -> Inventory:
-    known = vars(model).setdefault(_SLOT, None)
-    if known is None or known.model is not model or not known.is_current():
-        known = vars(model)[_SLOT] = Inventory(model)
-    return known
-
-
-def forget_inventory(model: nn.Module) -> None:
-    vars(model)[_SLOT] = None
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return bool(inventory_of(model).shards)
-
-
-def is_layer(module: nn.Module) -> bool:
-    return isinstance(module, GradientCheckpointingLayer)
-
-
-def _is_leaf(module: nn.Module) -> bool:
-    """The ten modules inside a LoRA layer are looked at whenever it is called."""
-    return is_layer(module) or role_of(type(module)) == "lora"
-
-
-def _walk(module: nn.Module, name: str, top: bool = False) -> Iterator[tuple[str, nn.Module]]:
-    yield name, module
-    if top or not _is_leaf(module):
-        for key, child in module.named_children():
-            yield from _walk(child, f"{name}.{key}" if name else key)

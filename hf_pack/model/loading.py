@@ -1,4 +1,4 @@
-"""What a model's name stands for: the `AutoModelFor...` class that its config asks for, and its tokenizer."""
+"""Loading a model by its name: the `AutoModelFor...` class that its config asks for, its adapter, and its tokenizer."""
 
 import json
 from pathlib import Path
@@ -28,48 +28,12 @@ LOADED_FROM = "_hf_pack_loaded_from"  # on an adapter: its folder
 PEFT_HEADS = {"CAUSAL_LM": "causal", "SEQ_2_SEQ_LM": "seq2seq", "SEQ_CLS": "sequence", "TOKEN_CLS": "token"}
 
 
-def auto_class(config: transformers.PreTrainedConfig, task: str | None = None) -> Any:
-    task = task or _named_task(config)
-    if task not in HEADS:
-        raise ValueError(f"task must be one of {', '.join(HEADS)}, not {task!r}.")
-    return getattr(transformers, f"AutoModelFor{HEADS[task]}")
-
-
-def load_tokenizer(name: str, trust_remote_code: bool = False, **where: Any) -> Any:
-    """With the chat template of the model's processor, if only that has one. `where` may hold a revision or a token."""
-    if Path(name).is_dir() and not Path(name, "tokenizer_config.json").is_file():
-        name = base_of(name) or name
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **where)
-    if not tokenizer.chat_template:
-        template = transformers.ProcessorMixin.get_processor_dict(name, **where)[0].get("chat_template")
-        tokenizer.chat_template = tokenizer.init_kwargs["chat_template"] = template
-    return tokenizer
-
-
-def _named_task(config: transformers.PreTrainedConfig) -> str:
-    architecture = (config.architectures or [""])[0]
-    for task, head in HEADS.items():
-        if architecture.endswith(f"For{head}"):
-            return task
-    if getattr(config, "is_encoder_decoder", False):
-        return "seq2seq"
-    return "masked" if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING else "causal"
-
-
-def base_of(name: str) -> str | None:
-    """The model that the adapter `name` was trained on. None if `name` is a model."""
-    if (file := find_adapter_config_file(name)) is None or Path(name, "config.json").is_file():
-        return None
-    if not (base := json.loads(Path(file).read_bytes()).get("base_model_name_or_path")):
-        raise ValueError(f"{name} is an adapter that names no base model. Set base_model_name_or_path in {file}.")
-    return base
-
-
 def load_pretrained(
     name: str, task: str | None, trust_remote_code: bool, trainable: bool = False, **options: Any
-) -> Any:
+) -> transformers.PreTrainedModel:
     """A model, or an adapter on its base model."""
-    base, remote = base_of(name), {"trust_remote_code": trust_remote_code}
+    base = base_of(name)
+    remote = {"trust_remote_code": trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(base or name, **remote, token=options.get("token"))
     adapter: Any = base and PeftConfig.from_pretrained(name)
     task = task or (adapter and PEFT_HEADS.get(adapter.task_type))
@@ -104,12 +68,51 @@ def weight_options(device: torch.device, dtype: str, in_4bit: bool) -> dict[str,
     return {"dtype": dtype, "device_map": {"": device}, "quantization_config": quantisation}
 
 
+def load_tokenizer(name: str, trust_remote_code: bool = False, **where: Any) -> transformers.PreTrainedTokenizerBase:
+    """With the chat template of the model's processor, if only that has one. `where` may hold a revision or a token."""
+    if Path(name).is_dir() and not Path(name, "tokenizer_config.json").is_file():
+        name = base_of(name) or name
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **where)
+    if not tokenizer.chat_template:
+        template = transformers.ProcessorMixin.get_processor_dict(name, **where)[0].get("chat_template")
+        tokenizer.chat_template = tokenizer.init_kwargs["chat_template"] = template
+    return tokenizer
+
+
+def base_of(name: str) -> str | None:
+    """The model that the adapter `name` was trained on. None if `name` is a model."""
+    if (file := find_adapter_config_file(name)) is None or Path(name, "config.json").is_file():
+        return None
+    if not (base := json.loads(Path(file).read_bytes()).get("base_model_name_or_path")):
+        raise ValueError(f"{name} is an adapter that names no base model. Set base_model_name_or_path in {file}.")
+    return base
+
+
+def auto_class(config: transformers.PreTrainedConfig, task: str | None = None) -> type[transformers.AutoModel]:
+    task = task or _named_task(config)
+    if task not in HEADS:
+        raise ValueError(f"task must be one of {', '.join(HEADS)}, not {task!r}.")
+    return getattr(transformers, f"AutoModelFor{HEADS[task]}")
+
+
+def _named_task(config: transformers.PreTrainedConfig) -> str:
+    architecture = (config.architectures or [""])[0]
+    for task, head in HEADS.items():
+        if architecture.endswith(f"For{head}"):
+            return task
+    if getattr(config, "is_encoder_decoder", False):
+        return "seq2seq"
+    return "masked" if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING else "causal"
+
+
 def _base_options(adapter: str) -> dict[str, Any]:
     file = cached_file(adapter, BASE_OPTIONS, _raise_exceptions_for_missing_entries=False)
     return json.loads(Path(file).read_bytes()) if file else {}
 
 
-def _under_a_new_head(model: Any, name: str, adapter: Any, task: str | None) -> Any:
+def _under_a_new_head(
+    model: transformers.PreTrainedModel, name: str, adapter: PeftConfig, task: str | None
+) -> PeftModel:
     """A language model's adapter, as the start of a scoring model."""
     weights = load_peft_weights(name, "cpu")
     if isinstance(rows := getattr(adapter, "trainable_token_indices", None), dict):  # the head's go with the head

@@ -78,9 +78,11 @@ def _twin(model: PeftModel, base: PreTrainedModel, scratch: Path) -> PeftModel:
     _place_in_a_file_if_needed(plain, scratch)
     _copy_into(plain, _weights_of(base, _unwrapped))
     configs = {name: copy.deepcopy(model.peft_config[name]) for name in model.active_adapters}
-    for own in configs.values():
-        if isinstance(getattr(own, "init_lora_weights", None), str):  # PiSSA and its kin would change the base again
-            own.init_lora_weights = True
+    for adapter in configs.values():
+        if isinstance(
+            getattr(adapter, "init_lora_weights", None), str
+        ):  # PiSSA and its kin would change the base again
+            adapter.init_lora_weights = True
     first, *others = configs
     twin = get_peft_model(plain, configs[first], first)
     for name in others:
@@ -149,7 +151,8 @@ def _survives_rounding(merged: PreTrainedModel, base: PreTrainedModel, dtype: to
     starts = [getattr(config, "init_lora_weights", True) for config in vars(base).get("peft_config", {}).values()]
     if any(isinstance(start, str) and start != "gaussian" for start in starts):  # PiSSA's base is not the published one
         return False
-    before, shares = _weights_of(base, _unwrapped), []
+    before = _weights_of(base, _unwrapped)
+    shares = []
     for name, weight in merged.named_parameters():
         lost, changed = (float((weight - other.cpu()).norm()) for other in (weight.to(dtype), before[name]()))
         if lost or changed:
@@ -175,11 +178,12 @@ def _untie_adapted(twin: PeftModel) -> None:
 
 def _refuse_difference(trained: PreTrainedModel, merged: PreTrainedModel, kinds: str) -> None:
     traits = read_traits(trained)
-    examples, logits = probe_examples(trained, traits)[-2:], []
+    examples = probe_examples(trained, traits)[-2:]
+    logits = []
     for model in (trained, merged):
         device = next(model.parameters()).device
         with evaluating(model, device):
-            call = probe_call(model, model.forward, traits, examples, device)
+            call = probe_call(model, model.forward, traits, examples=examples, device=device)
             logits.append(logits_alone(call, run_alone(call)).float().cpu())
     dtypes = {weight.dtype for weight in trained.parameters() if weight.is_floating_point()}
     dtypes |= {getattr(module, "compute_dtype", None) or torch.float32 for module in trained.modules()}

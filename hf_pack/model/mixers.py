@@ -4,21 +4,25 @@ This serves whatever mixes tokens outside transformers' attention interface: con
 attention of older models.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from hf_pack.core.modes import without_cudnn_attention
+from hf_pack.attention.segments import Segments
+from hf_pack.core.modes import Forward, without_cudnn_attention
 
 
 @without_cudnn_attention()
-def per_example(forward: Callable[..., Any], lengths: Sequence[int], any_axis: bool, *args: Any, **kwargs: Any) -> Any:
+def per_example(forward: Forward, segments: Segments, any_axis: bool, *args: Any, **kwargs: Any) -> Any:
     """`forward` on each example of a row, joined again.
 
     Arguments that start [1, T] are cut. With `any_axis` every axis of size T is, which needs a T that no other axis
     of the model has (see `unambiguous_length`).
     """
+    if segments.key_source is not None:
+        raise NotImplementedError("a mixer cannot go on from a shared prefix")
+    lengths = segments.queries.tolist()
     if len(lengths) == 1:
         return forward(*args, **kwargs)
     pieces = _cut((args, kwargs), lengths, any_axis)

@@ -4,7 +4,7 @@ The rest of the package asks `Parallel.of(model)` to do a thing, and never which
 the same calls in the same order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_pack.core.machine import gather, world_size
-from hf_pack.core.modes import without_gradient_hooks
-from hf_pack.model.inspection import inventory_of
+from hf_pack.core.modes import Patch, without_gradient_hooks
+from hf_pack.model.inventory import Inventory, inventory_of
 
 T = TypeVar("T")
 Backward = Callable[[torch.Tensor], None]
@@ -27,6 +28,7 @@ class Parallel:
 
     can_retry = True  # a rank may repeat, add or leave out a pass without the others
     joins_gradients = False  # those of all ranks
+    units: Sequence[Any] = ()  # the modules whose weights are sharded, outermost first
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -36,7 +38,14 @@ class Parallel:
         """`model` is as the training loop calls it, in any wrapper."""
         if isinstance(model, DistributedDataParallel):
             return Replicas(model)
-        return Shards(model) if inventory_of(model).shards else Parallel(model)
+        return Parallel.within(inventory_of(model))
+
+    @staticmethod
+    def within(inventory: Inventory) -> "Parallel":
+        """For code inside the model's forward, which DDP does not concern."""
+        model = inventory.model
+        units = inventory.cached("units", lambda: [part for part in model.modules() if isinstance(part, FSDPModule)])
+        return Shards(model, units) if units else Parallel(model)
 
     def agree(self, choose: Callable[[list[T]], T], value: T) -> T:
         """For a value that decides how often the model is called. Where that has to be alike, all ranks get one."""
@@ -61,6 +70,25 @@ class Parallel:
 
     def reshard(self) -> None:
         """Afterwards, the model's parameters are those that an optimizer steps."""
+
+    def calls(self, groups: Iterable[list[T]]) -> list[list[T]]:
+        """What each call of the model takes, for a pack that is best run in these groups."""
+        return list(groups)
+
+    def allow_uneven_calls(self, reason: str) -> None:
+        """Raises unless each rank may call the model as often as its own pack needs."""
+
+    def keep_gathered(self, modules: Collection[nn.Module]) -> list[Patch]:
+        """Under the patches, these modules can be called again after the model's forward, without the other ranks."""
+        return []
+
+    def tied(self, value: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        """`value`, whose backward also visits `anchor` if the other ranks wait for that."""
+        return value
+
+    def whole(self, weights: Iterable[T]) -> list[T]:
+        """Those that stay in one piece between calls."""
+        return list(weights)
 
 
 class Replicas(Parallel):
@@ -110,12 +138,34 @@ class Shards(Parallel):
     can_retry = False
     joins_gradients = True
 
+    def __init__(self, model: nn.Module, units: Sequence[nn.Module]) -> None:
+        super().__init__(model)
+        self.units = units
+
     def agree(self, choose: Callable[[list[T]], T], value: T) -> T:
         return choose(gather(value))
 
     def reshard(self) -> None:
-        for unit in inventory_of(self.model).shards:
+        for unit in self.units:
             unit.reshard()
+
+    def calls(self, groups: Iterable[list[T]]) -> list[list[T]]:
+        return [[member for group in groups for member in group]]
+
+    def allow_uneven_calls(self, reason: str) -> None:
+        raise ValueError(f"{reason}, which FSDP cannot keep in step. Use DDP.")
+
+    def keep_gathered(self, modules: Collection[nn.Module]) -> list[Patch]:
+        for unit in self.units:
+            if unit in modules:
+                unit.unshard()
+        return [Patch(unit, hooks, {}) for unit in self.units for hooks in ("_forward_pre_hooks", "_forward_hooks")]
+
+    def tied(self, value: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        return value + anchor[:0].sum(dtype=torch.float32).to(value)
+
+    def whole(self, weights: Iterable[T]) -> list[T]:
+        return []
 
 
 def _average(parameters: list[nn.Parameter]) -> None:

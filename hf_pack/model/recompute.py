@@ -1,25 +1,39 @@
-"""A level of the memory_plan, applied to the layers for one pass. Afterwards the model is as it was.
+"""A memory level, applied to the layers for one pass: recomputing, offloading to the host, and working in tiles.
 
-JOINED What waits in the host's memory during a pass: the checkpoints of layers, and a frozen embedding.
+Afterwards the model is as it was.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from hf_pack.core.memory import MemoryLevel
-from hf_pack.core.modes import Patch, as_now, has_foreign_hooks, is_library_code, lock_of, on_host, override, patched
+from hf_pack.core.modes import (
+    Forward,
+    Patch,
+    as_now,
+    has_foreign_hooks,
+    is_library_code,
+    lock_of,
+    on_host,
+    override,
+    patched,
+)
 from hf_pack.fused import in_tiles
 from hf_pack.model import families
-from hf_pack.model.inspection import inventory_of, is_layer
+from hf_pack.model.inventory import inventory_of, is_layer
 
 FLAG = "gradient_checkpointing"  # transformers' own, on each layer
-Context = Callable[[], AbstractContextManager[Any]]
+Context = Callable[[], AbstractContextManager[None]]
+# `save_on_cpu` pins each tensor whole, which PyTorch rounds up to a power of two and keeps for that size only.
+BLOCK_BYTES = 2**24
 
 
 class Saving(NamedTuple):
@@ -28,6 +42,46 @@ class Saving(NamedTuple):
     recomputed: bool
     offloaded: bool
     tiled: bool
+
+
+def savings_of(model: nn.Module, level: MemoryLevel) -> dict[nn.Module, Saving]:
+    """A layer that the user has set to recompute does so in the user's way, unless more is asked of it."""
+    if level == MemoryLevel():
+        return {}
+    savings = dict.fromkeys(layers_of(model) if level.tiled else (), Saving(False, False, True))
+    for at, layer in enumerate(learning_layers(model)[: level.recomputed] if torch.is_grad_enabled() else ()):
+        if at < level.offloaded or level.tiled or not (vars(layer).get(FLAG) and layer.training):
+            savings[layer] = Saving(True, at < level.offloaded, level.tiled)
+    return savings
+
+
+def run_saving(
+    forward: Forward,
+    layer: nn.Module,
+    saving: Saving,
+    model: nn.Module,
+    patches: list[Patch],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """A layer's forward. `patches` are those that it runs under, and that backward has to bring back."""
+    settings, by_name = as_now(layer), not args
+    hidden = kwargs.pop("hidden_states") if by_name else args[0]
+
+    @contextmanager
+    def again(tiles: bool = False) -> Iterator[None]:
+        with lock_of(model), settings(), patched(chain(patches, _tiling(layer, again) if tiles else ())):
+            yield
+
+    def run(hidden: torch.Tensor) -> Any:
+        with again(saving.tiled):
+            return forward(hidden_states=hidden, **kwargs) if by_name else forward(hidden, *args[1:], **kwargs)
+
+    if not saving.recomputed:
+        return run(hidden)
+    with saving_on_host() if saving.offloaded else nullcontext():
+        return checkpoint(run, hidden, use_reentrant=False)
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
@@ -46,18 +100,7 @@ def learning_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in layers if layer not in idle]
 
 
-def savings_of(model: nn.Module, level: MemoryLevel) -> dict[nn.Module, Saving]:
-    """A layer that the user has set to recompute does so in the user's way, unless more is asked of it."""
-    if level == MemoryLevel():
-        return {}
-    savings = dict.fromkeys(layers_of(model) * level.tiled, Saving(False, False, True))
-    for at, layer in enumerate(learning_layers(model)[: level.recomputed] if torch.is_grad_enabled() else ()):
-        if at < level.offloaded or level.tiled or not (vars(layer).get(FLAG) and layer.training):
-            savings[layer] = Saving(True, at < level.offloaded, level.tiled)
-    return savings
-
-
-def enable_checkpointing(model: Any) -> None:
+def enable_checkpointing(model: PreTrainedModel) -> None:
     """For good, in transformers' way. It was renamed after 5.17."""
     (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
 
@@ -66,37 +109,10 @@ def without_checkpointing(layers: Iterable[nn.Module]) -> list[Patch]:
     return [Patch(layer, FLAG, False) for layer in layers if vars(layer).get(FLAG)]
 
 
-def run_saving(
-    forward: Callable[..., Any],
-    layer: nn.Module,
-    saving: Saving,
-    model: nn.Module,
-    patches: list[Patch],
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """A layer's forward. `patches` are those that it runs under, and that backward has to bring back."""
-    by_name, settings = not args, as_now(layer)
-    hidden, args = kwargs.pop("hidden_states") if by_name else args[0], args[1:]
-
-    @contextmanager
-    def again() -> Iterator[None]:
-        with lock_of(model), patched(patches), settings():
-            yield
-
-    def run(hidden: torch.Tensor) -> Any:
-        with again(), patched(_tiling(layer, again) if saving.tiled else ()):
-            return forward(hidden_states=hidden, **kwargs) if by_name else forward(hidden, *args, **kwargs)
-
-    if not saving.recomputed:
-        return run(hidden)
-    with saving_on_host() if saving.offloaded else nullcontext():
-        return checkpoint(run, hidden, use_reentrant=False)
-
-
-def _tiling(layer: nn.Module, again: Context) -> list[Patch]:
-    return [Patch(part, name, _tiled(getattr(part, name), part, again)) for part, name in _token_wise(layer)]
+def _tiling(layer: nn.Module, again: Context) -> Iterator[Patch]:
+    """Lazily, so that each wraps what the patches before it have left."""
+    for part, name in list(_token_wise(layer)):
+        yield Patch(part, name, _tiled(getattr(part, name), part, again))
 
 
 def _token_wise(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
@@ -111,11 +127,11 @@ def _token_wise(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 def _is_stock(part: nn.Module, name: str) -> bool:
     """A user's code would be shown tiles without their gradients, and may use trained tensors from elsewhere."""
     inside = list(part.modules())[1:]
-    code = [getattr(part, name), *(own.forward for own in inside)]
+    code = [getattr(part, name), *(module.forward for module in inside)]
     return all(map(is_library_code, code)) and not has_foreign_hooks(inside)
 
 
-def _tiled(function: Callable[..., Any], part: nn.Module, again: Context) -> Callable[..., Any]:
+def _tiled(function: Forward, part: nn.Module, again: Context) -> Forward:
     others: list[list[None]] = []  # what it returns beside the hidden states, such as a router's scores
 
     def of_a_tile(tile: torch.Tensor) -> torch.Tensor:
@@ -133,10 +149,6 @@ def _tiled(function: Callable[..., Any], part: nn.Module, again: Context) -> Cal
         return (output, *others[0]) if others else output
 
     return tiled
-
-
-# `save_on_cpu` pins each tensor whole, which PyTorch rounds up to a power of two and keeps for that size only.
-BLOCK_BYTES = 2**24
 
 
 class _Waiting(NamedTuple):
@@ -170,7 +182,7 @@ def _blocks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensor.view(-1).split(BLOCK_BYTES // tensor.element_size())
 
 
-def movable_embedding(model: Any) -> nn.Embedding | None:
+def movable_embedding(model: PreTrainedModel) -> nn.Embedding | None:
     """The input embedding, if it is frozen and nothing else uses its weight."""
     table = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
     if not isinstance(table, nn.Embedding) or "forward" in vars(table) or type(table.weight) is not nn.Parameter:

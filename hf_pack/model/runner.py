@@ -1,41 +1,38 @@
-"""A model with its verified way of running: a pack goes in, and `States` come out.
-
-JOINED A pack whose loss has to see all its examples at once, in the memory of one pass.
-
-Each pass but the last is checkpointed as a whole: it keeps only its outputs, and runs again when backward reaches it.
-"""
+"""A model with its verified way of running: a pack goes in, and `States` come out."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from hf_pack.core.example import Example
 from hf_pack.core.modes import as_now, autocast_dtype, lock_of
-from hf_pack.core.pack import Pack, PackedIds, on_device, row_tensors
+from hf_pack.core.pack import Pack
 from hf_pack.core.traits import Traits
 from hf_pack.model.families import checkpoints_by_itself
-from hf_pack.model.inputs import Call, Compiler, Layout, Strategy
-from hf_pack.model.inspection import backbones, forget_inventory, read_traits, takes_pack, unwrap
+from hf_pack.model.inputs import Call, Compiler, Layout, Strategy, Tensors, flat_tensors
+from hf_pack.model.inspection import backbones, read_traits, takes_pack, unwrap
+from hf_pack.model.inventory import forget_inventory
+from hf_pack.model.running import run
 from hf_pack.model.states import POOLINGS, States
-from hf_pack.model.verification.verify import Verification, run, verify
+from hf_pack.model.verification.verify import Verification, verify
 from hf_pack.planning.prefixes import find_sharing
 from hf_pack.planning.sampler import pack_in_order
 
-ROW = ("input_ids", "position_ids", "token_type_ids")
 RUNNER = "_hf_pack_runner"
+CHANGED = 2e-3  # more than a repeated sum differs by
 
 
 class Runner:
     """It lives on its model, and is copied and pickled with it."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.stock = model, model.forward
+        self.model = model
+        self.stock = model.forward
         self.compiler: Compiler | None = None
         self.last: Verification | None = None
         self._verified: dict[Hashable, tuple[Traits, Verification]] = {}
@@ -48,8 +45,8 @@ class Runner:
 
     def assume(self, strategy: Strategy) -> None:
         """For a model without weights, which cannot be verified but whose memory can be counted."""
-        self._assumed = read_traits(self.model), Verification(True, True, "assumed", 0.0, 0.0, None, strategy)
-        self.last = self._assumed[1]
+        self.last = Verification(exact=True, packed=True, kernel="assumed", strategy=strategy)
+        self._assumed = read_traits(self.model), self.last
 
     def verified(self, device: torch.device, announces: bool = True) -> tuple[Traits, Verification]:
         """Verifies once for each device, precision and set of adapters that the model is used with."""
@@ -66,36 +63,30 @@ class Runner:
         self.last = known[1]
         return known
 
-    def run(self, pack: Pack, row: dict[str, torch.Tensor], options: dict[str, Any], compiled: bool = False) -> States:
+    def run(self, pack: Pack, row: Tensors, options: dict[str, object], compiled: bool = False) -> States:
         """`row` holds those of the pack's tensors that the caller has, and `options` go to the model."""
         with lock_of(self.model):
-            device = row["input_ids"].device if row else next(self.model.parameters()).device
+            device = next(iter(row.values()) if row else self.model.parameters()).device
             traits, report = self.verified(device, pack.options.announces)
-            if "position_ids" not in row:  # the caller picked keys out of the batch, or has none
-                made = row_tensors(pack, traits)
-                wanted = ["position_ids"] if row else [name for name in ROW if name in made]
-                row = row | {name: on_device(made[name], device) for name in wanted}
-            if row["input_ids"].shape != (1, sum(pack.lengths) + pack.filler):
-                shape = tuple(row["input_ids"].shape)
-                raise ValueError(f"input_ids of shape {shape} are not the row of {pack}. Pass the batch as collated.")
-            tensors = {
-                name: (value.plain() if isinstance(value, PackedIds) else value)[0] for name, value in row.items()
-            }
             compiler = self.compiler or (("inductor", None) if compiled else None)
             # A compiler fuses by itself, and may keep more for backward than our layers would.
             strategy = report.strategy if compiler is None else replace(report.strategy, fused=False)
             if pack.options.padded:
                 strategy = Strategy(Layout.PADDED, split_head=False, own_loss=strategy.own_loss)
             compiler = None if pack.dummy or pack.options.dry_run else compiler
-            call = Call(self.model, self.stock, traits, pack, tensors, options, compiler)
+            tensors = flat_tensors(pack, traits, row, device)
+            call = Call(self.model, self.stock, traits, pack=pack, tensors=tensors, options=options, compiler=compiler)
             self._refuse_unverified(call, report)
-            # FSDP needs the same calls on every rank, and a model's own loss needs its examples in one call.
-            if pack.tokens <= (pack.options.pass_tokens or pack.tokens) or call.inventory.shards or strategy.own_loss:
+            # A model's own loss needs its examples in one call.
+            limit = pack.tokens if strategy.own_loss else pack.options.pass_tokens or pack.tokens
+            if pack.tokens <= limit:
                 return run(call, strategy)
-            return run_in_passes(partial(run, strategy=strategy), call)
+            groups = call.parallel.calls(pack_in_order(pack.examples, lambda example: example.tokens, limit))
+            return _run_in_passes(call, strategy, groups) if len(groups) > 1 else run(call, strategy)
 
     def _circumstances(self, device: torch.device) -> Hashable:
-        parameter, adapters = next(self.model.parameters()), tuple(vars(self.model).get("peft_config") or ())
+        parameter = next(self.model.parameters())
+        adapters = tuple(vars(self.model).get("peft_config") or ())
         recomputing = tuple(bool(getattr(module, "gradient_checkpointing", None)) for module in self._recomputing)
         own_loss = vars(self.model).get("_loss_function") is not None
         return device, parameter.dtype, parameter.shape, autocast_dtype(device), adapters, recomputing, own_loss
@@ -106,8 +97,8 @@ class Runner:
             raise ValueError(f"{name} cannot be run: {report.reason}.")
         if not report.exact:
             raise RuntimeError(f"{name} gives different outputs for the same example, even alone: {report}.")
-        if report.strategy.layout is Layout.SINGLE and call.inventory.shards:
-            raise ValueError(f"{name} has to run one example at a time, which FSDP cannot keep in step. Use DDP.")
+        if report.strategy.layout is Layout.SINGLE:
+            call.parallel.allow_uneven_calls(f"{name} has to run one example at a time")
 
 
 def runner_of(model: nn.Module) -> Runner:
@@ -156,26 +147,29 @@ def encode_pack(backbone: nn.Module, pack: Pack, *, output_hidden_states: bool =
     return runner_of(model).run(pack, {}, {"output_hidden_states": True} if output_hidden_states else {})
 
 
-CHANGED = 2e-3  # more than a repeated sum differs by
+def _run_in_passes(call: Call, strategy: Strategy, groups: list[list[Example]]) -> States:
+    """For a loss that has to see all its examples at once, in the memory of one pass.
 
-
-def run_in_passes(run: Callable[[Call], States], call: Call) -> States:
+    Each pass but the last is checkpointed as a whole: it keeps only its outputs, and runs again in backward.
+    """
     options = call.pack.options
     pools_only = options.pools_only and call.traits.headless and not call.options.get("output_hidden_states")
-    groups = list(pack_in_order(call.pack.examples, lambda example: example.tokens, options.pass_tokens or 0))
-    parameters = list(call.model.parameters())
     # Checkpointing restores the random state of the devices that its arguments are on.
-    devices = {tensor.device: tensor.new_empty(0) for tensor in (call.tensors["input_ids"], *parameters)}
+    devices = {tensor.device: tensor.new_empty(0) for tensor in (*call.tensors.values(), *call.model.parameters())}
     settings = as_now(call.model)
     samples: dict[Pack, torch.Tensor] = {}
 
     def one_pass(part: Call, *_: torch.Tensor) -> States:
         with lock_of(call.model), settings() if part.pack in samples else nullcontext():
-            states = run(part)
+            states = run(part, strategy)
         sample = states.computed.detach()[-1].float().clone()
         if (first := samples.setdefault(part.pack, sample)) is not sample:
             _refuse_change(sample, first, states.computed.dtype)
-        return replace(states, rows=None, pools={how: states.pool(how) for how in POOLINGS}) if pools_only else states
+        return (
+            replace(states, rows=None, pools={pooling: states.pool(pooling) for pooling in POOLINGS})
+            if pools_only
+            else states
+        )
 
     results: list[States] = []
     start = 0
@@ -184,7 +178,7 @@ def run_in_passes(run: Callable[[Call], States], call: Call) -> States:
         if call.pack.sharing is not None:
             pack = pack.replace(sharing=find_sharing([sequence.inputs for sequence in pack.sequences]))
         stop = start + sum(pack.lengths)
-        part = replace(call, pack=pack, tensors={name: tensor[start:stop] for name, tensor in call.tensors.items()})
+        part = replace(call, pack=pack, tensors=call.select(slice(start, stop)))
         if examples is groups[-1] or not torch.is_grad_enabled():
             results.append(one_pass(part))
         else:
@@ -209,7 +203,7 @@ def _refuse_change(again: torch.Tensor, first: torch.Tensor, dtype: torch.dtype)
 def _joined(call: Call, parts: list[States]) -> States:
     last = parts[-1]
     whole = call.states(None if last.rows is None else torch.cat([part.values for part in parts]), last.head)
-    whole.pools = last.pools and {how: torch.cat([part.pool(how) for part in parts]) for how in last.pools}
+    whole.pools = last.pools and {name: torch.cat([part.pool(name) for part in parts]) for name in last.pools}
     whole.hidden_states = tuple(map(torch.cat, zip(*(part.hidden_states or () for part in parts), strict=True))) or None
     if losses := [part.router_loss * part.pack.tokens for part in parts if part.router_loss is not None]:
         whole.router_loss = torch.stack(losses).sum() / call.pack.tokens

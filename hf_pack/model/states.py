@@ -1,6 +1,6 @@
-"""Between a flat row and padded blocks of its examples.
+"""What a model has made of a pack, whichever way it was run. Everything that a loss or a metric reads is here.
 
-JOINED What a model has made of a pack, whichever way it was run. Everything that a loss or a metric reads is here.
+Its rows lie end to end. `Blocks` goes between those and padded rows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,64 +19,8 @@ from hf_pack.model.head import Head, cross_entropy, default_chunk_tokens, map_ch
 
 KEPT_SHARE = 0.75  # a block is closed before its shortest member falls below this share of its longest
 FREE_PADDING = 8  # tokens of padding per member that are not worth another pass
-
-
-def length_groups(lengths: Sequence[int]) -> list[list[int]]:
-    """Indices, longest first, in groups that need little padding."""
-    groups: list[list[int]] = []
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        if groups and lengths[index] >= min(lengths[groups[-1][0]] * KEPT_SHARE, lengths[groups[-1][0]] - FREE_PADDING):
-            groups[-1].append(index)
-        else:
-            groups.append([index])
-    return groups
-
-
-class Blocks:
-    """The examples of a row, as one right-padded block [members, longest] per group."""
-
-    def __init__(self, lengths: Sequence[int], groups: list[list[int]], device: torch.device) -> None:
-        sizes, starts = np.array(lengths), starts_of(lengths)
-        self.masks: list[torch.Tensor] = []
-        self._indices: list[torch.Tensor] = []
-        restore, offset = np.empty(sizes.sum(), dtype=np.int64), 0
-        for group in groups:
-            steps = np.arange(sizes[group].max())
-            real = steps < sizes[group, None]
-            index = np.where(real, starts[group, None] + steps, 0)
-            restore[index[real]] = offset + np.flatnonzero(real)
-            offset += real.size
-            self.masks.append(on_device(real, device))
-            self._indices.append(on_device(index, device))
-        self._restore = on_device(restore, device)
-
-    def pad(self, flat: torch.Tensor, value: float) -> list[torch.Tensor]:
-        """[T, ...] -> one [members, longest, ...] per group."""
-        blocks = flat.index_select(0, torch.cat([index.flatten() for index in self._indices]).to(flat.device))
-        masks = [mask.to(flat.device) for mask in self.masks]  # a model may end on another GPU than it starts on
-        return [
-            block.unflatten(0, mask.shape).masked_fill(~mask.view(*mask.shape, *[1] * (flat.ndim - 1)), value)
-            for block, mask in zip(blocks.split([mask.numel() for mask in masks]), masks, strict=True)
-        ]
-
-    def flatten(self, blocks: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The inverse of `pad`."""
-        rows = [block[:, : mask.shape[1]].flatten(0, 1) for block, mask in zip(blocks, self.masks, strict=True)]
-        joined = rows[0] if len(rows) == 1 else torch.cat(rows)
-        return joined.index_select(0, self._restore.to(joined.device))
-
-
-def padded(flat: torch.Tensor, lengths: Sequence[int], value: float) -> torch.Tensor:
-    """[T, ...] -> [examples, longest, ...], as a padding collator would have laid them out."""
-    return Blocks(lengths, [list(range(len(lengths)))], flat.device).pad(flat, value)[0]
-
-
 Pooling = Literal["mean", "first", "last"]
 POOLINGS: tuple[Pooling, ...] = ("mean", "first", "last")
-
-
-class TokenStatesNeeded(RuntimeError):
-    """Only pooled vectors were kept. The pack has to run again."""
 
 
 @dataclass(eq=False, repr=False)
@@ -122,7 +66,7 @@ class States:
             names=(name,) * len(chosen),
             labels=self.labels[positions],
             hidden_states=self.hidden_states and tuple(map(select, self.hidden_states)),
-            pools=self.pools and {how: select(vectors) for how, vectors in self.pools.items()},
+            pools=self.pools and {pooling: select(vectors) for pooling, vectors in self.pools.items()},
             chunks=None,
         )
 
@@ -153,10 +97,11 @@ class States:
             raise ValueError(f"Pooling is 'mean', 'first' or 'last', not {how!r}.")
         if self.pools is not None:
             return self.pools[how]
-        states, lengths = self.last_hidden_state, np.array(self.lengths)
+        states = self.last_hidden_state
+        lengths = np.array(self.lengths)
         if how == "mean":
             return (self.sum(states) / self._tensor(lengths)[:, None]).to(states.dtype)
-        return states.index_select(0, self._tensor(starts_of(lengths) + (lengths - 1) * (how == "last")))
+        return states.index_select(0, self._tensor(starts_of(lengths) if how == "first" else lengths.cumsum() - 1))
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """[tokens, ...] -> [sequences, ...], in fp32."""
@@ -188,7 +133,8 @@ class States:
 
     def logits(self) -> torch.Tensor:
         """All of them at once: [tokens, V], or [sequences, outputs] if the head pools, or [examples, choices]."""
-        return self.traits.head_kind.arranged(self.apply_head(self.values), self.pack.examples)
+        self.traits.head_kind.require_logits()
+        return self.outputs()
 
     def column(self, name: str) -> torch.Tensor | Values:
         """Another column of the data. A tensor of [examples, ...] or [tokens] if it makes one, and else a list."""
@@ -226,6 +172,11 @@ class States:
     def chunk_tokens(self) -> int:
         return self.pack.options.chunk_tokens or default_chunk_tokens(self.device.type, self.traits.outputs)
 
+    def outputs(self) -> torch.Tensor:
+        """The logits, or the hidden states of a model without a head."""
+        rows = self.values if self.head is None else self.head(self.values)
+        return self.traits.head_kind.arranged(rows, self.pack.examples)
+
     def apply_head(self, rows: torch.Tensor) -> torch.Tensor:
         self.traits.head_kind.require_logits()
         return rows if self.head is None else self.head(rows)
@@ -239,8 +190,9 @@ class States:
         targets = np.flatnonzero(self.labels != IGNORE)
         if not len(targets):
             return self.computed[:1, :0].sum(-1, dtype=torch.float32).repeat(len(self.labels))
-        predictors = targets - self.traits.causal
-        labels, inputs = self._tensor(self.labels[targets]), [(other, other.rows_of(predictors)) for other in others]
+        predictors = targets - 1 if self.traits.causal else targets
+        labels = self._tensor(self.labels[targets])
+        inputs = [(other, other.rows_of(predictors)) for other in others]
 
         def apply(logits: torch.Tensor, span: slice) -> torch.Tensor:
             theirs = [other.apply_head(other.computed[index[span]]).to(logits.device) for other, index in inputs]
@@ -253,13 +205,11 @@ class States:
         if chunks is not None:
             values = torch.cat([apply(logits, span) for logits, span in chunks])
         else:
-            rows, chunk = (
-                self.computed.index_select(0, self.rows_of(predictors)),
-                -(-self.chunk_tokens // (1 + len(others))),
-            )
-            by_row = (
-                None if weights is None else self._tensor(np.repeat(weights, self.lengths)[targets].astype(np.float32))
-            )
+            rows = self.computed.index_select(0, self.rows_of(predictors))
+            chunk = -(-self.chunk_tokens // (1 + len(others)))
+            by_row = None
+            if weights is not None:
+                by_row = self._tensor(np.repeat(weights, self.lengths)[targets].astype(np.float32))
             values = map_chunks(lambda hidden, span: apply(self.apply_head(hidden), span), rows, chunk, by_row)
         return values.new_zeros(len(self.labels)).index_add(0, on_device(targets, values.device), values)
 
@@ -278,3 +228,58 @@ class States:
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return on_device(values, self.device)
+
+
+class TokenStatesNeeded(RuntimeError):
+    """Only pooled vectors were kept. The pack has to run again."""
+
+
+def length_groups(lengths: Sequence[int]) -> list[list[int]]:
+    """Indices, longest first, in groups that need little padding."""
+    groups: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if groups and lengths[index] >= min(lengths[groups[-1][0]] * KEPT_SHARE, lengths[groups[-1][0]] - FREE_PADDING):
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    return groups
+
+
+class Blocks:
+    """The examples of a row, as one right-padded block [members, longest] per group."""
+
+    def __init__(self, lengths: Sequence[int], groups: list[list[int]], device: torch.device) -> None:
+        sizes, starts = np.array(lengths), starts_of(lengths)
+        self.masks: list[torch.Tensor] = []
+        self._indices: list[torch.Tensor] = []
+        restore = np.empty(sizes.sum(), dtype=np.int64)
+        offset = 0
+        for group in groups:
+            steps = np.arange(sizes[group].max())
+            real = steps < sizes[group, None]
+            index = np.where(real, starts[group, None] + steps, 0)
+            restore[index[real]] = offset + np.flatnonzero(real)
+            offset += real.size
+            self.masks.append(on_device(real, device))
+            self._indices.append(on_device(index, device))
+        self._restore = on_device(restore, device)
+
+    def pad(self, flat: torch.Tensor, value: float) -> list[torch.Tensor]:
+        """[T, ...] -> one [members, longest, ...] per group."""
+        blocks = flat.index_select(0, torch.cat([index.flatten() for index in self._indices]).to(flat.device))
+        masks = [mask.to(flat.device) for mask in self.masks]  # a model may end on another GPU than it starts on
+        return [
+            block.unflatten(0, mask.shape).masked_fill(~mask.view(*mask.shape, *[1] * (flat.ndim - 1)), value)
+            for block, mask in zip(blocks.split([mask.numel() for mask in masks]), masks, strict=True)
+        ]
+
+    def flatten(self, blocks: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The inverse of `pad`."""
+        rows = [block[:, : mask.shape[1]].flatten(0, 1) for block, mask in zip(blocks, self.masks, strict=True)]
+        joined = rows[0] if len(rows) == 1 else torch.cat(rows)
+        return joined.index_select(0, self._restore.to(joined.device))
+
+
+def padded(flat: torch.Tensor, lengths: Sequence[int], value: float) -> torch.Tensor:
+    """[T, ...] -> [examples, longest, ...], as a padding collator would have laid them out."""
+    return Blocks(lengths, [list(range(len(lengths)))], flat.device).pad(flat, value)[0]

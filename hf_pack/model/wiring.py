@@ -2,10 +2,6 @@
 
 Which modules are changed, and how, is worked out once per model and way of running. A row adds only its boundaries.
 A layer is wired when it is called, so that the first operator need not wait for the last layer's wiring.
-
-JOINED The last layer's feed-forward part, at only those positions that the loss reads.
-
-No later attention looks at the others, so they are left at zero. A classifier of six layers saves a ninth.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,17 +17,19 @@ from hf_pack.attention import interface as attention
 from hf_pack.attention.segments import Segments
 from hf_pack.core.example import IGNORE
 from hf_pack.core.hooks import users_hooks
-from hf_pack.core.modes import Patch, lock_of, override, patched
+from hf_pack.core.modes import Forward, Patch, lock_of, override, patched
 from hf_pack.core.pack import on_device, starts_of
 from hf_pack.model import families, fusing
 from hf_pack.model.families import BY_TOKEN
-from hf_pack.model.fusing import is_gated_mlp, role_of
+from hf_pack.model.fusing import is_gated_mlp, is_lora
 from hf_pack.model.inputs import Call, Compiler
-from hf_pack.model.inspection import Inventory, is_layer
+from hf_pack.model.inventory import Inventory, is_layer
 from hf_pack.model.mixers import per_example
 from hf_pack.model.recompute import Saving, run_saving
 
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers' and torch's
+MOST_READ = 0.75  # of the positions; above that, nothing is gained
+Thinned = tuple[nn.Module, torch.Tensor]  # a layer, and the rows that are read after it
 
 
 class Options(NamedTuple):
@@ -45,7 +43,7 @@ class Row(NamedTuple):
     sides: dict[str, Segments]  # see `sides_of`
     use_varlen: bool
     attended: attention.Attended
-    thinned: "Thinned | None"
+    thinned: Thinned | None
     savings: dict[nn.Module, Saving]
 
 
@@ -71,11 +69,11 @@ class Wiring:
         self._per_example: list[_Place] = []
         self._attending: list[_Place] = []
         self._quirky: list[_Place] = []
-        self._scopes: dict[Any, tuple[list[Patch], set[nn.Module]]] = {}
+        self._scopes: dict[tuple[tuple[nn.Module, ...], bool], tuple[list[Patch], set[nn.Module]]] = {}
         if inventory.name and options.compiler is not None:
             self._fixed += _compiled_parts(inventory.model, options.compiler)
         within = None  # the module, if any, that already runs example by example
-        for name, module in inventory.named[bool(inventory.name) :]:  # a layer itself is in the model's wiring
+        for name, module in inventory.named[1:] if inventory.name else inventory.named:  # a layer is in the model's
             if within is not None and name.startswith(within):
                 continue
             if name and self._runs_per_example(type(module)):
@@ -83,7 +81,7 @@ class Wiring:
                 self._per_example.append(_place(name, module))
             else:
                 self._sort(name, module)
-            whole = within == name + "." or role_of(type(module)) == "lora"
+            whole = within == name + "." or is_lora(module)
             for inner in module.modules() if whole else [module]:
                 self._fixed += families.staying_trainable(inner)
 
@@ -93,8 +91,9 @@ class Wiring:
         patches = [] if isolated else use_attention(self._configured, attention.NAME)
         patches += [override(layer, self._run_layer, layer, name, row) for name, layer, _ in self._layers]
         for _, module, side in self._per_example:
-            patches.append(override(module, per_example, row.sides[side].queries.tolist(), isolated))
-            row.attended.kernels.update(["per-example mixers"] * families.is_mixer(type(module)))
+            patches.append(override(module, per_example, row.sides[side], isolated))
+            if families.is_mixer(type(module)):
+                row.attended.kernels.add("per-example mixers")
         for _, module, side in self._attending:
             binding = attention.Binding(row.sides[side], row.use_varlen, row.attended)
             patches.append(Patch(module, attention.BINDING, binding))
@@ -124,14 +123,11 @@ class Wiring:
             patch for patch in for_row if not isinstance(patch.target, nn.Module) or (patch.target in inside) is within
         ]
 
-    def _run_layer(
-        self, forward: Callable[..., Any], layer: nn.Module, name: str, row: Row, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _run_layer(self, forward: Forward, layer: nn.Module, name: str, row: Row, /, *args: Any, **kwargs: Any) -> Any:
         wiring = wiring_of(self._inventory.of_layer(layer, name), self._options)
         saving = row.savings.get(layer)
-        thin = (
-            thinning(*row.thinned) if row.thinned and row.thinned[0] is layer and not (saving and saving.tiled) else []
-        )
+        tiled = saving is not None and saving.tiled
+        thin = thinning(*row.thinned) if row.thinned and row.thinned[0] is layer and not tiled else []
         with patched(patches := wiring.whole(wiring.for_row(row) + thin)):
             if saving is None:
                 return forward(*args, **kwargs)
@@ -139,10 +135,10 @@ class Wiring:
 
     def _checkpoint(
         self,
-        checkpoint: Callable[..., Any],
+        checkpoint: Forward,
         owner: nn.Module,
         for_row: list[Patch],
-        function: Any,
+        function: Forward,
         /,
         *args: Any,
         **kwargs: Any,
@@ -210,18 +206,17 @@ def _compiled_parts(layer: nn.Module, compiler: Compiler) -> list[Patch]:
 
 
 @cache
-def _compiled(forward: Any, backend: str, mode: str | None) -> Callable[..., Any]:
+def _compiled(forward: Forward, backend: str, mode: str | None) -> Forward:
     """For rows of any length, so that none has to be filled up."""
     return torch.compile(forward, backend=backend, mode=mode, dynamic=True)
 
 
-MOST_READ = 0.75  # of the positions; above that, nothing is gained
-
-Thinned = tuple[nn.Module, torch.Tensor]  # a layer, and the rows that are read after it
-
-
 def thinned(call: Call, source: np.ndarray | None, rows: int) -> Thinned | None:
-    """`source` is the row that stands for each token, where prefixes are shared."""
+    """The last layer's feed-forward part need only run where the loss reads. A classifier of six layers saves a ninth.
+
+    No later attention looks at the other positions, so they are left at zero. `source` is the row that stands for each
+    token, where prefixes are shared.
+    """
     layers = call.inventory.cached("layers", lambda: list(filter(is_layer, call.inventory.modules)))
     if not layers or call.options.get("output_hidden_states") or call.traits.has_decoder or not _token_wise(layers[-1]):
         return None
@@ -236,7 +231,8 @@ def positions_read(call: Call) -> np.ndarray:
     """A head that pools is taken to read first tokens, until verification says otherwise."""
     if call.traits.pooled:
         return starts_of(call.pack.lengths)
-    return np.flatnonzero(call.states(None).labels != IGNORE) - call.traits.causal
+    targets = np.flatnonzero(call.states(None).labels != IGNORE)
+    return targets - 1 if call.traits.causal else targets
 
 
 def thinning(layer: nn.Module, rows: torch.Tensor) -> list[Patch]:

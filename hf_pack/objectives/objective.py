@@ -135,8 +135,10 @@ class Objective:
         pack, losses = states.pack, losses.float()
         weights, weight = pack.weights.astype(np.float32), weight_of(self, pack)
         total = losses.sum() if (weights == 1).all() else (losses * on_device(weights, losses.device)).sum()
-        if states.head is not None and (states.head.sharded or not pack.targets and self._built_in):
-            total = total + states.head.nothing().to(total.device)  # DDP and FSDP wait for the head's backward
+        if states.head is not None and not pack.targets and self._built_in:
+            total = total + states.head.nothing().to(total.device)  # other ranks wait for the head's backward
+        elif states.head is not None:
+            total = states.head.in_step(total)
         if states.router_loss is not None:
             router_loss = states.router_loss.to(total)
             total, losses = total + router_loss * weight, losses + router_loss * self._counts(pack, losses.device)

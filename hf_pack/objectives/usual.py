@@ -6,26 +6,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from hf_pack.core.example import END, START, Example
+from hf_pack.core.example import IGNORE, Example
 from hf_pack.core.pack import on_device, pack_labels, span_ends
-from hf_pack.core.traits import Task, Traits
+from hf_pack.core.traits import Task, Traits, span_of
 from hf_pack.data import schemas
 from hf_pack.model.head import cross_entropy
 from hf_pack.model.inspection import example_losses
 from hf_pack.model.states import States, padded
 from hf_pack.objectives.objective import NLL, Objective, Terms
-
-_SCHEMAS: dict[Task, type[schemas.Schema]] = {
-    Task.CAUSAL: schemas.Completions,
-    Task.MASKED: schemas.MaskedTexts,
-    Task.TOKENS: schemas.TaggedWords,
-    Task.SEQUENCE: schemas.LabelledTexts,
-    Task.SEQ2SEQ: schemas.Translations,
-    Task.SPANS: schemas.Spans,
-    Task.CHOICES: schemas.Choices,
-    Task.FEATURES: schemas.TextGroups,
-    Task.CUSTOM: schemas.TextGroups,
-}
 
 
 def schema_for(traits: Traits, sequences: Sequence[str] = ()) -> schemas.Schema:
@@ -34,22 +22,21 @@ def schema_for(traits: Traits, sequences: Sequence[str] = ()) -> schemas.Schema:
         raise ValueError(f"An objective's sequences are a tuple of names. Write ({sequences!r},).")
     if sequences and traits.has_decoder:
         raise ValueError("An encoder-decoder reads one source and one target. Leave the objective's sequences empty.")
-    kind = schemas.TextGroups if sequences and not traits.causal else _SCHEMAS[traits.task]
+    kind = schemas.TextGroups if sequences and not traits.causal else _USUAL[traits.task][0]
     return kind(traits, tuple(sequences))
 
 
 def usual_objective(traits: Traits, smoothing: float = 0.0) -> Objective:
-    if traits.headless:
+    if (loss := _USUAL[traits.task][1]) is None:
         raise ValueError(
             "The model has no head, so there is nothing to train. Load it with an AutoModelFor... class, give the "
             "trainer an objective, or use it inside a module of your own through encode_pack."
         )
+    kind = traits.head_kind
     scores = traits.outputs == 1 or traits.label_per_output
-    if smoothing and (scores or traits.takes_pack or traits.spans or traits.choices):
+    if smoothing and (scores or not (kind.over_vocabulary or kind.named_classes)):
         raise ValueError("label_smoothing_factor needs a fixed set of classes, which this model lacks. Set it to 0.")
-    if traits.takes_pack:
-        return ModuleLoss()
-    return (SpanLoss if traits.spans else ExampleLoss if traits.pooled else TargetLoss)(traits, smoothing)
+    return loss(traits, smoothing)
 
 
 class NoLoss(ValueError):
@@ -62,7 +49,8 @@ class TargetLoss(Objective):
     _built_in = _teaches_text = True
 
     def __init__(self, traits: Traits, smoothing: float = 0.0) -> None:
-        self.smoothing, self._has_perplexity = smoothing, not traits.classifies
+        self.smoothing = smoothing
+        self._has_perplexity = traits.head_kind.over_vocabulary
 
     def count(self, example: Example) -> float:
         return example.targets
@@ -76,7 +64,8 @@ class TargetLoss(Objective):
 
     def _over_targets(self, states: States, function: Callable[..., torch.Tensor], *others: States) -> Terms:
         reports = self._has_perplexity and not torch.is_grad_enabled()
-        plain, nlls = not (self.smoothing or others), list[torch.Tensor]()
+        plain = not (self.smoothing or others)
+        nlls: list[torch.Tensor] = []
 
         def noting_the_nll(logits: torch.Tensor, labels: torch.Tensor, *theirs: torch.Tensor) -> torch.Tensor:
             nlls.append(cross_entropy(logits, labels))
@@ -106,11 +95,7 @@ class SpanLoss(TargetLoss):
     """The mean of the cross-entropies of a span's start and of its end, each over the example's own tokens."""
 
     def count(self, example: Example) -> float:
-        return (
-            sum(int((np.maximum(np.asarray(example.labels), 0) & end).any()) for end in (START, END)) / 2
-            if example.targets
-            else 0
-        )
+        return sum(bool(end != IGNORE) for sequence in example.sequences.values() for end in span_of(sequence)) / 2
 
     def _terms(self, states: States) -> Terms:
         scores = padded(states.values.float(), states.lengths, -torch.inf)  # [examples, longest, 2]
@@ -127,3 +112,17 @@ class ModuleLoss(Objective):
         if states.model_losses is None:
             raise NoLoss("A module that takes `pack` must return a dict whose 'loss' is the mean over the examples.")
         return self._from_means(states, states.model_losses.expand(len(states.pack)))
+
+
+# For each task, its records and its loss.
+_USUAL: dict[Task, tuple[type[schemas.Schema], Callable[[Traits, float], Objective] | None]] = {
+    Task.CAUSAL: (schemas.Completions, TargetLoss),
+    Task.MASKED: (schemas.MaskedTexts, TargetLoss),
+    Task.TOKENS: (schemas.TaggedWords, TargetLoss),
+    Task.SEQUENCE: (schemas.LabelledTexts, ExampleLoss),
+    Task.SEQ2SEQ: (schemas.Translations, TargetLoss),
+    Task.SPANS: (schemas.Spans, SpanLoss),
+    Task.CHOICES: (schemas.Choices, ExampleLoss),
+    Task.FEATURES: (schemas.TextGroups, None),
+    Task.CUSTOM: (schemas.TextGroups, lambda *_: ModuleLoss()),
+}

@@ -25,7 +25,7 @@ from transformers import TrainingArguments
 from hf_pack.core.machine import gather
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.families import bypassed_layers, is_for_media
-from hf_pack.model.inspection import is_sharded
+from hf_pack.model.parallel import Parallel
 from hf_pack.training.old_checkpoints import usual_files
 from hf_pack.training.resume import Resumed
 
@@ -195,7 +195,7 @@ def base_digest(model: nn.Module) -> str | None:
     What a script may have drawn at random is left out: a pooler, the head that a trained copy stands in for, and added
     rows, which come after those that are sampled. A sharded model has none: what is gathered depends on what ran last.
     """
-    if adapter_config(model) is None or is_sharded(model):
+    if adapter_config(model) is None or Parallel.of(model).units:
         return None
     samples = [
         weight.detach().flatten()[:DIGESTED].to("cpu", torch.bfloat16).view(torch.int16).numpy().tobytes()

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_pack.core.modes import Patch, has_foreign_hooks, is_on_host, patched
-from hf_pack.model.inspection import is_layer
+from hf_pack.model.inventory import is_layer
 
 _NUMBERING = re.compile(r"idx|index|layer_(id|num)")
 _COPIES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1, "lion": 1, "ademamix": 3}  # Adam's kin have two

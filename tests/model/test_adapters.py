@@ -85,7 +85,8 @@ def test_qlora_trains_saves_reloads_and_merges(tmp_path):
 )
 def test_half_precision_follows_the_full_precision_run(dtype, options):
     exact, half = (
-        train(tiny.model().to(own), tiny.examples(), **flags) for own, flags in ((torch.float32, {}), (dtype, options))
+        train(tiny.model().to(weights), tiny.examples(), **flags)
+        for weights, flags in ((torch.float32, {}), (dtype, options))
     )
     assert reference.logged(half) == pytest.approx(reference.logged(exact), rel=0.03)
     assert {parameter.dtype for parameter in half.model.parameters() if parameter.requires_grad} == {torch.float32}

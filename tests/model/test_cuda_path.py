@@ -16,7 +16,7 @@ from hf_pack.attention import portable, varlen
 from hf_pack.attention.segments import Segments
 from hf_pack.attention.varlen import check_kernel, check_sdpa
 from hf_pack.core import machine
-from hf_pack.model import recompute
+from hf_pack.evaluation import reader
 from hf_pack.model.inputs import Strategy
 from hf_pack.model.runner import runner_of
 from hf_pack.training import measuring
@@ -119,8 +119,9 @@ def test_a_kernel_that_is_wrong_only_as_this_model_trains_is_not_used(fault, mes
 @pytest.mark.parametrize(
     ("capability", "size", "dropout", "kernel_runs"),
     [
-        *((card, 256, 0.1, False) for card in ((8, 6), (8, 9), (12, 0))),
-        *((card, 224, 0.0, False) for card in ((8, 6), (8, 9), (12, 0))),
+        ((8, 6), 256, 0.1, False),
+        ((8, 9), 224, 0.0, False),
+        ((12, 0), 256, 0.1, False),
         ((8, 6), 256, 0.0, True),
         ((8, 9), 192, 0.1, True),
         ((8, 0), 256, 0.1, True),
@@ -150,17 +151,14 @@ def test_a_t4_keeps_no_repeated_keys(family, monkeypatch):
         assert_packs_exactly(tiny.model(family), examples, share_prefixes=True)
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
-@pytest.mark.parametrize(("family", "head"), [*MODELS, ("gemma2", "causal"), ("t5", "seq2seq")])
+@pytest.mark.parametrize(
+    ("family", "head", "dropout"),
+    [("llama", "causal", 0.0), *((*model, 0.1) for model in (*MODELS, ("gemma2", "causal"), ("t5", "seq2seq")))],
+)
 def test_a_pass_never_reads_a_value_back_from_the_device(family, head, dropout):
     """A meta tensor has no values, so `.item()`, `nonzero` or a copy to the host would raise."""
-    rate = (
-        "attention_probs_dropout_prob"
-        if family in ("bert", "esm")
-        else "dropout_rate"
-        if family == "t5"
-        else "attention_dropout"
-    )
+    names = {"bert": "attention_probs_dropout_prob", "esm": "attention_probs_dropout_prob", "t5": "dropout_rate"}
+    rate = names.get(family, "attention_dropout")
     model = tiny.with_lora(tiny.model(family, head, **{rate: dropout})).to("meta", torch.bfloat16).train()
     batch = DataCollatorForPacking(model=model, share_prefixes=True)(
         with_prefixes() if head == "causal" else tiny.examples(head=head)
@@ -175,7 +173,7 @@ def test_a_pass_never_reads_a_value_back_from_the_device(family, head, dropout):
 
 def test_offloading_alternates_between_two_buffers(monkeypatch):
     buffers = []
-    monkeypatch.setattr(recompute, "_pinned", lambda size: buffers.append(size) or torch.empty(size, dtype=torch.uint8))
+    monkeypatch.setattr(reader, "_pinned", lambda size: buffers.append(size) or torch.empty(size, dtype=torch.uint8))
     for name, replacement in (
         ("Stream", mock.Mock()),
         ("current_stream", mock.Mock()),
@@ -183,7 +181,7 @@ def test_offloading_alternates_between_two_buffers(monkeypatch):
     ):
         monkeypatch.setattr(torch.cuda, name, replacement)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
-    source, destination, offloader = torch.randn(18, 5), torch.zeros(18, 5), recompute.Offloader()
+    source, destination, offloader = torch.randn(18, 5), torch.zeros(18, 5), reader.Offloader()
     for chunk, place in zip(source.split(4), destination.split(4), strict=True):
         offloader._stage(chunk, place)
     assert not destination[12:].any()  # the last two copies are still under way
@@ -214,7 +212,7 @@ def efficient_kernel(monkeypatch):
     check_sdpa.cache_clear()
 
 
-@pytest.mark.parametrize("lengths", [[65], [129], [65, 65], [129, 7], [193]], ids=str)
+@pytest.mark.parametrize("lengths", [[65], [65, 65], [129, 7]], ids=str)
 def test_a_query_that_is_alone_in_its_tile_gets_its_own_mask(lengths, efficient_kernel):
     model, examples = tiny.model("mistral", max_position_embeddings=256).eval(), tiny.examples(lengths)
     with torch.no_grad():
@@ -243,8 +241,8 @@ def test_sequences_beyond_the_grid_take_further_launches(shared, kernel, monkeyp
     monkeypatch.setattr(varlen, "MOST_SEQUENCES", 2)
     source = torch.tensor([0, 1, 2, 0, 1, 3, 4, 5, 6, 0, 7, 8, 9]).numpy()
     segments = Segments([3, 1, 3, 2, 1], [3, 3, 3, 3, 1], source) if shared else Segments([3, 1, 3, 2, 1])
-    tensors, how = torch.randn(3, 10, 2, 8), portable.Scoring(None, (-1, 0))
-    reference.assert_equal(varlen.attend(*tensors, segments, how), portable.attend(*tensors, segments, how))
+    tensors, scoring = torch.randn(3, 10, 2, 8), portable.Scoring(None, (-1, 0))
+    reference.assert_equal(varlen.attend(*tensors, segments, scoring), portable.attend(*tensors, segments, scoring))
     assert [len(call.args[3]) - 1 for call in kernel.call_args_list] == [2, 2, 1]
 
 

@@ -77,14 +77,8 @@ def test_an_examples_texts_go_through_one_pass():
     model.encoder.embeddings.register_forward_hook(lambda _, __, output: passes.append(output.shape[:2]))
     states = encode_pack(model.encoder, batch["pack"])
     assert passes == [(1, 69)] and set(batch) == {"pack", "weight", "labels"}
-    assert states["mt"].pad().shape == (6, 11, 32) and [len(own) for own in states["src"].split()] == [
-        3,
-        5,
-        8,
-        1,
-        10,
-        7,
-    ]
+    assert states["mt"].pad().shape == (6, 11, 32)
+    assert list(map(len, states["src"].split())) == [3, 5, 8, 1, 10, 7]
     with pytest.raises(KeyError, match="none named 'ref'"):
         states["ref"]
 

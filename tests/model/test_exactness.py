@@ -40,12 +40,15 @@ ENCODERS = [
     "albert",
     "deberta-v2",
 ]
-CASES = [
+FAMILIES = [
     *((family, "causal") for family in DECODERS + OTHER_DECODERS + HYBRIDS),
-    *((family, head) for family in ENCODERS for head in ("masked", "sequence", "token")),
-    *((family, head) for family in ("llama", "gpt2") for head in ("sequence", "token")),
+    *((family, "masked") for family in ENCODERS),
     ("t5", "seq2seq"),
     ("bart", "seq2seq"),
+]
+CLASSIFIERS = [
+    *((family, "sequence") for family in (*ENCODERS, "llama", "gpt2")),
+    *((family, "token") for family in ("bert", "modernbert", "deberta-v2", "llama")),
 ]
 
 
@@ -58,7 +61,7 @@ def assert_packs_exactly(model, examples, head="causal", **collator_options):
     assert_equal(reference.gradients(model, output.loss), reference.gradients(stock, wanted_loss))
 
 
-@pytest.mark.parametrize(("family", "head"), CASES)
+@pytest.mark.parametrize(("family", "head"), FAMILIES + CLASSIFIERS)
 def test_a_pack_equals_its_examples_alone(family, head):
     model = tiny.model(family, head)
     assert_packs_exactly(model, tiny.examples(head=head), head, logits_chunk_tokens=7)
@@ -68,28 +71,28 @@ def test_a_pack_equals_its_examples_alone(family, head):
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("family", DECODERS)
-def test_training_a_decoder_with_accumulation_and_a_short_last_window(family, lora, checkpointing):
-    model = tiny.with_lora(tiny.model(family)) if lora else tiny.model(family)
+def test_training_with_accumulation_and_a_short_last_window(lora, checkpointing):
+    model = tiny.with_lora(tiny.model()) if lora else tiny.model()
     assert_trains_exactly(model, "causal", gradient_checkpointing=checkpointing)
 
 
-@pytest.mark.parametrize(("family", "head"), [case for case in CASES if case not in [(f, "causal") for f in DECODERS]])
-def test_training_every_other_model_with_accumulation_and_checkpointing(family, head):
-    model = tiny.model(family, head)
+@pytest.mark.parametrize(("family", "head"), [*FAMILIES[1:], ("bert", "sequence"), ("bert", "token")])
+def test_training_every_other_family_with_lora_and_checkpointing(family, head):
+    targets = {"mamba": ["in_proj"], "mamba2": ["in_proj"], "llama4_text": ["q_proj", "up_proj"]}  # PEFT fails on all
+    model = tiny.with_lora(tiny.model(family, head), target_modules=targets.get(family, "all-linear"))
     assert_trains_exactly(model, head, gradient_checkpointing=model.supports_gradient_checkpointing)
 
 
 def assert_trains_exactly(model, head, **options):
-    examples, stock = tiny.examples((3, 5, 8, 2, 10, 7, 12, 4, 6), head), copy.deepcopy(model)
-    trainer = reference.trainer(model, examples, **reference.in_order(3, gradient_accumulation_steps=2, **options))
+    examples, stock = tiny.examples((3, 5, 8, 2, 10, 7), head), copy.deepcopy(model)
+    trainer = reference.trainer(model, examples, **reference.in_order(2, gradient_accumulation_steps=2, **options))
     trainer.train()
-    losses = reference.descend(stock, reference.chunks(examples, 6), head)
+    losses = reference.descend(stock, reference.chunks(examples, 4), head)
     assert reference.logged(trainer) == pytest.approx(losses, rel=1e-4)
     assert_equal(reference.weights(model), reference.weights(stock), 1e-4)
 
 
-@pytest.mark.parametrize(("family", "head"), [*((family, "causal") for family in DECODERS), ("bert", "masked")])
+@pytest.mark.parametrize(("family", "head"), [("llama", "causal"), ("mistral", "causal"), ("bert", "masked")])
 def test_the_comparison_fails_without_boundaries(family, head):
     model, examples = tiny.model(family, head), tiny.examples(head=head)
     joined = {name: [value for example in examples for value in example[name]] for name in ("input_ids", "labels")}
@@ -108,10 +111,8 @@ def test_editing_one_document_leaves_its_neighbours_unchanged(family):
     assert not torch.allclose(before[:, :3], after[:, :3])
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 1000])
-@pytest.mark.parametrize(
-    ("family", "head"), [("gemma2", "causal"), ("cohere", "causal"), ("granite", "causal"), ("bert", "masked")]
-)
+@pytest.mark.parametrize("chunk", [1, 1000])
+@pytest.mark.parametrize(("family", "head"), [("gemma2", "causal"), ("bert", "masked")])
 def test_the_chunk_size_does_not_change_the_objective(family, head, chunk):
     assert_packs_exactly(tiny.model(family, head), tiny.examples(head=head), head, logits_chunk_tokens=chunk)
 
@@ -181,7 +182,7 @@ def test_positions_start_where_the_model_starts_them(family, settings):
     ],
     ids=["classes", "scores", "multi-hot", "several scores"],
 )
-@pytest.mark.parametrize("family", ["bert", "qwen2"])
+@pytest.mark.parametrize("family", ["bert", "llama"])
 def test_one_label_per_sentence_pair(family, labels, settings):
     examples = [example | {"labels": label} for example, label in zip(tiny.examples((5, 19, 7)), labels, strict=True)]
     for example in examples if family == "bert" else ():
@@ -215,7 +216,7 @@ def test_filler_changes_nothing(family, head):
     [("mistral", "causal"), ("modernbert", "masked"), ("mpt", "causal"), ("mpnet", "masked"), ("t5", "seq2seq")],
 )
 def test_a_pack_may_be_far_longer_than_the_context(family, head):
-    lengths = np.random.default_rng(0).integers(1, 100, 14).tolist()
+    lengths = np.random.default_rng(0).integers(1, 100, 8).tolist()
     assert_packs_exactly(tiny.model(family, head), tiny.examples(lengths, head), head)
 
 

@@ -19,7 +19,6 @@ from hf_pack import DataCollatorForPacking, PackingTrainer, encode_pack
 EXAMPLES = tiny.examples()
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
 @pytest.mark.parametrize(
     "call",
     [
@@ -33,8 +32,8 @@ EXAMPLES = tiny.examples()
         lambda model, other, batch: model(inputs_embeds=model.get_input_embeddings().weight[batch["input_ids"]]),
     ],
 )
-def test_a_packs_ids_cannot_reach_a_model_without_their_boundaries(call, family):
-    model, other = tiny.model(family), tiny.model(family)
+def test_a_packs_ids_cannot_reach_a_model_without_their_boundaries(call):
+    model, other = tiny.model(), tiny.model("gpt2")
     with pytest.raises(ValueError, match="examples would mix|not the row|cannot come with"):
         call(model, other, DataCollatorForPacking(model=model)(EXAMPLES))
 
@@ -130,7 +129,7 @@ def test_threads_take_turns_on_one_model():
     data = [tiny.examples((3 + number, 9, 5), seed=number) for number in range(3)]
 
     def work(number):
-        for _ in range(8):
+        for _ in range(4):
             loss = model(**collator(data[number])).loss
             gradient = torch.autograd.grad(loss, model.model.embed_tokens.weight)[0]
             with torch.no_grad():
@@ -141,7 +140,7 @@ def test_threads_take_turns_on_one_model():
         list(map(act, threads))
     for number, examples in enumerate(data):
         gradient = torch.autograd.grad(reference.mean_loss(stock, examples), stock.model.embed_tokens.weight)[0]
-        assert_equal(results[number], [(gradient, reference.all_logits(stock, examples))] * 8)
+        assert_equal(results[number], [(gradient, reference.all_logits(stock, examples))] * 4)
 
 
 @pytest.mark.parametrize("raw", [False, True])

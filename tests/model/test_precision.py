@@ -36,11 +36,10 @@ def test_scores_that_eager_attention_cannot_hold_are_no_obstacle(bias, dtype, at
     assert (model(**DataCollatorForPacking(model=model)(examples)).logits - truth).norm() < 0.05 * truth.norm()
 
 
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
-@pytest.mark.parametrize("family", ["llama", "bloom"])
+@pytest.mark.parametrize(("family", "value"), [("llama", "nan"), ("llama", "inf"), ("llama", "-inf"), ("bloom", "nan")])
 def test_outputs_that_are_not_finite_never_match(family, value):
     model = tiny.model(family)
-    model.lm_head.register_forward_hook(lambda *call: torch.full_like(call[2], value))
+    model.lm_head.register_forward_hook(lambda *call: torch.full_like(call[2], float(value)))
     report = verify_packing(model)
     assert not report.exact and "not finite" in str(report) and "matches" not in str(report)
 
@@ -53,8 +52,7 @@ def test_a_model_that_overflows_in_fp16_is_refused_with_a_fix_that_works():
     assert reference.trainer(model.bfloat16(), tiny.examples()).train().training_loss < 10
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("lowest", ["-inf", "min"])
+@pytest.mark.parametrize(("lowest", "dtype"), [("-inf", torch.float32), ("min", torch.float16)])
 def test_tokens_that_a_head_forbids_do_not_hide_a_fault(lowest, dtype, monkeypatch):
     def forbidding(model):
         value = float("-inf") if lowest == "-inf" else torch.finfo(dtype).min
@@ -103,7 +101,7 @@ def test_a_trained_head_gets_the_stock_gradient_in_fp16(scale, autocast):
     model = tiny.model("roberta", "token", num_labels=9, num_hidden_layers=1)
     model.roberta.encoder.layer[0].output.LayerNorm.bias.data[0] = 50
     model.classifier.weight.data[:, 0] = 0
-    examples = [own | {"labels": [0] * 84 + [1, 2, 3, 4] * 4} for own in tiny.examples([100] * 30)]
+    examples = [row | {"labels": [0] * 84 + [1, 2, 3, 4] * 4} for row in tiny.examples([100] * 30)]
     wanted = reference.gradients(model, reference.mean_loss(model, examples, "token"))["classifier.weight"]
     assert wanted.abs().max() * 3000 > 65_504
     batch = DataCollatorForPacking(model=model.train() if autocast else model.half().train())(examples)

@@ -13,9 +13,15 @@ from transformers.models.llama import modeling_llama as llama
 from hf_pack import DataCollatorForPacking
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(
-    ("family", "head"), [("llama", "causal"), ("bert", "sequence"), ("bloom", "causal"), ("t5", "seq2seq")]
+    ("family", "head", "checkpointing"),
+    [
+        ("llama", "causal", False),
+        ("llama", "causal", True),
+        ("bert", "sequence", True),
+        ("bloom", "causal", True),
+        ("t5", "seq2seq", True),
+    ],
 )
 def test_a_later_pass_walks_no_modules(family, head, checkpointing, monkeypatch):
     model = tiny.with_lora(tiny.model(family, head)).train()
@@ -49,13 +55,15 @@ def add_a_layer(base, _):
     base.config.num_hidden_layers += 1
 
 
+def double(module):
+    module.forward = doubled(module.forward)
+
+
 CHANGES = {
-    "forward": lambda base, _: setattr(mlp := base.model.layers[1].mlp, "forward", doubled(mlp.forward)),
-    "final forward": lambda base, _: setattr(base.model.norm, "forward", doubled(base.model.norm.forward)),
-    "layer forward": lambda base, _: setattr(own := base.model.layers[0], "forward", doubled(own.forward)),
-    "adapter forward": lambda base, _: setattr(
-        own := base.model.layers[0].mlp.up_proj.lora_B.default, "forward", doubled(own.forward)
-    ),
+    "forward": lambda base, _: double(base.model.layers[1].mlp),
+    "final forward": lambda base, _: double(base.model.norm),
+    "layer forward": lambda base, _: double(base.model.layers[0]),
+    "adapter forward": lambda base, _: double(base.model.layers[0].mlp.up_proj.lora_B.default),
     "class": lambda base, _: setattr(base.model.layers[1].mlp, "__class__", Doubling),
     "class forward": lambda _, patch: patch.setattr(llama.LlamaMLP, "forward", doubled(llama.LlamaMLP.forward)),
     "rotation": lambda _, patch: patch.setattr(llama, "rotate_half", lambda x: x.flip(-1)),

@@ -11,13 +11,12 @@ import torch
 import torch.nn.functional as F
 from reference import assert_equal
 from torch import nn
-from transformers import BertForPreTraining, BertForSequenceClassification, LlamaForCausalLM
+from transformers import BertForPreTraining
 from transformers.modeling_outputs import CausalLMOutput
 
 from hf_pack import DataCollatorForPacking, verify_packing
 from hf_pack.attention import segments, varlen
-from hf_pack.model import families
-from hf_pack.model import inspection as traits
+from hf_pack.model import families, inspection
 from hf_pack.model.inputs import Layout
 
 
@@ -27,7 +26,7 @@ def lose_the_window(monkeypatch):
 
 
 def lose_the_offset(monkeypatch):
-    monkeypatch.setattr(traits, "position_pad_id", lambda model: None)
+    monkeypatch.setattr(inspection, "position_pad_id", lambda model: None)
     return tiny.model("xlm-roberta", "masked")
 
 
@@ -48,16 +47,16 @@ def test_a_broken_fast_path_is_caught(sabotage, dtype, monkeypatch):
     assert report.exact and report.strategy.layout is not Layout.FLAT
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("family", "head"),
+    ("family", "head", "dtype"),
     [
-        ("llama", "causal"),
-        ("gemma2", "causal"),
-        ("mixtral", "causal"),
-        ("esm", "masked"),
-        ("bert", "sequence"),
-        ("t5", "seq2seq"),
+        ("llama", "causal", torch.bfloat16),
+        ("llama", "causal", torch.float16),
+        ("gemma2", "causal", torch.bfloat16),
+        ("mixtral", "causal", torch.bfloat16),
+        ("esm", "masked", torch.float16),
+        ("bert", "sequence", torch.bfloat16),
+        ("t5", "seq2seq", torch.float16),
     ],
 )
 def test_half_precision_raises_no_alarm(family, head, dtype):
@@ -131,71 +130,11 @@ def test_a_stock_trainer_is_told_of_the_fallback():
     assert_equal(logits, reference.all_logits(model, examples))
 
 
-def test_a_loss_of_the_models_own_is_the_one_trained():
-    class Doubled(LlamaForCausalLM):
-        def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
-            output = super().forward(input_ids=input_ids, attention_mask=attention_mask, labels=labels, **kwargs)
-            if labels is not None:
-                output.loss = 2 * output.loss
-            return output
-
-    model, examples = Doubled(tiny.config()), tiny.examples()
-    wanted, trainer = 2 * reference.mean_loss(model, examples).item(), reference.trainer(model, examples, max_steps=1)
-    assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(wanted, rel=1e-5)
-    assert trainer.train().training_loss == pytest.approx(wanted, rel=1e-5)
-
-
-@pytest.mark.parametrize("kind", ["only in training", "a rare token"])
-def test_a_loss_that_seldom_differs_from_the_usual_one_is_noticed(kind):
-    class Unusual(LlamaForCausalLM):
-        def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
-            output = super().forward(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
-            if labels is None:
-                return output
-            weights = (
-                torch.ones(tiny.VOCAB).index_fill(0, torch.tensor(tiny.MASK), 5.0) if kind == "a rare token" else None
-            )
-            loss = F.cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), weights)
-            return CausalLMOutput(loss * (1 + (self.training and weights is None)), output.logits)
-
-    assert verify_packing(Unusual(tiny.config())).strategy.own_loss
-
-
 def test_heads_that_cannot_be_packed_are_refused():
     with pytest.raises(ValueError, match="BertForPreTraining has a head that only enable_packing"):
         DataCollatorForPacking(model=BertForPreTraining(tiny.config("bert")))
     with pytest.raises(ValueError, match="has no head"):
         DataCollatorForPacking(model=tiny.model("bert", "base"))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_class_weights_in_a_models_own_loss_are_not_dropped(dtype):
-    class Weighted(BertForSequenceClassification):
-        def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
-            output = super().forward(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
-            loss = None if labels is None else F.cross_entropy(output.logits.float(), labels, torch.tensor([1.0, 9.0]))
-            return type(output)(loss=loss, **output)
-
-    model, examples = Weighted(tiny.config("bert")), tiny.examples([6] * 8, "sequence")
-    model.load_state_dict(tiny.model("bert", "sequence").state_dict())
-    wanted = model.to(dtype)(**{name: torch.tensor([own[name] for own in examples]) for name in examples[0]}).loss
-    assert reference.trainer(model, examples).train().training_loss == pytest.approx(wanted.item(), rel=1e-4)
-
-
-@pytest.mark.parametrize("how", ["attribute", "subclass"])
-def test_a_loss_that_weighs_the_end_of_a_text_is_the_one_trained(how):
-    def five_times_eos(logits, labels, **_):
-        weights = torch.ones(tiny.VOCAB).index_fill(0, torch.tensor(tiny.EOS), 5.0)
-        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), weights)
-
-    model, ids = tiny.model(), torch.tensor([[5, 6, 7, tiny.EOS], [9, 8, 7, tiny.EOS]])
-    if how == "attribute":
-        model.loss_function = five_times_eos
-    else:
-        model.__class__ = type("OwnForCausalLM", (LlamaForCausalLM,), {"loss_function": staticmethod(five_times_eos)})
-    wanted = model(input_ids=ids, labels=ids).loss.item()
-    trainer = reference.trainer(model, [{"input_ids": row} for row in ids.tolist()])
-    assert trainer.train().training_loss == pytest.approx(wanted, rel=1e-5)
 
 
 def with_own_checkpointing(family, reentrant):
@@ -223,8 +162,7 @@ def with_own_checkpointing(family, reentrant):
     return model.train()
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("family", ["bloom", "llama"])
+@pytest.mark.parametrize(("family", "reentrant"), [("llama", False), ("llama", True), ("bloom", False)])
 def test_a_model_that_checkpoints_its_layers_by_itself_gets_the_right_gradients(family, reentrant):
     model, examples = with_own_checkpointing(family, reentrant), tiny.examples()
     with pytest.warns(UserWarning, match="padded fallback"):

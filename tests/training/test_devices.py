@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import support
 from hf_pack import PackingArguments, PackingTrainer, estimate_fit, verify_packing
+from hf_pack.core import modes
+from hf_pack.core.modes import CheckedIndices
 from hf_pack.core.pack import on_device
 from hf_pack.core.text import GIB
-from hf_pack.model import inspection
-from hf_pack.model.inspection import CheckedIndices
 from hf_pack.scripts import parse_flags, weights_dtype
 from hf_pack.trainer.trainer import _finite_or
 from hf_pack.training import measuring
@@ -215,7 +215,7 @@ def inkling():
 
 @pytest.mark.parametrize("build", [inkling, looks_up_the_row])
 def test_verification_never_runs_into_an_index_error(build, monkeypatch):
-    monkeypatch.setattr(inspection, "RECOVERS", ())
+    monkeypatch.setattr(modes, "RECOVERS", ())
     model = build()
     with FatalIndices() as card:
         report = verify_packing(model)

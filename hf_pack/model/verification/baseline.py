@@ -1,12 +1,9 @@
-"""The tiny pack that verification runs, and what the unmodified model makes of its examples.
+"""The probe: a tiny pack, what the unmodified model makes of its examples alone, and how far a pack may be from that.
 
-JOINED The arithmetic that a model really uses, and a more careful one for its attention scores.
-
-JOINED What the probe's examples give alone, and how far a pack may be from that.
+The tolerance follows from the arithmetic that the model is seen to use, and from the noise that one rounding causes.
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 from math import inf, isfinite
@@ -19,31 +16,96 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
-from transformers.loss.loss_utils import LOSS_MAPPING
+from transformers.utils import ModelOutput
 
 from hf_pack.core.example import DECODER, MAIN, Example, TokenSequence
-from hf_pack.core.modes import Patch, autocast_dtype, override, patched
-from hf_pack.core.pack import Pack, row_tensors
+from hf_pack.core.modes import Forward, Patch, autocast_dtype, override, patched
+from hf_pack.core.pack import Pack
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.families import PROBE_SETTINGS
-from hf_pack.model.inputs import Call
-from hf_pack.model.inspection import example_losses, loss_and_logits, text_config
+from hf_pack.model.inputs import Call, flat_tensors
+from hf_pack.model.inspection import loss_and_logits, text_config
 from hf_pack.model.wiring import use_attention
 from hf_pack.planning.prefixes import find_sharing
 
 LENGTHS = (7, 3, 12, 9)
 TARGET_LENGTHS = (4, 8, 2, 6)
-MOST_CLASSES = 64
 SHARED_PREFIX = 5  # the last two examples open alike
-NEAR_ZERO, STAND_IN_SIZE = 1e-3, 0.02
+NEAR_ZERO = 1e-3
+STAND_IN_SIZE = 0.02
 LARGEST_COPIED_BUFFER = 2**22
 _RANDOM = re.compile("drop|jitter|noise")
+_PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_SOFTMAXES = (F.softmax, torch.softmax, torch.Tensor.softmax)
+_MANTISSA_LIKE = {"tf32": torch.float16, "bf16": torch.bfloat16}
+NOISE_MARGIN = 4  # times the error that one rounding of the embeddings causes
+SMALLEST_TOLERANCE, LARGEST_TOLERANCE = 1e-4, 0.5  # examples that mix differ by about 1
+
+
+class Attention(Enum):
+    """A way of running is compared with the stock attention that rounds as it does."""
+
+    PRECISE = auto()  # eager, with fp32 scores; not SDPA, which may ignore what eager code does
+    EAGER = auto()
+    LOADED = auto()  # as the model was loaded
+
+
+class Baseline:
+    """What the probe's examples give alone."""
+
+    def __init__(self, call: Call, attention: Attention) -> None:
+        model, modules = call.model, attending(call.model)
+        self._call = call
+        self.patches = use_attention(model.modules(), "eager") if modules and attention is not Attention.LOADED else []
+        if attention is Attention.PRECISE:
+            self.patches += [override(module, with_single_precision_scores) for module in modules]
+        self._outputs = self._alone(call, [])
+        with Coarsest(model) as coarsest:
+            self._alone(replace(call, pack=Pack(call.pack.examples[:1]), options={}), [])
+        self.dtype = coarsest.dtype
+        step = torch.finfo(self.dtype).eps
+        nudged = self._alone(call, rounding_noise(model, step))
+        config = text_config(model)
+        experts = any(getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
+        self._robust = experts and step > 1e-4  # in low precision, rounding sends the odd token to another expert
+        self._robust |= NOISE_MARGIN * self.error(nudged) > LARGEST_TOLERANCE  # or to attend to another token
+        noise = self.error(nudged)
+        self.finite = isfinite(noise)
+        self.tolerance = min(LARGEST_TOLERANCE, max(SMALLEST_TOLERANCE, 2 * step, NOISE_MARGIN * noise))
+
+    def error(self, outputs: list[torch.Tensor]) -> float:
+        """Infinite unless both sides are finite, but for tokens that the head forbids with -inf on both."""
+        errors = []
+        for got, wanted in zip(outputs, self._outputs, strict=True):
+            if got.shape != wanted.shape:
+                raise ValueError(f"the output has shape {tuple(got.shape)} instead of {tuple(wanted.shape)}")
+            got, wanted = got.to(wanted.device, torch.float32), wanted.float()
+            forbidden = torch.maximum(got, wanted) <= max(-1e30, torch.finfo(self.dtype).min)
+            got, wanted = got.masked_fill(forbidden, 0.0), wanted.masked_fill(forbidden, 0.0)
+            if forbidden.all(-1).any() or not (got.isfinite().all() and wanted.isfinite().all()):
+                return inf
+            scale = wanted.square().mean().sqrt().clamp(min=1e-2 if len(wanted) == len(self._call.pack) else 1e-12)
+            by_row = ((got - wanted).square().mean(-1).sqrt() / scale).nan_to_num(inf, inf)
+            errors.append(float((by_row.quantile(0.7) if self._robust else by_row.max()).nan_to_num(inf, inf)))
+        return max(errors)
+
+    def _alone(self, call: Call, patches: list[Patch]) -> list[torch.Tensor]:
+        with patched(self.patches + patches):
+            outputs = run_alone(call)
+        rows = [logits_alone(call, outputs)]
+        if call.options.get("output_hidden_states"):
+            rows.append(torch.cat([output["hidden_states"][-1][0] for output in outputs]))
+        return rows
+
+
+def attending(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if families.uses_interface(type(module))]
 
 
 def probe_examples(model: PreTrainedModel, traits: Traits) -> list[Example]:
-    rng, config = np.random.default_rng(0), text_config(model)
-    settings = getattr(config, "__dict__", {}) | getattr(getattr(model, "config", None), "__dict__", {})
+    rng = np.random.default_rng(0)
+    settings = getattr(text_config(model), "__dict__", {}) | getattr(getattr(model, "config", None), "__dict__", {})
     named = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index"))]
     ordinary = np.setdiff1d(
         np.arange(min(traits.vocab_size or 16, 8192)), [token for token in named if isinstance(token, int)]
@@ -54,7 +116,7 @@ def probe_examples(model: PreTrainedModel, traits: Traits) -> list[Example]:
     return [_example(text, length, ordinary, traits, rng) for text, length in zip(texts, TARGET_LENGTHS, strict=True)]
 
 
-def _add_special_tokens(texts: list[np.ndarray], settings: dict[str, Any], vocab_size: int) -> None:
+def _add_special_tokens(texts: list[np.ndarray], settings: dict[str, object], vocab_size: int) -> None:
     """At the ends, where tokenizers put them, and inside, as in a conversation. Some models look for them."""
 
     def put(kind: str, text: np.ndarray, where: slice) -> None:
@@ -76,11 +138,9 @@ def _add_special_tokens(texts: list[np.ndarray], settings: dict[str, Any], vocab
 
 
 def _example(text: np.ndarray, length: int, ordinary: np.ndarray, traits: Traits, rng: np.random.Generator) -> Example:
-    outputs, types = (
-        traits.outputs or 1,
-        (np.arange(len(text)) > 1).astype(np.int64) if traits.token_types > 1 else None,
-    )
-    labels = None if traits.headless or traits.pooled or traits.has_decoder or traits.spans else text % outputs
+    outputs = traits.outputs or 1
+    types = (np.arange(len(text)) > 1).astype(np.int64) if traits.token_types > 1 else None
+    labels = text % outputs if traits.head_kind.labels_per_position and not traits.has_decoder else None
     sequences = {MAIN: TokenSequence(text, labels, types, causal=traits.causal)}
     if traits.has_decoder:
         sequences[DECODER] = TokenSequence(target := rng.choice(ordinary, length), target)
@@ -92,18 +152,15 @@ def _example(text: np.ndarray, length: int, ordinary: np.ndarray, traits: Traits
 
 
 def probe_call(
-    model: PreTrainedModel, forward: Callable[..., Any], traits: Traits, examples: list[Example], device: torch.device
+    model: PreTrainedModel, forward: Forward, traits: Traits, examples: list[Example], device: torch.device
 ) -> Call:
     pack = Pack(examples)
-    if traits.causal or traits.headless or (traits.looks_back and traits.pooled and not traits.choices):
+    if traits.head_kind.may_share_prefixes(traits):
         pack = pack.replace(sharing=find_sharing([sequence.inputs for sequence in pack.sequences]))
-    row = row_tensors(pack, traits)
-    return Call(
-        model, forward, traits, pack, {name: row[name][0].to(device) for name in row.keys() - {"labels", "sequence_id"}}
-    )
+    return Call(model, forward, traits, pack=pack, tensors=flat_tensors(pack, traits, {}, device))
 
 
-def run_alone(call: Call) -> list[Any]:
+def run_alone(call: Call) -> list[ModelOutput]:
     """The stock forward's output for each example, unpadded."""
     outputs = []
     for example, sequence in zip(call.pack.examples, call.pack.sequences, strict=True):
@@ -117,30 +174,10 @@ def run_alone(call: Call) -> list[Any]:
     return outputs
 
 
-def logits_alone(call: Call, outputs: list[Any]) -> torch.Tensor:
+def logits_alone(call: Call, outputs: list[ModelOutput]) -> torch.Tensor:
     """Of what `run_alone` returned, laid out as a pack's."""
     logits = [loss_and_logits(output)[1] if call.traits.has_decoder else call.result(output) for output in outputs]
     return torch.cat([block.reshape(1, -1) if call.traits.pooled else block[0] for block in logits])
-
-
-def labelled_batch(call: Call) -> dict[str, torch.Tensor]:
-    """Rows of one length, whose labels go through as many classes as a small batch can hold."""
-    traits, first = call.traits, call.pack.examples[0]
-    assert first.labels is not None
-    rows = min(max(traits.outputs or 2, 2), MOST_CLASSES) if traits.classifies else 2
-    if traits.pooled and traits.pad_id is None and isinstance(call.model, PreTrainedModel):
-        rows = 1  # a decoder's classifier refuses more
-    ids, labels = np.stack([first.input_ids] * rows), np.stack([first.labels] * rows)
-    if traits.classifies and labels.dtype.kind == "i":
-        labels = np.arange(labels.size).reshape(labels.shape) % (traits.outputs or 1)
-    elif not (traits.classifies or traits.has_decoder):  # a loss may weigh the end of a text differently
-        ends = getattr(text_config(call.model), "eos_token_id", None)
-        for at, token in enumerate((ends if isinstance(ends, list) else [ends])[: labels.shape[1] - 1], start=1):
-            labels[-1, -at] = (
-                token if isinstance(token, int) and 0 <= token < (traits.outputs or 0) else labels[-1, -at]
-            )
-    columns = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": labels}
-    return {name: torch.tensor(values, device=call.device) for name, values in columns.items()}
 
 
 def shortened_settings(model: nn.Module) -> list[Patch]:
@@ -172,7 +209,8 @@ def is_plain(parameter: torch.Tensor) -> bool:
 
 def off_zero(model: nn.Module) -> list[Patch]:
     """An adapter that starts at zero does nothing yet, so the probe would not see it mix examples."""
-    generator, stand_ins = torch.Generator().manual_seed(0), dict[torch.Tensor, torch.Tensor]()
+    generator = torch.Generator().manual_seed(0)
+    stand_ins: dict[torch.Tensor, torch.Tensor] = {}
     adapted = {
         weight for layer in model.modules() if "_disable_adapters" in vars(layer) for weight in layer.parameters()
     }
@@ -193,9 +231,9 @@ def without_randomness(model: nn.Module) -> list[Patch]:
     buffers = {buffer: buffer.clone() for buffer in model.buffers() if buffer.numel() <= LARGEST_COPIED_BUFFER}
     patches = swapping(model, "_buffers", buffers)
     for module in model.modules():
-        patches += [Patch(module, "training", True)] + [Patch(module, "p", 0.0)] * (
-            "Drop" in type(module).__name__ and "p" in vars(module)
-        )
+        patches.append(Patch(module, "training", True))
+        if "Drop" in type(module).__name__ and "p" in vars(module):
+            patches.append(Patch(module, "p", 0.0))
         for holder in (module, vars(module).get("config")):
             settings = getattr(holder, "__dict__", {})
             patches += [
@@ -207,7 +245,7 @@ def without_randomness(model: nn.Module) -> list[Patch]:
 def rounding_noise(model: nn.Module, step: float) -> list[Patch]:
     """Moves each embedding by one rounding step. What that does to the output is the noise to expect of this model."""
 
-    def nudged(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def nudged(forward: Forward, *args: Any, **kwargs: Any) -> Any:
         vectors = forward(*args, **kwargs)
         if not isinstance(vectors, torch.Tensor):
             return vectors
@@ -226,11 +264,6 @@ def without_dropout(model: nn.Module) -> list[Patch]:
         and patch.attribute != "neftune_noise_alpha"
         and vars(patch.target).get(patch.attribute)
     ]
-
-
-_PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
-_SOFTMAXES = (F.softmax, torch.softmax, torch.Tensor.softmax)
-_MANTISSA_LIKE = {"tf32": torch.float16, "bf16": torch.bfloat16}
 
 
 class Coarsest(TorchDispatchMode):
@@ -267,7 +300,7 @@ def single_precision_on(device_type: str, convolution: bool = False) -> torch.dt
     return _MANTISSA_LIKE.get(setting.fp32_precision, torch.float32)
 
 
-def with_single_precision_scores(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def with_single_precision_scores(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     """An eager attention module's forward, with q.k in fp32 up to the softmax, as SDPA and the varlen kernel have it.
 
     In half precision that product overflows, or loses the differences that the softmax is about.
@@ -283,107 +316,10 @@ class _SinglePrecisionScores(TorchFunctionMode):
         if func in _SOFTMAXES:
             self._after_softmax = True
         elif func in _PRODUCTS and len(args) == 2 and args[0].ndim == args[1].ndim == 4:
-            (left, right), weighs_values, self._after_softmax = args, self._after_softmax, False
+            left, right = args
+            weighs_values, self._after_softmax = self._after_softmax, False
             if (dtype := autocast_dtype(right.device) or right.dtype).itemsize == 2:
                 with torch.autocast(right.device.type, enabled=False):
                     product = left.to(dtype).float() @ right.to(dtype).float()
                 return product.to(dtype) if weighs_values else product
         return func(*args, **(kwargs or {}))
-
-
-NOISE_MARGIN = 4  # times the error that one rounding of the embeddings causes
-SMALLEST_TOLERANCE, LARGEST_TOLERANCE = 1e-4, 0.5  # examples that mix differ by about 1
-
-
-class Attention(Enum):
-    """A way of running is compared with the stock attention that rounds as it does."""
-
-    PRECISE = auto()  # eager, with fp32 scores; not SDPA, which may ignore what eager code does
-    EAGER = auto()
-    OWN = auto()  # as the model was loaded
-
-
-class _ClassWeights(TorchFunctionMode):
-    """Notes a loss that weighs classes. A vocabulary has too many for the probe to hold each."""
-
-    seen = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= func in (F.cross_entropy, F.nll_loss) and (kwargs or {}).get("weight") is not None
-        return func(*args, **(kwargs or {}))
-
-
-def attending(model: torch.nn.Module) -> list[torch.nn.Module]:
-    return [module for module in model.modules() if families.uses_interface(type(module))]
-
-
-class Baseline:
-    def __init__(self, call: Call, how: Attention) -> None:
-        model, modules = call.model, attending(call.model)
-        self._call, self.patches = call, list[Patch]()
-        if modules and how is not Attention.OWN:
-            self.patches += use_attention(model.modules(), "eager")
-        if how is Attention.PRECISE:
-            self.patches += [override(module, with_single_precision_scores) for module in modules]
-        with patched(self.patches):
-            self._outputs = self._alone()
-            with Coarsest(model) as coarsest:
-                run_alone(replace(call, pack=Pack(call.pack.examples[:1])))
-            self.dtype, step = coarsest.dtype, torch.finfo(coarsest.dtype).eps
-            with patched(rounding_noise(model, step)):
-                nudged = self._alone()
-        config = text_config(model)
-        experts = any(getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
-        self._robust = experts and step > 1e-4  # in low precision, rounding sends the odd token to another expert
-        self._robust |= NOISE_MARGIN * self.error(nudged) > LARGEST_TOLERANCE  # or to attend to another token
-        noise = self.error(nudged)
-        self.finite = isfinite(noise)
-        self.tolerance = min(LARGEST_TOLERANCE, max(SMALLEST_TOLERANCE, 2 * step, NOISE_MARGIN * noise))
-
-    def error(self, outputs: list[torch.Tensor]) -> float:
-        """Infinite unless both sides are finite, but for tokens that the head forbids with -inf on both."""
-        errors = []
-        for got, wanted in zip(outputs, self._outputs, strict=True):
-            if got.shape != wanted.shape:
-                raise ValueError(f"the output has shape {tuple(got.shape)} instead of {tuple(wanted.shape)}")
-            got, wanted = got.to(wanted.device, torch.float32), wanted.float()
-            forbidden = torch.maximum(got, wanted) <= max(-1e30, torch.finfo(self.dtype).min)
-            got, wanted = got.masked_fill(forbidden, 0.0), wanted.masked_fill(forbidden, 0.0)
-            if forbidden.all(-1).any() or not (got.isfinite().all() and wanted.isfinite().all()):
-                return inf
-            scale = wanted.square().mean().sqrt().clamp(min=1e-2 if len(wanted) == len(self._call.pack) else 1e-12)
-            by_row = ((got - wanted).square().mean(-1).sqrt() / scale).nan_to_num(inf, inf)
-            errors.append(float((by_row.quantile(0.7) if self._robust else by_row.max()).nan_to_num(inf, inf)))
-        return max(errors)
-
-    def has_usual_loss(self) -> bool:
-        """In training mode, on a batch with every class in it: class weights cancel out of one example's mean."""
-        call, traits = self._call, self._call.traits
-        if "labels" not in call.parameters or traits.choices:
-            return True
-        if (given := vars(call.model).get("_loss_function")) is not None and given not in LOSS_MAPPING.values():
-            return False  # no probe can show that it treats every token alike
-        inputs = labelled_batch(call)
-        labels = inputs["labels"].clone()
-        with patched(self.patches + without_randomness(call.model)), _ClassWeights() as weights:
-            loss, logits = loss_and_logits(output := call.forward(**call.arguments(**inputs)))
-        if weights.seen:
-            return False
-        logits, labels = logits.float(), labels.to(logits.device)
-        if traits.pooled:
-            usual = [example_losses(logits.reshape(len(labels), -1), labels, traits.problem_type, 0.0).mean()]
-        else:
-            usual = [F.cross_entropy(logits.flatten(0, 1), labels.flatten())]
-            if traits.causal:  # a few causal models leave the shift to the caller; a pack always shifts
-                usual.append(F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
-        tolerance = max(1e-4, 2 * torch.finfo(loss.dtype).eps)  # both come from the same logits
-        router_loss = call.router_loss(output)
-        loss = loss.float() - (0.0 if router_loss is None else router_loss)
-        return any(torch.isclose(loss.to(value.device), value, rtol=tolerance, atol=tolerance) for value in usual)
-
-    def _alone(self) -> list[torch.Tensor]:
-        call = self._call
-        rows = [logits_alone(call, outputs := run_alone(call))]
-        if call.options.get("output_hidden_states"):
-            rows.append(torch.cat([output["hidden_states"][-1][0] for output in outputs]))
-        return rows

@@ -51,13 +51,19 @@ def raised(problem: Exception) -> str:
 class GradientCheck:
     """What the last two examples of the probe teach alone."""
 
-    def __init__(self, call: Call, baseline: Baseline, suspect: bool) -> None:
-        """A `suspect` model is known to do something that can spoil only its gradient."""
+    def __init__(self, call: Call, baseline: Baseline, suspect: bool, untested: str | None) -> None:
+        """A `suspect` model is known to do something that can spoil only its gradient.
+
+        `untested` says why the gradient cannot be taken, if it cannot.
+        """
         floor = IN_HALF_PRECISION if baseline.dtype.itemsize < 4 and not suspect else 0.0
         self._tolerance = min(LARGEST_TOLERANCE, max(floor, OVER_OUTPUTS * baseline.tolerance))
-        self._call = probe_call(call.model, call.forward, call.traits, list(call.pack.examples[-2:]), call.device)
-        self._baseline, self._model = baseline, call.model
-        self._untested = "under FSDP" if call.inventory.shards else None
+        self._call = probe_call(
+            call.model, call.forward, call.traits, examples=list(call.pack.examples[-2:]), device=call.device
+        )
+        self._baseline = baseline
+        self._model = call.model
+        self._untested = untested
         try:
             self._wanted = _Gradients(0.0, []) if self._untested else self._alone([])
         except Exception as problem:
@@ -90,7 +96,7 @@ class GradientCheck:
             states = call.states(logits_alone(call, run_alone(call)))
             if call.traits.pooled or not call.pack.targets:
                 return self._loss(states)
-            labels = on_device(states.labels, states.device).roll(-call.traits.causal)
+            labels = on_device(states.labels, states.device).roll(-1 if call.traits.causal else 0)
             return F.cross_entropy(states.values.float(), labels, ignore_index=IGNORE)
 
         return self._gradients(loss, self._baseline.patches + patches)
@@ -102,7 +108,7 @@ class GradientCheck:
         return F.mse_loss(states.values.float(), wanted.float())
 
     def _gradients(self, loss_of: Callable[[], torch.Tensor], patches: list[Patch]) -> _Gradients:
-        with inner_backward(), _training(self._model) as weights, patched(patches):
+        with inner_backward(), _training(self._model, patches) as weights:
             loss = loss_of()
             if loss.requires_grad:
                 with torch.autocast(loss.device.type, enabled=False):
@@ -125,14 +131,16 @@ class GradientCheck:
 
 
 @contextmanager
-def _training(model: nn.Module) -> Iterator[list[torch.Tensor]]:
+def _training(model: nn.Module, patches: list[Patch]) -> Iterator[list[torch.Tensor]]:
     """Only the yielded stand-ins get gradients."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    stand_ins, room = dict[torch.Tensor, torch.Tensor](), COMPARED_WEIGHTS
+    stand_ins: dict[torch.Tensor, torch.Tensor] = {}
+    left = COMPARED_WEIGHTS
     for parameter in filter(is_plain, trained or model.parameters()):
-        if parameter.numel() <= room:
-            stand_ins[parameter], room = nn.Parameter(parameter.detach()), room - parameter.numel()
-    with ExitStack() as stack, patched(swapping(model, "_parameters", stand_ins) + without_randomness(model)):
+        if parameter.numel() <= left:
+            stand_ins[parameter] = nn.Parameter(parameter.detach())
+            left -= parameter.numel()
+    with ExitStack() as stack, patched(swapping(model, "_parameters", stand_ins) + without_randomness(model) + patches):
         for parameter in trained:
             stack.callback(parameter.requires_grad_, True)
             parameter.requires_grad_(False)

@@ -1,0 +1,267 @@
+"""Whether a model's loss is the usual one of its task, so that a pack may compute it in the model's place.
+
+For a library's code, comparing the two values shows that. For a user's it does not: the probe may lack the one token,
+length or step at which they differ. So a function of the user's that handles the labels or the loss has to show it:
+
+- Given labels, it runs the operators that it runs without them, and besides only rearranges and casts.
+- One plain loss is taken of the labels and the returned logits, and its result is the returned loss.
+- From where it first touches them, it branches on nothing but the config, the mode and which arguments were given.
+
+Whatever fails computes its loss itself, on padded batches. That is slower and never wrong.
+"""
+
+import dis
+import inspect
+import re
+import sys
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING
+from transformers.utils import ModelOutput
+
+from hf_pack.core.example import IGNORE
+from hf_pack.core.modes import Forward, Patch, is_library, is_library_code, patched
+from hf_pack.model.inputs import Call
+from hf_pack.model.inspection import example_losses, loss_and_logits, parameters_of
+from hf_pack.model.verification.baseline import without_randomness
+
+_LOSSES = (F.cross_entropy, F.mse_loss, F.binary_cross_entropy_with_logits)
+_PLAIN_OPTIONS = {"reduction": "mean", "ignore_index": IGNORE, "label_smoothing": 0.0}  # any other has to be None
+_WEIGHING_OPTIONS = {"weight", "pos_weight", "label_smoothing"}
+# Operators, by name.
+_MOVES = re.compile(
+    r"view(_as)?|reshape(_as)?|flatten|(un)?squeeze|transpose|permute|contiguous|clone|to|type(_as)?|float|long|bool|pad"
+)
+_ON_A_MASK = re.compile(r"(__)?(eq|ne|invert)(__)?")
+_WITHOUT_VALUES = re.compile(r"__get__|__len__|size|dim|numel|is_floating_point|tensor")
+# What a condition may compare, and what else it may call, as dotted names.
+_FIXED = re.compile(
+    r"self\.(config\..+|training|num_labels)|.+\.dtype|torch\.(long|int|float)\d*|kwargs(\.get)?|num_items_in_batch"
+)
+_TYPE_TESTS = {"isinstance", "hasattr", "int", "dict", "tuple"}
+_Value = tuple[int, int]  # a tensor's id and version
+
+
+def has_usual_loss(call: Call, patches: list[Patch]) -> bool:
+    """`call` is the probe, and `patches` choose an attention with which its outputs are finite."""
+    if "labels" not in call.parameters or call.traits.outputs is None or call.pack.examples[0].labels is None:
+        return True
+    if _was_given_a_loss(call.model):
+        return False
+    patches = patches + without_randomness(call.model)
+    output, trace = _traced(call, patches)
+    if trace.weighs or not _has_the_usual_value(call, output):
+        return False
+    if not trace.functions:
+        return True
+    evaluation = [Patch(module, "training", False) for module in call.model.modules()]
+    return all(_adds_only_a_plain_loss(call, mode) for mode in (patches, patches + evaluation))
+
+
+def may_have_own_loss(model: PreTrainedModel, forward: Forward) -> bool:
+    """For a model that cannot be probed."""
+    written_by_a_user = not (is_library_code(forward) and is_library_code(type(model).forward))
+    return _was_given_a_loss(model) or (written_by_a_user and "labels" in parameters_of(forward))
+
+
+def _was_given_a_loss(model: PreTrainedModel) -> bool:
+    return vars(model).get("_loss_function") not in (None, *LOSS_MAPPING.values())
+
+
+def _batch(call: Call) -> dict[str, torch.Tensor]:
+    """The probe's longest examples, cut to one length."""
+    traits, examples = call.traits, call.pack.examples[2:]
+    if traits.pooled and traits.pad_id is None and isinstance(call.model, PreTrainedModel):
+        examples = examples[:1]  # a decoder's classifier without a pad token refuses more
+    ids = [example.input_ids[-min(map(len, call.pack.sequences[2:])) :] for example in examples]
+    labels = [np.asarray(example.labels) for example in examples]
+    if not traits.pooled:
+        labels = [row[-min(map(len, labels)) :] for row in labels]
+    columns = {"input_ids": np.stack(ids), "attention_mask": np.ones_like(ids), "labels": np.stack(labels)}
+    return {name: torch.tensor(values, device=call.device) for name, values in columns.items()}
+
+
+def _traced(call: Call, patches: list[Patch], labelled: bool = True) -> tuple[ModelOutput, "_Trace"]:
+    trace = _Trace(inputs := _batch(call))
+    if not labelled:
+        labels = inputs.pop("labels")
+        if call.traits.has_decoder:
+            inputs["decoder_input_ids"] = labels.clone()
+    with patched(patches), trace:
+        return call.forward(**call.arguments(**inputs)), trace
+
+
+def _has_the_usual_value(call: Call, output: ModelOutput) -> bool:
+    traits = call.traits
+    loss, logits = loss_and_logits(output)
+    logits = logits.float()
+    labels = _batch(call)["labels"].to(logits.device)
+    if traits.pooled:
+        usual = [example_losses(logits.reshape(len(labels), -1), labels, traits.problem_type).mean()]
+    else:
+        usual = [F.cross_entropy(logits.flatten(0, 1), labels.flatten())]
+    if traits.causal:  # a few causal models leave the shift to the caller; a pack always shifts
+        usual.append(F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
+    tolerance = max(1e-4, 2 * torch.finfo(loss.dtype).eps)  # both come from the same logits
+    router_loss = call.router_loss(output)
+    loss = loss.float() - (0.0 if router_loss is None else router_loss)
+    return any(torch.isclose(loss.to(value.device), value, rtol=tolerance, atol=tolerance) for value in usual)
+
+
+def _adds_only_a_plain_loss(call: Call, patches: list[Patch]) -> bool:
+    output, trace = _traced(call, patches)
+    loss, logits = loss_and_logits(output)
+    return (
+        trace.losses == [(trace.source(logits), trace.labels, trace.source(loss))]
+        and trace.operators == _traced(call, patches, labelled=False)[1].operators
+        and all(_branches_are_fixed(code, holders) for code, holders in trace.functions.items())
+        and _has_the_usual_value(call, output)
+    )
+
+
+class _Trace(TorchFunctionMode):
+    """Follows tensors through rearranging and casting, and notes what else the user's code does."""
+
+    def __init__(self, inputs: dict[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._sources: dict[_Value, _Value] = {}
+        self._in_an_operator = False
+        self._alive = list(inputs.values())  # so that no id is used twice
+        self.labels, self._mask = self.source(inputs["labels"]), self.source(inputs["attention_mask"])
+        self.losses: list[tuple[_Value, ...]] = []  # the logits, labels and result of each plain one
+        self.weighs = False  # some loss was given weights, which the probe's labels need not feel
+        self.operators: list[str] = []
+        self.functions: dict[CodeType, set[str]] = {}  # the user's, with their variables that hold labels or loss
+
+    def __enter__(self) -> "_Trace":
+        self._profiler = sys.getprofile()
+        sys.setprofile(self._note_function)
+        return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        sys.setprofile(self._profiler if callable(self._profiler) else None)
+        super().__exit__(*exception)
+
+    def source(self, tensor: object) -> _Value:
+        """The value that `tensor` is a rearrangement of. Changing a tensor in place makes it another value."""
+        value = _value(tensor)
+        return self._sources.get(value, value)
+
+    def __torch_function__(self, func: Forward, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        moved = self._moved(name, args)
+        by_user = _is_called_by_a_user()
+        if moved is None and not by_user and args and self.source(args[0]) in [loss[-1] for loss in self.losses]:
+            moved = self.source(args[0])  # a library adds a router's loss
+        self._in_an_operator = True  # other modes, such as a counter of FLOPs, are no part of the model
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._in_an_operator = False
+        weighs = func in (*_LOSSES, F.nll_loss) and any(map(torch.is_tensor, kwargs.values()))
+        self.weighs |= weighs
+        if func in _LOSSES and not weighs and all(kwargs[key] in (None, _PLAIN_OPTIONS.get(key)) for key in kwargs):
+            self.losses.append(tuple(map(self.source, (*args, result))))
+            self._alive += [*args, result]
+        elif moved is not None and isinstance(result, torch.Tensor):
+            self._sources[_value(result)] = moved
+            self._alive += [*args, result]
+        elif by_user and not _WITHOUT_VALUES.fullmatch(name):
+            self.operators.append(name)
+        return result
+
+    def _moved(self, name: str, args: Sequence[object]) -> _Value | None:
+        """The source of what an operator only rearranges. A pack has no padding, so its mask selects everything."""
+        first, second, *_ = *map(self.source, args), None, None
+        if name == "where":
+            return second if first == self._mask else None
+        if name in ("masked_fill", "__getitem__") and second == self._mask:
+            return first
+        if name == "__getitem__":
+            return first if all(map(_only_shifts, args[1] if isinstance(args[1], tuple) else [args[1]])) else None
+        on_the_mask = first == self._mask and _ON_A_MASK.fullmatch(name) and not any(map(torch.is_tensor, args[1:]))
+        return first if on_the_mask or _MOVES.fullmatch(name) else None
+
+    def _note_function(self, frame: FrameType, event: str, _: object) -> None:
+        if self._in_an_operator or event not in ("call", "return") or not _is_a_users(frame):
+            return
+        followed = {self.labels, *(loss[-1] for loss in self.losses)}
+        for name, variable in list(frame.f_locals.items()):
+            if any(self.source(leaf) in followed for leaf in tree_leaves(variable)):
+                self.functions.setdefault(frame.f_code, set()).add(name)
+
+
+def _value(tensor: object) -> _Value:
+    with torch._C.DisableTorchFunction():
+        return id(tensor), tensor._version if isinstance(tensor, torch.Tensor) and not tensor.is_inference() else 0
+
+
+def _only_shifts(index: object) -> bool:
+    if isinstance(index, slice):
+        return index.start in (None, 0, 1) and index.stop in (None, -1) and index.step is None
+    return index is None or index is Ellipsis
+
+
+def _is_called_by_a_user() -> bool:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and (
+        frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__", "").startswith("torch.")
+    ):
+        frame = frame.f_back
+    return frame is not None and _is_a_users(frame)
+
+
+def _is_a_users(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    return not (is_library(module) or module.partition(".")[0] in sys.stdlib_module_names)
+
+
+def _branches_are_fixed(code: CodeType, holders: set[str]) -> bool:
+    """`holders` are its variables that hold the labels or the loss. A branch that was not taken leaves no trace."""
+    if any(isinstance(constant, tuple) and _WEIGHING_OPTIONS & set(constant) for constant in code.co_consts):
+        return False  # such an option may be neutral only for now
+    steps = list(dis.get_instructions(code))
+    first_use = next((step.offset for step in steps if holders.intersection(_variables(step))), 0)
+    given = (holders | set(inspect.getargs(code).args) | _TYPE_TESTS) - {"self"}
+    for at, step in enumerate(steps):
+        if not re.search("JUMP.*_IF_|FOR_ITER", step.opname) or max(step.offset, step.argval) <= first_use:
+            continue
+        condition = _last_expression(steps[:at])
+        compares = any(part.opname.startswith(("COMPARE", "CONTAINS", "BINARY")) for part in condition)
+        for name in _dotted_names(condition):
+            if not _FIXED.fullmatch(name) and (compares or name.removesuffix(".loss") not in given):
+                return False
+    return True
+
+
+def _last_expression(steps: list[dis.Instruction]) -> list[dis.Instruction]:
+    """Those at the end that leave one value on the stack."""
+    start, pushed = len(steps), 0
+    while start and pushed < 1:
+        start -= 1
+        pushed += dis.stack_effect(steps[start].opcode, steps[start].arg)
+    return steps[start:]
+
+
+def _dotted_names(steps: list[dis.Instruction]) -> list[str]:
+    names: list[str] = []
+    for step in steps:
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and names:
+            names[-1] += f".{step.argval}"
+        else:
+            names += _variables(step)
+    return names
+
+
+def _variables(step: dis.Instruction) -> list[str]:
+    reads = re.search("LOAD_(FAST|DEREF|GLOBAL|NAME)", step.opname)
+    return tree_leaves(step.argval) if reads else []
