@@ -29,6 +29,7 @@ from trainer.test_trainer import Recording, tagged
 from training.test_memory_levels import LONG_TAIL, every_level, on_levels
 from training.test_resume import EXAMPLES, assert_identical, build
 from training.test_updates import questions, train
+from training.test_users_code import Unfreeze
 
 from hf_pack.core.machine import gather
 from hf_pack.model.parallel import Parallel
@@ -356,6 +357,31 @@ def ddp_refuses_to_wait_for_frozen_parameters():
         faults.only_yes_or_no(patch)  # so that real passes are run, in which the head is not yet frozen
         for recovers in (True, False):
             assert torch.equal(train(True, recover_from_oom=recovers), tiny.model().lm_head.weight)
+
+
+def unfreezing(model=None):
+    stock, examples = tiny.model(), tiny.examples(range(4, 12))
+    model = model or tiny.model()
+    for either in (model, stock):
+        either.model.layers[0].requires_grad_(False)
+    options = reference.in_order(2, ddp_find_unused_parameters=False, given={"callbacks": [Unfreeze]})
+    reference.trainer(model, examples, **options).train()
+    reference.descend(stock, [examples[:4]])
+    reference.descend(stock.requires_grad_(True), [examples[4:]])
+    got = {name: getattr(weight, "full_tensor", weight.clone)() for name, weight in reference.weights(model).items()}
+    assert_equal(got, reference.weights(stock), 1e-4)
+
+
+def fsdp_unfreezing():
+    unfreezing(_sharded(tied=False, lora=False)[0])
+
+
+def a_hook_on_one_rank():
+    model = tiny.model()
+    if RANK == 0:
+        model.model.layers[0].register_forward_hook(lambda *_: None)
+    trainer = assert_trains_as_one_process(model, tiny.model(), data := questions(2, 6), per_batch=2)
+    assert trainer.evaluate(data)["eval_loss"] == pytest.approx(reference.mean_loss(model, data).item(), rel=1e-4)
 
 
 def recovery_on_one_rank():

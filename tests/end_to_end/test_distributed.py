@@ -29,6 +29,8 @@ RUNS = {
             "preferences",
             "stock_trainer_with_the_collator",
             "stock_trainer_with_enable_packing",
+            "unfreezing",
+            "a_hook_on_one_rank",
             "recovery_on_one_rank",
             "all_ranks_stop_when_one_cannot_recover",
             "resume_in_a_later_epoch",
@@ -47,6 +49,7 @@ RUNS = {
             "fsdp_as_transformers_loads_it",
             "fsdp_updates_and_evaluation",
             "fsdp_with_a_users_loss",
+            "fsdp_unfreezing",
             "fsdp_objectives",
             "fsdp_preferences",
             "fsdp_generation",
@@ -116,7 +119,7 @@ def launch(ranks, scenarios, tmp_path):
                 processes.append(
                     subprocess.Popen(command, env=environment, cwd=Path(__file__).parent.parent, stdout=log, stderr=log)
                 )
-        codes = [process.wait(timeout=400) for process in processes]
+        codes = [process.wait(timeout=600) for process in processes]
     finally:
         for process in processes:
             process.kill()
