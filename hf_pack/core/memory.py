@@ -2,8 +2,8 @@
 
 For two layers:
 
-    level     keep all   recompute 1   recompute 2   offload 1   offload 2   tiles   embedding on the host
-    max_tokens    900        1,400         2,600         2,800       3,000       4,500   5,200
+    level        keep all   recompute 1   recompute 2   offload 1   offload 2   tiles   embedding on the host
+    max_tokens   900        1,400         2,600         2,800       3,000       4,500   5,200
 """
 
 from bisect import bisect_left
@@ -35,8 +35,8 @@ class MemoryLevel(NamedTuple):
 @dataclass
 class MemoryPlan:
     levels: list[MemoryLevel]
-    stage_ends: list[int]  # the indices at which one means is used up
-    max_tokens: list[float]  # tokens; never less than the level's below
+    stage_ends: list[int]  # the levels, by number, at which one way of saving is used up
+    max_tokens: list[float]  # that each level holds; never fewer than the one below
 
     @classmethod
     def of(
@@ -47,8 +47,8 @@ class MemoryPlan:
             [MemoryLevel()],
             [] if given else [MemoryLevel(count + 1) for count in range(layers)],
             [MemoryLevel(layers, count + 1) for count in range(offloads)],
-            [MemoryLevel(layers, offloads, True)] * tiles,
-            [MemoryLevel(layers, offloads, tiles, True)] * embedding,
+            [MemoryLevel(layers, offloads, tiled=True)] if tiles else [],
+            [MemoryLevel(layers, offloads, tiles, host_embedding=True)] if embedding else [],
         ]
         levels = [level for stage in stages for level in stage]
         return cls(levels, [end - 1 for end in accumulate(map(len, filter(None, stages)))], [inf] * len(levels))
@@ -65,7 +65,7 @@ class MemoryPlan:
         return self.levels[bisect_left(self.max_tokens, tokens)]
 
     def interpolate(self, low: int, few: int, high: int, many: int) -> None:
-        """Level `low` holds `few` tokens and index `high` holds `many`. A token's bytes fall evenly in between."""
+        """Level `low` holds `few` tokens and level `high` holds `many`. A token's bytes fall evenly in between."""
         for index in range(low, high):
             share = (index - low) / (high - low)
             self.max_tokens[index] = max(few, int(1 / ((1 - share) / few + share / many))) if few else 0

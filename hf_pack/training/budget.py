@@ -25,6 +25,13 @@ from hf_pack.model.recompute import FLAG, learning_layers, movable_embedding
 from hf_pack.model.runner import runners_in
 
 CPU_PASS = 2048  # a CPU gains nothing from longer passes
+CUDA_CONTEXT = GIB  # the driver, kernels, cuBLAS workspaces and NCCL
+ALLOCATOR_SHARE = 0.08  # of the memory that is left, for rounding and fragmentation
+PRECISION = 0.03
+TRIALS = 10
+MARKS = 3  # tokens that tell the copies of an example apart
+EFFICIENT_PASS = {"cpu": 32, "other": 256}  # below this, recomputing costs less than running more passes
+Share = Callable[[MemoryLevel, int], float]  # of the room, that so many tokens of one shape take on a level
 
 
 @dataclass
@@ -61,13 +68,6 @@ class Budget:
         message = f"out of memory on a pass of {tokens:,} tokens. Such a pass now {means}; the result is the same."
         warnings.warn(f"hf_pack: {message}", stacklevel=2)
         return True
-
-
-CUDA_CONTEXT = GIB  # the driver, kernels, cuBLAS workspaces and NCCL
-ALLOCATOR_SHARE = 0.08  # of the memory that is left, for rounding and fragmentation
-PRECISION = 0.03
-TRIALS = 10
-MARKS = 3  # tokens that tell the copies of an example apart
 
 
 def usable_bytes(limit: int, device_type: str) -> int:
@@ -126,10 +126,6 @@ def worst_shared_pack(example: Example, tokens: int, vocabulary: int) -> list[Ex
     return [replace(template, sequences=dict(zip(names, group, strict=True))) for group in groups]
 
 
-EFFICIENT_PASS = {"cpu": 32, "other": 256}  # below this, recomputing costs less than running more passes
-Share = Callable[[MemoryLevel, int], float]  # of the room, that so many tokens of one shape take on a level
-
-
 def efficient_pass(device: torch.device) -> int:
     return EFFICIENT_PASS.get(device.type, EFFICIENT_PASS["other"])
 
@@ -169,13 +165,13 @@ def capacity(shapes: Sequence[Share], level: MemoryLevel, low: int, high: int) -
     return high
 
 
-def cheapest(shapes: Sequence[Share], memory_plan: MemoryPlan, tokens: int, low: int = 0) -> int | None:
-    """The lowest index from `low` on that holds `tokens`."""
+def cheapest(shapes: Sequence[Share], plan: MemoryPlan, tokens: int, low: int = 0) -> int | None:
+    """The number of the lowest level from `low` on that holds `tokens`."""
 
     def share(top: int, count: int) -> float:
-        return max(shape(memory_plan.levels[top + 1 - count], tokens) for shape in shapes)
+        return max(shape(plan.levels[top + 1 - count], tokens) for shape in shapes)
 
-    for top in (stage_end for stage_end in memory_plan.stage_ends if stage_end >= low):
+    for top in (stage_end for stage_end in plan.stage_ends if stage_end >= low):
         if share(top, 1) <= 1:
             return top + 1 - most_tokens(partial(share, top), 1, 1, top + 1 - low)
         low = top + 1
@@ -183,7 +179,7 @@ def cheapest(shapes: Sequence[Share], memory_plan: MemoryPlan, tokens: int, low:
 
 
 def size_memory_plan(
-    memory_plan: MemoryPlan,
+    plan: MemoryPlan,
     lone: Sequence[Share],
     crowded: Sequence[Share],
     *,
@@ -196,28 +192,28 @@ def size_memory_plan(
     `lone` are the shapes that one example can have, and `crowded` those that take several.
     """
     base, least, high = 0, min(efficient, wanted), max(wanted, longest)
-    alone = capacity(lone, memory_plan.levels[0], least, high)
+    alone = capacity(lone, plan.levels[0], least, high)
     if not alone:
-        base = cheapest(lone, memory_plan, least) or 0
-        alone = capacity(lone, memory_plan.levels[base], least if base else 1, high)
-    tokens = capacity(crowded, memory_plan.levels[base], 1, min(alone, wanted))
-    memory_plan.max_tokens[:base] = [0] * base
+        base = cheapest(lone, plan, least) or 0
+        alone = capacity(lone, plan.levels[base], least if base else 1, high)
+    tokens = capacity(crowded, plan.levels[base], 1, min(alone, wanted))
+    plan.max_tokens[:base] = [0] * base
     index, max_tokens = base, alone
-    for stage_end in (stage_end for stage_end in memory_plan.stage_ends if stage_end > base):
+    for stage_end in (stage_end for stage_end in plan.stage_ends if stage_end > base):
         if max_tokens >= longest:
             break
-        most = capacity(lone, memory_plan.levels[stage_end], max(max_tokens, 1), longest)
-        top = cheapest(lone, memory_plan, longest, index + 1) or stage_end if most == longest else stage_end
-        _interpolate(memory_plan, lone, index, max_tokens, top, max(most, max_tokens))
+        most = capacity(lone, plan.levels[stage_end], max(max_tokens, 1), longest)
+        top = cheapest(lone, plan, longest, index + 1) or stage_end if most == longest else stage_end
+        _interpolate(plan, lone, index, max_tokens, top, max(most, max_tokens))
         index, max_tokens = top, max(most, max_tokens)
     return max(tokens, 1), max_tokens >= longest
 
 
-def _interpolate(memory_plan: MemoryPlan, shapes: Sequence[Share], low: int, few: int, high: int, many: int) -> None:
+def _interpolate(plan: MemoryPlan, shapes: Sequence[Share], low: int, few: int, high: int, many: int) -> None:
     """The middle is checked, because layers may differ and the head's chunk grows with short passes only."""
-    memory_plan.interpolate(low, few, high, many)
+    plan.interpolate(low, few, high, many)
     if few and (middle := (low + high) // 2) > low:
-        guess = int(memory_plan.max_tokens[middle])
-        if (found := max(few, capacity(shapes, memory_plan.levels[middle], few, guess))) < guess:
-            memory_plan.interpolate(low, few, middle, found)
-            memory_plan.interpolate(middle, found, high, many)
+        guess = int(plan.max_tokens[middle])
+        if (found := max(few, capacity(shapes, plan.levels[middle], few, guess))) < guess:
+            plan.interpolate(low, few, middle, found)
+            plan.interpolate(middle, found, high, many)

@@ -32,6 +32,7 @@ from hf_pack.training.resume import DataOrder
 
 PROFILED_IN_A_STREAM = 256  # examples at its head
 LEAST_BATCH = "_least_batch_size"  # on arguments from a command line that gave no batch size: the script's default
+COMPARED_EXAMPLES = 64  # at the head of a stream, to tell whether all ranks read the same one
 
 
 class BatchSize(NamedTuple):
@@ -68,9 +69,6 @@ def _lengths(source: Source, options: PackingOptions) -> np.ndarray:
     assert isinstance(source, Stream)
     head = source.head(min(PROFILED_IN_A_STREAM, options.stream_buffer_size)) or [source.first]
     return np.array(gather([source.spec.schema.size(example) for example in head])[0])
-
-
-COMPARED_EXAMPLES = 64  # at the head of a stream, to tell whether all ranks read the same one
 
 
 class PackLoader(DataLoader[Any]):

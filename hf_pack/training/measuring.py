@@ -30,6 +30,9 @@ from hf_pack.training.counting import allocator_peak, optimizer_bytes, tensor_by
 
 HEADROOM = GIB // 2  # left free for what comes later from outside the allocator: kernels, NCCL's buffers, a desktop
 _SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
+TRIAL_MARGIN = 0.95  # real packs fragment memory more than a single trial does
+FIRST_PASS = 32  # tokens
+Step = Callable[[MemoryLevel, int], None]  # forward and backward on that many tokens
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -116,11 +119,6 @@ def _backend(device: torch.device) -> Any:
     """`torch.cuda`, or its like."""
     backend = getattr(torch, device.type, None)
     return backend if hasattr(backend, "mem_get_info") and hasattr(backend, "get_per_process_memory_fraction") else None
-
-
-TRIAL_MARGIN = 0.95  # real packs fragment memory more than a single trial does
-FIRST_PASS = 32  # tokens
-Step = Callable[[MemoryLevel, int], None]  # forward and backward on that many tokens
 
 
 @dataclass

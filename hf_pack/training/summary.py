@@ -32,6 +32,8 @@ from hf_pack.training.updates import PassRunner
 
 FEW_UPDATES = 30
 FULL_PASS = 2048  # tokens. With fewer, a GPU spends much of a pass waiting for the host to launch its kernels.
+COUNTED_EXAMPLES = 256  # at least, in whole updates
+SURVEYED_EXAMPLES, SURVEYED_TOKENS = 20_000, 2**23  # at most, to tell what grouping would do when it is off
 
 
 def summary(
@@ -231,10 +233,6 @@ def first_examples(loader: PackLoader, count: int, tokenizer: PreTrainedTokenize
         assert isinstance(source, Corpus)
         examples = [example for batch in _first_batches(source, loader, count) for example in batch][:count]
     return preview([packer.masked(example) for example in examples], packer.schema, tokenizer)
-
-
-COUNTED_EXAMPLES = 256  # at least, in whole updates
-SURVEYED_EXAMPLES, SURVEYED_TOKENS = 20_000, 2**23  # at most, to tell what grouping would do when it is off
 
 
 class Savings(NamedTuple):
