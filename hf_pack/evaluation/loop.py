@@ -58,7 +58,7 @@ class Evaluation:
         """Each batch's results, from passes that take no notice of the batches if the loss allows that."""
         packer, loss, examples = self.passes.packer, self.passes.loss, examples_of(window)
         runners = runners_in(loss.model)
-        if any(runner.last is None for runner in runners):  # what is shared depends on the verdict
+        if loss.needs_a_call:
             with self.within_memory():
                 verify_in_place(loss, packer, self.loader.source.first, self.device, announces=True)
         packer.model_shares = all(runner.last and runner.last.strategy.sharing for runner in runners)

@@ -95,7 +95,8 @@ class Setup:
             adapted = adapter_config(self.model) is not None
             set_default_learning_rate(self.args, self.objective._kind, adapted, given.adds_adapters)
         _place_other_models(self.objective, self.model, self.args.device)
-        self.loss = self._make_loss(overrides)
+        self._overrides = set(overrides)
+        self.loss = self._make_loss()
         if together or world_size() == 1:
             given.model_may_be_users = any(gather(self.loss.model_may_be_users))
         self.inputs = self._make_inputs()
@@ -186,8 +187,8 @@ class Setup:
             has_data=trainer.train_dataset is not None or dataset is not None,
         )
 
-    def _make_loss(self, overrides: Collection[str]) -> Loss:
-        trainer, function = self._trainer, self._trainer.compute_loss_func
+    def _make_loss(self) -> Loss:
+        trainer, function, overrides = self._trainer, self._trainer.compute_loss_func, self._overrides
         code = [
             UsersCode(name, "the trainer", None, returns_mean=name == "compute_loss")
             for name in ("compute_loss", "_prepare_inputs")
@@ -242,7 +243,7 @@ class Setup:
             pad_to_multiple_of=collated.multiple or (GRAPH_MULTIPLE if graphs and not traits.has_decoder else None),
             chunk_tokens=collated.chunk_tokens,
             share_prefixes=options.share_prefixes,
-            inputs_vary=overridden or args.neftune_noise_alpha is not None,
+            inputs_vary=overridden or "_prepare_inputs" in self._overrides or args.neftune_noise_alpha is not None,
             with_columns=with_columns,
             seed=args.seed if args.data_seed is None else args.data_seed,
         )

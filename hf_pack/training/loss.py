@@ -60,8 +60,8 @@ class BatchRules(NamedTuple):
     all_ours: bool = True  # nothing but the targets is read, and the loss is a sum over them
     routes: bool = False  # a router loss is a statistic of the batch
     one_pass: bool = False  # the backbone of a whole batch cannot be divided either
-    hooked: bool = False  # a hook inside the model has to see every token
-    padded: bool = False  # and as the stock Trainer would show them
+    unshared: bool = False  # every token is computed, as somebody may read or change it
+    padded: bool = False  # a hook inside the model sees the shapes of the stock Trainer
 
     @property
     def regroups(self) -> bool:
@@ -87,7 +87,8 @@ class Loss:
         runners = runners_in(self.model)
         own_loss = training and any(runner.last is not None and runner.last.strategy.own_loss for runner in runners)
         inner_hooks = self._hooks([part for runner in runners for part in self._hookable(runner.model)])
-        code = [*self._users_losses(), *self._hooks(_wrappers(self.model)), *inner_hooks]
+        hooks = [*self._hooks(_wrappers(self.model)), *inner_hooks]
+        code = [*self._users_losses(), *hooks]
         if own_loss:
             code.append(UsersCode("the model's own loss", "the model", declared_by(self.model), returns_mean=True))
         whole_for = next(filter(self._couples, code), None)
@@ -102,9 +103,14 @@ class Loss:
             all_ours=not code,
             routes=any(routes(runner.model) for runner in runners),
             one_pass=hooked or own_loss or not Parallel.of(self.model).can_retry,
-            hooked=hooked,
+            unshared=any(map(self._couples, hooks)),
             padded=hooked and not self._written_for_packs,
         )
+
+    @property
+    def needs_a_call(self) -> bool:
+        """Before `rules` are known."""
+        return any(runner.last is None for runner in runners_in(self.model))
 
     @property
     def is_users(self) -> bool:
@@ -134,11 +140,12 @@ class Loss:
             pools_only=self._pools_only and packer.training,
             padded=rules.padded,
         )
-        return [batch.replace(options=options, sharing=None if rules.hooked else batch["pack"].sharing)]
+        return [batch.replace(options=options, sharing=None if rules.unshared else batch["pack"].sharing)]
 
     def read(self, model: nn.Module, batch: Batch, read: Callable[[States], T]) -> tuple[T, Any]:
         """What `read` makes of the batch's states, and the model's output. The batch is on the device."""
-        outputs = model(**batch, pack_request=Request(read, unedited=self.override is None))
+        unedited = "pack" in batch and batch["pack"].options.targets_only  # then no code but ours has held the batch
+        outputs = model(**batch, pack_request=Request(read, unedited))
         return outputs["result"], outputs
 
     def compute(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, Terms, Any]:
@@ -216,7 +223,11 @@ class LossOfModule(Loss):
     """For a module whose forward takes `pack`, and returns its own loss: a mean, or one for each example."""
 
     function: Callable[..., torch.Tensor] | None = None  # `compute_loss_func`
-    _returns_mean: bool = False  # as its last call has shown
+    _returns_mean: bool | None = None  # as its last call has shown
+
+    @property
+    def needs_a_call(self) -> bool:
+        return super().needs_a_call or (self.weighted and self._returns_mean is None)
 
     def read(self, model: nn.Module, batch: Batch, read: Callable[[States], T]) -> tuple[T, Any]:
         outputs, pack = model(**batch), batch["pack"]
@@ -224,9 +235,9 @@ class LossOfModule(Loss):
         loss = named.get("loss")
         if self.function is not None and not pack.dummy and (model.training or "labels" in batch):
             loss = self.function(outputs, batch.get("labels"), num_items_in_batch=torch.tensor(len(pack)))
-        if loss is not None:
-            self._returns_mean = loss.ndim != 1 or len(loss) != len(pack)
-            loss = loss.mean() if self._returns_mean else loss
+        self._returns_mean = loss is not None and loss.shape != (len(pack),)
+        if loss is not None and self._returns_mean:
+            loss = loss.mean()
         candidates = [named["logits"]] if "logits" in named else [named[name] for name in named if name != "loss"]
         rows = [value for value in candidates if isinstance(value, torch.Tensor) and value.shape[:1] == (len(pack),)]
         states = States.of(pack, self.traits, rows[0] if len(rows) == 1 else None)
@@ -241,7 +252,7 @@ class LossOfModule(Loss):
 
     def _users_losses(self) -> list[UsersCode]:
         name = type(unwrap(self.model)).__name__
-        return [UsersCode(name, "the module", declared_by(self.model), self._returns_mean), *self.given_code]
+        return [UsersCode(name, "the module", declared_by(self.model), bool(self._returns_mean)), *self.given_code]
 
     def _mean_of(self, terms: Terms, outputs: Any) -> torch.Tensor:
         return terms.mean

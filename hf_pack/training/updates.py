@@ -20,13 +20,13 @@ from torch import nn
 
 from hf_pack.core.example import Example
 from hf_pack.core.machine import gather, world_size
-from hf_pack.core.pack import Batch, Pack, RunOptions
+from hf_pack.core.pack import Batch, Pack, RunOptions, row_tensors
 from hf_pack.model.parallel import Backward, Parallel
 from hf_pack.objectives.objective import weight_of
 from hf_pack.planning.passes import compute_cost, deal_to_ranks
 from hf_pack.planning.sampler import Batching
 from hf_pack.training.budget import Budget
-from hf_pack.training.loss import UNDIVIDED, BatchRules, Loss, Metrics
+from hf_pack.training.loss import UNDIVIDED, BatchRules, Loss, Metrics, UsersCode
 from hf_pack.training.measuring import is_out_of_memory, placed_for, release_memory
 from hf_pack.training.packer import Packer, examples_of, joined
 
@@ -166,7 +166,7 @@ class Update:
             self._start()
         losses = []
         if self._failure is None and (last or not self._regroups):
-            losses = self._learn(model, self._regrouped() if self._regroups else batch, last)
+            losses = self._learn(model, self._regrouped() if self._regroups else Batch(batch), last)
         if last:
             if self._runner.recovers:
                 self._settle(model)
@@ -194,6 +194,9 @@ class Update:
     def _learn(self, model: nn.Module, batch: Batch, last: bool) -> list[torch.Tensor]:
         runner, batches = self._runner, [batch]
         self._done.append(batch)
+        if self._options.keeps_steps and _is_edited(batch, runner.packer):  # passes would be made of the examples
+            editor = self._rules.whole_for or UsersCode("training_step", "the trainer", couples=True)
+            self._rules = self._rules._replace(whole_for=editor, all_ours=False, unshared=True)
 
         def learn(inputs: Batch, last_pass: bool) -> torch.Tensor:
             forward = partial(self._share_of_loss, model, inputs)
@@ -257,6 +260,11 @@ class Update:
         return Counts.total(
             Counts(len(pack), pack.tokens, weight_of(objective, pack)) for pack in packs if not pack.dummy
         )
+
+
+def _is_edited(batch: Batch, packer: Packer) -> bool:
+    collated = row_tensors(batch["pack"], packer.schema.traits)
+    return any(not torch.equal(batch[name].cpu(), row) for name, row in collated.items() if name in batch)
 
 
 def _dealt_anew(mine: list[Example], packer: Packer, batching: Batching) -> list[Example]:

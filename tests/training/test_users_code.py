@@ -158,6 +158,34 @@ def test_sequences_that_a_loss_compares_each_draw_their_own_dropout():
     assert trainer.train().training_loss > 1e-3 and trainer.evaluate(data)["eval_loss"] < 1e-8
 
 
+@pytest.mark.parametrize("where", ["training_step", "_prepare_inputs", "pre-hook"])
+def test_what_a_script_edits_in_a_batch_is_trained_on(where):
+    def edit(inputs):
+        ids = inputs["input_ids"]
+        odd = (ids + inputs["position_ids"] + inputs["sequence_id"]) % 3 == 0
+        return {
+            **inputs,
+            "input_ids": ids.where(~odd, RARE),
+            "labels": inputs["labels"].where(inputs["labels"] != 9, 8),
+        }
+
+    class Editing(PackingTrainer):
+        pass
+
+    model, data = tiny.model(), [{"input_ids": list(range(5, 20))}] * 4  # so that all could be shared
+    if where == "pre-hook":
+        model.register_forward_pre_hook(lambda _, args, named: (args, edit(named)), with_kwargs=True)
+    elif where == "training_step":
+        Editing.training_step = lambda self, net, inputs, _: PackingTrainer.training_step(self, net, edit(inputs))
+    else:
+        Editing._prepare_inputs = lambda self, inputs: edit(PackingTrainer._prepare_inputs(self, inputs))
+    ids, steps = torch.arange(5, 20), torch.arange(15)
+    edited = [edit({"input_ids": ids, "labels": ids, "position_ids": steps, "sequence_id": row}) for row in range(4)]
+    edited = [{name: row[name].tolist() for name in ("input_ids", "labels")} for row in edited]
+    reference.descend(stock := tiny.model(), [edited])
+    assert_equal(trained(model, data, kind=Editing), reference.weights(stock))
+
+
 def test_a_guard_in_training_step_sees_a_loss_that_is_not_finite():
     class Guarded(PackingTrainer):
         def compute_loss(self, *args, **kwargs):
