@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from transformers import TrainingArguments
 
 from hf_pack.core.machine import set_timeout
-from hf_pack.core.modes import Patch
 from hf_pack.core.options import PackingOptions
+from hf_pack.core.patches import Patch
 
 # With adapters, and without.
 LEARNING_RATES = {"targets": (3e-4, TrainingArguments.learning_rate), "pairs": (2e-5, 1e-6), "reward": (1e-4, 1e-5)}

@@ -6,7 +6,7 @@ import traceback
 import reference
 import torch
 
-from hf_pack.model.verification.verify import verify
+from hf_pack.model.verification import verify
 from hf_pack.training import measuring
 from hf_pack.training.counting import LiveBytes
 

@@ -3,7 +3,7 @@
 import torch
 
 from hf_pack.core.modes import autocast_dtype
-from hf_pack.model.verification.verify import verify
+from hf_pack.model.verification import verify
 
 _REPORTS = {}
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)

@@ -13,9 +13,10 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import ModelOutput
 
 from hf_pack.core.example import MAIN, Example, TokenSequence
-from hf_pack.core.hooks import users_hooks
-from hf_pack.core.modes import Patch, is_library_code, running
+from hf_pack.core.hooks import is_library_code, users_hooks
+from hf_pack.core.modes import running
 from hf_pack.core.pack import Pack, row_tensors, starts_of
+from hf_pack.core.patches import Patch
 from hf_pack.model import families
 from hf_pack.model.inspection import evaluating, routes, text_config
 from hf_pack.model.inventory import is_layer

@@ -33,8 +33,10 @@ from hf_pack.compat.calls import (
 )
 from hf_pack.compat.heads import ChunkedLoss, span_output, without_first_labels
 from hf_pack.core.example import IGNORE
-from hf_pack.core.modes import is_library_code, is_running, lock_of, patched, running
+from hf_pack.core.hooks import is_library_code
+from hf_pack.core.modes import is_running, running
 from hf_pack.core.pack import on_device
+from hf_pack.core.patches import lock_of, patched
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.inspection import evaluating, parameters_of, read_traits, text_config, unwrap

@@ -1,95 +1,26 @@
-"""Attributes that are changed for the length of one call.
-
-A model is rewired only while it runs a pack. Afterwards it is the stock model again, so padded batches, `generate`
-and saving cannot be affected.
-
-JOINED PyTorch's modes and hooks, asked about or set aside for a moment.
-"""
+"""The modes of PyTorch and of this thread: asked about, set for a moment, or brought back for a backward pass."""
 
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from copy import copy
-from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-SWITCHES = ("training", "_disable_adapters", "_active_adapter", "scaling")  # PyTorch's and PEFT's
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_ABSENT = object()
-_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "liger_kernel", "hf_pack")
-_LOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_MAKING_A_LOCK, _THREAD = threading.Lock(), threading.local()
-
-Forward = Callable[..., Any]  # a module's, or what stands in for one
-
-
-class Patch(NamedTuple):
-    target: Any
-    attribute: str
-    value: Any
-
-
-def override(module: nn.Module, function: Callable[..., Any], *arguments: Any) -> Patch:
-    """Calls of `module` go to `function(module.forward, *arguments, ...)`."""
-    return Patch(module, "forward", partial(function, module.forward, *arguments))
-
-
-def as_they_are(modules: Iterable[nn.Module], names: tuple[str, ...]) -> list[Patch]:
-    """Brings back the present value of these attributes, for work that is done later on behalf of this moment."""
-    return [
-        Patch(module, name, copy(vars(module)[name])) for module in modules for name in names if name in vars(module)
-    ]
-
-
-def as_now(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
-    """For a forward that backward repeats. By then, the caller may have switched adapters or removed a hook."""
-    hooks = [name + suffix for name in _HOOKS for suffix in ("", "_with_kwargs")]
-    settings = as_they_are(model.modules(), (*SWITCHES, *hooks, "gradient_checkpointing"))
-    trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-
-    @contextmanager
-    def again() -> Iterator[None]:
-        with patched(settings), ExitStack() as stack:
-            for parameter, flag in trained:
-                if parameter.requires_grad != flag:
-                    stack.callback(parameter.requires_grad_, not flag)
-                    parameter.requires_grad_(flag)
-            yield
-
-    return again
-
-
-def has_foreign_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Those of transformers only serve `output_hidden_states` and the like."""
-    tables = (vars(module)[name] for module in modules for name in (*_HOOKS, "_backward_hooks", "_backward_pre_hooks"))
-    return any(
-        not getattr(hook, "__module__", "").startswith("transformers.") for table in tables for hook in table.values()
-    )
-
-
-def is_library_code(function: object) -> bool:
-    """Not a user's own, in a subclass or put on a module."""
-    if isinstance(function, partial):
-        inner = [first for first in function.args[:1] if callable(first) and not isinstance(first, nn.Module)]
-        return all(map(is_library_code, [function.func, *inner]))
-    written_in = getattr(function, "__globals__", {}).get("__name__", "torch")  # `wraps` hides this
-    return is_library(str(getattr(function, "__module__", ""))) and is_library(written_in)
-
-
-def is_library(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _LIBRARIES
+_THREAD = threading.local()
+T = TypeVar("T")
+RECOVERS = ("cpu",)
+_ALONG_A_DIMENSION = {"gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce"}
 
 
 @contextmanager
 def running() -> Iterator[None]:
     """Inside, the rows that a model is called with are ours, so `enable_packing` leaves them alone."""
-    before, _THREAD.running = is_running(), True
+    before = is_running()
+    _THREAD.running = True
     try:
         yield
     finally:
@@ -98,33 +29,6 @@ def running() -> Iterator[None]:
 
 def is_running() -> bool:
     return getattr(_THREAD, "running", False)
-
-
-def lock_of(model: nn.Module) -> AbstractContextManager[Any]:
-    """Held while a model is rewired, so that threads take turns. Models that share a config share the lock."""
-    with _MAKING_A_LOCK:
-        return _LOCKS.setdefault(id(vars(model).get("config", model)), threading.RLock())
-
-
-@contextmanager
-def patched(patches: Iterable[Patch]) -> Iterator[None]:
-    saved = []
-    try:
-        for target, attribute, value in patches:
-            attributes = target.__dict__
-            saved.append((attributes, attribute, attributes.get(attribute, _ABSENT)))
-            attributes[attribute] = value
-        yield
-    finally:
-        for attributes, attribute, previous in reversed(saved):
-            if previous is _ABSENT:
-                attributes.pop(attribute, None)
-            else:
-                attributes[attribute] = previous
-
-
-T = TypeVar("T")
-_THREAD = threading.local()
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -191,7 +95,8 @@ class Replay:
     """The random state and the precision of this moment, for a backward pass that computes something again."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._dtype = device, autocast_dtype(device)
+        self._device = device
+        self._dtype = autocast_dtype(device)
         self._backend: Any = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
         with _disable_current_modes():
             self._states = torch.get_rng_state(), self._backend and self._backend.get_rng_state(device)
@@ -205,13 +110,17 @@ class Replay:
         finally:
             present._restore()
 
-    def precision(self) -> AbstractContextManager[Any]:
+    def precision(self) -> AbstractContextManager[object]:
         """Without autocast's cache: a weight that was cast with gradients off must not be found there later."""
         return torch.autocast(self._device.type, self._dtype, cache_enabled=False) if self._dtype else nullcontext()
 
     def gradients(
-        self, function: Callable[..., torch.Tensor], arguments: Sequence[Any], of: Sequence[Any], upstream: torch.Tensor
-    ) -> tuple[Any, ...]:
+        self,
+        function: Callable[..., torch.Tensor],
+        arguments: Sequence[object],
+        of: Sequence[torch.Tensor],
+        upstream: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
         with inner_backward():
             with self.precision():
                 output = function(*arguments)
@@ -236,10 +145,6 @@ def on_host() -> Iterator[None]:
 
 def is_on_host() -> bool:
     return getattr(_THREAD, "on_host", False)
-
-
-RECOVERS = ("cpu",)
-_ALONG_A_DIMENSION = {"gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce"}
 
 
 def checked_indices(device: torch.device) -> AbstractContextManager[object]:

@@ -12,8 +12,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_pack.attention.segments import Segments
-from hf_pack.core.modes import Forward, Patch, override
 from hf_pack.core.pack import on_device
+from hf_pack.core.patches import Forward, Patch, override
 
 _OUT_PROJ_IN_A_KERNEL = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 

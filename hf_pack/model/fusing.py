@@ -15,7 +15,8 @@ from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
 from hf_pack import fused
-from hf_pack.core.modes import Forward, Patch, autocast_dtype, cast, override, patched
+from hf_pack.core.modes import autocast_dtype, cast
+from hf_pack.core.patches import Forward, Patch, override, patched
 from hf_pack.fused import GELU_TANH, SILU, Quantised, Weights, gated, gated_mlp, project, rms_norm
 
 # By name, so that bitsandbytes need not be imported.

@@ -19,20 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from hf_pack.core.modes import (
-    SWITCHES,
-    Forward,
-    Patch,
-    as_needed,
-    as_they_are,
-    autocast_dtype,
-    cast,
-    inner_backward,
-    lock_of,
-    override,
-    patched,
-    without_gradient_hooks,
-)
+from hf_pack.core.modes import as_needed, autocast_dtype, cast, inner_backward, without_gradient_hooks
+from hf_pack.core.patches import SWITCHES, Forward, Patch, as_they_are, lock_of, override, patched
 from hf_pack.core.traits import first_output
 from hf_pack.model import families
 from hf_pack.model.inventory import Inventory

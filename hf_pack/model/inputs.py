@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from hf_pack.core.example import DECODER, IGNORE
-from hf_pack.core.modes import Forward
 from hf_pack.core.pack import Pack, PackedIds, on_device, padding_id, row_tensors
+from hf_pack.core.patches import Forward
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.head import Head

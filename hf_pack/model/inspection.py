@@ -12,7 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 from transformers.utils import ModelOutput
 
-from hf_pack.core.modes import Forward, Patch, checked_indices, lock_of, patched, random_state_kept
+from hf_pack.core.modes import checked_indices, random_state_kept
+from hf_pack.core.patches import Forward, Patch, lock_of, patched
 from hf_pack.core.traits import Task, Traits, first_output
 from hf_pack.model.families import is_for_media, position_pad_id, staying_trainable
 

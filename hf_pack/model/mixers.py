@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from hf_pack.attention.segments import Segments
-from hf_pack.core.modes import Forward, without_cudnn_attention
+from hf_pack.core.modes import without_cudnn_attention
+from hf_pack.core.patches import Forward
 
 
 @without_cudnn_attention()

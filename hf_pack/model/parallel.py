@@ -16,7 +16,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_pack.core.machine import gather, world_size
-from hf_pack.core.modes import Patch, without_gradient_hooks
+from hf_pack.core.modes import without_gradient_hooks
+from hf_pack.core.patches import Patch
 from hf_pack.model.inventory import Inventory, inventory_of
 
 T = TypeVar("T")

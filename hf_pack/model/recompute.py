@@ -14,18 +14,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from hf_pack.core.hooks import has_foreign_hooks, is_library_code
 from hf_pack.core.memory import MemoryLevel
-from hf_pack.core.modes import (
-    Forward,
-    Patch,
-    as_now,
-    has_foreign_hooks,
-    is_library_code,
-    lock_of,
-    on_host,
-    override,
-    patched,
-)
+from hf_pack.core.modes import on_host
+from hf_pack.core.patches import Forward, Patch, as_now, lock_of, override, patched
 from hf_pack.fused import in_tiles
 from hf_pack.model import families
 from hf_pack.model.inventory import inventory_of, is_layer

@@ -10,8 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from hf_pack.core.example import Example
-from hf_pack.core.modes import as_now, autocast_dtype, lock_of
+from hf_pack.core.modes import autocast_dtype
 from hf_pack.core.pack import Pack
+from hf_pack.core.patches import as_now, lock_of
 from hf_pack.core.traits import Traits
 from hf_pack.model.families import checkpoints_by_itself
 from hf_pack.model.inputs import Call, Compiler, Layout, Strategy, Tensors, flat_tensors
@@ -19,7 +20,7 @@ from hf_pack.model.inspection import backbones, read_traits, takes_pack, unwrap
 from hf_pack.model.inventory import forget_inventory
 from hf_pack.model.running import run
 from hf_pack.model.states import POOLINGS, States
-from hf_pack.model.verification.verify import Verification, verify
+from hf_pack.model.verification import Verification, verify
 from hf_pack.planning.prefixes import find_sharing
 from hf_pack.planning.sampler import pack_in_order
 

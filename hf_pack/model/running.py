@@ -10,8 +10,9 @@ from transformers.utils import ModelOutput
 
 from hf_pack.attention import interface as attention
 from hf_pack.attention.segments import Segments
-from hf_pack.core.modes import override, patched, running
+from hf_pack.core.modes import running
 from hf_pack.core.pack import on_device, pack_labels
+from hf_pack.core.patches import override, patched
 from hf_pack.model.head import Head, Split
 from hf_pack.model.inputs import Call, Layout, Strategy, Tensors
 from hf_pack.model.inspection import loss_and_logits, text_config

@@ -17,8 +17,8 @@ from hf_pack.attention import interface as attention
 from hf_pack.attention.segments import Segments
 from hf_pack.core.example import IGNORE
 from hf_pack.core.hooks import users_hooks
-from hf_pack.core.modes import Forward, Patch, lock_of, override, patched
 from hf_pack.core.pack import on_device, starts_of
+from hf_pack.core.patches import Forward, Patch, lock_of, override, patched
 from hf_pack.model import families, fusing
 from hf_pack.model.families import BY_TOKEN
 from hf_pack.model.fusing import is_gated_mlp, is_lora

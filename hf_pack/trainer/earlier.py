@@ -17,7 +17,7 @@ from torch import nn
 from tqdm.auto import tqdm
 from transformers.utils import hf_api
 
-from hf_pack.core.modes import Patch, patched
+from hf_pack.core.patches import Patch, patched
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.loading import BASE_OPTIONS, LOADED_FROM
 from hf_pack.trainer.model_files import CARD, base_names, is_generated

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, TrainerState, TrainingArguments
 from transformers.utils import cached_file
 
 from hf_pack import __version__
-from hf_pack.core.modes import Patch, patched
+from hf_pack.core.patches import Patch, patched
 from hf_pack.core.text import code_block, in_markdown
 from hf_pack.data.chat.render import saved_template, with_defaults
 from hf_pack.data.chat.template import Template

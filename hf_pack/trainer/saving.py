@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from hf_pack.arguments import CONFIG_TEXT, public_copy
 from hf_pack.core.machine import gather
-from hf_pack.core.modes import Patch, patched
+from hf_pack.core.patches import Patch, patched
 from hf_pack.core.text import format_size
 from hf_pack.data.source import Source
 from hf_pack.model.adapters import adapter_config

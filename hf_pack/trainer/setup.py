@@ -14,8 +14,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, Trai
 from hf_pack.arguments import set_default_learning_rate, settle_direction
 from hf_pack.compat.arguments import CollatedAlone, Collator, load_model, models_language, only_pads, options_of
 from hf_pack.compat.collator import DataCollatorForPacking
+from hf_pack.core.hooks import is_library_code
 from hf_pack.core.machine import gather, world_size
-from hf_pack.core.modes import is_library_code
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.pack import Batch
 from hf_pack.core.traits import Traits

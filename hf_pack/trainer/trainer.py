@@ -31,9 +31,10 @@ from hf_pack.arguments import (
 )
 from hf_pack.compat.arguments import FIELDS, Collator, hub_options, load_model, options_of, trusts_remote_code
 from hf_pack.core.machine import gather, set_timeout
-from hf_pack.core.modes import Patch, patched, without_cudnn_attention
+from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
+from hf_pack.core.patches import Patch, patched
 from hf_pack.data.records import is_stream, without_frames
 from hf_pack.evaluation.evaluator import Evaluator
 from hf_pack.evaluation.metrics import search_objective

@@ -19,7 +19,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_pack.core.modes import Patch, has_foreign_hooks, is_on_host, patched
+from hf_pack.core.hooks import has_foreign_hooks
+from hf_pack.core.modes import is_on_host
+from hf_pack.core.patches import Patch, patched
 from hf_pack.model.inventory import is_layer
 
 _NUMBERING = re.compile(r"idx|index|layer_(id|num)")

@@ -25,7 +25,7 @@ from hf_pack.model.inputs import Layout, Strategy
 from hf_pack.model.loading import auto_class, base_of
 from hf_pack.model.recompute import layers_of, savings_of
 from hf_pack.model.runner import runners_in
-from hf_pack.model.verification.verify import attends_through_interface
+from hf_pack.model.verification import attends_through_interface
 from hf_pack.objectives.usual import schema_for
 from hf_pack.training import budget
 from hf_pack.training.budget import PRECISION, most_tokens, usable_bytes, worst_pack

@@ -17,8 +17,9 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree
 from transformers import PreTrainedModel
 
-from hf_pack.core.modes import Forward, autocast_dtype, lock_of
+from hf_pack.core.modes import autocast_dtype
 from hf_pack.core.pack import Pack, PackedIds, on_device, span_ends, with_labels
+from hf_pack.core.patches import Forward, lock_of
 from hf_pack.core.traits import Traits
 from hf_pack.data.parse import PER_TOKEN, refuse_unpackable
 from hf_pack.model.head import Head

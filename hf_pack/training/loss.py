@@ -18,8 +18,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hf_pack.core.hooks import outer_parts, users_hooks
-from hf_pack.core.modes import is_library_code
+from hf_pack.core.hooks import is_library_code, outer_parts, users_hooks
 from hf_pack.core.pack import Batch, Pack, RunOptions, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model.inspection import routes, unwrap

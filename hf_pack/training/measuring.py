@@ -17,7 +17,8 @@ from torch import nn
 
 from hf_pack.core.machine import free_host_bytes
 from hf_pack.core.memory import MemoryLevel
-from hf_pack.core.modes import patched, random_state_kept, without_gradient_hooks
+from hf_pack.core.modes import random_state_kept, without_gradient_hooks
+from hf_pack.core.patches import patched
 from hf_pack.core.text import GIB
 from hf_pack.model.families import is_attention
 from hf_pack.model.inspection import backbones, text_config

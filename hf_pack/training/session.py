@@ -10,8 +10,8 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from hf_pack.core.machine import gather
-from hf_pack.core.modes import patched
 from hf_pack.core.pack import Batch
+from hf_pack.core.patches import patched
 from hf_pack.data.source import Stream
 from hf_pack.model.parallel import Backward
 from hf_pack.model.runner import runners_in, weakest

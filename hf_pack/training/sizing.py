@@ -15,9 +15,9 @@ from hf_pack.attention.portable import KEPT_SCORES
 from hf_pack.core.example import Example
 from hf_pack.core.machine import free_host_bytes
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
-from hf_pack.core.modes import patched
 from hf_pack.core.options import PackingOptions, memory_limit_bytes
 from hf_pack.core.pack import RunOptions
+from hf_pack.core.patches import patched
 from hf_pack.core.text import format_size
 from hf_pack.data.overlong import stretched
 from hf_pack.model.inspection import backbones, evaluating, unwrap

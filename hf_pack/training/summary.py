@@ -19,7 +19,7 @@ from hf_pack.data.pairs import Pairs
 from hf_pack.data.records import remarks_of
 from hf_pack.data.schemas import preview
 from hf_pack.data.source import Corpus, Source, Stream
-from hf_pack.model.verification.verify import Verification
+from hf_pack.model.verification import Verification
 from hf_pack.planning.binpack import Plan
 from hf_pack.planning.prefixes import Hashes, find_sharing
 from hf_pack.planning.profile import ENOUGH_UPDATES, padded_share

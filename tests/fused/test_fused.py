@@ -13,7 +13,7 @@ from reference import assert_equal
 from transformers.models.llama import modeling_llama as llama
 
 from hf_pack import DataCollatorForPacking, fused, verify_packing
-from hf_pack.core.modes import patched
+from hf_pack.core.patches import patched
 from hf_pack.model import fusing
 
 EVERY_KERNEL = {"_Projection", "_Gated", "_RMSNorm"}

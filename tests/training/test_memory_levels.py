@@ -100,7 +100,7 @@ def test_all_levels_in_one_update(kind, monkeypatch):
         return base if kind == "full" else tiny.with_lora(base)
 
     if kind == "padded fallback":
-        monkeypatch.setattr("hf_pack.model.verification.verify._can_be_flat", lambda _: False)
+        monkeypatch.setattr("hf_pack.model.verification._can_be_flat", lambda _: False)
     examples, model, stock = [*tiny.examples(range(4, 80, 5)), *with_prefixes()], build(), build().train()
     options = reference.in_order(len(examples), gradient_checkpointing=kind == "own checkpointing")
     with on_levels(*every_level()), mock.patch.object(recompute, "_fetch", wraps=recompute._fetch) as fetch:

@@ -19,8 +19,9 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from hf_pack.core.example import DECODER, MAIN, Example, TokenSequence
-from hf_pack.core.modes import Forward, Patch, autocast_dtype, override, patched
+from hf_pack.core.modes import autocast_dtype
 from hf_pack.core.pack import Pack
+from hf_pack.core.patches import Forward, Patch, override, patched
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.families import PROBE_SETTINGS

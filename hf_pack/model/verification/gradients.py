@@ -16,8 +16,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from hf_pack.core.example import IGNORE
-from hf_pack.core.modes import Patch, inner_backward, patched
+from hf_pack.core.modes import inner_backward
 from hf_pack.core.pack import on_device
+from hf_pack.core.patches import Patch, patched
 from hf_pack.model.inputs import Call
 from hf_pack.model.states import States
 from hf_pack.model.verification.baseline import (

@@ -28,7 +28,8 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import ModelOutput
 
 from hf_pack.core.example import IGNORE
-from hf_pack.core.modes import Forward, Patch, is_library, is_library_code, patched
+from hf_pack.core.hooks import is_library, is_library_code
+from hf_pack.core.patches import Forward, Patch, patched
 from hf_pack.model.inputs import Call
 from hf_pack.model.inspection import example_losses, loss_and_logits, parameters_of
 from hf_pack.model.verification.baseline import without_randomness
