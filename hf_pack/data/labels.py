@@ -9,12 +9,19 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from transformers import PreTrainedModel
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.traits import Traits
 from hf_pack.data.chat.messages import decoded
-from hf_pack.data.records import Data, is_nan, is_of_datasets
+from hf_pack.data.parse import is_tokenised
+from hf_pack.data.records import Data, column_values, is_nan, is_of_datasets, is_stream, named_datasets
+from hf_pack.data.shapes import Columns
+
+if TYPE_CHECKING:
+    from hf_pack.data.schemas import Schema
 
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,17})(\.0*)?")
 _FRACTION = re.compile(r"[-+]?(\d*\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
@@ -69,6 +76,42 @@ def describe(values: Iterable[object], are_tags: bool = False, are_classes: bool
     if not lists and sorted(classes) in (list(range(len(classes))), [1]):
         return Labels(max(2, len(classes)), problem_type, [])
     return Labels(len(classes), problem_type, [classes[key] for key in sorted(classes)])
+
+
+def adopt_label_names(model: PreTrainedModel, schema: "Schema", dataset: Data, *, named: Columns) -> None:
+    """Gives a classifier whose labels are still LABEL_0, LABEL_1, ... the names that the training data uses."""
+    traits = schema.traits
+    if traits.outputs is None or traits.outputs == 1 or traits.problem_type == "regression":
+        return
+    if not all(name.startswith("LABEL_") for name in traits.label2id):
+        return
+    several = None if dataset is None else named_datasets(dataset)
+    values: list[object] = []
+    declared: list[str] = []  # the first dataset's own order of its classes
+    for part in several.values() if several else [dataset]:
+        if part is not None and not is_stream(part) and len(part) and not is_tokenised(part[0]):
+            column = schema.recognise(part[0], named.among(part[0]) if several else named).label
+            classes = list(class_names(part, column))
+            declared = declared or classes
+            values += classes or (column_values(part, column) if column else ())
+    if all(value is None for value in values) or (declared and len(declared) < traits.outputs and values == declared):
+        return
+    config = model.config
+    if set(map(str, values)) <= set(declared):
+        names = declared
+    else:
+        _, problem_type, names = describe(values, are_tags=not traits.pooled, are_classes=True)
+        config.problem_type = config.problem_type or (problem_type if problem_type.startswith("multi") else None)
+    are_indices = all(name.isdecimal() and int(name) < traits.outputs for name in names)
+    if knows(traits, names) or (are_indices and len(names) < traits.outputs):
+        return
+    if len(names) != traits.outputs:
+        shown = ", ".join([*names[:8], "..."] if names[8:] else names)
+        raise ValueError(
+            f"{column!r} holds {len(names)} different labels ({shown}), counting those once that differ only in "
+            f"spelling, but the model has {traits.outputs} outputs. Load it with num_labels={len(names)}."
+        )
+    config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
 
 
 def head_for(names: Sequence[str]) -> dict[str, Any]:

@@ -10,8 +10,9 @@ import numpy as np
 
 from hf_pack.core.example import Example
 from hf_pack.core.pack import starts_of
+from hf_pack.data.records import digest
 from hf_pack.data.shapes import Columns, normal_name
-from hf_pack.data.source import Corpus, Source, Stream, digest
+from hf_pack.data.source import Corpus, Source, Stream
 from hf_pack.planning.prefixes import Chunk
 
 _CANNOT_RESTART = (

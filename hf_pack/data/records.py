@@ -3,6 +3,7 @@
 `datasets` takes a second to import, so its classes are recognised without it.
 """
 
+import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -181,6 +182,10 @@ def checksum_of(value: object, start: int = 0) -> int:
         return start
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
     return zlib.crc32(b"\0", zlib.crc32(text.encode(errors="surrogatepass"), start))
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def is_nan(value: object) -> bool:

@@ -4,7 +4,6 @@ A corpus is checked and measured in one pass before training. An Arrow dataset i
 that, with no Python loop over rows.
 """
 
-import hashlib
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -37,6 +36,7 @@ from hf_pack.data.records import (
     checksum_of,
     column_values,
     count_notes,
+    digest,
     reads_plainly,
 )
 from hf_pack.data.schemas import Schema
@@ -71,7 +71,7 @@ class Source(ABC):
 
     @property
     def parts(self) -> Mapping[str, "Source"]:
-        """The datasets that it is made of, by name. One that stands alone has none."""
+        """The datasets that it is made of, by name. One that stands alone has no name."""
         return {"": self}
 
     @abstractmethod
@@ -215,10 +215,10 @@ class Corpus(Source):
         if any(length_hint(record[name]) != self._overlong_lengths[row] for name in names):
             return None  # padded, or in rows of a tensor
         cut = self.overlong.piece(record["input_ids"], schema.traits.causal, number)
-        kept = {
-            name: record[name][cut] if isinstance(cut, slice) else [record[name][at] for at in cut] for name in names
-        }
-        piece = schema.parse({**record, **kept}, row)
+        if isinstance(cut, slice):
+            piece = schema.parse({**record, **{name: record[name][cut] for name in names}}, row)
+        else:
+            piece = schema.parse({**record, **{name: [record[name][at] for at in cut] for name in names}}, row)
         positions = np.arange(cut.start, cut.start + piece.tokens) if isinstance(cut, slice) else cut
         return piece if schema.traits.causal else replace(piece, positions=positions)
 
@@ -235,13 +235,11 @@ def _whole_rows(dataset: Data, rows: np.ndarray, lengths: np.ndarray) -> np.ndar
 def _unconverted(dataset: Data, row: int) -> Record:
     """A row whose lists are views of the table."""
     table = dataset.with_format("arrow", columns=dataset.format["columns"])[row]
-    cells = {name: table[name][0] for name in table.column_names}
-    return {
-        name: cell.values.to_numpy(zero_copy_only=False)
-        if isinstance(cell, pa.ListScalar) and cell.is_valid
-        else cell.as_py()
-        for name, cell in cells.items()
-    }
+    record = {}
+    for name in table.column_names:
+        is_list = isinstance(cell := table[name][0], pa.ListScalar) and cell.is_valid
+        record[name] = cell.values.to_numpy(zero_copy_only=False) if is_list else cell.as_py()
+    return record
 
 
 class Stream(Source):
@@ -322,10 +320,6 @@ class Stream(Source):
         if self.spec.raw:
             records = tokenise_records(records, self._options, self._records.dataset)
         return (self.spec.schema.parse(record, index) for index, record in enumerate(records))
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def scan(dataset: Data, schema: Schema, *, progress: bool = True, notes: Counter[Note] | None = None) -> Sizes:

@@ -9,22 +9,33 @@ from typing import Any, NamedTuple
 import torch
 from peft import PeftConfig
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, Trainer, TrainingArguments, set_seed
 
 from hf_pack.arguments import set_default_learning_rate, settle_direction
-from hf_pack.compat.arguments import CollatedAlone, Collator, load_model, models_language, only_pads, options_of
+from hf_pack.compat.arguments import (
+    CollatedAlone,
+    Collator,
+    is_sft_config,
+    load_model,
+    models_language,
+    only_pads,
+    options_of,
+    trl_kind,
+)
 from hf_pack.compat.collator import DataCollatorForPacking
 from hf_pack.core.hooks import is_library_code
 from hf_pack.core.machine import gather, world_size
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.pack import Batch
 from hf_pack.core.traits import Traits
-from hf_pack.data.options import named_columns
+from hf_pack.data.chat.template import date_in
+from hf_pack.data.labels import adopt_label_names
+from hf_pack.data.options import DataOptions, named_columns
 from hf_pack.data.overlong import frame_ids
 from hf_pack.data.pairs import holds_pairs
 from hf_pack.data.parse import LABELS
 from hf_pack.data.records import Record, is_stream, named_datasets
-from hf_pack.data.schemas import Masker, MaskingRates
+from hf_pack.data.schemas import Masker, MaskingRates, Schema
 from hf_pack.evaluation.evaluator import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics, refuse_unforeseen_metric
 from hf_pack.model.adapters import adapter_config, add_adapters, add_tokens
@@ -34,7 +45,6 @@ from hf_pack.objectives.choice import choose_objective
 from hf_pack.objectives.objective import Objective, held_by, models_of
 from hf_pack.objectives.reference import Reference
 from hf_pack.objectives.usual import schema_for
-from hf_pack.trainer.data_options import adopt_label_names, data_options
 from hf_pack.training import stops
 from hf_pack.training.forward import prepare
 from hf_pack.training.inputs import DatasetCache, Inputs
@@ -247,18 +257,26 @@ class Setup:
             with_columns=with_columns,
             seed=args.seed if args.data_seed is None else args.data_seed,
         )
-        data = data_options(
-            schema,
-            args,
-            options,
-            tokenizer=collated.tokenizer,
-            processor=processor,
-            transforms=transforms,
-            mixes=named_datasets(self._trainer.train_dataset) is not None,
-            resumed=given.resumed,
-        )
+        data = replace(self._data_options(schema, collated.tokenizer, processor), transforms=tuple(transforms))
         keeps_batches = self.loss.is_users or given.model_may_be_users
         return Inputs(args, options, data, packer, keeps_batches, not objective._user_written, given.cache)
+
+    def _data_options(
+        self, schema: Schema, tokenizer: PreTrainedTokenizerBase | None, processor: ProcessorMixin | None
+    ) -> DataOptions:
+        args, resumed = self.args, self._given.resumed
+        template = getattr(tokenizer, "chat_template", None) or getattr(processor, "chat_template", None)
+        today = date_in(tokenizer, template)
+        return replace(
+            DataOptions.of(self.options, schema, tokenizer),
+            progress=not args.disable_tqdm and args.local_process_index == 0,
+            assistant_only=args.assistant_only_loss if is_sft_config(args) else None,
+            chat_template=template,
+            date=today and (resumed.date or gather(today)[0]),
+            one_of_several=named_datasets(self._trainer.train_dataset) is not None,
+            joins_prompts=bool(trl_kind(args)) or resumed.began_before_0_4,
+            as_before_0_4=resumed.began_before_0_4,
+        )
 
     def _traits_of_all_models(self) -> Traits:
         """The examples have to suit a teacher too."""
@@ -321,7 +339,8 @@ def set_up_model(
     dataset: Any,
 ) -> nn.Module:
     """`dataset` is where a classifier's labels get their names."""
-    adopt_label_names(model, dataset, named_columns(options))
+    if (schema := schema_for(read_traits(model))).names_classes:
+        adopt_label_names(unwrap(model), schema, dataset, named=named_columns(options))
     if options.add_tokens or peft_config is not None:
         set_seed(args.seed)  # new weights start alike in every run and on every rank
     new_tokens = add_tokens(model, tokenizer, options.add_tokens) if options.add_tokens else []
