@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from tqdm.auto import tqdm
 from transformers import EvalPrediction, GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, pad_rows
-from hf_pack.core.machine import gather, world_size
+from hf_pack.core.machine import gather
 from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.traits import Traits
@@ -147,13 +148,15 @@ class Generation:
     free_bytes: int
     most_prompts: int | None
     seed: int
+    _options: dict[str, bool] = field(default_factory=dict, init=False)  # of `generate`
     _checked: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         self._traits = read_traits(self.model)
         (runner,) = runners_in(self.model)
         assert runner.last is not None
-        self._tolerance, self._shards = runner.last.tolerance, Parallel.of(self.model).units
+        self._tolerance = runner.last.tolerance
+        self._parallel = Parallel.of(self.model)
         plain = runner.last.strategy.layout is Layout.FLAT and "mixers" not in runner.last.kernel
         counts_padding = [name for name in _SEE_PADDING if self._traits.causal or "encoder" in name]
         alone = any(getattr(self.config, name, None) for name in (*counts_padding, "do_sample", "stop_strings"))
@@ -163,26 +166,20 @@ class Generation:
 
     def texts(self, quiet: bool) -> list[np.ndarray]:
         """The new tokens for each prompt, in order, on every rank. An encoder-decoder's begin with its start token."""
-        batches, results, failure = list(self._batches()), dict[int, np.ndarray](), None
-        ranks, rank = (
-            (1, 0) if self._shards else (world_size(), torch.distributed.get_rank() if world_size() > 1 else 0)
-        )
+        batches = list(self._batches())
+        results, failure = dict[int, np.ndarray](), None
         if not self._repeats and any(len(batch) > 1 for batch in batches):
             warnings.warn(
                 "hf_pack: in half precision, rounding can settle a near tie between two tokens otherwise in a batch "
                 "than alone. generation_batch_limit=1 generates from each prompt alone.",
                 stacklevel=2,
             )
-        with evaluating(self.model, self.device):
-            for unit in self._shards[:1]:  # PEFT's `generate` passes by the outermost unit
-                unit.unshard()
+        with evaluating(self.model, self.device), self._parallel.generating() as self._options:
             try:
-                for batch in tqdm(batches[rank::ranks], "Generating", leave=False, disable=quiet):
+                for batch in tqdm(self._parallel.share_of(batches), "Generating", leave=False, disable=quiet):
                     results |= zip(batch, self._within_memory(batch), strict=True)
             except torch.OutOfMemoryError as error:
                 failure = str(error)
-            for unit in self._shards[:1]:
-                unit.reshard()
         outcomes = gather((results, failure))
         if failures := [failure for _, failure in outcomes if failure]:
             raise torch.OutOfMemoryError(failures[0])
@@ -228,7 +225,7 @@ class Generation:
         try:
             return self._as_alone(batch)
         except RuntimeError as error:
-            if not is_out_of_memory(error) or self._shards:
+            if not is_out_of_memory(error) or not self._parallel.can_retry:
                 raise
         release_memory()
         if len(batch) == 1:
@@ -268,7 +265,7 @@ class Generation:
             generation_config=config,
             logits_processor=LogitsProcessorList([leads] if len(batch) > 1 and (config.num_beams or 1) == 1 else []),
             **{"tokenizer": self.tokenizer} if config.stop_strings else {},
-            **{"synced_gpus": True} if self._shards else {},
+            **self._options,
         )
         new = output[:, ids.shape[1] if causal else 1 :].cpu().numpy()
         ends = [int(at.argmax()) + 1 if at.any() else len(at) for at in np.isin(new, config.eos_token_id or [])]
@@ -276,7 +273,7 @@ class Generation:
         close = [bool((row[:end] < 2 * self._tolerance).any()) for row, end in zip(least, ends, strict=True)]
         starts = output[:, : 0 if causal else 1].cpu().numpy()
         texts = [np.r_[start, row[:end]] for start, row, end in zip(starts, new, ends, strict=True)]
-        return gather((texts, close))[0] if self._shards else (texts, close)
+        return self._parallel.agree(itemgetter(0), (texts, close))
 
 
 def reads_text(module: "EvaluationModule", side: str = "predictions") -> bool:

@@ -4,8 +4,8 @@ The rest of the package asks `Parallel.of(model)` to do a thing, and never which
 the same calls in the same order.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -54,6 +54,15 @@ class Parallel:
 
     def even_out(self, passes: list[T], dummy: Callable[[], T]) -> list[T]:
         return passes + [dummy() for _ in range(self.agree(max, len(passes)) - len(passes))]
+
+    def share_of(self, work: list[T]) -> list[T]:
+        """This rank's part, of work that needs no gradients."""
+        return work[dist.get_rank() :: world_size()] if world_size() > 1 else work
+
+    @contextmanager
+    def generating(self) -> Iterator[dict[str, bool]]:
+        """Inside, `generate` may be called with these options."""
+        yield {}
 
     def backward(self, forward: Callable[[], torch.Tensor], backward: Backward, last: bool) -> torch.Tensor:
         """One pass, whose loss `forward` returns. In the `last` one of an update, gradients may leave the rank."""
@@ -145,6 +154,16 @@ class Shards(Parallel):
 
     def agree(self, choose: Callable[[list[T]], T], value: T) -> T:
         return choose(gather(value))
+
+    def share_of(self, work: list[T]) -> list[T]:
+        return work
+
+    @contextmanager
+    def generating(self) -> Iterator[dict[str, bool]]:
+        outermost = self.units[0]
+        outermost.unshard()  # PEFT's `generate` passes by its hooks
+        yield {"synced_gpus": True}
+        outermost.reshard()
 
     def reshard(self) -> None:
         for unit in self.units:

@@ -19,7 +19,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_pack.core.hooks import has_foreign_hooks
 from hf_pack.core.modes import is_on_host
 from hf_pack.core.patches import Patch, patched
 from hf_pack.model.inventory import is_layer
@@ -62,33 +61,20 @@ def allocator_peak(function: Callable[..., object], *arguments: object) -> int:
 
 
 class Counter:
-    """For a model that is real or on the meta device. Its tensors are swapped for fake ones while it is counted."""
+    """The model's tensors, which may be on the meta device, are swapped for fake ones while it is counted."""
 
     def __init__(self, model: nn.Module) -> None:
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
-        fakes: dict[int, torch.Tensor] = {}
-
-        def fake(tensor: torch.Tensor | None) -> torch.Tensor | None:
-            if tensor is None or getattr(tensor, "quant_state", None) is not None:  # it carries its own shape
-                return tensor
-            if id(tensor) not in fakes:
-                twin = fakes[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                if isinstance(tensor, nn.Parameter):
-                    twin = fakes[id(tensor)] = nn.Parameter(twin, tensor.requires_grad)
-                    twin.grad = torch.empty_like(twin) if tensor.requires_grad else None
-            return fakes[id(tensor)]
-
         with self._mode:
-            self._patches = [
-                Patch(module, table, {name: fake(tensor) for name, tensor in vars(module)[table].items()})
-                for module in model.modules()
-                for table in ("_parameters", "_buffers")
-                if vars(module)[table]
-            ]
+            fakes = {tensor: _fake(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        self._patches = [
+            Patch(module, table, {name: fakes.get(tensor) for name, tensor in vars(module)[table].items()})
+            for module in model.modules()
+            for table in ("_parameters", "_buffers")
+        ]
         self._patches += [Patch(module, "training", True) for module in model.modules()]
-        self._existing = [*fakes.values(), *(twin.grad for twin in fakes.values() if twin.grad is not None)]
+        self._existing = [*fakes.values(), *(fake.grad for fake in fakes.values() if fake.grad is not None)]
         stacks = [stack for stack in model.modules() if isinstance(stack, nn.ModuleList) and all(map(is_layer, stack))]
-        stacks = [stack for stack in stacks if not has_foreign_hooks(stack.modules())]
         self._stacks = [{layer: _kind(layer) for layer in stack} for stack in stacks]
 
     def peak(self, step: Callable[[], None], ways: Mapping[nn.Module, Hashable]) -> int:
@@ -97,14 +83,19 @@ class Counter:
         `ways` tells apart the layers that are run differently.
         """
         live = LiveBytes(self._existing)
-        kinds = [
-            {layer: (kind, ways.get(layer), vars(layer).get("gradient_checkpointing")) for layer, kind in stack.items()}
-            for stack in self._stacks
-        ]
+        kinds = [{layer: (kind, ways.get(layer)) for layer, kind in stack.items()} for stack in self._stacks]
         shortcuts = [patch for stack in kinds for patch in _Shortcuts(stack, live).patches()]
         with self._mode, patched(self._patches + shortcuts), live:
             step()
         return live.peak
+
+
+def _fake(tensor: torch.Tensor) -> torch.Tensor:
+    fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if isinstance(tensor, nn.Parameter):
+        fake = nn.Parameter(fake, tensor.requires_grad)
+        fake.grad = torch.empty_like(fake) if tensor.requires_grad else None
+    return fake
 
 
 class LiveBytes(TorchDispatchMode):
@@ -153,18 +144,12 @@ def _workspace(func: object, args: Sequence[torch.Tensor]) -> int:
 
 def _kind(layer: nn.Module) -> tuple[object, ...]:
     """Layers of one kind take the same memory."""
-    return tuple(
-        (
-            type(module),
-            *((weight.shape, weight.dtype, weight.requires_grad) for weight in module.parameters(recurse=False)),
-            *(
-                value
-                for name, value in vars(module).items()
-                if isinstance(value, str | int | None) and not _NUMBERING.search(name)
-            ),
-        )
-        for module in layer.modules()
-    )
+    kind: list[object] = []
+    for module in layer.modules():
+        settings = (value for name, value in vars(module).items() if not _NUMBERING.search(name))
+        kind += [type(module), *(value for value in settings if isinstance(value, str | int | None))]
+        kind += [(weight.shape, weight.dtype, weight.requires_grad) for weight in module.parameters(recurse=False)]
+    return tuple(kind)
 
 
 class _Shortcuts:

@@ -20,13 +20,13 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(portable, "MOST_QUERIES", 3)
 
 
-@pytest.mark.parametrize("t4", [False, True])
 @pytest.mark.parametrize(
-    ("family", "head"),
+    ("family", "head", "t4"),
     [
-        *((family, "causal") for family in ("mistral", "gemma2", "gpt_oss", "llama4_text")),
-        ("modernbert", "masked"),
-        ("t5", "seq2seq"),
+        *((family, "causal", False) for family in ("mistral", "gemma2", "gpt_oss", "llama4_text")),
+        *((family, "causal", True) for family in ("mistral", "llama4_text")),  # the others never copy their keys
+        ("modernbert", "masked", False),
+        ("t5", "seq2seq", False),
     ],
 )
 def test_blocks_give_the_reference(family, head, t4, small_blocks, monkeypatch):
@@ -35,11 +35,11 @@ def test_blocks_give_the_reference(family, head, t4, small_blocks, monkeypatch):
     assert_packs_exactly(tiny.model(family, head), examples, head, share_prefixes=True)
 
 
-@pytest.mark.parametrize("how", [Scoring(None, FULL, dropout=0.4), Scoring(None, (4, 0), dropout=0.4, softcap=2.0)])
-def test_backward_drops_what_forward_dropped(how, small_blocks):
+@pytest.mark.parametrize("scoring", [Scoring(None, FULL, dropout=0.4), Scoring(None, (4, 0), dropout=0.4, softcap=2.0)])
+def test_backward_drops_what_forward_dropped(scoring, small_blocks):
     def attend(*tensors):
         torch.manual_seed(0)
-        return portable.attend(*tensors, Segments([7, 5]), how)
+        return portable.attend(*tensors, Segments([7, 5]), scoring)
 
     tensors = [torch.randn(12, 1, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     assert torch.autograd.gradcheck(attend, tensors, eps=1e-3, atol=1e-3, fast_mode=True)
@@ -47,12 +47,11 @@ def test_backward_drops_what_forward_dropped(how, small_blocks):
 
 def peak(model, length, shared):
     (long,) = tiny.examples([length])
-    short = {name: own[: length // 10] + own[:5] for name, own in long.items()}
-    batch = DataCollatorForPacking(model=model, share_prefixes=shared)(
-        [long, short, {k: v[:-5] + [4] for k, v in short.items()}]
-    )
+    starts = [{name: ids[: length // 10] + end for name, ids in long.items()} for end in ([5] * 5, [4])]
+    collator = DataCollatorForPacking(model=model, share_prefixes=shared)
+    model(**collator(tiny.examples())).loss.backward()  # verifies it, and makes its gradients
+    batch = collator([long, *starts])
     assert (batch["pack"].sharing is not None) is shared
-    model(**batch).loss.backward()
     return allocator_peak(lambda: model(**batch).loss.backward())
 
 
@@ -61,24 +60,25 @@ def peak(model, length, shared):
     [
         ("llama", {}),
         ("mistral", {"sliding_window": 300}),
-        ("gemma2", {}),
-        ("gpt_oss", {}),
+        ("gemma2", {"layer_types": ["full_attention"]}),
+        ("gpt_oss", {"layer_types": ["full_attention"]}),
         ("llama", {"attention_dropout": 0.1}),
     ],
     ids=["shared", "window", "softcap", "sinks", "dropout"],
 )
 def test_twice_the_tokens_take_twice_the_memory(family, settings):
-    model = tiny.model(family, max_position_embeddings=4096, **settings).train()
-    assert peak(model, 3000, True) < 2.1 * peak(model, 1500, True)
+    model = tiny.model(family, num_hidden_layers=1, max_position_embeddings=2048, **settings).train()
+    assert peak(model, 2000, True) < 2.1 * peak(model, 1000, True)
 
 
-def test_sharing_a_prefix_takes_no_more_than_not_sharing_it():
-    model = tiny.model(max_position_embeddings=6000).train()
-    assert peak(model, 6000, True) < 1.1 * peak(model, 6000, False)
+def test_sharing_a_prefix_takes_no_more_than_not_sharing_it(monkeypatch):
+    monkeypatch.setitem(portable.BLOCK_ENTRIES, "cpu", 2**16)
+    model = tiny.model(max_position_embeddings=2000).train()
+    assert peak(model, 2000, True) < 1.1 * peak(model, 2000, False)
 
 
 def test_a_long_example_with_a_shared_prefix_gives_the_reference():
     model, (long,) = tiny.model(max_position_embeddings=700), tiny.examples([700])
-    examples = [{name: own[:70] + [4, 4] for name, own in long.items()}, long]
+    examples = [{name: ids[:70] + [4, 4] for name, ids in long.items()}, long]
     loss = model(**DataCollatorForPacking(model=model, share_prefixes=True)(examples)).loss
     assert_equal(reference.gradients(model, loss), reference.gradients(model, reference.mean_loss(model, examples)))

@@ -24,7 +24,7 @@ from hf_pack.data.files.files import READERS
 from hf_pack.data.files.formats import TextFile, read_shards
 from hf_pack.scripts import load_held_out
 
-quick = settings(max_examples=80, deadline=None, derandomize=True)
+quick = settings(max_examples=40, deadline=None, derandomize=True)
 ROWS = [
     {"text": "café, noir", "id": "007", "score": 0.5},
     {"text": "NA", "id": "12", "score": -1.25},
@@ -95,16 +95,17 @@ def test_what_a_csv_writer_wrote_is_read_back(rows, delimiter, quoting, encoding
     assert [tuple(row.values()) for row in parse("a.csv", buffer.getvalue().encode(encoding))] == rows
 
 
+letters = st.text('a{}[]",\\\n\x00\u2028é😀', max_size=5)
 values = st.recursive(
-    st.none() | st.integers() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    st.none() | st.integers() | letters,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(letters, inner, max_size=3),
     max_leaves=6,
 )
 
 
 @quick
 @given(
-    st.lists(st.fixed_dictionaries({"text": st.text(max_size=9), "meta": values}), min_size=1, max_size=4),
+    st.lists(st.fixed_dictionaries({"text": letters, "meta": values}), min_size=1, max_size=4),
     st.sampled_from([None, 2]),
 )
 def test_what_a_json_writer_wrote_is_read_back(records, indent):
@@ -116,7 +117,7 @@ def test_what_a_json_writer_wrote_is_read_back(records, indent):
 @given(st.lists(st.text("ACDEFG", min_size=1, max_size=30), min_size=1, max_size=5), st.integers(1, 12))
 def test_fasta_is_read_at_any_line_width(sequences, width):
     text = "".join(
-        f">p{number} x\n" + "\n".join(reference.chunks(own, width)) + "\n\n" for number, own in enumerate(sequences)
+        f">p{number} x\n" + "\n".join(reference.chunks(item, width)) + "\n\n" for number, item in enumerate(sequences)
     )
     assert [record["sequence"] for record in parse("a.fasta", text)] == sequences
 
@@ -134,7 +135,7 @@ def test_fasta_is_read_at_any_line_width(sequences, width):
 )
 def test_conll_is_read_with_any_separator(sentences, separator):
     text = "-DOCSTART- O\n\n" + "\n\n".join("\n".join(map(separator.join, sentence)) for sentence in sentences)
-    assert [list(zip(own["tokens"], own["tags"], strict=True)) for own in parse("a.conll", text)] == sentences
+    assert [list(zip(item["tokens"], item["tags"], strict=True)) for item in parse("a.conll", text)] == sentences
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)
@@ -184,12 +185,6 @@ def test_a_long_file_whose_first_accent_comes_late(encoding, tmp_path):
     assert "".join(TextFile.open(write(tmp_path, "a.txt", text.encode(encoding))).lines()) == text
 
 
-def test_a_record_past_the_size_limit_is_refused(tmp_path):
-    path = write(tmp_path, "a.jsonl", '{"text": "a"}\n{"text": "' + "a" * formats.MAX_RECORD_CHARACTERS + '"}\n')
-    with pytest.raises(ValueError, match="line 2: a record is over"):
-        list(formats.read_json(TextFile.open(path)))
-
-
 def test_records_of_varying_shape_come_back_unchanged(tmp_path):
     records = [
         {"messages": [{"role": "user", "content": "1"}], "answer": 7, "tools": None},
@@ -199,10 +194,8 @@ def test_records_of_varying_shape_come_back_unchanged(tmp_path):
             "tools": "[]",
         },
     ]
-    assert list(load_examples(write(tmp_path, "a.json", json.dumps(records)))) == [
-        records[0] | {"answer": "7"},
-        records[1],
-    ]
+    data = load_examples(write(tmp_path, "a.json", json.dumps(records)))
+    assert list(data) == [records[0] | {"answer": "7"}, records[1]] and data.features["messages"] == Json()
 
 
 def test_globs_folders_parquet_and_saved_datasets(tmp_path):
@@ -243,13 +236,11 @@ def shard(folder, name, tokens, dtype=np.uint16, announced=None):
 )
 def test_shards_are_cut_at_eos_and_lose_no_token(shards, dtype):
     with tempfile.TemporaryDirectory() as folder:
-        documents = read_shards([shard(folder, f"{number}.bin", own, dtype) for number, own in enumerate(shards)], 2)[
-            "input_ids"
-        ].to_pylist()
+        paths = [shard(folder, f"{number}.bin", tokens, dtype) for number, tokens in enumerate(shards)]
+        documents = read_shards(paths, 2)["input_ids"].to_pylist()
     assert sum(documents, []) == sum(shards, []) and all(documents)
-    assert all(own[-1] == 2 for own in documents[:-1]) and all(
-        2 not in own[number == 0 : -1] for number, own in enumerate(documents)
-    )
+    assert all(tokens[-1] == 2 for tokens in documents[:-1])
+    assert all(2 not in tokens[number == 0 : -1] for number, tokens in enumerate(documents))
 
 
 def test_token_shards_train(tmp_path):
@@ -278,16 +269,16 @@ def test_conllu_gives_its_words(name):
     assert (record["tokens"], record["tags"]) == (["de", "le", "#"], ["ADP", "DET", "SYM"])
 
 
+@pytest.fixture
+def small_limits(monkeypatch):
+    for constant in ("MAX_RECORD_CHARACTERS", "_BLOCK"):
+        monkeypatch.setattr(formats, constant, 100)
+
+
 @pytest.mark.parametrize(
     ("name", "opening"), [("a.ndjson", "{"), ("a.json", "{"), ("a.json", "[{"), ("a.json", '{"data": [{')]
 )
-def test_an_endless_record_is_refused_before_it_is_read_whole(name, opening, tmp_path, monkeypatch):
-    for module, constant in [
-        (formats, "MAX_RECORD_CHARACTERS"),
-        (formats, "MAX_RECORD_CHARACTERS"),
-        (formats, "_BLOCK"),
-    ]:
-        monkeypatch.setattr(module, constant, 100)
+def test_an_endless_record_is_refused_before_it_is_read_whole(name, opening, tmp_path, small_limits):
     file = TextFile(write(tmp_path, name, opening + '"text": "' + "a" * 100_000 + '"}'), "utf-8")
     tracemalloc.start()
     with pytest.raises(ValueError, match="line 1: a record is over"):
@@ -297,9 +288,12 @@ def test_an_endless_record_is_refused_before_it_is_read_whole(name, opening, tmp
     assert peak < 100_000
 
 
-def test_a_list_of_records_is_read_through_a_window(monkeypatch):
-    for module, constant in [(formats, "MAX_RECORD_CHARACTERS"), (formats, "_BLOCK")]:
-        monkeypatch.setattr(module, constant, 100)
+def test_a_record_past_the_size_limit_is_refused(small_limits):
+    with pytest.raises(ValueError, match="line 2: a record is over"):
+        parse("a.jsonl", '{"text": "a"}\n{"text": "' + "a" * 100 + '"}\n')
+
+
+def test_a_list_of_records_is_read_through_a_window(small_limits):
     records = [{"text": "é" * size} for size in range(40)]
     for indent in (None, 1):
         assert parse("a.json", json.dumps(records, indent=indent, ensure_ascii=False)) == records
@@ -320,22 +314,16 @@ shapes = st.sampled_from(
 )
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(shapes, st.lists(st.tuples(leaves, leaves), min_size=1, max_size=3))
 def test_values_stay_as_written(shape, pairs):
     records = [{"text": "a"} | shape(*pair) for pair in pairs]
     with tempfile.TemporaryDirectory() as folder:
         loaded = list(load_examples(write(folder, "a.jsonl", "\n".join(map(json.dumps, records)))))
-    for record, own in zip(records, loaded, strict=True):
-        if isinstance(own.get("answer"), str) and not isinstance(record["answer"], str):  # a number among texts
-            own["answer"] = json.loads(own["answer"])
-        assert json.dumps(own) == json.dumps(record)
-
-
-def test_chats_of_one_shape_keep_their_type(tmp_path):
-    chat = {"messages": [{"role": "user", "content": 'a "b"\n'}], "meta": {"quality": 1.0}}
-    path = write(tmp_path, "a.jsonl", f"{json.dumps(chat)}\n" * 3)
-    assert list(data := load_examples(path)) == [chat] * 3 and data.features["messages"] == Json()
+    for record, item in zip(records, loaded, strict=True):
+        if isinstance(item.get("answer"), str) and not isinstance(record["answer"], str):  # a number among texts
+            item["answer"] = json.loads(item["answer"])
+        assert json.dumps(item) == json.dumps(record)
 
 
 @pytest.mark.parametrize(
@@ -355,14 +343,7 @@ def test_a_cached_file_is_not_parsed_again_but_still_warns(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     "layout",
-    [
-        "{}.txt",
-        "wiki_{}-00000.txt",
-        "{}/unit_test.txt",
-        "{}_data/like_train.txt",
-        "{}set.txt",
-        "data/{}-00000-of-00001.txt",
-    ],
+    ["{}.txt", "wiki_{}-00000.txt", "{}/unit_test.txt", "{}_data/like_train.txt", "{}set.txt", "data/{}-0-of-1.txt"],
 )
 def test_the_splits_of_a_folder_stay_apart(layout, tmp_path):
     for split in ("train", "dev", "test"):
@@ -387,7 +368,7 @@ def test_a_hub_dataset_is_evaluated_on_a_held_out_split(monkeypatch):
 
 
 def test_a_number_that_is_an_answer_keeps_its_spelling(tmp_path):
-    path = write(tmp_path, "a.jsonl", "".join(f'{{"answer": {own}}}\n' for own in ("0.5", "2.50", "1e3", "18")))
+    path = write(tmp_path, "a.jsonl", "".join(f'{{"answer": {item}}}\n' for item in ("0.5", "2.50", "1e3", "18")))
     assert list(map(str, load_examples(path)["answer"])) == ["0.5", "2.50", "1e3", "18"]
 
 

@@ -77,18 +77,9 @@ def test_distinct_records_are_held_out_at_random_and_equal_ones_not_at_all():
 
 
 def test_the_training_data_is_not_evaluated_by_accident(tmp_path):
+    data = pairs(tmp_path)
     with pytest.raises(SystemExit, match="would be both trained on and evaluated"):
-        main(
-            [
-                "train",
-                "--model_name_or_path",
-                saved(tmp_path),
-                "--dataset",
-                (data := pairs(tmp_path)),
-                "--eval_dataset",
-                data,
-            ]
-        )
+        main(["train", "--model_name_or_path", saved(tmp_path), "--dataset", data, "--eval_dataset", data])
 
 
 def test_a_prompt_that_one_dataset_holds_out_is_not_trained_on_in_another():

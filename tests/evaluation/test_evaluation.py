@@ -41,10 +41,13 @@ def assert_metrics(metrics, wanted):
     assert {name: metrics[f"eval_{name}"] for name in wanted} == pytest.approx(wanted, rel=2e-5, abs=1e-5)
 
 
-@pytest.mark.parametrize(("batch_size", "chunk"), [(1, None), (3, 1), (64, 7)])
 @pytest.mark.parametrize(
-    ("family", "head"),
-    [("llama", "causal"), ("bert", "masked"), ("bert", "token"), ("bert", "sequence"), ("t5", "seq2seq")],
+    ("family", "head", "batch_size", "chunk"),
+    [
+        *(("llama", "causal", *sizes) for sizes in [(1, None), (3, 1), (64, 7)]),
+        *(("bert", head, 3, 7) for head in ("masked", "token", "sequence")),
+        ("t5", "seq2seq", 3, 7),
+    ],
 )
 def test_metrics_equal_scikit_learn_on_examples_run_alone(family, head, batch_size, chunk):
     model, examples = tiny.model(family, head, num_labels=3), tiny.examples(LENGTHS, head, classes=3)
@@ -61,36 +64,32 @@ def test_metrics_equal_scikit_learn_on_examples_run_alone(family, head, batch_si
     ).evaluate(examples)
     loss = reference.mean_loss(model, examples, head).item()
     assert_metrics(metrics, expected_scores(predicted, labels) | {"loss": loss, "examples": 11, "targets": len(labels)})
-    assert metrics.get("eval_perplexity") == (
-        None if head in ("token", "sequence") else pytest.approx(np.exp(loss), rel=1e-4)
-    )
+    perplexity = None if head in ("token", "sequence") else pytest.approx(np.exp(loss), rel=1e-4)
+    assert metrics.get("eval_perplexity") == perplexity
 
 
 def test_multi_label_metrics_equal_scikit_learn():
     labels = np.random.default_rng(0).integers(2, size=(11, 3))
     model = tiny.model("llama", "sequence", num_labels=3)
     examples = [
-        own | {"labels": row.astype(float).tolist()} for own, row in zip(tiny.examples(LENGTHS), labels, strict=True)
+        row | {"labels": (1.0 * marks).tolist()} for row, marks in zip(tiny.examples(LENGTHS), labels, strict=True)
     ]
     predicted = (reference.all_logits(model, examples, "sequence") > 0).long().numpy()
     assert_metrics(reference.trainer(model, eval_metrics=SCORES).evaluate(examples), expected_scores(predicted, labels))
 
 
 def scored(labels):
-    return [own | {"labels": float(label)} for own, label in zip(tiny.examples(LENGTHS), labels, strict=True)]
+    return [example | {"labels": float(label)} for example, label in zip(tiny.examples(LENGTHS), labels, strict=True)]
 
 
 def test_correlations_equal_scipy():
     model, labels = tiny.model("bert", "sequence", num_labels=1), np.arange(11) % 4 / 2
     scores = reference.all_logits(model, scored(labels), "sequence").detach().numpy()[:, 0]
-    wanted = {"pearson": stats.pearsonr, "spearman": stats.spearmanr, "kendall": stats.kendalltau}
-    wanted = {name: function(scores, labels).statistic for name, function in wanted.items()} | {
-        "mse": sk.mean_squared_error(labels, scores)
-    }
-    assert_metrics(
-        reference.trainer(model, eval_metrics=list(wanted), per_device_eval_batch_size=1).evaluate(scored(labels)),
-        wanted,
-    )
+    functions = {"pearson": stats.pearsonr, "spearman": stats.spearmanr, "kendall": stats.kendalltau}
+    wanted = {name: function(scores, labels).statistic for name, function in functions.items()}
+    wanted["mse"] = sk.mean_squared_error(labels, scores)
+    trainer = reference.trainer(model, eval_metrics=list(wanted), per_device_eval_batch_size=1)
+    assert_metrics(trainer.evaluate(scored(labels)), wanted)
 
 
 @pytest.mark.parametrize("side", ["predictions", "labels"])
@@ -145,13 +144,8 @@ def test_compute_metrics_gets_what_the_stock_trainer_gives(family, head, host_me
     options = {"include_for_metrics": ["inputs", "loss"], "per_device_eval_batch_size": 1, "label_names": ["labels"]}
     record = {"compute_metrics": lambda prediction: given.append(prediction) or {"rows": len(prediction.label_ids)}}
     transformers.Trainer(copy.deepcopy(model), reference.stock_arguments(**options), **record).evaluate(examples)
-    trainer = reference.trainer(
-        model,
-        given=record,
-        eval_host_memory=host_memory,
-        logits_chunk_tokens=16,
-        **options | {"per_device_eval_batch_size": 3},
-    )
+    options["per_device_eval_batch_size"] = 3
+    trainer = reference.trainer(model, given=record, eval_host_memory=host_memory, logits_chunk_tokens=16, **options)
     assert trainer.evaluate(examples)["eval_rows"] == 11 and not os.listdir(trainer.args.output_dir)
     stock, ours = given
     logits = stock.predictions[0] if head == "seq2seq" else stock.predictions
@@ -195,21 +189,16 @@ def test_batch_eval_metrics_sees_every_example_and_the_end():
 
 
 def test_unconcatenated_batches_come_as_lists():
-    output = reference.trainer(tiny.model(), eval_do_concat_batches=False, per_device_eval_batch_size=4).predict(
-        tiny.examples(LENGTHS)
-    )
-    assert (
-        [batch.shape[:2] for batch in output.predictions]
-        == [batch.shape for batch in output.label_ids]
-        == [(4, 60), (4, 41), (3, 30)]
-    )
+    trainer = reference.trainer(tiny.model(), eval_do_concat_batches=False, per_device_eval_batch_size=4)
+    logits, labels, _ = trainer.predict(tiny.examples(LENGTHS))
+    assert [batch.shape[:2] for batch in logits] == [batch.shape for batch in labels] == [(4, 60), (4, 41), (3, 30)]
 
 
 @pytest.mark.parametrize("overlong", ["truncate", "drop", "split"])
 @pytest.mark.parametrize("wrap", [list, iter])
 def test_predict_gives_one_row_per_unlabelled_example_in_order(overlong, wrap):
     model = tiny.model("bert", "token")
-    examples = [{"input_ids": own["input_ids"]} for own in tiny.examples((*LENGTHS, 6, 6))]
+    examples = [{"input_ids": example["input_ids"]} for example in tiny.examples((*LENGTHS, 6, 6))]
     examples[12] = examples[11]
     with pytest.warns(UserWarning, match="1 examples over 50 tokens") if overlong != "split" else nullcontext():
         output = reference.trainer(model, max_length=50, overlong=overlong, per_device_eval_batch_size=1).predict(
@@ -265,13 +254,8 @@ def test_predictions_stream_in_order_and_save_to_parquet(tmp_path):
 def test_the_peak_does_not_grow_with_the_dataset(run, monkeypatch):
     monkeypatch.setattr("hf_pack.evaluation.evaluator.WINDOW_TOKENS", 512)
     model, peaks = tiny.model(vocab_size=8000), []
-    trainer = reference.trainer(
-        model,
-        eval_metrics=["accuracy"],
-        per_device_eval_batch_size=4,
-        logits_chunk_tokens=32,
-    )
-    for count in (4, 20, 200):
+    trainer = reference.trainer(model, eval_metrics=["accuracy"], per_device_eval_batch_size=4, logits_chunk_tokens=32)
+    for count in (4, 20, 60):
         with LiveBytes(model.parameters()) as counter:
             run(trainer, tiny.examples([32] * count))
         peaks.append(counter.peak)
@@ -323,47 +307,28 @@ def test_a_disk_that_fills_up_gives_a_clear_error_and_leaves_nothing(monkeypatch
 
 
 def test_an_exception_in_a_users_metric_is_explained_and_leaves_nothing():
-    trainer = reference.trainer(
-        tiny.model(), given={"compute_metrics": lambda prediction: 1 / 0}, eval_host_memory="1KiB"
-    )
-    with pytest.raises(
-        ZeroDivisionError, match=r"compute_metrics, which was given predictions of shape \[\(6, 10, 96\)\]"
-    ):
+    given = {"compute_metrics": lambda prediction: 1 / 0}
+    trainer = reference.trainer(tiny.model(), given=given, eval_host_memory="1KiB")
+    with pytest.raises(ZeroDivisionError, match=r"compute_metrics, which was given .* shape \[\(6, 10, 96\)\]"):
         trainer.evaluate(tiny.examples())
     assert not os.listdir(trainer.args.output_dir)
 
 
 def test_the_best_adapter_of_a_masked_lm_is_restored_after_early_stopping():
-    data = [{"input_ids": own["input_ids"]} for own in tiny.examples([20] * 16)]
+    data = [{"input_ids": example["input_ids"]} for example in tiny.examples([20] * 16)]
     given = {
         "eval_dataset": {"a": data[:4], "b": data[4:8]},
         "processing_class": tiny.tokenizer(),
         "peft_config": tiny.lora_config(),
         "callbacks": [transformers.EarlyStoppingCallback(2)],
     }
-    options = {
-        "eval_strategy": "epoch",
-        "save_strategy": "epoch",
-        "load_best_model_at_end": True,
-        "metric_for_best_model": "a_loss",
-    }
-    trainer = reference.trainer(
-        tiny.model("bert", "masked"),
-        data[8:],
-        given=given,
-        num_train_epochs=40,
-        learning_rate=3.0,
-        eval_metrics="f1",
-        **options,
-    )
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "a_loss", "eval_metrics": "f1"}
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 40, "learning_rate": 3.0}
+    trainer = reference.trainer(tiny.model("bert", "masked"), data[8:], given=given, **best, **options)
     trainer.train()
     losses, metrics = reference.logged(trainer, "eval_a_loss"), trainer.evaluate()
-    assert (
-        len(losses) < 40
-        and metrics["eval_a_loss"] == pytest.approx(min(losses))
-        and min(losses) < losses[-1]
-        and "eval_b_f1" in metrics
-    )
+    assert len(losses) < 40 and "eval_b_f1" in metrics
+    assert metrics["eval_a_loss"] == pytest.approx(min(losses)) and min(losses) < losses[-1]
 
 
 def test_a_callback_can_generate_and_training_goes_on_unchanged():

@@ -20,7 +20,7 @@ GENERATES = {"predict_with_generate": True, "generation_max_new_tokens": NEW}
 
 
 def prompted(count=19):
-    rows = [own["input_ids"] for own in tiny.examples([3 + 5 * number % 11 for number in range(count)])]
+    rows = [example["input_ids"] for example in tiny.examples([3 + 5 * number % 11 for number in range(count)])]
     return [{"input_ids": [*ids, 7, tiny.EOS], "labels": [-100] * len(ids) + [7, tiny.EOS]} for ids in rows]
 
 
@@ -34,10 +34,9 @@ def alone(model, prompt, **settings):
 def assert_generates_as_alone(model, examples, trainer=None, **settings):
     trainer = trainer or reference.trainer(model, **GENERATES)
     got = trainer.predict(examples, **settings).predictions
-    for row, own in zip(got.tolist(), examples, strict=True):
-        wanted = alone(
-            model, own["input_ids"] if model.config.is_encoder_decoder else own["input_ids"][:-2], **settings
-        )
+    for row, example in zip(got.tolist(), examples, strict=True):
+        prompt = example["input_ids"] if model.config.is_encoder_decoder else example["input_ids"][:-2]
+        wanted = alone(model, prompt, **settings)
         assert row == wanted + [tiny.PAD] * (len(row) - len(wanted))
 
 
@@ -70,11 +69,8 @@ class Overlap(evaluate.Metric):
         return evaluate.MetricInfo("", "", datasets.Features(features))
 
     def _compute(self, predictions, references):
-        return {
-            "score": float(
-                np.mean([len(set(one) & set(other[0])) for one, other in zip(predictions, references, strict=True)])
-            )
-        }
+        pairs = zip(predictions, references, strict=True)
+        return {"score": float(np.mean([len(set(one) & set(other[0])) for one, other in pairs]))}
 
 
 def test_exact_match_rises_and_chooses_the_best_checkpoint_without_disturbing_training(tmp_path):
@@ -91,11 +87,7 @@ def test_exact_match_rises_and_chooses_the_best_checkpoint_without_disturbing_tr
     assert trainer.state.best_metric == 1 and trainer.state.best_model_checkpoint.startswith(f"{tmp_path}/checkpoint-")
     for trainer.args.per_device_eval_batch_size in (1, 16):
         metrics = trainer.evaluate(iter(data))
-        assert (metrics["eval_exact_match"], metrics["eval_overlap_score"], metrics["eval_generated_tokens"]) == (
-            1,
-            1,
-            2,
-        )
+        assert [metrics[f"eval_{name}"] for name in ("exact_match", "overlap_score", "generated_tokens")] == [1, 1, 2]
     trainer.save_predictions([*data[:2], {"messages": turns("x", "y", "cc")}], tmp_path / "a.parquet")
     table = pq.read_table(tmp_path / "a.parquet").to_pydict()
     assert (table["text"], table["reference"]) == (["A", "B", "C"], ["A", "B", None])

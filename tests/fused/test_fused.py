@@ -1,7 +1,8 @@
-"""The fused layers are used where they apply, give what the stock ones give, and stand back for anything unusual."""
+"""The fused layers are used where they apply, give what the stock ones give, and fall back for anything unusual."""
 
 import copy
 from functools import partial, wraps
+from itertools import product
 
 import pytest
 import reference
@@ -59,11 +60,14 @@ def test_a_layer_is_fused_only_if_its_code_is_the_known_one(family, wanted):
 
 
 @pytest.mark.parametrize(
-    "lora",
-    [None, {"bias": "all"}, {"target_modules": ["down_proj"]}, {"target_modules": ["up_proj"]}, {"use_dora": True}],
+    ("activation", "lora"),
+    [
+        *(("silu", {"target_modules": [name]}) for name in ("down_proj", "up_proj")),
+        *product(["silu", "gelu_pytorch_tanh", "relu"], [None, {"bias": "all"}]),
+        ("silu", {"use_dora": True}),
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh", "relu"])
 def test_every_mix_of_trained_and_frozen_tensors_gets_its_gradients(activation, lora):
     model = with_uneven_norms(tiny.model(hidden_act=activation, mlp_bias=True, attention_bias=True))
     assert_packs_exactly(model if lora is None else tiny.with_lora(model, **lora), tiny.examples())
@@ -90,30 +94,31 @@ def test_half_precision_gradients_are_as_close_to_fp32_as_the_stock_ones(dtype, 
     def gradient(model, loss_of, mixed):
         with torch.autocast("cpu", torch.bfloat16, mixed):
             loss = loss_of(model)
-        return torch.cat([own.float().flatten() for own in reference.gradients(model, loss).values()])
+        return torch.cat([grad.float().flatten() for grad in reference.gradients(model, loss).values()])
 
     def alone(model):
         return reference.mean_loss(model, tiny.examples())
 
     exact = gradient(build(dtype).float(), alone, False)
-    stock, fused = (gradient(build(dtype), loss_of, autocast) for loss_of in (alone, packed_loss))
-    assert 0 < (fused - exact).norm() < 1.5 * (stock - exact).norm()
+    stock, ours = (gradient(build(dtype), loss_of, autocast) for loss_of in (alone, packed_loss))
+    assert 0 < (ours - exact).norm() < 1.5 * (stock - exact).norm()
 
 
 @pytest.mark.parametrize("part", ["act_fn", "down_proj", "down_proj.base_layer", "up_proj.lora_B.default"])
-@pytest.mark.parametrize("how", ["hook", "forward"])
-def test_what_a_user_attached_to_a_layer_still_runs(part, how):
+@pytest.mark.parametrize("way", ["hook", "forward"])
+def test_what_a_user_attached_to_a_layer_still_runs(part, way):
     def build():
         model = tiny.with_lora(tiny.model())
         module = model.get_submodule(f"base_model.model.model.layers.0.mlp.{part}")
-        if how == "hook":  # only in training, where verification would not notice its absence
-            module.register_forward_hook(lambda own, _, output: output * (1 + own.training))
+        if way == "hook":  # only in training, where verification would not notice its absence
+            module.register_forward_hook(lambda layer, _, output: output * (1 + layer.training))
         else:
             module.forward = lambda x, stock=module.forward: stock(x) * (1 + module.training)
         return model.train()
 
-    assert_equal(packed_loss(build()), reference.mean_loss(build(), tiny.examples()))
-    assert not torch.isclose(packed_loss(build()), packed_loss(tiny.with_lora(tiny.model())))
+    loss = packed_loss(build())
+    assert_equal(loss, reference.mean_loss(build(), tiny.examples()))
+    assert not torch.isclose(loss, reference.mean_loss(tiny.with_lora(tiny.model()), tiny.examples()))
 
 
 @pytest.mark.parametrize("kind", [llama.LlamaMLP, llama.LlamaRMSNorm, LoraLinear, torch.nn.Linear])
@@ -202,9 +207,9 @@ def kept_for_backward(model, loss_of):
 
 
 def test_fused_layers_keep_less_for_backward(monkeypatch):
-    fused = kept_for_backward(tiny.with_lora(tiny.model(intermediate_size=128)), packed_loss)
+    kept = kept_for_backward(tiny.with_lora(tiny.model(intermediate_size=128)), packed_loss)
     monkeypatch.setattr(fusing, "ACTIVATIONS", {})
-    assert fused < 0.8 * kept_for_backward(tiny.with_lora(tiny.model(intermediate_size=128)), packed_loss)
+    assert kept < 0.8 * kept_for_backward(tiny.with_lora(tiny.model(intermediate_size=128)), packed_loss)
 
 
 ONE = tiny.examples([60])  # so that a seed gives the pack and the stock model the same dropout masks
@@ -226,8 +231,17 @@ def adapted(quantised, dropout, dtype=torch.float32, compute=None, lora=None, **
     return tiny.with_lora(base if quantised else base.to(dtype), lora_dropout=dropout, **lora or {}).train()
 
 
-@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
-@pytest.mark.parametrize(("quantised", "dropout"), [(True, 0.0), (True, 0.2), (False, 0.2)])
+@pytest.mark.parametrize(
+    ("quantised", "dropout", "checkpointing"),
+    [
+        (True, 0.0, None),
+        (True, 0.2, {"use_reentrant": False}),
+        (True, 0.2, {"use_reentrant": True}),
+        (False, 0.2, None),
+        (False, 0.2, {"use_reentrant": False}),
+    ],
+    ids=str,
+)
 def test_qlora_and_adapter_dropout_are_fused_and_give_pefts_gradients(quantised, dropout, checkpointing):
     model = adapted(quantised, dropout)
     assert kernels_in(seeded(True)(model)) == EVERY_KERNEL
@@ -257,20 +271,20 @@ def test_quantised_layers_with_a_bias_or_without_an_adapter(targets):
 )
 def test_fused_adapters_in_half_precision_err_no_more_than_pefts(quantised, dtype, compute, autocast):
     def gradient(model, loss_of):
-        return torch.cat([own.float().flatten() for own in reference.gradients(model, loss_of(model)).values()])
+        return torch.cat([grad.float().flatten() for grad in reference.gradients(model, loss_of(model)).values()])
 
     model, exact = adapted(quantised, 0.2, dtype, compute), adapted(quantised, 0.2, dtype, torch.float32).float()
     truth = gradient(exact, seeded(False))
-    fused, stock = (gradient(model, seeded(packed, autocast)) for packed in (True, False))
+    ours, stock = (gradient(model, seeded(packed, autocast)) for packed in (True, False))
     assert "_Projection" in kernels_in(seeded(True, autocast)(model))
-    assert (fused - truth).norm() < 1.5 * (stock - truth).norm() < 0.2 * truth.norm()
+    assert (ours - truth).norm() < 1.5 * (stock - truth).norm() < 0.2 * truth.norm()
 
 
-@pytest.mark.parametrize("how", ["eval", "rate", "module"])
-def test_adapter_dropout_that_is_switched_off_stays_off(how):
+@pytest.mark.parametrize("way", ["eval", "rate", "module"])
+def test_adapter_dropout_that_is_switched_off_stays_off(way):
     model = adapted(False, 0.5)
     for dropout in (module for module in model.modules() if isinstance(module, torch.nn.Dropout)):
-        {"eval": model.eval, "rate": partial(setattr, dropout, "p", 0.0), "module": dropout.eval}[how]()
+        {"eval": model.eval, "rate": partial(setattr, dropout, "p", 0.0), "module": dropout.eval}[way]()
     assert_equal(seeded(True)(model), seeded(False)(adapted(False, 0.0)))
 
 

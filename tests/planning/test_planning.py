@@ -81,8 +81,8 @@ def test_an_update_holds_the_same_examples_on_any_number_of_ranks(lengths, ranks
     def updates(ranks, accumulation):
         found = {}
         for rank in range(ranks):
-            how = Batching(64, examples, order, accumulation=accumulation, rank=rank, ranks=ranks, hidden_size=8)
-            sampler = PackSampler(np.array(lengths), how)
+            batching = Batching(64, examples, order, accumulation=accumulation, rank=rank, ranks=ranks, hidden_size=8)
+            sampler = PackSampler(np.array(lengths), batching)
             sampler.set_epoch(epoch)
             assert len(draws := list(sampler)) == len(sampler)
             for step, draw in enumerate(draws):
@@ -135,7 +135,7 @@ def test_a_shared_position_stands_for_an_identical_prefix(texts):
 def test_passes_hold_each_example_once_within_the_limit(texts, limit, sharing):
     passes = split_into_passes(np.array([len(text) for text in texts]), limit, texts if sharing else None)
     assert sorted(flat(passes)) == list(range(len(texts)))
-    assert sharing or all(len(own) == 1 or sum(len(texts[at]) for at in own) <= limit for own in passes)
+    assert sharing or all(len(group) == 1 or sum(len(texts[at]) for at in group) <= limit for group in passes)
 
 
 def test_the_automatic_ratio_is_the_highest_without_waste():
@@ -153,3 +153,10 @@ def test_the_profile_compares_with_padding_and_grouping():
     assert report.padding < 0.02 < report.grouped_padding < 0.15 < 0.5 < report.unpacked_padding
     assert profile_packing([3, 4, 5, 6, 7], max_length=512).packing_ratio == 5
     assert profile_packing([12] * 4200, max_length=512).packing_ratio == 42
+
+
+def test_the_profile_prints_as_a_table():
+    header, unpacked, _, *packed = str(profile_packing([12] * 4200, max_length=512)).splitlines()[1:]
+    assert header.split() == ["ratio", "padding", "waste", "overflow"]
+    assert unpacked == "no packing        1.00     0.0%"
+    assert "packed (auto)    42.00     1.6%   0.0%      0.0%" in packed

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+from contextlib import chdir
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,13 +69,12 @@ def test_a_chosen_update_grows_only_while_enough_updates_are_left():
     [
         ("", 4 + 1),
         ("--gradient_accumulation_steps 2", 4 + 1),
-        ("--per_device_train_batch_size 2", 18),
-        ("--per_device_train_batch=2", 18),
+        ("--per_device_train_batch=2", 18),  # as argparse lets it be shortened
         ("--packing_ratio 1", 18),
     ],
 )
-def test_the_command_chooses_the_batch_only_where_none_is_given(flags, updates, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(profile, "ENOUGH_UPDATES", 4)
+@mock.patch.object(profile, "ENOUGH_UPDATES", 4)
+def test_the_command_chooses_the_batch_only_where_none_is_given(flags, updates, tmp_path, capsys):
     words = ["--model_name_or_path", saved(tmp_path), "--dataset", pairs(tmp_path), "--output_dir", str(tmp_path / "a")]
     main(["train", *words, *flags.split()])
     printed = capsys.readouterr().out
@@ -98,25 +99,9 @@ def test_the_summary_says_when_passes_cannot_fill_a_card(capsys):
 )
 def test_python_and_the_command_have_one_learning_rate(objective, lora, rate, tmp_path):
     data = [{"prompt": "a", "completion": "b"}] * 4 if objective == "sft" else PAIRS
-    flags = [
-        "--model_name_or_path",
-        saved(tmp_path),
-        "--dataset",
-        written(tmp_path / "a.jsonl", data),
-        "--lora",
-        str(lora),
-    ]
-    main(
-        [
-            "train",
-            *flags,
-            "--output_dir",
-            str(tmp_path),
-            "--max_steps",
-            "1",
-            *["--objective", objective] * (objective != "sft"),
-        ]
-    )
+    flags = f"--lora {lora} --max_steps 1" + ("" if objective == "sft" else f" --objective {objective}")
+    paths = ["--model_name_or_path", saved(tmp_path), "--dataset", written(tmp_path / "a.jsonl", data)]
+    main(["train", *paths, "--output_dir", str(tmp_path), *flags.split()])
     assert yaml.safe_load((tmp_path / "resolved_config.yaml").read_text())["learning_rate"] == rate
 
     def rate_of(args):
@@ -150,11 +135,8 @@ BEST = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "sa
     ],
 )
 def test_the_best_checkpoint_has_the_lowest_perplexity(kind, metric, direction, step):
-    args = kind(
-        **reference.settings(
-            **BEST, load_best_model_at_end=True, metric_for_best_model=metric, greater_is_better=direction
-        )
-    )
+    best = {"load_best_model_at_end": True, "metric_for_best_model": metric, "greater_is_better": direction}
+    args = kind(**reference.settings(**BEST, **best))
     data = tiny.examples()
     (trainer := PackingTrainer(tiny.model(), args, None, data, {"a": data} if "_a_" in metric else data)).train()
     assert Path(trainer.state.best_model_checkpoint).name == f"checkpoint-{step}"
@@ -201,10 +183,10 @@ def test_a_search_ranks_its_trials_by_the_loss():
 
 
 @pytest.fixture
-def train(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def train(tmp_path, capsys):
     words = ["train", "--model_name_or_path", saved(tmp_path), "--dataset", pairs(tmp_path), "--output_dir", "out"]
-    return lambda flags: main([*words, "--max_steps", "2", *flags.split()]) or capsys.readouterr().out
+    with chdir(tmp_path):
+        yield lambda flags: main([*words, "--max_steps", "2", *flags.split()]) or capsys.readouterr().out
 
 
 def test_the_switches_are_followed(train):

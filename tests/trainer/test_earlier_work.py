@@ -5,9 +5,10 @@ import json
 import resource
 import shutil
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -28,10 +29,10 @@ TOKEN = "hf_madeUpForThisTest"
 
 
 @pytest.fixture
-def train(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def train(tmp_path):
     words = ["train", "--model_name_or_path", saved(tmp_path), "--dataset", pairs(tmp_path), "--output_dir", "out"]
-    return lambda flags="": main([*words, "--max_steps", "2", "--learning_rate", "0.01", *flags.split()])
+    with chdir(tmp_path):
+        yield lambda flags="": main([*words, "--max_steps", "2", "--learning_rate", "0.01", *flags.split()])
 
 
 def files(folder):
@@ -90,11 +91,10 @@ def test_a_run_never_replaces_or_moves_the_model_that_it_starts_from(train):
     assert files("out/merged") == merged
 
 
-def test_a_model_that_is_trained_on_in_its_own_folder_stays_until_it_is_replaced(train, monkeypatch):
+def test_a_model_that_is_trained_on_in_its_own_folder_stays_until_it_is_replaced(train):
     train()
     first = files("out")["adapter_model.safetensors"]
-    with monkeypatch.context() as patch:
-        patch.setattr(PackingTrainer, "_finalize_training", None)  # as if killed after the last checkpoint
+    with mock.patch.object(PackingTrainer, "_finalize_training", None):  # as if killed after the last checkpoint
         pytest.raises(TypeError, train, "--model_name_or_path out")
     assert files("out")["adapter_model.safetensors"] == first
     train("--model_name_or_path out --resume_from_checkpoint True")
@@ -146,7 +146,7 @@ def test_pefts_card_is_not_taken_for_the_users(tmp_path):
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def hub():
     """The files of each upload."""
 
     def upload_folder(self, *, folder_path, token, ignore_patterns=(), run_as_future=False, **_):
@@ -163,9 +163,8 @@ def hub(monkeypatch):
         return SimpleNamespace(repo_id=name)
 
     uploads = []
-    monkeypatch.setattr(huggingface_hub.HfApi, "upload_folder", upload_folder)
-    monkeypatch.setattr(huggingface_hub.HfApi, "create_repo", create_repo)
-    return uploads
+    with mock.patch.multiple(huggingface_hub.HfApi, upload_folder=upload_folder, create_repo=create_repo):
+        yield uploads
 
 
 def test_a_push_holds_the_new_model_and_no_secret_path_or_earlier_work(train, hub, tmp_path):
@@ -212,11 +211,8 @@ def files_of_at_most(size):
 )
 def test_a_full_disk_is_named_and_leaves_no_partial_files(size, flags, file, train, capsys):
     train("--do_train false")  # the data is cached
-    with (
-        files_of_at_most(size),
-        pytest.raises(SystemExit, match=f"{file} could not be written: File too large.*resume"),
-    ):
-        train(flags)
+    with files_of_at_most(size):
+        pytest.raises(SystemExit, train, flags).match(f"{file} could not be written: File too large.*resume")
     assert not list(Path().rglob("_unfinished")) and not Path("out/merged").exists()
     assert ("train_loss" in capsys.readouterr().out) is ("merge" in flags)
 

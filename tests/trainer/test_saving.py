@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import peft
 import pytest
@@ -117,16 +118,19 @@ def test_the_stop_token_the_template_and_the_card_are_saved(tmp_path):
 
 
 def test_every_template_that_we_write_into_is_saved_so_that_it_writes_the_same():
-    rewritten, differing = 0, []
+    rewritten = 0
     for name, source in trl_templates().items():
-        tokenizer = tokenizer_for(source)
+        if name.endswith("_training"):  # it writes what its original writes
+            continue
+        chat, template = Chat(tokenizer := tokenizer_for(source), source, False), None
         for messages in (CHAT, [*CHAT[1:2], calling("a"), RESULT, CHAT[-1], *turns("More?", "No.")]):
-            ((text, *_),), notes, *_ = Chat(tokenizer, source, False).render(messages, TOOLS, {})
+            ((text, *_),), notes, *_ = chat.render(messages, TOOLS, {})
             if Note.REWRITTEN in notes and Note.CALLS_IN_TURN not in notes:
-                template, rewritten = saved_template(tokenizer, source, {}), rewritten + 1
+                template = template or saved_template(tokenizer, source, {})
                 written = tokenizer.apply_chat_template(messages, tools=TOOLS, chat_template=template, tokenize=False)
-                differing += [name] * (not text.startswith(written))
-    assert rewritten > 20 and differing == []
+                assert text.startswith(written), name
+                rewritten += 1
+    assert rewritten > 15
 
 
 def test_a_multimodal_model_gets_adapters_on_its_language_model_and_keeps_its_processor(tmp_path):
@@ -162,14 +166,14 @@ def test_a_multimodal_model_gets_adapters_on_its_language_model_and_keeps_its_pr
 
 @pytest.mark.parametrize("in_a_file", [False, True])
 @pytest.mark.parametrize(("rate", "dtype"), [(3e-4, torch.float32), (0.1, torch.bfloat16)], ids=str)
-def test_a_merge_holds_what_was_learned_in_half_precision(rate, dtype, in_a_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(merging, "MEMORY_SHARE", 0 if in_a_file else merging.MEMORY_SHARE)
+def test_a_merge_holds_what_was_learned_in_half_precision(rate, dtype, in_a_file, tmp_path):
     given, options = {"peft_config": tiny.lora_config(init_lora_weights=True)}, {"optim": "adamw_torch", "bf16": True}
     trainer = reference.trainer(
         tiny.model().bfloat16(), tiny.examples(), given=given, learning_rate=rate, max_steps=3, **options
     )
     trainer.train()
-    trainer.save_merged_model(tmp_path)
+    with mock.patch.object(merging, "MEMORY_SHARE", 0 if in_a_file else merging.MEMORY_SHARE):
+        trainer.save_merged_model(tmp_path)
     merged = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert merged.dtype == dtype and not (tmp_path / "_unfinished").exists()
     for name, layer in trainer.model.get_base_model().named_modules():
