@@ -13,13 +13,12 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import ModelOutput
 
 from hf_pack.core.example import MAIN, Example, TokenSequence
-from hf_pack.core.hooks import is_library_code, users_hooks
+from hf_pack.core.hooks import declared_by, is_library_code, outer_parts, users_hooks
 from hf_pack.core.modes import running
 from hf_pack.core.pack import Pack, row_tensors, starts_of
 from hf_pack.core.patches import Patch
 from hf_pack.model import families
 from hf_pack.model.inspection import evaluating, routes, text_config
-from hf_pack.model.inventory import is_layer
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import Runner
 from hf_pack.model.verification.baseline import without_randomness
@@ -194,10 +193,8 @@ def can_chunk_loss(given: Arguments, runner: Runner) -> bool:
 
 
 def is_hooked(model: nn.Module) -> bool:
-    """Whether a script's hook would notice packing. One inside a layer is a part of the model. TRL's go by token."""
-    hooks = [] if getattr(model, "couples_examples", None) is False else users_hooks(_down_to_layers(model))
-    undeclared = [hook for hook in hooks if getattr(hook, "couples_examples", None) is not False]
-    return any(not str(getattr(hook, "__module__", "")).startswith("trl.") for hook in undeclared)
+    """Whether a script's hook would notice packing."""
+    return any(declared_by(hook, model) is not False for hook in users_hooks(outer_parts(model)))
 
 
 def wants_a_dict(given: Arguments, model: nn.Module) -> bool:
@@ -235,14 +232,6 @@ def _without_padding(given: Arguments, backbone: Backbone) -> Packed | str | Non
     if unusual := unusual | (options.keys() & {"output_attentions", "output_router_logits", "is_causal"}):
         return f"a pack cannot take {', '.join(sorted(unusual))}"
     return Packed(Pack([Example({MAIN: sequence}) for sequence in sequences], sharing=sharing), rows, options)
-
-
-def _down_to_layers(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
-    """Where transformers does not mark a model's layers, they are the members of its innermost lists."""
-    yield module
-    if not is_layer(module) and (not listed or any(isinstance(part, nn.ModuleList) for part in module.modules())):
-        for child in module.children():
-            yield from _down_to_layers(child, isinstance(module, nn.ModuleList))
 
 
 def _has_an_adapter_per_row(model: nn.Module) -> bool:

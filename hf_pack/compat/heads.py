@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import register_pytree_node
 from transformers.utils import ModelOutput
 
 from hf_pack.compat.calls import Arguments, Rows, can_chunk_loss
@@ -23,19 +22,6 @@ from hf_pack.model.runner import Runner
 from hf_pack.training.forward import Deferred, PackOutput
 
 HIDDEN_SCORE = -1e4  # of a padded position, as the start or the end of a span
-
-
-class _Output(PackOutput):
-    """A hook on a wrapper, such as PEFT's, may set `output.loss`, and a Trainer then reads `output["loss"]`."""
-
-    __setattr__ = PackOutput.__setitem__
-
-
-register_pytree_node(
-    _Output,
-    lambda output: (list(output.values()), list(output)),
-    lambda values, names: _Output(zip(names, values, strict=True)),
-)
 
 
 class _Habits(NamedTuple):
@@ -87,7 +73,7 @@ class ChunkedLoss:
         total = map_chunks(losses, rows, default_chunk_tokens(device.type, traits.outputs), ones).sum()
         count = given.get("num_items_in_batch", len(rows)) if habits.uses_count else len(rows)
         loss = total / (count.to(total.device) if isinstance(count, torch.Tensor) else count)
-        return _Output(loss=loss, **{**output, "logits": Deferred(logits, hidden, head)})
+        return PackOutput(loss=loss, **{**output, "logits": Deferred(logits, hidden, head)})
 
     @cached_property
     def _habits(self) -> _Habits | None:

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 _TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -19,21 +18,29 @@ def users_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:
     """With the global ones, which every module calls. Those of libraries, such as NEFTune's, are left out."""
     tables = [vars(module)[name] for module in modules for name in _TABLES]
     tables += [getattr(nn.modules.module, f"_global{name}") for name in _TABLES]
-    return [hook for table in tables for hook in table.values() if not is_library_code(hook)]
+    return [hook for table in tables for hook in table.values() if _is_users(hook)]
 
 
-def outer_parts(model: nn.Module) -> Iterator[nn.Module]:
-    """The backbone, its embeddings, its stacks of layers and each whole layer. Nothing inside a layer, and no head."""
-    for part in model.children():
-        if isinstance(part, nn.ModuleList):
-            yield from part
-        elif isinstance(part, GradientCheckpointingLayer | nn.Embedding):
-            yield part
-        else:
-            holds_them = any(isinstance(child, nn.Embedding | nn.ModuleList) for child in part.children())
-            if holds_them or isinstance(part, PreTrainedModel):
-                yield part
-            yield from outer_parts(part)
+def outer_parts(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:
+    """The module, and all in it down to whole layers. A hook on a part inside a layer is a part of the model.
+
+    Where transformers does not mark a model's layers, they are the members of its innermost lists.
+    """
+    yield module
+    is_layer = isinstance(module, GradientCheckpointingLayer)
+    if not is_layer and (not listed or any(isinstance(part, nn.ModuleList) for part in module.modules())):
+        for child in module.children():
+            yield from outer_parts(child, isinstance(module, nn.ModuleList))
+
+
+def declared_by(*holders: object) -> bool | None:
+    """What the first of these that says anything says of `couples_examples`."""
+    said = (getattr(holder, "couples_examples", None) for holder in holders)
+    return next((bool(couples) for couples in said if couples is not None), None)
+
+
+def _is_users(hook: Callable[..., Any]) -> bool:
+    return not (is_library_code(hook) or str(getattr(hook, "__module__", "")).startswith("trl."))  # those go by token
 
 
 def is_library_code(function: object) -> bool:

@@ -23,7 +23,7 @@ from hf_pack.compat.arguments import (
     trl_kind,
 )
 from hf_pack.compat.collator import DataCollatorForPacking
-from hf_pack.core.hooks import is_library_code
+from hf_pack.core.hooks import declared_by, is_library_code
 from hf_pack.core.machine import gather, world_size
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.pack import Batch
@@ -49,7 +49,7 @@ from hf_pack.training import stops
 from hf_pack.training.forward import prepare
 from hf_pack.training.inputs import DatasetCache, Inputs
 from hf_pack.training.loaders import PackLoader
-from hf_pack.training.loss import Loss, LossOfModule, UsersCode, declared_by
+from hf_pack.training.loss import Loss, LossOfModule, UsersCode
 from hf_pack.training.packer import Packer
 from hf_pack.training.resume import Resumed
 

@@ -188,6 +188,9 @@ class PackOutput(dict[str, Any]):
             return self.get(name)
         raise AttributeError(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 

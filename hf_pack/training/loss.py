@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from hf_pack.core.hooks import is_library_code, outer_parts, users_hooks
+from hf_pack.core.hooks import declared_by, is_library_code, outer_parts, users_hooks
 from hf_pack.core.pack import Batch, Pack, RunOptions, on_device
 from hf_pack.core.traits import Traits
 from hf_pack.model.inspection import routes, unwrap
@@ -45,11 +45,6 @@ class UsersCode(NamedTuple):
     @property
     def advice(self) -> str:
         return f"if the examples of a batch do not affect each other, set couples_examples = False on {self.holder}"
-
-
-def declared_by(*holders: object) -> bool | None:
-    said = (getattr(holder, "couples_examples", None) for holder in holders)
-    return next((bool(couples) for couples in said if couples is not None), None)
 
 
 class BatchRules(NamedTuple):
@@ -85,8 +80,11 @@ class Loss:
         """Of a verified model. Evaluation shows a model's own loss one example at a time."""
         runners = runners_in(self.model)
         own_loss = training and any(runner.last is not None and runner.last.strategy.own_loss for runner in runners)
-        inner_hooks = self._hooks([part for runner in runners for part in self._hookable(runner.model)])
-        hooks = [*self._hooks(_wrappers(self.model)), *inner_hooks]
+        wrappers = _wrappers(self.model)
+        inner_hooks = self._hooks(
+            [part for runner in runners for part in outer_parts(runner.model) if part not in wrappers]
+        )
+        hooks = [*self._hooks(wrappers), *inner_hooks]
         code = [*self._users_losses(), *hooks]
         if own_loss:
             code.append(UsersCode("the model's own loss", "the model", declared_by(self.model), returns_mean=True))
@@ -120,9 +118,7 @@ class Loss:
         """Whether it has hooks or may have a loss of its own, as far as that is known before it has run."""
         inner = unwrap(self.model)
         functions = type(inner).forward, vars(inner).get("_loss_function") or type(inner).forward
-        return not all(map(is_library_code, functions)) or bool(
-            users_hooks([*_wrappers(self.model), *outer_parts(inner)])
-        )
+        return not all(map(is_library_code, functions)) or bool(users_hooks(outer_parts(self.model)))
 
     @property
     def takes_means(self) -> bool:
@@ -173,9 +169,6 @@ class Loss:
     def _written_for_packs(self) -> bool:
         """A hook that serves such a loss expects the flat row."""
         return self.objective._user_written
-
-    def _hookable(self, backbone: nn.Module) -> list[nn.Module]:
-        return list(outer_parts(backbone))
 
     def _users_losses(self) -> list[UsersCode]:
         if not self.objective._user_written:
@@ -245,9 +238,6 @@ class LossOfModule(Loss):
     @property
     def _written_for_packs(self) -> bool:
         return True
-
-    def _hookable(self, backbone: nn.Module) -> list[nn.Module]:
-        return [backbone, *outer_parts(backbone)]
 
     def _users_losses(self) -> list[UsersCode]:
         name = type(unwrap(self.model)).__name__

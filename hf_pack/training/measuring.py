@@ -167,7 +167,7 @@ class MemoryMeter:
             if any(share == inf for size, share in known.items() if size < tokens):
                 return inf
             fitted = sorted(size for size, share in known.items() if share < inf)
-            size = min(tokens, 2 * fitted[-1] if fitted else FIRST_PASS)
+            size = min(tokens, 2 * fitted[-1] if fitted else self._first_size(step, level, tokens))
             if len(fitted) > 1 and size > (last := fitted[-1]):
                 before = max(smaller for smaller in fitted if smaller <= last // 2 or smaller == fitted[0])
                 slope = max(known[last] - known[before], 1e-12) / (last - before)
@@ -176,6 +176,12 @@ class MemoryMeter:
                     return known[last] + slope * (tokens - last)
             known[size] = self._parallel.agree(max, self._measure(step, level, size))
         return known[tokens]
+
+    def _first_size(self, step: Step, level: MemoryLevel, tokens: int) -> int:
+        """What has fitted on a lower level fits on this one. Half of that leaves room for a second size."""
+        lower = (known for (other, below), known in self._known.items() if other is step and below < level)
+        most = max((size for known in lower for size, share in known.items() if share <= 1), default=0)
+        return tokens if tokens <= most else max(FIRST_PASS, most // 2)
 
     def _measure(self, step: Step, level: MemoryLevel, tokens: int) -> float:
         work = self.work

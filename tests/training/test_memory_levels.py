@@ -184,9 +184,9 @@ def limit_that_holds(model, tokens):
 
 
 def test_one_long_example_does_not_make_the_others_recompute(capsys):
-    model, stock, examples = deep(), deep(), tiny.examples([*(50 + 7 * number % 201 for number in range(100)), 3000])
-    runs, limit = Runs(model), limit_that_holds(model, 1200)
-    reference.trainer(model, examples, given={"callbacks": [runs]}, memory_limit=str(limit), max_length=3000).train()
+    model, stock, examples = deep(), deep(), tiny.examples([*(12 + 7 * number % 51 for number in range(100)), 750])
+    runs, limit = Runs(model), limit_that_holds(model, 300)
+    reference.trainer(model, examples, given={"callbacks": [runs]}, memory_limit=str(limit), max_length=750).train()
     assert 1.05 < runs.per_token < 1.15 and 0.75 * limit < runs.peak < limit
     assert "1 examples over" in capsys.readouterr().out
     stock.set_attn_implementation("sdpa")

@@ -112,7 +112,7 @@ def test_a_hook_that_reads_the_first_tokens_sees_the_padded_batch(part):
         def spread_them(module, inputs, output):
             states = seen[-1] if isinstance(seen[-1], torch.Tensor) else seen[-1][0]
             if "loss" in output and len(states) > 1:
-                output["loss"] = output["loss"] - states[:, 0].var(0).mean()
+                output.loss = output.loss - states[:, 0].var(0).mean()
 
         model.register_forward_hook(spread_them)
         return model
