@@ -31,21 +31,8 @@ import torch
 import transformers
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from benchmarks import workloads
-from benchmarks.harness import (
-    ENVIRONMENT,
-    GIB,
-    OURS,
-    OUT_OF_MEMORY,
-    ROOT,
-    ROUNDS,
-    Run,
-    SetUp,
-    contest,
-    quiet_folder,
-    save,
-    speed,
-)
+from benchmarks import harness, workloads
+from benchmarks.harness import ENVIRONMENT, GIB, OURS, OUT_OF_MEMORY, Run, SetUp, contest, quiet_folder, speed
 from benchmarks.rivals import PAIRS_PER_UPDATE, Contender, Epoch, PairEpoch, timed
 from benchmarks.workloads import GROUPED, Record, lora_config
 from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, estimate_fit
@@ -144,7 +131,7 @@ def run_stage(stage: str, bench: "Bench", folder: Path) -> bool:
         results.append(result)
         shown = {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in result.items()}
         print(f"{stage}:", ", ".join(f"{name} {value}" for name, value in shown.items()), flush=True)
-        save(stage, results, folder)
+        harness.save(stage, results, folder)
 
     try:
         for result in STAGES[stage](bench):
@@ -180,7 +167,7 @@ class Bench:
 
     @property
     def rounds(self) -> int:
-        return 1 if self.miniature else ROUNDS
+        return 1 if self.miniature else harness.ROUNDS
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -275,13 +262,14 @@ def job(bench: Bench) -> Iterator[Run]:
 
 
 def _run_module(bench: Bench, words: list[str]) -> tuple[int, str]:
-    path = os.pathsep.join(filter(None, [str(ROOT), ENVIRONMENT.get("PYTHONPATH")]))  # hf_pack need not be installed
+    # hf_pack need not be installed.
+    path = os.pathsep.join(filter(None, [str(harness.ROOT), ENVIRONMENT.get("PYTHONPATH")]))
     environment = ENVIRONMENT | {"HF_PACK_TEST_DEVICE": bench.device.type, "HF_HUB_OFFLINE": "1", "PYTHONPATH": path}
     if bench.miniature:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, "-m", *words]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=ROOT, env=environment
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=harness.ROOT, env=environment
     ) as process:
         try:
             output = process.communicate(timeout=bench.seconds_left)[0]

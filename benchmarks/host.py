@@ -17,22 +17,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
-from benchmarks import chats
+from benchmarks import chats, workloads
 from benchmarks.harness import OURS, Run, isolated, peak_gib, quiet_folder, seconds, stored, take_turns, time_in_turns
-from benchmarks.workloads import (
-    CAUSAL,
-    DOLLY,
-    GLAIVE_FILE,
-    WORKLOADS,
-    Record,
-    length,
-    load_model,
-    load_tokenizer,
-    read,
-    spread_sample,
-    tokenise,
-)
+from benchmarks.workloads import DOLLY, WORKLOADS, Record, length, read, tokenise
 from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, load_examples, plan_packs
+from hf_pack.core.pack import RunOptions
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.passes import compute_cost, deal
 from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
@@ -101,8 +90,8 @@ def overheads(folder: Path) -> Run:
 def _plan_an_update(name: str, everything: list[Record]) -> Run:
     """At a batch size of 1, against the update's time in the stored training table."""
     workload = WORKLOADS[name]
-    records = spread_sample(everything, workload.examples)[: workload.per_update]
-    packer = Packer(schema_for(CAUSAL), share_prefixes=True)
+    records = workloads.spread_sample(everything, workload.examples)[: workload.per_update]
+    packer = Packer(schema_for(workloads.CAUSAL), share_prefixes=True)
 
     def plan() -> None:
         examples = examples_of([packer.batch([packer.schema.parse(record, 0)]) for record in records])
@@ -132,12 +121,11 @@ def _group_by_prefix(count: int = 1_000_000, passage: int = 112, question: int =
 
 def _last_layer(example: Record, rounds: int = 9) -> Run:
     """A long prompt with a short answer, with and without the last layer's MLP at the other positions."""
-    model = load_model().train()
+    model = workloads.load_model().train()
     batch = DataCollatorForPacking(model=model)([example])
 
     def one_pass(targets_only: bool) -> None:
-        batch["pack"].targets_only = targets_only
-        model(**batch).loss.backward()
+        model(**batch.replace(options=RunOptions(targets_only=targets_only))).loss.backward()
 
     times = time_in_turns({targets_only: partial(one_pass, targets_only) for targets_only in (False, True)}, 1 + rounds)
     ratios = np.divide(times[True], times[False])[1:]  # the first verifies
@@ -237,7 +225,7 @@ def reading(folder: Path) -> Run:
     loading = {
         "Dolly, as pairs": _loading(pairs),
         "Dolly, as messages": _loading([{"messages": messages} for messages in turns]),
-        "Glaive, as ShareGPT with tools": _loading(list(load_examples(folder / GLAIVE_FILE))),
+        "Glaive, as ShareGPT with tools": _loading(list(load_examples(folder / workloads.GLAIVE_FILE))),
     }
     return {"growth": growth, "loading": loading}
 
@@ -286,7 +274,7 @@ def _text(characters: int, words: Sequence[str] = ENGLISH) -> str:
 def _read_under_the_cap(path: Path) -> Run:
     resource.setrlimit(resource.RLIMIT_DATA, (DATA_CAP, DATA_CAP))
     datasets.config.HF_DATASETS_CACHE = path.parent
-    tokenizer = load_tokenizer()
+    tokenizer = workloads.load_tokenizer()
     started = time.perf_counter()
     try:
         corpus = read(load_examples(path), tokenizer=tokenizer, max_length=512, overlong="split")

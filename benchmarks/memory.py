@@ -13,31 +13,9 @@ import torch.nn.functional as F
 import transformers
 from transformers import PreTrainedModel
 
-from benchmarks.harness import (
-    GIB,
-    OURS,
-    ROOT,
-    ROUNDS,
-    Run,
-    anonymous_gib,
-    anonymous_peak,
-    isolated_turns,
-    quiet_folder,
-)
-from benchmarks.workloads import (
-    DOLLY,
-    MAX_LENGTH,
-    SHAPES,
-    SMOLLM,
-    WORKLOADS,
-    Record,
-    count_tokens,
-    load_model,
-    load_tokenizer,
-    lora_config,
-    tokenise,
-    with_lora,
-)
+from benchmarks import harness, workloads
+from benchmarks.harness import GIB, OURS, Run, anonymous_gib, anonymous_peak, isolated_turns, quiet_folder
+from benchmarks.workloads import DOLLY, MAX_LENGTH, SMOLLM, Record, count_tokens, load_model, tokenise
 from hf_pack import DataCollatorForPacking, Objective, PackingArguments, PackingTrainer, States, estimate_fit
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.core.pack import RunOptions
@@ -61,7 +39,7 @@ def _adapters(quantised: bool, dropout: float) -> Run:
     options = {"quantization_config": nf4, "device_map": "cpu"} if quantised else {}
     base = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32", **options)
     torch.manual_seed(0)
-    model = _with_random_b(with_lora(base, lora_dropout=dropout))
+    model = _with_random_b(workloads.with_lora(base, lora_dropout=dropout))
     ids = torch.randint(base.config.vocab_size, (1, TOKENS))
     example = {"input_ids": ids[0].tolist(), "labels": [-100] * (TOKENS - 1) + [int(ids[0, -1])]}
     batch = DataCollatorForPacking(model=model)([example])
@@ -134,11 +112,11 @@ def _distillation(folder: Path) -> Run:
 
 
 def _negatives(folder: Path) -> Run:
-    workload = WORKLOADS["intents"]
+    workload = workloads.WORKLOADS["intents"]
     texts = [{"input_ids": text["input_ids"]} for text in tokenise("intents", folder / workload.file)[: 2 * NEGATIVES]]
     queries, documents = texts[:NEGATIVES], texts[NEGATIVES:]
     encoder = transformers.AutoModel.from_pretrained(workload.model, dropout=0.0, attention_dropout=0.0).train()
-    sides = [load_tokenizer(workload).pad(side, return_tensors="pt") for side in (queries, documents)]
+    sides = [workloads.load_tokenizer(workload).pad(side, return_tensors="pt") for side in (queries, documents)]
     records = [
         {"query_input_ids": query["input_ids"], "document_input_ids": document["input_ids"]}
         for query, document in zip(queries, documents, strict=True)
@@ -186,7 +164,7 @@ def _against_plain(
 def evaluation(folder: Path) -> list[Run]:
     """Memory and speed against the stock Trainer, on SmolLM2-135M and its vocabulary of 49,152."""
     cases = [(contender, wanted, 48) for wanted in ("compute_metrics", "loss") for contender in ("stock", OURS)]
-    return _evaluations(folder, cases, ROUNDS)
+    return _evaluations(folder, cases, harness.ROUNDS)
 
 
 def evaluation_memory(folder: Path) -> list[Run]:
@@ -204,7 +182,7 @@ def _evaluations(folder: Path, cases: list[tuple[str, str, int]], rounds: int) -
 def _evaluate(contender: str, wanted: str, examples: list[Record]) -> Run:
     model = load_model(lora=False)
     compute_metrics = _accuracy if wanted == "compute_metrics" else None
-    with quiet_folder(ROOT) as folder:  # a system's temporary folder may be held in RAM
+    with quiet_folder(harness.ROOT) as folder:  # a system's temporary folder may be held in RAM
         common: dict[str, Any] = {"use_cpu": True, "per_device_eval_batch_size": 4, "disable_tqdm": True}
         if contender == OURS:
             names = ["accuracy", "f1", "mcc"] if wanted == "streaming" else None
@@ -212,7 +190,7 @@ def _evaluate(contender: str, wanted: str, examples: list[Record]) -> Run:
             trainer = PackingTrainer(model, args, compute_metrics=compute_metrics)
         else:
             args = transformers.TrainingArguments(folder, **common, eval_accumulation_steps=1)
-            collator = transformers.DataCollatorForSeq2Seq(load_tokenizer())
+            collator = transformers.DataCollatorForSeq2Seq(workloads.load_tokenizer())
             trainer = transformers.Trainer(model, args, collator, compute_metrics=compute_metrics)
         before = anonymous_gib()
         with anonymous_peak() as peak:
@@ -239,7 +217,7 @@ def estimate() -> list[Run]:
     rows = []
     for name, method in product((SMOLLM, "FacebookAI/xlm-roberta-base"), ("full", "lora")):
         config = transformers.AutoConfig.from_pretrained(name)
-        lora = lora_config() if method == "lora" else None
+        lora = workloads.lora_config() if method == "lora" else None
         model = auto_class(config).from_pretrained(name, dtype="float32").train()
         model = add_adapters(model, lora, False) if lora else model
         counted = MetaModel.of(config, lora, torch.float32, (TOKENS, None), "cpu")
@@ -256,4 +234,5 @@ def estimate() -> list[Run]:
 
 def fits() -> dict[str, Run]:
     """What the estimate says of well-known models on a 24 GiB card."""
-    return {name: asdict(estimate_fit(config, "24GiB")) for name, config in SHAPES.items() if name != "Llama-3.2-1B"}
+    names = [name for name in workloads.SHAPES if name != "Llama-3.2-1B"]
+    return {name: asdict(estimate_fit(workloads.SHAPES[name], "24GiB")) for name in names}

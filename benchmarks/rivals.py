@@ -1,31 +1,23 @@
 """One epoch of training by hf_pack or by one of its rivals, in this process: its time, and the work that it did."""
 
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from peft import LoraConfig
 from torch._subclasses.fake_tensor import is_fake
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainerCallback
 
+from benchmarks import workloads
 from benchmarks.harness import Run, SetUp, peak_gib, quiet_folder, seconds
-from benchmarks.workloads import (
-    GROUPED,
-    MAX_LENGTH,
-    Record,
-    Workload,
-    count_tokens,
-    grouped_sample,
-    length,
-    load_model,
-    load_tokenizer,
-    spread_sample,
-    twin,
-)
+from benchmarks.workloads import MAX_LENGTH, Record, Workload, count_tokens, length, load_model, load_tokenizer
 from hf_pack import PackingArguments, PackingTrainer
 from hf_pack.core.traits import Task
 from hf_pack.planning.prefixes import distinct_tokens
@@ -66,7 +58,7 @@ class Contender:
     task: Task = Task.CAUSAL
 
     def with_new_modules(self, **arguments: Any) -> "Contender":
-        return replace(self, model=twin(self.model), arguments=self.arguments | arguments)
+        return replace(self, model=workloads.twin(self.model), arguments=self.arguments | arguments)
 
     def trainer(self, examples: list[Record], folder: str, **arguments: Any) -> Trainer:
         name = self.set_up.name
@@ -98,8 +90,8 @@ class Contender:
         return DPOTrainer(self.model, args=DPOConfig(**settings), **data, peft_config=lora)
 
     def _ours(self, records: list[Record], settings: dict[str, Any]) -> PackingTrainer:
-        packing: dict[str, Any] = {"packing_ratio": 1, "group_by_prefix": self.set_up.name == GROUPED} | self.packing
-        args = PackingArguments(**settings, **packing)
+        packing: dict[str, Any] = {"packing_ratio": 1, "group_by_prefix": self.set_up.name == workloads.GROUPED}
+        args = PackingArguments(**settings, **packing | self.packing)
         return PackingTrainer(self.model, args, train_dataset=records, processing_class=self.tokenizer)
 
     def _settings(self, folder: str, **arguments: Any) -> dict[str, Any]:
@@ -130,22 +122,25 @@ class Stopwatch(TrainerCallback):
 
 
 class Positions(TrainerCallback):
-    """For each call of these modules during training, the positions in its input, padding included."""
+    """For each call of a model, its positions, padding included. As a callback, it leaves out those of start-up."""
 
-    def __init__(self, *modules: torch.nn.Module) -> None:
-        self._modules = modules
+    def __init__(self) -> None:
         self.calls: list[int] = []
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._hooks = [module.register_forward_pre_hook(self.count) for module in self._modules]
+        self.calls.clear()
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        for hook in self._hooks:
-            hook.remove()
+    def counting(self, model: PreTrainedModel) -> AbstractContextManager[object]:
+        """Not by a hook on the embeddings, for whose sake hf_pack would run the stock Trainer's batches."""
+        embedding = F.embedding
+        shape = model.get_input_embeddings().weight.shape
 
-    def count(self, module: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
-        if not is_fake(inputs[0]):
-            self.calls.append(inputs[0].shape[:2].numel())
+        def counted(ids: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            if weight.shape == shape and not is_fake(ids):
+                self.calls.append(ids.numel())
+            return embedding(ids, weight, *args, **kwargs)
+
+        return mock.patch.object(F, "embedding", counted)
 
 
 @dataclass
@@ -164,7 +159,7 @@ class Epoch:
 
     def __call__(self) -> Run:
         name, size = self.contender.set_up
-        sample = spread_sample(self.everything, self.workload.examples)
+        sample = workloads.spread_sample(self.everything, self.workload.examples)
         examples = self._examples(sample)
         per_update = self.workload.per_update
         rows = max(1, ceil(count_tokens(examples) / len(examples) * per_update / MAX_LENGTH))
@@ -176,8 +171,9 @@ class Epoch:
                 self.warm = True
             accumulation = (rows if name == "TRL" else per_update) // size
             trainer = self.contender.trainer(examples, folder, gradient_accumulation_steps=accumulation)
-            trainer.add_callback(positions := Positions(self.contender.model.get_input_embeddings()))
-            result = timed(trainer, examples)
+            trainer.add_callback(positions := Positions())
+            with positions.counting(trainer.model):
+                result = timed(trainer, examples)
         computed = sum(positions.calls)
         has_full_logits = name in STOCK or getattr(trainer.args, "loss_type", "") == "nll"
         flops = self._flops(computed, computed if has_full_logits else self._targets(examples))
@@ -192,7 +188,7 @@ class Epoch:
         if set_up.name != "group_by_length":
             return examples
         tokens = len(examples) * count_tokens(self.everything) // len(self.everything)
-        return grouped_sample(self.everything, set_up.batch_size, tokens)
+        return workloads.grouped_sample(self.everything, set_up.batch_size, tokens)
 
     def _flops(self, tokens: int, head_positions: float) -> float:
         """Of the weights' matmuls: two for a frozen weight and three for a trained one."""
@@ -237,8 +233,8 @@ class PairEpoch:
                 self.warm = True
             trainer = self._trainer(self.sample, folder)
             positions = Positions()  # not as a callback: the reference may be computed before training begins
-            trainer.model.get_input_embeddings().register_forward_pre_hook(positions.count)
-            result = {"tokens": count_tokens(self.sample), "seconds": seconds(trainer.train)}
+            with positions.counting(trainer.model):
+                result = {"tokens": count_tokens(self.sample), "seconds": seconds(trainer.train)}
         return result | {"peak_gib": peak_gib(trainer.args.device), "computed": sum(positions.calls)}
 
     def _trainer(self, sample: list[Record], folder: str) -> Trainer:

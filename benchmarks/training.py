@@ -18,21 +18,9 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import workloads
-from benchmarks.harness import (
-    GIB,
-    OURS,
-    ROUNDS,
-    Run,
-    SetUp,
-    contest_in_processes,
-    isolated,
-    isolated_turns,
-    quiet_folder,
-    save,
-    time_in_turns,
-)
-from benchmarks.rivals import PAIRS_PER_UPDATE, Contender, Epoch, PairEpoch, Positions, timed
+from benchmarks import harness, workloads
+from benchmarks.harness import GIB, OURS, Run, SetUp, contest_in_processes, isolated, quiet_folder
+from benchmarks.rivals import PAIRS_PER_UPDATE, Contender, Epoch, PairEpoch, timed
 from benchmarks.workloads import DOLLY, WORKLOADS, Record, count_tokens, length, load_model, load_tokenizer, tokenise
 from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, enable_packing, fused, load_examples
 from hf_pack.attention import portable
@@ -91,16 +79,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, type=Path, help="a file of the workload's kind")
     parser.add_argument("--workload", default="dolly", choices=WORKLOADS)
-    parser.add_argument("--repeats", type=int, default=ROUNDS)
+    parser.add_argument("--repeats", type=int, default=harness.ROUNDS)
     parser.add_argument("--save", action="store_true", help="replace the published result")
     options = parser.parse_args()
     result = compare(options.workload, options.data, options.repeats)
     if options.save:
-        save(options.workload, result)
+        harness.save(options.workload, result)
     print(json.dumps(result, indent=1))
 
 
-def compare(name: str, file: Path, rounds: int = ROUNDS) -> list[Run]:
+def compare(name: str, file: Path, rounds: int = harness.ROUNDS) -> list[Run]:
     workload = WORKLOADS[name]
     return contest_in_processes(workload.set_ups, partial(Epoch.on_cpu, workload, tokenise(name, file)), rounds)
 
@@ -158,14 +146,28 @@ class LimitedEpoch:
             return result
         with quiet_folder() as folder:
             trainer = self._trainer(self.examples, folder)
-            norms = [layer.input_layernorm for layer in trainer.model.get_decoder().layers]
-            trainer.add_callback(positions := Positions(*norms))
+            trainer.add_callback(layers := _Layers())
             result |= timed(trainer, self.examples)
-        return result | {"forwards": sum(positions.calls) / len(norms) / result["tokens"]}
+        return result | {"forwards": layers.tokens / result["tokens"]}
 
     def _trainer(self, examples: list[Record], folder: str) -> transformers.Trainer:
         self.contender.model.zero_grad()
         return self.contender.with_new_modules(gradient_accumulation_steps=len(examples)).trainer(examples, folder)
+
+
+class _Layers(transformers.TrainerCallback):
+    """Counts the tokens that go forward through an average layer."""
+
+    tokens = 0.0
+
+    def on_train_begin(self, *args: Any, model: transformers.PreTrainedModel, **kwargs: Any) -> None:
+        layers = model.get_decoder().layers
+
+        def count(module: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
+            self.tokens += inputs[0].shape[:2].numel() / len(layers)
+
+        for layer in layers:
+            layer.input_layernorm.register_forward_pre_hook(count)
 
 
 def one_line(folder: Path, block: int = 128) -> dict[str, list[Run]]:
@@ -179,7 +181,7 @@ def one_line(folder: Path, block: int = 128) -> dict[str, list[Run]]:
         "Trainer on blocks without padding": partial(_trainer_script, blocks),
     }
     return {
-        name: list(isolated_turns({packed: partial(script, packed) for packed in (False, True)}).values())
+        name: list(harness.isolated_turns({packed: partial(script, packed) for packed in (False, True)}).values())
         for name, script in scripts.items()
     }
 
@@ -226,7 +228,7 @@ def _compare_techniques(examples: list[Record], rounds: int = 7) -> Run:
         passes[name]()  # warm-up and verification
     tokens = count_tokens(examples)
     rows = {}
-    for name, times in time_in_turns(passes, rounds).items():
+    for name, times in harness.time_in_turns(passes, rounds).items():
         peak = allocator_peak(passes[name])
         with _Operators() as operators:
             passes[name]()

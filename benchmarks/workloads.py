@@ -97,17 +97,10 @@ DOLLY = WORKLOADS["dolly"]
 
 
 def _shape(family: str, sizes: tuple[int, ...], **others: Any) -> PretrainedConfig:
-    return transformers.AutoConfig.for_model(family, **dict(zip(_SIZES, sizes, strict=True)), **others)
+    names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads max_position_embeddings"
+    return transformers.AutoConfig.for_model(family, **dict(zip(names.split(), sizes, strict=True)), **others)
 
 
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "max_position_embeddings",
-)
 _GQA = {"num_key_value_heads": 8}
 _ESM = {
     "position_embedding_type": "rotary",
