@@ -19,7 +19,7 @@ from hf_pack.core.patches import Forward
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.head import Head
-from hf_pack.model.inspection import parameters_of, routes, text_config
+from hf_pack.model.inspection import inputs_of, routes, text_config
 from hf_pack.model.inventory import Inventory, inventory_of
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import Saving, savings_of
@@ -81,7 +81,7 @@ class Call:
 
     @cached_property
     def parameters(self) -> set[str]:
-        return self.inventory.cached(("parameters", self.forward), lambda: set(parameters_of(self.forward)))
+        return self.inventory.cached(("parameters", self.forward), lambda: inputs_of(self.model, self.forward))
 
     @property
     def takes_positions(self) -> bool:

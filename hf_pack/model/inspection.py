@@ -123,6 +123,18 @@ def parameters_of(forward: Forward) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(forward).parameters
 
 
+def inputs_of(model: nn.Module, forward: Forward) -> set[str]:
+    """The names by which `forward` can be given tensors. Its `**kwargs` may stand for those of a base class."""
+    parameters = parameters_of(forward)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return set(parameters)
+    bases: list[type[PreTrainedModel]] = [base for base in type(model).__mro__ if issubclass(base, PreTrainedModel)]
+    inherited = {name for base in bases for name in parameters_of(base.forward)}
+    # A forward that names its inputs may well drop others, and a pack can do without these two.
+    optional = {"position_ids", "token_type_ids"} if "input_ids" in parameters else set()
+    return set(parameters) | (inherited - optional)
+
+
 def loss_and_logits(output: ModelOutput) -> tuple[torch.Tensor, torch.Tensor]:
     if not isinstance(output, Mapping):
         return output[0], output[1]
@@ -220,7 +232,7 @@ def _context(config: PreTrainedConfig) -> int | None:
 
 
 def _token_types(backbone: nn.Module, config: PreTrainedConfig) -> int:
-    if "token_type_ids" not in parameters_of(type(backbone).forward):
+    if "token_type_ids" not in inputs_of(backbone, type(backbone).forward):
         return 0
     return getattr(config, "type_vocab_size", None) or 1
 

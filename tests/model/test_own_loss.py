@@ -12,6 +12,7 @@ from torch import nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from hf_pack import verify_packing
+from hf_pack.model.inspection import read_traits
 
 VOCAB, RARE = 5000, 4999
 
@@ -231,13 +232,22 @@ def test_a_subclass_that_only_calls_the_stock_forward_packs(family, head, settin
     model = tiny.model(family, head, **settings)
 
     class Subclass(type(model)):
-        def forward(self, input_ids=None, attention_mask=None, labels=None, decoder_input_ids=None, **kwargs):
-            if decoder_input_ids is not None:
-                kwargs["decoder_input_ids"] = decoder_input_ids
-            return super().forward(input_ids=input_ids, attention_mask=attention_mask, labels=labels, **kwargs)
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
 
-    model.__class__ = Subclass
-    assert verify_packing(model).packed
+    traits, model.__class__ = read_traits(model), Subclass
+    assert verify_packing(model).packed and read_traits(model).token_types == traits.token_types
+
+
+def test_labels_that_arrive_in_kwargs_are_followed():
+    class Doubled(transformers.LlamaForCausalLM):
+        def forward(self, input_ids=None, attention_mask=None, **kwargs):
+            output = super().forward(input_ids, attention_mask, **kwargs)
+            if output.loss is not None:
+                output.loss = 2 * output.loss
+            return output
+
+    assert_trains_on_its_own_loss(Doubled(tiny.config()), tiny.examples())
 
 
 class RemoteForCausalLM(transformers.LlamaForCausalLM):

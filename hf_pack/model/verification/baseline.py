@@ -268,7 +268,7 @@ def without_dropout(model: nn.Module) -> list[Patch]:
 
 
 class Coarsest(TorchDispatchMode):
-    """Notes the precisions that are computed in. The weights do not tell: FSDP and quantised layers cast as they go."""
+    """Notes the precisions that are computed in. Weights do not tell: sharded and quantised layers cast as they go."""
 
     supports_higher_order_operators = True
 

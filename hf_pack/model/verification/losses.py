@@ -31,7 +31,7 @@ from hf_pack.core.example import IGNORE
 from hf_pack.core.hooks import is_library, is_library_code
 from hf_pack.core.patches import Forward, Patch, patched
 from hf_pack.model.inputs import Call
-from hf_pack.model.inspection import example_losses, loss_and_logits, parameters_of
+from hf_pack.model.inspection import example_losses, inputs_of, loss_and_logits
 from hf_pack.model.verification.baseline import without_randomness
 
 _LOSSES = (F.cross_entropy, F.mse_loss, F.binary_cross_entropy_with_logits)
@@ -70,7 +70,7 @@ def has_usual_loss(call: Call, patches: list[Patch]) -> bool:
 def may_have_own_loss(model: PreTrainedModel, forward: Forward) -> bool:
     """For a model that cannot be probed."""
     written_by_a_user = not (is_library_code(forward) and is_library_code(type(model).forward))
-    return _was_given_a_loss(model) or (written_by_a_user and "labels" in parameters_of(forward))
+    return _was_given_a_loss(model) or (written_by_a_user and "labels" in inputs_of(model, forward))
 
 
 def _was_given_a_loss(model: PreTrainedModel) -> bool:
