@@ -60,6 +60,7 @@ def run_saving(
     """A layer's forward. `patches` are those that it runs under, and that backward has to bring back."""
     settings, by_name = as_now(layer), not args
     hidden = kwargs.pop("hidden_states") if by_name else args[0]
+    args = args[1:]  # or `run` would keep an offloaded input on the device
 
     @contextmanager
     def again(tiles: bool = False) -> Iterator[None]:
@@ -68,7 +69,7 @@ def run_saving(
 
     def run(hidden: torch.Tensor) -> Any:
         with again(saving.tiled):
-            return forward(hidden_states=hidden, **kwargs) if by_name else forward(hidden, *args[1:], **kwargs)
+            return forward(hidden_states=hidden, **kwargs) if by_name else forward(hidden, *args, **kwargs)
 
     if not saving.recomputed:
         return run(hidden)
