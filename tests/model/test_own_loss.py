@@ -239,6 +239,35 @@ def test_a_subclass_that_only_calls_the_stock_forward_packs(family, head, settin
     assert verify_packing(model).packed and read_traits(model).token_types == traits.token_types
 
 
+class AsksForAWeight(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        output = super().forward(*args, **kwargs)
+        if "labels" in kwargs and kwargs.get("penalty"):
+            output.loss = output.loss + kwargs["penalty"] * output.logits.square().mean()
+        return output
+
+
+class SharpensForItsLoss(transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, labels=None, **kwargs):
+        logits = super().forward(input_ids, **kwargs).logits * (1 if labels is None else 2)
+        return CausalLMOutput(None if labels is None else shifted(logits, labels), logits)
+
+
+@pytest.mark.parametrize("kind", [AsksForAWeight, SharpensForItsLoss])
+def test_a_forward_that_depends_on_its_arguments_keeps_its_loss(kind):
+    assert verify_packing(kind(tiny.config(num_hidden_layers=1))).strategy.own_loss
+
+
+def test_an_encoder_decoder_that_shifts_its_labels_itself_packs():
+    class Shifting(transformers.T5ForConditionalGeneration):
+        def forward(self, input_ids=None, decoder_input_ids=None, labels=None, **kwargs):
+            if decoder_input_ids is None:
+                decoder_input_ids = F.pad(labels[:, :-1], (1, 0), value=tiny.PAD).clamp(min=0)
+            return super().forward(input_ids, decoder_input_ids=decoder_input_ids, labels=labels, **kwargs)
+
+    assert verify_packing(Shifting(tiny.config("t5"))).packed
+
+
 def test_labels_that_arrive_in_kwargs_are_followed():
     class Doubled(transformers.LlamaForCausalLM):
         def forward(self, input_ids=None, attention_mask=None, **kwargs):

@@ -5,13 +5,12 @@ length or step at which they differ. So a function of the user's that handles th
 
 - Given labels, it runs the operators that it runs without them, and besides only rearranges and casts.
 - One plain loss is taken of the labels and the returned logits, and its result is the returned loss.
-- From where it first touches them, it branches on nothing but the config, the mode and which arguments were given.
+- From where it first touches them, it branches on nothing but the config, the mode and the stock arguments.
 
 Whatever fails computes its loss itself, on padded batches. That is slower and never wrong.
 """
 
 import dis
-import inspect
 import re
 import sys
 from collections.abc import Sequence
@@ -29,7 +28,9 @@ from transformers.utils import ModelOutput
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.hooks import is_library, is_library_code
+from hf_pack.core.modes import random_state_kept
 from hf_pack.core.patches import Forward, Patch, patched
+from hf_pack.model.families import decoder_inputs
 from hf_pack.model.inputs import Call
 from hf_pack.model.inspection import example_losses, inputs_of, loss_and_logits
 from hf_pack.model.verification.baseline import without_randomness
@@ -43,11 +44,12 @@ _MOVES = re.compile(
 )
 _ON_A_MASK = re.compile(r"(__)?(eq|ne|invert)(__)?")
 _WITHOUT_VALUES = re.compile(r"__get__|__len__|size|dim|numel|is_floating_point|tensor")
-# What a condition may compare, and what else it may call, as dotted names.
-_FIXED = re.compile(
-    r"self\.(config\..+|training|num_labels)|.+\.dtype|torch\.(long|int|float)\d*|kwargs(\.get)?|num_items_in_batch"
+# As dotted names: what a condition may compare, and what it may test for truth, for None or for its type.
+_FIXED = re.compile(r"self\.(config\..+|training|num_labels)|.+\.dtype|torch\.(long|int|float)\d*")
+_STOCK = re.compile(
+    r"labels|loss|num_items_in_batch|return_dict|output_(attentions|hidden_states|router_logits)|use_cache"
+    r"|(decoder_)?(input_ids|inputs_embeds|attention_mask)|isinstance|hasattr|dict|tuple"
 )
-_TYPE_TESTS = {"isinstance", "hasattr", "int", "dict", "tuple"}
 _Value = tuple[int, int]  # a tensor's id and version
 
 
@@ -55,7 +57,7 @@ def has_usual_loss(call: Call, patches: list[Patch]) -> bool:
     """`call` is the probe, and `patches` choose an attention with which its outputs are finite."""
     if "labels" not in call.parameters or call.traits.outputs is None or call.pack.examples[0].labels is None:
         return True
-    if _was_given_a_loss(call.model):
+    if _was_given_a_loss(call.model) or (call.traits.has_decoder and "decoder_input_ids" not in call.parameters):
         return False
     patches = patches + without_randomness(call.model)
     output, trace = _traced(call, patches)
@@ -87,16 +89,17 @@ def _batch(call: Call) -> dict[str, torch.Tensor]:
     if not traits.pooled:
         labels = [row[-min(map(len, labels)) :] for row in labels]
     columns = {"input_ids": np.stack(ids), "attention_mask": np.ones_like(ids), "labels": np.stack(labels)}
-    return {name: torch.tensor(values, device=call.device) for name, values in columns.items()}
+    batch = {name: torch.tensor(values, device=call.device) for name, values in columns.items()}
+    if traits.has_decoder:
+        batch["decoder_input_ids"] = decoder_inputs(call.model, batch["labels"])
+    return batch
 
 
 def _traced(call: Call, patches: list[Patch], labelled: bool = True) -> tuple[ModelOutput, "_Trace"]:
     trace = _Trace(inputs := _batch(call))
     if not labelled:
-        labels = inputs.pop("labels")
-        if call.traits.has_decoder:
-            inputs["decoder_input_ids"] = labels.clone()
-    with patched(patches), trace:
+        del inputs["labels"]
+    with patched(patches), random_state_kept(call.device), trace:
         return call.forward(**call.arguments(**inputs)), trace
 
 
@@ -119,10 +122,13 @@ def _has_the_usual_value(call: Call, output: ModelOutput) -> bool:
 
 def _adds_only_a_plain_loss(call: Call, patches: list[Patch]) -> bool:
     output, trace = _traced(call, patches)
+    unlabelled_output, unlabelled = _traced(call, patches, labelled=False)
     loss, logits = loss_and_logits(output)
+    difference = (call.result(unlabelled_output) - logits).nan_to_num().float().norm()
     return (
         trace.losses == [(trace.source(logits), trace.labels, trace.source(loss))]
-        and trace.operators == _traced(call, patches, labelled=False)[1].operators
+        and trace.operators == unlabelled.operators
+        and bool(difference <= max(1e-4, 4 * torch.finfo(logits.dtype).eps) * logits.nan_to_num(0, 0, 0).float().norm())
         and all(_branches_are_fixed(code, holders) for code, holders in trace.functions.items())
         and _has_the_usual_value(call, output)
     )
@@ -232,16 +238,25 @@ def _branches_are_fixed(code: CodeType, holders: set[str]) -> bool:
         return False  # such an option may be neutral only for now
     steps = list(dis.get_instructions(code))
     first_use = next((step.offset for step in steps if holders.intersection(_variables(step))), 0)
-    given = (holders | set(inspect.getargs(code).args) | _TYPE_TESTS) - {"self"}
     for at, step in enumerate(steps):
         if not re.search("JUMP.*_IF_|FOR_ITER", step.opname) or max(step.offset, step.argval) <= first_use:
             continue
-        condition = _last_expression(steps[:at])
-        compares = any(part.opname.startswith(("COMPARE", "CONTAINS", "BINARY")) for part in condition)
-        for name in _dotted_names(condition):
-            if not _FIXED.fullmatch(name) and (compares or name.removesuffix(".loss") not in given):
-                return False
+        if not _is_fixed(_last_expression(steps[:at]), holders):
+            return False
     return True
+
+
+def _is_fixed(condition: list[dis.Instruction], holders: set[str]) -> bool:
+    names = set(_dotted_names(condition))
+    comparisons: tuple[str, ...] = ("COMPARE", "BINARY", "CONTAINS")
+    if names in ({"kwargs"}, {"kwargs.get"}):  # it asks for the arguments that it names
+        names = {step.argval for step in condition if step.opname == "LOAD_CONST" and isinstance(step.argval, str)}
+        comparisons = ("COMPARE",)
+    compares = any(step.opname.startswith(comparisons) for step in condition)
+    return all(
+        _FIXED.fullmatch(name) or (not compares and (_STOCK.fullmatch(name) or name.removesuffix(".loss") in holders))
+        for name in names
+    )
 
 
 def _last_expression(steps: list[dis.Instruction]) -> list[dis.Instruction]:
