@@ -220,7 +220,7 @@ def estimate() -> list[Run]:
         lora = workloads.lora_config() if method == "lora" else None
         model = auto_class(config).from_pretrained(name, dtype="float32").train()
         model = add_adapters(model, lora, False) if lora else model
-        counted = MetaModel.of(config, lora, torch.float32, (TOKENS, None), "cpu")
+        counted = MetaModel(config, lora, torch.float32, device="cpu", max_length=TOKENS)
         batch = DataCollatorForPacking(model=model)([{"input_ids": [5] * TOKENS, "labels": [5] * TOKENS}])
         _step(model, batch)  # gradients exist from here on
         held = tensor_bytes([*model.parameters(), *(p.grad for p in model.parameters() if p.grad is not None)])

@@ -4,8 +4,7 @@ import argparse
 import gc
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 from hf_pack import __version__
@@ -130,21 +129,13 @@ def _check(options: argparse.Namespace) -> None:
         sys.exit(1)
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Looking for garbage among the modules of torch and transformers would take a fifth of the command's time."""
-    gc.disable()
+def _fit(options: argparse.Namespace) -> None:
+    gc.disable()  # looking for garbage among the modules of torch and transformers would take a fifth of the time
     try:
-        yield
+        from hf_pack.training.fit import estimate_fit
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _fit(options: argparse.Namespace) -> None:
-    with _without_collecting():
-        from hf_pack.training.fit import estimate_fit
-
     arguments = {name: value for name, value in vars(options).items() if name not in ("run", "json")}
     fit = estimate_fit(**arguments, progress=True)
     print(json.dumps(asdict(fit), indent=2) if options.json else fit)

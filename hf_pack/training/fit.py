@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
-from torch import nn
 from tqdm.auto import tqdm
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.training_args import OptimizerNames
@@ -159,8 +158,8 @@ def estimate_fit(
     @cache
     def build(adapters: bool) -> MetaModel:
         lora = LoraConfig(r=lora_r, lora_dropout=lora_dropout, target_modules="all-linear") if adapters else None
-        precision = getattr(torch, dtype)
-        return MetaModel.of(config, lora, precision, (max_length, min_length), device, task, trust_remote_code)
+        kind = partial(MetaModel, task=task, trust_remote_code=trust_remote_code)
+        return kind(config, lora, getattr(torch, dtype), device=device, max_length=max_length, min_length=min_length)
 
     rows, longest = dict[tuple[str, bool], FitRow](), dict[str, Longest]()
     for name in (bar := tqdm(METHODS if compare else [method], "Counting", leave=False, disable=not progress)):
@@ -195,13 +194,26 @@ class MetaModel:
     """A model without weights, and the peak memory of its passes."""
 
     def __init__(
-        self, module: nn.Module, dtype: torch.dtype, lengths: tuple[int | None, int | None], device: str
+        self,
+        config: PreTrainedConfig,
+        lora: LoraConfig | None,
+        dtype: torch.dtype,
+        *,
+        device: str,
+        max_length: int | None,
+        min_length: int | None = None,
+        task: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
-        """`lengths` are those of the longest and of the shortest examples."""
+        """Frozen weights are in `dtype`, and trained ones in fp32."""
+        options = {"dtype": dtype if lora else torch.float32, "trust_remote_code": trust_remote_code}
+        with torch.device("meta"):
+            module = auto_class(config, task).from_config(copy.deepcopy(config), **options)
+            module = add_adapters(module, lora, True) if lora else module
         self.module, self._dtype = module, dtype
         self.traits = prepare(module)
-        self.max_length = lengths[0] or min(2048, self.traits.context or 2048)
-        self.lengths = tuple({self.max_length, min(lengths[1] or self.max_length, self.max_length)})
+        self.max_length = max_length or min(2048, self.traits.context or 2048)
+        self.lengths = tuple({self.max_length, min(min_length or self.max_length, self.max_length)})
         self._chunk = default_chunk_tokens(device, self.traits.outputs)
         self._count = cache(self._counted)
         (self._runner,) = runners_in(module)
@@ -209,24 +221,6 @@ class MetaModel:
         self._runner.assume(Strategy(layout, varlen=device == "cuda", fused=True, tiles=True))
         hosted = budget.has_host(torch.device(device))
         self.memory_plan = budget.memory_plan_for(module, sys.maxsize if hosted else 0, hosted)
-
-    @classmethod
-    def of(
-        cls,
-        config: PreTrainedConfig,
-        lora: LoraConfig | None,
-        dtype: torch.dtype,
-        lengths: tuple[int | None, int | None],
-        device: str,
-        task: str | None = None,
-        trust_remote_code: bool = False,
-    ) -> "MetaModel":
-        """Frozen weights are in `dtype`, and trained ones in fp32."""
-        options = {"dtype": dtype if lora else torch.float32, "trust_remote_code": trust_remote_code}
-        with torch.device("meta"):
-            model = auto_class(config, task).from_config(copy.deepcopy(config), **options)
-            model = add_adapters(model, lora, True) if lora else model
-        return cls(model, dtype, lengths, device)
 
     def peak(self, level: MemoryLevel, tokens: int, lengths: tuple[int, ...]) -> int:
         """Of a pass full of examples of one of these `lengths`; without any, of one example."""

@@ -18,6 +18,7 @@ from hf_pack.core.patches import patched
 from hf_pack.model import fusing
 
 EVERY_KERNEL = {"_Projection", "_Gated", "_RMSNorm"}
+one_layer = partial(tiny.model, num_hidden_layers=1)
 
 
 def with_uneven_norms(model):
@@ -69,7 +70,7 @@ def test_a_layer_is_fused_only_if_its_code_is_the_known_one(family, wanted):
     ids=str,
 )
 def test_every_mix_of_trained_and_frozen_tensors_gets_its_gradients(activation, lora):
-    model = with_uneven_norms(tiny.model(hidden_act=activation, mlp_bias=True, attention_bias=True))
+    model = with_uneven_norms(one_layer(hidden_act=activation, mlp_bias=True, attention_bias=True))
     assert_packs_exactly(model if lora is None else tiny.with_lora(model, **lora), tiny.examples())
 
 
@@ -88,7 +89,7 @@ def test_either_matmul_library_is_exact(avx512, monkeypatch):
 )
 def test_half_precision_gradients_are_as_close_to_fp32_as_the_stock_ones(dtype, autocast, lora):
     def build(dtype):
-        model = with_uneven_norms(tiny.model()).bfloat16().to(dtype)
+        model = with_uneven_norms(one_layer()).bfloat16().to(dtype)
         return tiny.with_lora(model) if lora else model
 
     def gradient(model, loss_of, mixed):
@@ -108,7 +109,7 @@ def test_half_precision_gradients_are_as_close_to_fp32_as_the_stock_ones(dtype, 
 @pytest.mark.parametrize("way", ["hook", "forward"])
 def test_what_a_user_attached_to_a_layer_still_runs(part, way):
     def build():
-        model = tiny.with_lora(tiny.model())
+        model = tiny.with_lora(one_layer())
         module = model.get_submodule(f"base_model.model.model.layers.0.mlp.{part}")
         if way == "hook":  # only in training, where verification would not notice its absence
             module.register_forward_hook(lambda layer, _, output: output * (1 + layer.training))
@@ -118,14 +119,14 @@ def test_what_a_user_attached_to_a_layer_still_runs(part, way):
 
     loss = packed_loss(build())
     assert_equal(loss, reference.mean_loss(build(), tiny.examples()))
-    assert not torch.isclose(loss, reference.mean_loss(tiny.with_lora(tiny.model()), tiny.examples()))
+    assert not torch.isclose(loss, reference.mean_loss(tiny.with_lora(one_layer()), tiny.examples()))
 
 
 @pytest.mark.parametrize("kind", [llama.LlamaMLP, llama.LlamaRMSNorm, LoraLinear, torch.nn.Linear])
 def test_a_class_that_a_library_patched_keeps_its_patch(kind, monkeypatch):
     stock = kind.forward
     monkeypatch.setattr(kind, "forward", wraps(stock)(lambda self, x: stock(self, x) * (1 + self.training)))
-    assert_packs_exactly(tiny.with_lora(tiny.model()).train(), tiny.examples())
+    assert_packs_exactly(tiny.with_lora(one_layer()).train(), tiny.examples())
 
 
 def test_a_model_that_checkpoints_an_mlp_by_itself_still_trains():
@@ -226,7 +227,7 @@ def seeded(packed, autocast=False):
 
 
 def adapted(quantised, dropout, dtype=torch.float32, compute=None, lora=None, **settings):
-    settings |= {"hidden_size": 64, "intermediate_size": 192}
+    settings |= {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 1}
     base = tiny.quantised("cpu", dtype, compute, **settings) if quantised else tiny.model(attention="sdpa", **settings)
     return tiny.with_lora(base if quantised else base.to(dtype), lora_dropout=dropout, **lora or {}).train()
 

@@ -23,6 +23,7 @@ from hf_pack.finetuning import Job
 from hf_pack.planning import profile
 from hf_pack.planning.profile import examples_per_update, row_length
 
+SMALL = {"num_hidden_layers": 1}
 WITH_AN_OUTLIER = tiny.examples([5, 6, 4] * 20 + [120])
 PAIRS = [{"prompt": "q" * (1 + at % 7), "chosen": "yes", "rejected": "no"} for at in range(12)]
 
@@ -75,8 +76,8 @@ def test_a_chosen_update_grows_only_while_enough_updates_are_left():
 )
 @mock.patch.object(profile, "ENOUGH_UPDATES", 4)
 def test_the_command_chooses_the_batch_only_where_none_is_given(flags, updates, tmp_path, capsys):
-    words = ["--model_name_or_path", saved(tmp_path), "--dataset", pairs(tmp_path), "--output_dir", str(tmp_path / "a")]
-    main(["train", *words, *flags.split()])
+    words = ["--model_name_or_path", saved(tmp_path, **SMALL), "--dataset", pairs(tmp_path)]
+    main(["train", *words, "--output_dir", str(tmp_path / "a"), *flags.split()])
     printed = capsys.readouterr().out
     assert f"{updates} in all" in printed and ("8 examples to an update" in printed) is (updates == 5)
     again = Job(["--config", str(tmp_path / "a" / "resolved_config.yaml")])
@@ -100,7 +101,7 @@ def test_the_summary_says_when_passes_cannot_fill_a_card(capsys):
 def test_python_and_the_command_have_one_learning_rate(objective, lora, rate, tmp_path):
     data = [{"prompt": "a", "completion": "b"}] * 4 if objective == "sft" else PAIRS
     flags = f"--lora {lora} --max_steps 1" + ("" if objective == "sft" else f" --objective {objective}")
-    paths = ["--model_name_or_path", saved(tmp_path), "--dataset", written(tmp_path / "a.jsonl", data)]
+    paths = ["--model_name_or_path", saved(tmp_path, **SMALL), "--dataset", written(tmp_path / "a.jsonl", data)]
     main(["train", *paths, "--output_dir", str(tmp_path), *flags.split()])
     assert yaml.safe_load((tmp_path / "resolved_config.yaml").read_text())["learning_rate"] == rate
 
@@ -184,9 +185,9 @@ def test_a_search_ranks_its_trials_by_the_loss():
 
 @pytest.fixture
 def train(tmp_path, capsys):
-    words = ["train", "--model_name_or_path", saved(tmp_path), "--dataset", pairs(tmp_path), "--output_dir", "out"]
+    words = ["--model_name_or_path", saved(tmp_path, **SMALL), "--dataset", pairs(tmp_path), "--output_dir", "out"]
     with chdir(tmp_path):
-        yield lambda flags: main([*words, "--max_steps", "2", *flags.split()]) or capsys.readouterr().out
+        yield lambda flags: main(["train", *words, "--max_steps", "2", *flags.split()]) or capsys.readouterr().out
 
 
 def test_the_switches_are_followed(train):

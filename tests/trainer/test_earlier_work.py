@@ -30,7 +30,8 @@ TOKEN = "hf_madeUpForThisTest"
 
 @pytest.fixture
 def train(tmp_path):
-    words = ["train", "--model_name_or_path", saved(tmp_path), "--dataset", pairs(tmp_path), "--output_dir", "out"]
+    saved(tmp_path, num_hidden_layers=1)
+    words = ["train", "--model_name_or_path", "model", "--dataset", pairs(tmp_path), "--output_dir", "out"]
     with chdir(tmp_path):
         yield lambda flags="": main([*words, "--max_steps", "2", "--learning_rate", "0.01", *flags.split()])
 
@@ -204,9 +205,9 @@ def files_of_at_most(size):
 @pytest.mark.parametrize(
     ("size", "flags", "file"),
     [
-        (20_000, "", "out/adapter_model.safetensors"),
-        (90_000, "", "out/checkpoint-2/optimizer.pt"),
-        (50_000, "--lora_r 1 --merge", "out/merged/model.safetensors"),
+        (10_000, "", "out/adapter_model.safetensors"),
+        (45_000, "", "out/checkpoint-2/optimizer.pt"),
+        (35_000, "--lora_r 1 --merge", "out/merged/model.safetensors"),
     ],
 )
 def test_a_full_disk_is_named_and_leaves_no_partial_files(size, flags, file, train, capsys):

@@ -47,7 +47,7 @@ def assert_merges(trainer, folder):
 
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_a_merged_model_gives_the_trained_logits(kind, tmp_path):
-    model = tiny.model(tie_word_embeddings=True, attention_bias=True)
+    model = tiny.model(tie_word_embeddings=True, attention_bias=True, num_hidden_layers=1)
     assert_merges(
         reference.trainer(model, tiny.examples(), given={"peft_config": ADAPTERS[kind]}, learning_rate=1.0), tmp_path
     )
@@ -60,7 +60,7 @@ def test_added_tokens_train_beside_tables_that_are_saved_whole(whole, tied, tmp_
         "peft_config": tiny.lora_config(modules_to_save=whole),
         "processing_class": (tokenizer := tiny.tokenizer()),
     }
-    model = tiny.model(vocab_size=len(tokenizer), tie_word_embeddings=tied)
+    model = tiny.model(vocab_size=len(tokenizer), tie_word_embeddings=tied, num_hidden_layers=1)
     if tied and whole == ["lm_head"]:
         with pytest.raises(ValueError, match="Add 'embed_tokens' to modules_to_save"):
             reference.trainer(model, [{"text": "a<new>"}], given=given, add_tokens=["<new>"])

@@ -91,7 +91,8 @@ def _open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
 def _detect_encoding(path: Path) -> str:
     """The library's guess, unless it is a code page that it may have mistaken for another.
 
-    Such a file is read as UTF-8, so `lines` names the first line that is not, and asks for the encoding.
+    It takes Turkish for Western, and Spanish for Czech. Such a file is read as UTF-8, so `lines` names the first line
+    that is not, and asks for the encoding.
     """
     from charset_normalizer import from_bytes
 

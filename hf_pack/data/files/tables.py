@@ -167,10 +167,7 @@ def _converters(table: _Table) -> list[Callable[[str], object]]:
         if kinds[column] == {","} and not decided[column]:
             advice = "Write it with a point or without a comma."
             raise table.file.error(line, f"{cell!r} could be a decimal or a number in the thousands. {advice}")
-    return [
-        str if not (kind and filled) else _integer if "integer" in kind else _decimal
-        for kind, filled in zip(kinds, seen, strict=True)
-    ]
+    return [_number if kind and filled else str for kind, filled in zip(kinds, seen, strict=True)]
 
 
 def _plain_number(cell: str) -> str:
@@ -178,12 +175,8 @@ def _plain_number(cell: str) -> str:
     return (cell if cell.isascii() else cell.translate(_ASCII_FORMS)).strip()
 
 
-def _integer(cell: str) -> int | None:
-    return int(_plain_number(cell)) if cell.strip() else None
-
-
-def _decimal(cell: str) -> float | None:
+def _number(cell: str) -> float | None:
     """18 beside 2.5 may be an answer, so it does not become 18.0."""
-    if _INTEGER.fullmatch(_plain_number(cell)):
-        return _integer(cell)
-    return float(_plain_number(cell).replace(",", ".")) if cell.strip() else None
+    if not (text := _plain_number(cell)):
+        return None
+    return int(text) if _INTEGER.fullmatch(text) else float(text.replace(",", "."))
