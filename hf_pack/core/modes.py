@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 _THREAD = threading.local()
 T = TypeVar("T")
-RECOVERS = ("cpu",)
+RECOVERS = ("cpu",)  # the devices that can be used again after an index out of range
 _ALONG_A_DIMENSION = {"gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce"}
 
 

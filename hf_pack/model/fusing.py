@@ -105,7 +105,9 @@ def weights_of(layer: Any, x: torch.Tensor) -> Weights | None:
         base, adapter = layer._modules["base_layer"], _adapter(layer)
         if adapter is None or is_watched(base):
             return None
-    dtype, role, table = autocast_dtype(x.device), _role_of(type(base)), base._parameters
+    dtype = autocast_dtype(x.device)
+    role = _role_of(type(base))
+    table = base._parameters
     weight = table.get("weight") if role == "plain" else _quantised(base, dtype) if role == "4-bit" else None
     if weight is None or "bias" not in table or (role == "plain" and dtype is None and weight.dtype is not x.dtype):
         return None
@@ -126,7 +128,8 @@ def _adapter(layer: Any) -> Any:
     """A, B, the scale and the dropout of the one active adapter, if it is plain LoRA with nothing attached."""
     if layer.disable_adapters or layer.merged or layer.lora_variant or len(names := layer.active_adapters) != 1:
         return None
-    name, parts = names[0], layer._modules
+    name = names[0]
+    parts = layer._modules
     a, b = parts["lora_A"]._modules.get(name), parts["lora_B"]._modules.get(name)
     dropout = parts["lora_dropout"]._modules.get(name)
     if not (type(a) is type(b) is nn.Linear and type(dropout) in (nn.Identity, nn.Dropout)):

@@ -58,7 +58,8 @@ def run_saving(
     **kwargs: Any,
 ) -> Any:
     """A layer's forward. `patches` are those that it runs under, and that backward has to bring back."""
-    settings, by_name = as_now(layer), not args
+    settings = as_now(layer)
+    by_name = not args
     hidden = kwargs.pop("hidden_states") if by_name else args[0]
     args = args[1:]  # or `run` would keep an offloaded input on the device
 
@@ -85,7 +86,8 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 def learning_layers(model: nn.Module) -> list[nn.Module]:
     """Without those before the first trained weight, which keep nothing."""
-    layers, idle = layers_of(model), set()
+    layers = layers_of(model)
+    idle = set()
     for module in model.modules():
         if any(weight.requires_grad for weight in module.parameters(recurse=is_layer(module))):
             break
@@ -156,7 +158,8 @@ def saving_on_host() -> torch.autograd.graph.saved_tensors_hooks:
 
 def _put_away(tensor: torch.Tensor) -> _Waiting:
     """Both copies are queued on the stream that computes, so the host waits for neither."""
-    pinned, parts = tensor.is_cuda, _blocks(tensor.detach().contiguous())
+    pinned = tensor.is_cuda
+    parts = _blocks(tensor.detach().contiguous())
     with on_host():
         blocks = [torch.empty(len(part), dtype=part.dtype, device="cpu", pin_memory=pinned) for part in parts]
     for block, part in zip(blocks, parts, strict=True):

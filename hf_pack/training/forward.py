@@ -86,7 +86,8 @@ class Installed:
         installed = vars(self.runner.model).setdefault(_INSTALLED, [])
         if self not in installed:
             installed.append(self)
-        position, signature = installed.index(self), self.__signature__
+        position = installed.index(self)
+        signature = self.__signature__
 
         def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return vars(model)[_INSTALLED][position](*args, **kwargs)
@@ -284,7 +285,8 @@ def _usual_loss(states: States, items: torch.Tensor | int | None) -> torch.Tenso
 
 def _record_problem_type(model: nn.Module, states: States) -> None:
     """The stock forward writes this to the config, and pipelines read it there to choose sigmoid or softmax."""
-    config, label = vars(model).get("config"), states.pack.examples[0].label
+    config = vars(model).get("config")
+    label = states.pack.examples[0].label
     if config is not None and label is not None and getattr(config, "problem_type", "") is None:
         config.problem_type = states.traits.head_kind.problem_type(label)
 
