@@ -10,30 +10,30 @@ __version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from hf_pack.arguments import PackingArguments as PackingArguments
+    from hf_pack.compat import disable_packing as disable_packing
+    from hf_pack.compat import enable_packing as enable_packing
     from hf_pack.compat.collator import DataCollatorForPacking as DataCollatorForPacking
-    from hf_pack.compat.enable import disable_packing as disable_packing
-    from hf_pack.compat.enable import enable_packing as enable_packing
-    from hf_pack.data.files.files import load_examples as load_examples
+    from hf_pack.data.files import load_examples as load_examples
     from hf_pack.model.runner import encode_pack as encode_pack
     from hf_pack.model.runner import verify_packing as verify_packing
     from hf_pack.model.states import States as States
     from hf_pack.objectives.objective import Objective as Objective
     from hf_pack.planning.binpack import plan_packs as plan_packs
     from hf_pack.planning.profile import profile_packing as profile_packing
-    from hf_pack.trainer.trainer import PackingTrainer as PackingTrainer
+    from hf_pack.trainer import PackingTrainer as PackingTrainer
     from hf_pack.training.fit import estimate_fit as estimate_fit
 
 _HOMES = {
     "DataCollatorForPacking": "compat.collator",
     "Objective": "objectives.objective",
     "PackingArguments": "arguments",
-    "PackingTrainer": "trainer.trainer",
+    "PackingTrainer": "trainer",
     "States": "model.states",
-    "disable_packing": "compat.enable",
-    "enable_packing": "compat.enable",
+    "disable_packing": "compat",
+    "enable_packing": "compat",
     "encode_pack": "model.runner",
     "estimate_fit": "training.fit",
-    "load_examples": "data.files.files",
+    "load_examples": "data.files",
     "plan_packs": "planning.binpack",
     "profile_packing": "planning.profile",
     "verify_packing": "model.runner",

@@ -21,7 +21,7 @@ from hf_pack import flags as command_line
 from hf_pack.arguments import PackingArguments
 from hf_pack.compat.arguments import hub_options
 from hf_pack.core.options import PackingOptions
-from hf_pack.data.files.files import load_examples
+from hf_pack.data.files import load_examples
 from hf_pack.data.holding_out import NOTHING
 from hf_pack.data.options import named_columns
 from hf_pack.data.pairs import holds_pairs
@@ -32,8 +32,8 @@ from hf_pack.evaluation.metrics import refuse_missing_metric
 from hf_pack.model.inspection import looks_ahead
 from hf_pack.model.loading import base_of, load_pretrained, load_tokenizer, weight_options
 from hf_pack.scripts import held_out_of_each, load_held_out, weights_dtype
+from hf_pack.trainer import PackingTrainer
 from hf_pack.trainer.earlier import MERGED
-from hf_pack.trainer.trainer import PackingTrainer
 from hf_pack.training import checkpoints
 from hf_pack.training.resume import Resumed
 

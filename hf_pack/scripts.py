@@ -107,7 +107,7 @@ def _began_before_0_4(args: PackingArguments) -> bool:
 
 def load_held_out(path_or_hub_name: str, split: str | None = None, **options: Any) -> Data:
     """`load_examples` for evaluation: without a `split`, it takes `validation`, else `test`, else all there is."""
-    from hf_pack.data.files.files import MissingSplit, load_examples
+    from hf_pack.data.files import MissingSplit, load_examples
 
     if split is not None:
         return load_examples(path_or_hub_name, split=split, **options)

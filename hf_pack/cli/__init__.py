@@ -90,7 +90,7 @@ def _positive(text: str) -> int:
 def _profile(options: argparse.Namespace) -> None:
     from hf_pack.cli.survey import survey
     from hf_pack.core.options import PackingOptions
-    from hf_pack.data.files.files import load_examples, naming_lines
+    from hf_pack.data.files import load_examples, naming_lines
 
     tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code) if options.tokenizer else None
     reading = {name: getattr(options, name) for name in ("split", "name", "format", "encoding")}

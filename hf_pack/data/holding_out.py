@@ -55,7 +55,7 @@ class _Keyed:
     def of(cls, data: Data, named: Columns) -> "_Keyed":
         """By the first key under which the held-out part need not be much of the data."""
         if is_of_datasets(data) and data.features:
-            from hf_pack.data.exact import read_exactly
+            from hf_pack.data.files.cache import read_exactly
 
             data = read_exactly(data)
         for key in (partial(_prompt_key, named, 1), partial(_prompt_key, named, None), _record_key):

@@ -191,7 +191,7 @@ def _holds_turns(value: object) -> bool:
 def _padded_columns(dataset: Data) -> tuple[str, ...]:
     if not is_of_datasets(dataset):
         return ()
-    from hf_pack.data.exact import padded_columns
+    from hf_pack.data.files.cache import padded_columns
 
     return padded_columns(getattr(dataset, "features", None))
 

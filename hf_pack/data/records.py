@@ -51,7 +51,7 @@ def as_written(dataset: Data) -> Data:
     """`datasets` changes some values unless they are read with care."""
     if not is_of_datasets(dataset) or not getattr(dataset, "features", None):
         return dataset
-    from hf_pack.data.exact import read_exactly
+    from hf_pack.data.files.cache import read_exactly
 
     return read_exactly(dataset)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers.utils import ModelOutput
 
-from hf_pack.attention import interface as attention
+from hf_pack import attention
 from hf_pack.attention.segments import Segments
 from hf_pack.core.modes import running
 from hf_pack.core.pack import on_device, pack_labels

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from hf_pack.attention.interface import Attended
+from hf_pack.attention import Attended
 from hf_pack.core.example import IGNORE
 from hf_pack.core.pack import Pack, Values, column_of, on_device, pack_labels, positions_of, starts_of
 from hf_pack.core.traits import Traits

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from hf_pack.attention import interface as attention
+from hf_pack import attention
 from hf_pack.attention.segments import Segments
 from hf_pack.core.example import IGNORE
 from hf_pack.core.hooks import users_hooks

@@ -36,12 +36,12 @@ from hf_pack.data.pairs import holds_pairs
 from hf_pack.data.parse import LABELS
 from hf_pack.data.records import Record, is_stream, named_datasets
 from hf_pack.data.schemas import Masker, MaskingRates, Schema
-from hf_pack.evaluation.evaluator import Evaluator, Limits
+from hf_pack.evaluation import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics, refuse_unforeseen_metric
 from hf_pack.model.adapters import adapter_config, add_adapters, add_tokens
 from hf_pack.model.inputs import Compiler
 from hf_pack.model.inspection import backbones, read_traits, unwrap
-from hf_pack.objectives.choice import choose_objective
+from hf_pack.objectives import choose_objective
 from hf_pack.objectives.objective import Objective, held_by, models_of
 from hf_pack.objectives.reference import Reference
 from hf_pack.objectives.usual import schema_for

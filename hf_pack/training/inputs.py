@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.text import printable
-from hf_pack.data.files.files import naming_lines
+from hf_pack.data.files import naming_lines
 from hf_pack.data.mixture import mix
 from hf_pack.data.options import DataOptions, DatasetSpec
 from hf_pack.data.records import (

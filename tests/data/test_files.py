@@ -19,8 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_pack import load_examples
-from hf_pack.data.files import formats
-from hf_pack.data.files.files import READERS
+from hf_pack.data.files import READERS, formats
 from hf_pack.data.files.formats import TextFile, read_shards
 from hf_pack.scripts import load_held_out
 

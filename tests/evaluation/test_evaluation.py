@@ -252,7 +252,7 @@ def test_predictions_stream_in_order_and_save_to_parquet(tmp_path):
     ids=["metrics", "streamed"],
 )
 def test_the_peak_does_not_grow_with_the_dataset(run, monkeypatch):
-    monkeypatch.setattr("hf_pack.evaluation.evaluator.WINDOW_TOKENS", 512)
+    monkeypatch.setattr("hf_pack.evaluation.WINDOW_TOKENS", 512)
     model, peaks = tiny.model(vocab_size=8000), []
     trainer = reference.trainer(model, eval_metrics=["accuracy"], per_device_eval_batch_size=4, logits_chunk_tokens=32)
     for count in (4, 20, 60):

@@ -200,7 +200,7 @@ def test_a_users_loss_is_weighted_over_the_whole_update(how):
 def test_neftune_noise_follows_each_examples_length():
     model, inputs = tiny.model(), []
     clean = model.get_input_embeddings().weight[5].detach().clone()
-    model.model.layers[0].register_forward_pre_hook(
+    model.model.layers[0].input_layernorm.register_forward_pre_hook(
         lambda layer, args: inputs.append(args[0][0].detach()) if layer.training else None
     )
     reference.trainer(

@@ -23,7 +23,7 @@ from hf_pack.core.modes import CheckedIndices
 from hf_pack.core.pack import on_device
 from hf_pack.core.text import GIB
 from hf_pack.scripts import parse_flags, weights_dtype
-from hf_pack.trainer.trainer import _finite_or
+from hf_pack.trainer import _finite_or
 from hf_pack.training import measuring
 from hf_pack.training.counting import LiveBytes
 from training.test_memory import LONG
@@ -148,7 +148,7 @@ def test_only_pinned_memory_is_copied_without_blocking(kind, unblocked, monkeypa
 def test_the_trainer_copies_its_batches_that_way():
     trainer = reference.trainer(tiny.model(), tiny.examples())
     batch = trainer.data_collator(tiny.examples())
-    with mock.patch("hf_pack.trainer.trainer.on_device") as copy:
+    with mock.patch("hf_pack.trainer.on_device") as copy:
         moved = trainer._prepare_inputs(batch)
     assert copy.call_count == 4 and moved["labels"] is copy.return_value and moved["pack"] is batch["pack"]
 

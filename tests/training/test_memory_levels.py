@@ -232,13 +232,20 @@ def test_running_out_of_memory_raises_the_memory_level():
 
 
 def test_host_memory_is_checked_before_the_first_step(monkeypatch, capsys):
-    monkeypatch.setattr(budget, "has_host", lambda _: True)
-    model, examples = deep(), tiny.examples([1000])
-    options = {"memory_limit": "3100KiB", "logits_chunk_tokens": 64}
+    def on_the_device(step):  # a CPU's allocator would count the host's part too
+        with LiveBytes(model.parameters()) as live:
+            step()
+        return live.peak
+
+    for module in (budget, sizing):
+        monkeypatch.setattr(module, "has_host", lambda _: True)
+    monkeypatch.setattr(measuring, "allocator_peak", on_the_device)
+    model, examples = tiny.with_lora(tiny.model(num_hidden_layers=6, max_position_embeddings=512)), tiny.examples([500])
+    options = {"memory_limit": "1400KiB", "logits_chunk_tokens": 32}
     reference.trainer(copy.deepcopy(model), examples, **options).train()
     assert "of host memory" in capsys.readouterr().out
-    monkeypatch.setattr(sizing, "free_host_bytes", lambda: 200_000)
-    with pytest.raises(torch.OutOfMemoryError, match="would take 1.5 MiB of host memory, and this process can have"):
+    monkeypatch.setattr(sizing, "free_host_bytes", lambda: 100_000)
+    with pytest.raises(torch.OutOfMemoryError, match="would take 375.0 KiB of host memory, and this process can have"):
         reference.trainer(model, examples, **options).train()
 
 

@@ -117,7 +117,7 @@ def test_a_shared_prefix_takes_no_memory_for_each_example():
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_keys_that_are_gathered_in_parts_give_the_reference(checkpointing, monkeypatch):
-    monkeypatch.setattr("hf_pack.attention.interface.FEW_KEYS", 1)
+    monkeypatch.setattr("hf_pack.attention.FEW_KEYS", 1)
     data, expected = questions(2, 8), tiny.model("mistral")
     reference.descend(expected, [data])
     trainer, _ = train(data, 1, 16, tiny.model("mistral"), gradient_checkpointing=checkpointing)

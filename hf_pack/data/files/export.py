@@ -9,7 +9,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from hf_pack.core.text import in_a_spreadsheet
-from hf_pack.data.files.files import READERS, load_examples
+from hf_pack.data.files import READERS, load_examples
 from hf_pack.data.files.formats import Record, TextFile, read_json
 from hf_pack.data.files.tables import read_cells, read_table
 from hf_pack.data.shapes import normal_name

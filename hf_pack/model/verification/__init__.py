@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from hf_pack.attention import portable, varlen
-from hf_pack.attention.interface import Attended
+from hf_pack.attention import Attended, portable, varlen
 from hf_pack.attention.varlen import check_kernel, check_sdpa
 from hf_pack.core.example import IGNORE, Example
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
