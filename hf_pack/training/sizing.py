@@ -41,7 +41,7 @@ from hf_pack.training.budget import (
 )
 from hf_pack.training.loaders import PackLoader
 from hf_pack.training.loss import BatchRules, Loss
-from hf_pack.training.measuring import MemoryMeter, Step, Workload
+from hf_pack.training.measuring import MemoryMeter, Step, Workload, release_memory
 from hf_pack.training.packer import Packer
 
 HOST_SHARE = 0.8  # of the free RAM, that checkpoints may pin
@@ -77,6 +77,7 @@ def size_passes(
     if meter.has_plenty(max(wanted, longest, 2 * whole)):  # twice, for a loss that reads all logits
         return Budget(given or wanted, "given" if given else "well within memory", plan, remark)
 
+    release_memory()  # garbage would be measured too
     shares = [[partial(meter.share, step) for step in steps] for steps in (lone, crowded)]
     tokens, fits = size_memory_plan(plan, *shares, longest=longest, wanted=wanted, efficient=efficient_pass(device))
     fits = fits or meter.share(lone[0], plan.levels[-1], longest) * meter.margin <= 1

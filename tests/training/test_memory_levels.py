@@ -184,9 +184,9 @@ def limit_that_holds(model, tokens):
 
 
 def test_one_long_example_does_not_make_the_others_recompute(capsys):
-    model, stock, examples = deep(), deep(), tiny.examples([*(12 + 7 * number % 51 for number in range(100)), 750])
-    runs, limit = Runs(model), limit_that_holds(model, 300)
-    reference.trainer(model, examples, given={"callbacks": [runs]}, memory_limit=str(limit), max_length=750).train()
+    model, stock, examples = deep(), deep(), tiny.examples([*(12 + 7 * number % 51 for number in range(50)), 375])
+    runs, limit = Runs(model), limit_that_holds(model, 150)
+    reference.trainer(model, examples, given={"callbacks": [runs]}, memory_limit=str(limit), max_length=375).train()
     assert 1.05 < runs.per_token < 1.15 and 0.75 * limit < runs.peak < limit
     assert "1 examples over" in capsys.readouterr().out
     stock.set_attn_implementation("sdpa")
@@ -241,7 +241,7 @@ def test_host_memory_is_checked_before_the_first_step(monkeypatch, capsys):
         monkeypatch.setattr(module, "has_host", lambda _: True)
     monkeypatch.setattr(measuring, "allocator_peak", on_the_device)
     model, examples = tiny.with_lora(tiny.model(num_hidden_layers=6, max_position_embeddings=512)), tiny.examples([500])
-    options = {"memory_limit": "1400KiB", "logits_chunk_tokens": 32}
+    options = {"memory_limit": "1150KiB", "logits_chunk_tokens": 32}
     reference.trainer(copy.deepcopy(model), examples, **options).train()
     assert "of host memory" in capsys.readouterr().out
     monkeypatch.setattr(sizing, "free_host_bytes", lambda: 100_000)
