@@ -39,8 +39,10 @@ def prepare(folder):
 def run_all(folder, ranks):
     for name, command in COMMANDS.items():
         words = [*command.split(), *PLAIN_SGD.split(), "--output_dir", f"{name}-{ranks}"]
-        words += ["--gradient_accumulation_steps", str(2 // ranks)] * (name == "embeddings")
-        words += ["--train_sampling_strategy", "sequential"] * (name == "full")
+        if name == "embeddings":
+            words += ["--gradient_accumulation_steps", str(2 // ranks)]
+        if name == "full":
+            words += ["--train_sampling_strategy", "sequential"]
         with chdir(folder), mock.patch.object(sys, "argv", words):
             if words[0] == "hf_pack":
                 runpy.run_module("hf_pack", run_name="__main__")

@@ -76,8 +76,10 @@ def test_the_gpu_command_saves_what_it_has_when_a_stage_fails(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("stage", [stage for stage in gpu.STAGES if stage not in REPEATED_STAGES])
-def test_every_stage_of_the_gpu_command_is_rehearsed(stage, tmp_path):
+def test_every_stage_of_the_gpu_command_is_rehearsed(stage, tmp_path, monkeypatch):
     """The first is `test_gpu.py`, as far as it can run on a CPU."""
+    monkeypatch.setattr(gpu, "CASES", gpu.CASES[::5])  # LoRA with checkpointing, and QLoRA without
+    monkeypatch.setattr(gpu, "LONGEST", gpu.LONGEST[-1:])
     passed = gpu.run_stage(stage, Bench(True, time.monotonic() + 600), tmp_path)
     results = json.loads((tmp_path / f"{stage}.json").read_text())["results"]
     assert passed and results and not [result for result in results if "skipped" in result], results

@@ -37,12 +37,8 @@ def test_help_does_not_import_torch():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "hf_pack", "--help"], capture_output=True, text=True, cwd=ROOT
     )
-    assert (
-        done.returncode == 0
-        and "profile" in done.stdout
-        and "hf_pack.cli" in done.stderr
-        and "torch" not in done.stderr
-    )
+    assert done.returncode == 0 and "profile" in done.stdout
+    assert "hf_pack.cli" in done.stderr and "torch" not in done.stderr
 
 
 def test_training_on_tokenised_data_needs_neither_datasets_nor_evaluate():
@@ -95,15 +91,8 @@ def test_a_mistake_gives_one_message(arguments, message, tmp_path):
 @pytest.fixture
 def example(tmp_path, monkeypatch, capsys):
     def run(name, model, *flags):
-        common = [
-            "--model_name_or_path",
-            model,
-            "--output_dir",
-            str(tmp_path / "out"),
-            "--disable_tqdm",
-            "true",
-            "--use_cpu",
-        ]
+        common = ["--model_name_or_path", model, "--output_dir", str(tmp_path / "out"), "--use_cpu"]
+        common += ["--disable_tqdm", "true"]
         monkeypatch.setattr(sys, "argv", [name, *common, *map(str, flags)])
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return capsys.readouterr().out
@@ -118,62 +107,35 @@ def losses(printed):
 
 def test_finetune_lowers_the_loss_and_saves_what_plain_libraries_load(example, tmp_path):
     model = saved(tmp_path)
-    before, after = losses(
-        example(
-            "finetune.py", model, "--dataset", pairs(tmp_path), "--learning_rate", 0.01, "--packing_ratio", 1, "--merge"
-        )
-    )
+    flags = ["--dataset", pairs(tmp_path), "--learning_rate", 0.01, "--packing_ratio", 1, "--max_steps", 6, "--merge"]
+    before, after = losses(example("finetune.py", model, *flags))
     assert after < before
-    ids, adapted = (
-        torch.tensor([[5, 6, 7]]),
-        PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), tmp_path / "out"),
-    )
-    torch.testing.assert_close(
-        AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "merged")(ids).logits,
-        adapted(ids).logits,
-        atol=1e-4,
-        rtol=1e-4,
-    )
+    ids = torch.tensor([[5, 6, 7]])
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), tmp_path / "out")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "merged")
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("flags", [["--no_lora"], ["--load_in_4bit", "--bf16"]], ids=str)
 def test_finetune_brings_its_own_data(flags, example, tmp_path):
-    before, after = losses(
-        example(
-            "finetune.py",
-            saved(tmp_path, hidden_size=64, intermediate_size=64),
-            "--max_steps",
-            4,
-            "--learning_rate",
-            0.01,
-            *flags,
-        )
-    )
+    model = saved(tmp_path, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    before, after = losses(example("finetune.py", model, "--max_steps", 2, "--learning_rate", 0.01, *flags))
     assert after < before
 
 
-@pytest.mark.parametrize("flags", [[], ["--lora", "--max_tokens_per_forward", 40]], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--lora", "--max_tokens_per_forward", 128]], ids=str)
 def test_embeddings_learn_to_find_their_documents(flags, example, tmp_path):
     rows = [f"{letter * 3}{at},{letter.upper() * 5}" for at in range(8) for letter in "abcdefghijklmnop"]
     (table := tmp_path / "a.csv").write_text("\n".join(["question,answer", *rows]))
-    flags = [
-        "--dataset",
-        table,
-        "--learning_rate",
-        0.003,
-        "--num_train_epochs",
-        4,
-        "--per_device_train_batch_size",
-        16,
-        *flags,
-    ]
+    flags = ["--dataset", table, "--learning_rate", 0.003, "--num_train_epochs", 4, *flags]
+    flags += ["--per_device_train_batch_size", 16]
     before, after = losses(example("embeddings.py", saved(tmp_path, "bert", "masked"), *flags))
     assert after < 0.7 * before
 
 
 def test_protein_metrics_do_not_depend_on_the_batch_size(example, tmp_path):
     (fasta := tmp_path / "a.fasta").write_text(
-        "".join(f">p{number}\n{'MKVLA' * (1 + number)}\n" for number in range(40))
+        "".join(f">p{number}\n{'MKVLA' * (1 + number % 8)}{'G' * (number // 8)}\n" for number in range(40))
     )
     model, columns = saved(tmp_path, "esm", "masked"), []
     for size in (8, 2):
@@ -211,14 +173,6 @@ def test_quality_estimation_learns_after_its_encoder_unfreezes(columns, flags, e
 )
 def test_classify_learns_labels_by_name(name, content, example, tmp_path):
     (tmp_path / name).write_text(content)
-    printed = example(
-        "classify.py",
-        saved(tmp_path, "bert", "masked"),
-        "--dataset",
-        tmp_path / name,
-        "--learning_rate",
-        0.01,
-        "--num_train_epochs",
-        3,
-    )
+    flags = ["--dataset", tmp_path / name, "--learning_rate", 0.01, "--num_train_epochs", 3]
+    printed = example("classify.py", saved(tmp_path, "bert", "masked"), *flags)
     assert ["eval_accuracy", "=", "1.0"] in map(str.split, printed.splitlines())

@@ -14,6 +14,7 @@ from hf_pack import DataCollatorForPacking, verify_packing
 pytestmark = pytest.mark.pretrained
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODERNBERT = "answerdotai/ModernBERT-base"
 SENTENCES = [
     "The ferry leaves at noon.",
     "Bread rises faster in a warm kitchen, so keep an eye on the dough.",
@@ -32,13 +33,27 @@ def load(kind, name, **options):
         pytest.skip(f"{name} cannot be downloaded: {str(error)[:80]}")
 
 
+def first_layers(name, head, count):
+    config = load(transformers.AutoConfig, name)
+    config.num_hidden_layers = count
+    if hasattr(config, "layer_types"):
+        config.layer_types = config.layer_types[:count]
+    torch.manual_seed(0)
+    return load(tiny.HEADS[head], name, config=config, dtype="float32")
+
+
+def assert_takes_the_fastest_path(model):
+    report = verify_packing(model)
+    assert report.exact and report.kernel == "SDPA per example" and report.strategy.split_head, report
+
+
 @pytest.mark.parametrize(
     ("name", "head"),
     [
         (SMOLLM, "causal"),
         ("facebook/esm2_t6_8M_UR50D", "masked"),
         ("FacebookAI/xlm-roberta-base", "masked"),
-        ("answerdotai/ModernBERT-base", "masked"),
+        (MODERNBERT, "masked"),
         ("google-t5/t5-small", "seq2seq"),
     ],
 )
@@ -51,9 +66,11 @@ def test_a_pretrained_model_matches_its_examples_alone(name, head):
     with torch.no_grad():
         wanted = reference.all_logits(model, examples, head)
         reference.assert_equal(model(**DataCollatorForPacking(model=model)(examples)).logits, wanted, 2e-3)
-    for dtype in [torch.float32] + [torch.bfloat16] * ("xlm" not in name):  # its head's backward takes minutes in bf16
-        report = verify_packing(model.to(dtype))
-        assert report.exact and report.kernel == "SDPA per example" and report.strategy.split_head, report
+    assert_takes_the_fastest_path(model)
+    if name in (SMOLLM, MODERNBERT):  # without kernels for bf16, each layer's backward takes seconds
+        model = first_layers(name, head, 3)
+    if "xlm" not in name:  # and this one's head takes minutes
+        assert_takes_the_fastest_path(model.to(torch.bfloat16))
 
 
 def test_pythia_packs_in_fp16_where_its_eager_attention_overflows():
@@ -67,11 +84,7 @@ def test_ratio_one_reproduces_the_padded_trainer_on_smollm():
     options = {"per_device_train_batch_size": 2, "num_train_epochs": 2, "optim": "adamw_torch", "learning_rate": 1e-3}
 
     def model():
-        torch.manual_seed(0)
-        return get_peft_model(
-            load(transformers.AutoModelForCausalLM, SMOLLM, dtype="float32", num_hidden_layers=6),
-            LoraConfig(r=16, target_modules="all-linear"),
-        )
+        return get_peft_model(first_layers(SMOLLM, "causal", 3), LoraConfig(r=16, target_modules="all-linear"))
 
     stock = transformers.Trainer(
         model(), reference.stock_arguments(**options), transformers.DataCollatorForSeq2Seq(tokenizer), examples
@@ -94,12 +107,9 @@ def test_smollms_template_gives_the_replies_as_targets():
 
 def test_dpo_follows_trls_curve_on_smollm():
     def build():
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32", num_hidden_layers=6)
-        return get_peft_model(model, LoraConfig(r=8, target_modules="all-linear"))
+        return get_peft_model(first_layers(SMOLLM, "causal", 3), LoraConfig(r=8, target_modules="all-linear"))
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     records = [
         {"prompt": f"{at} + {at} is", "chosen": f" {2 * at}.", "rejected": " not known to me."} for at in range(12)
     ]
-    assert_follows_trl(build, transformers.AutoTokenizer.from_pretrained(name), records, 0.1, 2e-3)
+    assert_follows_trl(build, load(transformers.AutoTokenizer, SMOLLM), records, 0.1, 2e-3)

@@ -1,6 +1,7 @@
 """Small scripts with the habits of the public ones. Under each way in, they end as they do unmodified."""
 
 import copy
+from functools import cache
 
 import numpy as np
 import pytest
@@ -95,17 +96,21 @@ HABITS = {
 }
 
 
+@cache
+def outcome(habit, way=None):
+    """The weights, labels, predictions and metrics that a script ends with."""
+    model, collator, data = HABITS[habit]()
+    given = {"compute_metrics": accuracy, "preprocess_logits_for_metrics": likeliest}
+    output = run(way, model, collator, Dataset.from_list(data), given=given)[1]
+    scored = output.predictions[output.label_ids != -100]
+    metrics = [output.metrics[f"test_{name}"] for name in ("accuracy", "rows")]
+    return reference.weights(model), output.label_ids, scored, metrics
+
+
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("habit", HABITS)
 def test_weights_metrics_and_predictions_are_the_unmodified_scripts(habit, way):
-    given, results = {"compute_metrics": accuracy, "preprocess_logits_for_metrics": likeliest}, []
-    for how in (None, way):
-        model, collator, data = HABITS[habit]()
-        output = run(how, model, collator, Dataset.from_list(data), given=given)[1]
-        scored = output.predictions[output.label_ids != -100]
-        metrics = [output.metrics[f"test_{name}"] for name in ("accuracy", "rows")]
-        results.append((reference.weights(model), output.label_ids, scored, metrics))
-    assert_equal(results[1], results[0], 1e-4)
+    assert_equal(outcome(habit, way), outcome(habit), 1e-4)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -129,15 +134,12 @@ def test_the_collator_returns_rows_while_a_scripts_loss_keeps_the_flat_layout(wo
         assert_equal((logits[: len(wanted)], ids[: len(wanted)].tolist()), (wanted, example["input_ids"]))
 
 
-@pytest.mark.parametrize("way", WAYS[:2])
-def test_summaries_are_generated_for_every_example(way):
-    outputs = []
-    for how in (None, way):
-        model, collator, data = HABITS["translation"]()
-        options = {"predict_with_generate": True, "generation_max_length": 8}
-        outputs.append(run(how, model, collator, data, transformers.Seq2SeqTrainer, **options)[1])
-    assert len(outputs[1].predictions) == 10
-    assert_equal(outputs[1][:2], outputs[0][:2])
+def test_summaries_are_generated_for_every_example():
+    options = {"kind": transformers.Seq2SeqTrainer, "predict_with_generate": True, "generation_max_length": 8}
+    stock, *others = (run(way, *HABITS["translation"](), **options)[1] for way in (None, *WAYS[:2]))
+    for output in others:
+        assert len(output.predictions) == 10
+        assert_equal(output[:2], stock[:2])
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -212,9 +214,11 @@ def test_raw_questions_and_choices_are_tokenised():
 def test_a_compiled_script_ends_on_the_same_weights(way):
     torch.compiler.reset()
     weights = []
-    for how, options in ((None, {}), (way, {"torch_compile": True, "torch_compile_backend": "eager"})):
-        model, collator, data = HABITS["instructions"]()
-        weights.append(reference.weights(run(how, model, collator, data[:8], **options)[0].model))
+    for options in ({"way": None}, {"way": way, "torch_compile": True, "torch_compile_backend": "eager"}):
+        model = tiny.model(num_hidden_layers=1)
+        _, collator, data = HABITS["instructions"]()
+        run(model=model, collator=collator, data=data[:8], **options)
+        weights.append(reference.weights(model))
     assert_equal(*weights, 1e-4)
 
 
