@@ -366,7 +366,7 @@ class Evaluation:
             return str(failure)
         parts = defaultdict[Example, dict[int, Result]](dict)  # of a chat, by the number of their first turn
         for pack, results in passes:
-            for example, result in zip(pack.examples, results, strict=True):
+            for example, result in () if pack.dummy else zip(pack.examples, results, strict=True):
                 whole = example.whole or example
                 parts[whole][list(whole.sequences).index(next(iter(example.sequences)))] = result
         in_order = (parts[example] for example in examples_of([batch]))

@@ -202,13 +202,13 @@ def test_the_estimate_takes_dropout_and_the_optimizer():
 
 def test_the_longest_example_by_the_estimate_trains_and_a_longer_one_does_not():
     """Wide enough that the buffers of the CPU's attention kernel, which no estimate sees, are a small part."""
-    sizes = {"hidden_size": 1024, "intermediate_size": 256, "max_position_embeddings": 8192}
-    fit = estimate_fit(tiny.config(**sizes), "40MiB", dtype="float32", device="cpu", lora_r=4, compare=False)
+    sizes = {"hidden_size": 64, "intermediate_size": 4096, "max_position_embeddings": 8192}
+    fit = estimate_fit(tiny.config(**sizes), "24MiB", dtype="float32", device="cpu", lora_r=4, compare=False)
     longest = fit.longest_example
 
     def train(length):
         model = tiny.with_lora(tiny.model(**sizes))
-        return reference.trainer(model, tiny.examples([length]), memory_limit="40MiB", optim="adamw_torch").train()
+        return reference.trainer(model, tiny.examples([length]), memory_limit="24MiB", optim="adamw_torch").train()
 
     assert train(longest).global_step == 1
     with pytest.raises(torch.OutOfMemoryError, match="runs MLPs in tiles"):

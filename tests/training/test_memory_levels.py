@@ -241,8 +241,8 @@ def test_host_memory_is_checked_before_the_first_step(monkeypatch, capsys):
         monkeypatch.setattr(module, "has_host", lambda _: True)
     monkeypatch.setattr(measuring, "allocator_peak", on_the_device)
     model, examples = tiny.with_lora(tiny.model(num_hidden_layers=6, max_position_embeddings=512)), tiny.examples([500])
-    options = {"memory_limit": "1150KiB", "logits_chunk_tokens": 32}
-    reference.trainer(copy.deepcopy(model), examples, **options).train()
+    options = {"memory_limit": "1200KiB", "logits_chunk_tokens": 32}
+    reference.trainer(model, examples, **options).train()
     assert "of host memory" in capsys.readouterr().out
     monkeypatch.setattr(sizing, "free_host_bytes", lambda: 100_000)
     with pytest.raises(torch.OutOfMemoryError, match="would take 375.0 KiB of host memory, and this process can have"):
