@@ -26,18 +26,23 @@ from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch
 from hf_pack.core.text import parse_size
 from hf_pack.data.source import Corpus, Stream
-from hf_pack.evaluation import arrays
-from hf_pack.evaluation.arrays import LogitStorage
 from hf_pack.evaluation.generation import Generation, Prompts, Texts, settings_for
 from hf_pack.evaluation.metrics import Metrics, is_of_texts
 from hf_pack.evaluation.reader import Reader
 from hf_pack.evaluation.results import (
     LogitOptions,
+    LogitStorage,
     Prediction,
     Result,
+    as_lists,
+    as_tensors,
+    call_metrics,
+    collect,
     end_to_end,
+    in_batches,
     refuse_other_formats,
     rejoined,
+    slices,
     write_predictions,
 )
 from hf_pack.model.inspection import evaluating
@@ -185,17 +190,17 @@ class Evaluator:
         prediction = texts.prediction("inputs" in args.include_for_metrics)
         values = texts.metrics([metric for metric in self.metrics if is_of_texts(metric)])
         if self.preprocess is not None:
-            given = arrays.as_tensors(prediction, args.device)
+            given = as_tensors(prediction, args.device)
             kept = self.preprocess(given.predictions, given.label_ids)
             prediction = EvalPrediction(
                 tree_map(lambda tensor: tensor.cpu().numpy(), kept), prediction.label_ids, prediction.inputs
             )
         if compute is not None and prediction.label_ids is not None and args.batch_eval_metrics:
-            for batch, last in arrays.slices(prediction, args.per_device_eval_batch_size):
-                computed = arrays.call_metrics(compute, arrays.as_tensors(batch, args.device), compute_result=last)
+            for batch, last in slices(prediction, args.per_device_eval_batch_size):
+                computed = call_metrics(compute, as_tensors(batch, args.device), compute_result=last)
             values |= computed
         elif compute is not None and prediction.label_ids is not None:
-            values |= arrays.call_metrics(compute, prediction)
+            values |= call_metrics(compute, prediction)
         return prediction, values
 
     def _collect(
@@ -210,22 +215,22 @@ class Evaluator:
             storage.check(sum(lengths) * keep.bytes_per_row(self.loss.traits.outputs or 1))
         size, include, values = args.per_device_eval_batch_size, args.include_for_metrics, None
         if whole and args.eval_do_concat_batches:
-            prediction = arrays.collect(results, lengths, storage, include)
-            batches = arrays.slices(prediction, size)
+            prediction = collect(results, lengths, storage, include)
+            batches = slices(prediction, size)
         elif whole:
             share = LogitStorage(
                 storage.host_bytes * size // max(len(lengths), size), storage.directory, storage.sharers
             )
-            finished = list(arrays.in_batches(results, lengths, size, share, include))
-            prediction, batches = arrays.as_lists([batch for batch, _ in finished]), iter(finished)
+            finished = list(in_batches(results, lengths, size, share, include))
+            prediction, batches = as_lists([batch for batch, _ in finished]), iter(finished)
         else:
-            prediction, batches = None, arrays.in_batches(results, lengths, size, storage, include)
+            prediction, batches = None, in_batches(results, lengths, size, storage, include)
         if compute is not None and args.batch_eval_metrics:
             for batch, last in batches:
                 if batch.label_ids is not None:
-                    values = arrays.call_metrics(compute, arrays.as_tensors(batch, args.device), compute_result=last)
+                    values = call_metrics(compute, as_tensors(batch, args.device), compute_result=last)
         elif compute is not None and prediction is not None and prediction.label_ids is not None:
-            values = arrays.call_metrics(compute, prediction)
+            values = call_metrics(compute, prediction)
         return prediction, values
 
     def _results(

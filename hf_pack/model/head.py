@@ -23,7 +23,7 @@ from hf_pack.core.modes import as_needed, autocast_dtype, cast, inner_backward, 
 from hf_pack.core.patches import SWITCHES, Forward, Patch, as_they_are, lock_of, override, patched
 from hf_pack.core.traits import first_output
 from hf_pack.model import families
-from hf_pack.model.inventory import Inventory
+from hf_pack.model.inspection import Inventory
 from hf_pack.model.parallel import Parallel
 
 CHUNK_LOGITS = {"cpu": 2**23, "other": 2**26}  # entries of one chunk: 32 MiB and 256 MiB in fp32

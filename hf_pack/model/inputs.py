@@ -19,8 +19,7 @@ from hf_pack.core.patches import Forward
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.head import Head
-from hf_pack.model.inspection import inputs_of, routes, text_config
-from hf_pack.model.inventory import Inventory, inventory_of
+from hf_pack.model.inspection import Inventory, inputs_of, inventory_of, routes, text_config
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import Saving, savings_of
 from hf_pack.model.states import Blocks, States

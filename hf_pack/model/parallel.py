@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hf_pack.core.machine import gather, world_size
 from hf_pack.core.modes import without_gradient_hooks
 from hf_pack.core.patches import Patch
-from hf_pack.model.inventory import Inventory, inventory_of
+from hf_pack.model.inspection import Inventory, inventory_of
 
 T = TypeVar("T")
 Backward = Callable[[torch.Tensor], None]

@@ -20,7 +20,7 @@ from hf_pack.core.modes import on_host
 from hf_pack.core.patches import Forward, Patch, as_now, lock_of, override, patched
 from hf_pack.fused import in_tiles
 from hf_pack.model import families
-from hf_pack.model.inventory import inventory_of, is_layer
+from hf_pack.model.inspection import inventory_of, is_layer
 
 FLAG = "gradient_checkpointing"  # transformers' own, on each layer
 Context = Callable[[], AbstractContextManager[None]]

@@ -16,8 +16,7 @@ from hf_pack.core.patches import as_now, lock_of
 from hf_pack.core.traits import Traits
 from hf_pack.model.families import checkpoints_by_itself
 from hf_pack.model.inputs import Call, Compiler, Layout, Strategy, Tensors, flat_tensors
-from hf_pack.model.inspection import backbones, read_traits, takes_pack, unwrap
-from hf_pack.model.inventory import forget_inventory
+from hf_pack.model.inspection import backbones, forget_inventory, read_traits, takes_pack, unwrap
 from hf_pack.model.running import run
 from hf_pack.model.states import POOLINGS, States
 from hf_pack.model.verification import Verification, verify

@@ -23,7 +23,7 @@ from hf_pack.model import families, fusing
 from hf_pack.model.families import BY_TOKEN
 from hf_pack.model.fusing import is_gated_mlp, is_lora
 from hf_pack.model.inputs import Call, Compiler
-from hf_pack.model.inventory import Inventory, is_layer
+from hf_pack.model.inspection import Inventory, is_layer
 from hf_pack.model.mixers import per_example
 from hf_pack.model.recompute import Saving, run_saving
 

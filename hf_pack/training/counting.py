@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from hf_pack.core.modes import is_on_host
 from hf_pack.core.patches import Patch, patched
-from hf_pack.model.inventory import is_layer
+from hf_pack.model.inspection import is_layer
 
 _NUMBERING = re.compile(r"idx|index|layer_(id|num)")
 _COPIES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1, "lion": 1, "ademamix": 3}  # Adam's kin have two
