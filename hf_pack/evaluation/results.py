@@ -1,4 +1,4 @@
-"""What evaluation keeps of each example, and what becomes of it: a file of predictions, or arrays for `compute_metrics`.
+"""What evaluation keeps of each example, and where it goes: a file of predictions, or arrays for `compute_metrics`.
 
 Logits go into one array of [examples, longest, ...] in which only real positions are ever written. The operating
 system backs pages when they are first written, so the padding reads as zeros and takes neither RAM nor disk.
