@@ -130,7 +130,8 @@ class Replicas(Parallel):
             with torch.enable_grad(), without_gradient_hooks(parameters):  # they would be called with None
                 model._pre_forward(None)
                 model._post_forward(_Visit.apply(*parameters)).backward()
-        _average([weight for weight in model.parameters() if weight.requires_grad and weight not in self._known])
+        shared = model._module_parameters  # all but those that DDP was told to ignore
+        _average([weight for weight in shared if weight.requires_grad and weight not in self._known])
 
     def forget_backward(self) -> None:
         """The reducer would take their parameters for used, and fail on finding no gradient."""
