@@ -315,6 +315,7 @@ def ddp_reduces_without_another_pass():
         own.spare = torch.nn.Linear(2, 2)
         torch.nn.init.ones_(own.spare.weight), torch.nn.init.ones_(own.spare.bias)
         own.model.layers[0].mlp.up_proj.weight.register_hook(lambda grad: grad * 0.5)
+        own.couples_examples = False
 
     def counted(group, bucket):
         buckets.append(bucket.index())

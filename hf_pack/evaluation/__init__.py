@@ -382,7 +382,7 @@ class Evaluation:
         with evaluating(loss.model, self.device), self.within_memory():
             results, _ = loss.read(loss.model, loss.to_device(batch), self.reader)
             # Where the ranks keep in step, each has to make the second call.
-            if loss.override is not None and (
+            if (loss.override is not None or loss.is_hooked) and (
                 any(result.count for result in results) or not self.passes.parallel.can_retry
             ):
                 if loss.weighted:  # an example of weight 0 has a loss too

@@ -82,7 +82,8 @@ _OVERRIDDEN = (
     "_save_checkpoint",
     "_track_num_input_tokens",
 )
-_WATCHED = ("compute_loss", "training_step", "_prepare_inputs")  # an override of these changes how batches may run
+# An override of these changes how batches may run.
+_WATCHED = ("compute_loss", "_prepare_inputs", "training_step", "get_batch_samples")
 
 Data = Dataset[Any] | Iterable[Mapping[str, Any]] | Callable[[], Iterable[Mapping[str, Any]]]
 
@@ -176,7 +177,7 @@ class PackingTrainer(Trainer):
             args.liger_kernel_config = (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
         ref_model = load_model(ref_model, args, "dpo") if isinstance(ref_model, str) else ref_model
         self._given.reference = Reference(ref_model, self.accelerator.autocast)
-        self._shown_collator = self.data_collator
+        self._shown_collator, self._stock_smoother = self.data_collator, self.label_smoother
         self._check_data()
         for callback in self.callback_handler.callbacks:  # an evaluation before training would log to ./runs
             if isinstance(callback, TensorBoardCallback) and getattr(callback, "logging_dir", "") is None:
@@ -366,7 +367,11 @@ class PackingTrainer(Trainer):
         num_items_in_batch: torch.Tensor | None = None,
     ) -> Any:
         """The mean over the targets of `inputs`. An override returns the same; the trainer weights it."""
-        loss, _, outputs = self._setup.loss.compute(model, inputs)
+        loss, terms, outputs = self._setup.loss.compute(model, inputs)
+        pasted = self._saver.is_training and model.training and self._session is not None and not self._session.in_step
+        if pasted and num_items_in_batch is not None and (self.model_accepts_loss_kwargs or self.compute_loss_func):
+            # A copy of the stock training_step, which expects this batch's share of the update.
+            loss = loss * terms.weight * self.args.world_size / (num_items_in_batch or 1)
         return (loss, outputs) if return_outputs else loss
 
     # Counting. Samples are examples and tokens are real ones, never packs or filler.
@@ -531,6 +536,8 @@ class PackingTrainer(Trainer):
     def _begin_run(self) -> None:
         """Once the model exists, and before a checkpoint is loaded into it."""
         setup, resumed = self._connect(together=True), self._given.resumed
+        if self.label_smoother is not self._stock_smoother and "compute_loss" not in self._overrides():
+            raise ValueError("PackingTrainer never calls label_smoother. Set label_smoothing_factor in the arguments.")
         setup.settle_best_metric()
         setup.prepare_stop_tokens()
         self._base_digest = checkpoints.base_digest(self.model)
@@ -554,7 +561,7 @@ class PackingTrainer(Trainer):
             optimizer=self.optimizer,
             adopt=self._adopt_unfrozen,
             backward=self.accelerator.backward,
-            keeps_steps="training_step" in self._overrides(),
+            keeps_steps=not {"training_step", "get_batch_samples"}.isdisjoint(self._overrides()),
         )
         if resumed.folder:
             session.resume(self.state.global_step, tokens_per_forward)

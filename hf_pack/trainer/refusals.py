@@ -20,7 +20,9 @@ FOREIGN_LOADER = (
 
 def refuse_overrides(kind: type, ours: type, training: bool, evaluating: bool) -> None:
     """Methods of the stock Trainer that ours never calls."""
-    names = ["_get_train_sampler", "_get_dataloader"] * training + ["prediction_step", "_get_eval_sampler"] * evaluating
+    names = ["_get_train_sampler", "_get_dataloader", "_get_num_items_in_batch"] if training else []
+    if evaluating:
+        names += ["prediction_step", "_get_eval_sampler"]
     for name in names:
         if getattr(kind, name, None) is not getattr(ours, name, None):
             raise ValueError(

@@ -98,7 +98,9 @@ class Setup:
         self.eval_datasets = [dataset for dataset in evaluated if dataset is not None]
         given.cache.only(self.train_datasets, self.eval_datasets)
         # A script may set these as it sets `train_dataset`. Where it has a loss of its own, they are for that.
-        self._late = {} if {"compute_loss", "training_step"} & set(overrides) else vars(trainer)
+        read_in_step = getattr(getattr(trainer.training_step, "__code__", None), "co_names", ())
+        late = {} if "compute_loss" in overrides else vars(trainer)
+        self._late = {name: value for name, value in late.items() if name not in read_in_step}
         self._formatter = self._late.get("formatting_func", given.formatting_func)
         self.objective = self._choose_objective(dataset)
         if trainer.train_dataset is not None:

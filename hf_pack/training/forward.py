@@ -57,9 +57,13 @@ def prepare(model: nn.Module) -> Traits:
 class Request:
     """What `PackingTrainer` asks of one call, as `pack_request`. The output's "result" is what `read` returns."""
 
-    def __init__(self, read: Callable[[States], object] | None = None, unedited: bool = True) -> None:
+    def __init__(
+        self, read: Callable[[States], object] | None = None, unedited: bool = True, with_loss: bool = False
+    ) -> None:
         self.read = read  # in place of the usual loss
         self.unedited = unedited  # the labels are as collated, so the pack's copy on the host can stand for them
+        self.with_loss = with_loss  # a hook will look for one in the output, whatever `read` returns
+        self.logits: Deferred | None = None  # those that the call has returned
 
 
 class Installed:
@@ -149,12 +153,14 @@ class PackedForward(Installed):
         states = self.runner.run(pack, row, options, compiled)
         result = None if request is None or request.read is None else request.read(states)
         output = PackOutput()
-        if isinstance(result, Terms) or (result is None and labels):
+        if isinstance(result, Terms) or (labels and (result is None or (request is not None and request.with_loss))):
             output["loss"] = result.mean if isinstance(result, Terms) else _usual_loss(states, items)
             _record_problem_type(self.runner.model, states)
         if states.rows is not None:
             logits: Any = Deferred(partial(pack_logits, states), states.computed, states.head)
             may_go_unread = request is not None or ("loss" in output and torch.is_grad_enabled())
+            if request is not None:
+                request.logits = logits
             output.update(states.traits.head_kind.outputs(logits if may_go_unread else logits.get()))
         if states.hidden_states is not None:
             output["hidden_states"] = tuple(_as_row(layer, pack) for layer in states.hidden_states)
@@ -233,7 +239,16 @@ class Deferred:
             with self._autocast, torch.set_grad_enabled(self._grad):
                 value = self._compute()
                 self._value = value.float() if self._mixed else value  # as accelerate would have returned it
+            self._as_computed = _version_of(self._value)
         return self._value
+
+    def is_unchanged_in(self, output: PackOutput) -> bool:
+        """After hooks have had the output."""
+        if self._value is None or "logits" not in output:
+            return True
+        return _version_of(self._value) == self._as_computed and torch.equal(
+            output["logits"].to(self._value), self._value
+        )
 
     def __getattr__(self, name: str) -> Any:
         """For a script that walks the output's items. accelerate does too, and converts whatever has a `dtype`."""
@@ -242,7 +257,7 @@ class Deferred:
         return getattr(self.get(), name)
 
     def _read_versions(self) -> list[tuple[int, bool]]:
-        return [(0 if weight.is_inference() else weight._version, weight.requires_grad) for weight in self._weights]
+        return [(_version_of(weight), weight.requires_grad) for weight in self._weights]
 
     def _refuse_other_weights(self) -> None:
         samples = [pair for pair in self._samples if self._learned or (pair[0].is_cpu and not is_fake(pair[0]))]
@@ -262,6 +277,10 @@ def pack_logits(states: States) -> torch.Tensor:
     if states.traits.pooled:
         return logits[:, 0] if states.traits.scalar else logits
     return _as_row(logits, states.pack)
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _note(learned: list[bool], _: torch.Tensor) -> None:

@@ -85,29 +85,37 @@ class Loss:
             [part for runner in runners for part in outer_parts(runner.model) if part not in wrappers]
         )
         hooks = [*self._hooks(wrappers), *inner_hooks]
-        code = [*self._users_losses(), *hooks]
+        code = [*self._users_losses(), *hooks, *self._hooks_on_gradients()]
         if own_loss:
             code.append(UsersCode("the model's own loss", "the model", declared_by(self.model), returns_mean=True))
         whole_for = next(filter(self._couples, code), None)
-        if whole_for is not None and self.weighted and self.takes_means:
+        if whole_for is not None and self.weighted and any(part.returns_mean for part in code):
             raise ValueError(
                 f"weight_column cannot be applied to one mean over a batch, and {whole_for.name} sees each batch "
                 f"whole. Return a loss per example, from an Objective or a module; or, {whole_for.advice}."
             )
-        hooked = any(map(self._couples, inner_hooks))
+        padded = any(map(self._couples, inner_hooks)) and not self._written_for_packs
+        # What any hook inside has collected may enter such a loss, and it would hold the last pass alone.
+        parts = (module for runner in runners for module in runner.model.modules() if module not in wrappers)
+        collects = whole_for is not None and bool(users_hooks(parts))
         return BatchRules(
             whole_for,
             all_ours=not code,
             routes=any(routes(runner.model) for runner in runners),
-            one_pass=hooked or own_loss or not Parallel.of(self.model).can_retry,
-            unshared=any(map(self._couples, hooks)),
-            padded=hooked and not self._written_for_packs,
+            one_pass=collects or own_loss or not Parallel.of(self.model).can_retry,
+            unshared=collects or any(map(self._couples, hooks)),
+            padded=padded,
         )
 
     @property
     def needs_a_call(self) -> bool:
         """Before `rules` are known."""
         return any(runner.last is None for runner in runners_in(self.model))
+
+    @property
+    def is_hooked(self) -> bool:
+        """Somebody gets the model's output before we do, and may change its loss."""
+        return bool(users_hooks(_wrappers(self.model)))
 
     @property
     def is_users(self) -> bool:
@@ -140,7 +148,14 @@ class Loss:
     def read(self, model: nn.Module, batch: Batch, read: Callable[[States], T]) -> tuple[T, Any]:
         """What `read` makes of the batch's states, and the model's output. The batch is on the device."""
         unedited = "pack" in batch and batch["pack"].options.targets_only  # then no code but ours has held the batch
-        outputs = model(**batch, pack_request=Request(read, unedited))
+        hooked = self.is_hooked
+        request = Request(read, unedited, with_loss=hooked and not self.objective._user_written)
+        outputs = model(**batch, pack_request=request)
+        if hooked and request.logits is not None and not request.logits.is_unchanged_in(outputs):
+            raise ValueError(
+                "A hook on the model changes its logits, which losses and predictions would not see. Put the hook on "
+                "the model's head, or use the stock Trainer with enable_packing(model)."
+            )
         return outputs["result"], outputs
 
     def compute(self, model: nn.Module, batch: Batch) -> tuple[torch.Tensor, Terms, Any]:
@@ -168,7 +183,7 @@ class Loss:
     @property
     def _written_for_packs(self) -> bool:
         """A hook that serves such a loss expects the flat row."""
-        return self.objective._user_written
+        return self.objective._user_written or self.override is not None
 
     def _users_losses(self) -> list[UsersCode]:
         if not self.objective._user_written:
@@ -180,6 +195,15 @@ class Loss:
 
     def _hooks(self, modules: list[nn.Module]) -> list[UsersCode]:
         return [UsersCode("a hook", "the model", declared_by(hook, self.model)) for hook in users_hooks(modules)]
+
+    def _hooks_on_gradients(self) -> list[UsersCode]:
+        """One that clips, say, has to get the gradient of a whole micro-batch."""
+        hooks = (hook for weight in self.model.parameters() for hook in (weight._backward_hooks or {}).values())
+        return [
+            UsersCode("a hook on a gradient", "the model", declared_by(hook, self.model))
+            for hook in hooks
+            if not is_library_code(hook)
+        ]
 
     def _couples(self, code: UsersCode) -> bool:
         """Weights on a mean say that it is a mean of the examples' own terms."""
@@ -198,6 +222,8 @@ class Loss:
                 raise ValueError("teacher= and objective= apply in super().compute_loss, which yours does not call.")
             return mean, {}
         mean, terms, _ = self.compute(model, batch)
+        if self.traits.causal and (collated := weight_of(self.objective, pack)) not in (0, terms.weight):
+            mean = mean * terms.weight / collated  # labels were edited, and the stock Trainer has counted them before
         weights = pack.weights.astype(np.float32)
         return mean, {name: values @ on_device(weights, values.device) for name, values in terms.metrics.items()}
 

@@ -77,6 +77,7 @@ class Session:
     """
 
     update: Update  # the one under way
+    in_step = False
 
     def __init__(
         self,
@@ -150,10 +151,12 @@ class Session:
         return micro_batches
 
     def step(self, model: nn.Module, batch: Batch, last: bool) -> torch.Tensor:
+        self.in_step = True
         if not self.update.started and self._trainable() != self._planned_for:
             self._follow_parameters()
         with patched(self._no_dropout):
             loss = self.update.run(model, batch, last)
+        self.in_step = False
         self._skipped_examples += self.update.skipped_examples
         return loss
 

@@ -49,7 +49,7 @@ def summary(
 ) -> str:
     source, batching, loss, budget = loader.source, loader.batching, passes.loss, passes.budget
     rules = loss.rules()
-    unmerged = "training_step is overridden" if keeps_steps else _why_unmerged(rules)
+    unmerged = "training_step or get_batch_samples is overridden" if keeps_steps else _why_unmerged(rules)
     lines = _reading_lines(source)
     if isinstance(source, Corpus):
         lines |= _corpus_lines(source, loader, args, steps, loss.objective._sums_targets)

@@ -195,7 +195,7 @@ class Update:
         runner, batches = self._runner, [batch]
         self._done.append(batch)
         if self._options.keeps_steps and _is_edited(batch, runner.packer):  # passes would be made of the examples
-            editor = self._rules.whole_for or UsersCode("training_step", "the trainer", couples=True)
+            editor = self._rules.whole_for or UsersCode("an edit of the batch", "the trainer", couples=True)
             self._rules = self._rules._replace(whole_for=editor, all_ours=False, unshared=True)
 
         def learn(inputs: Batch, last_pass: bool) -> torch.Tensor:

@@ -6,7 +6,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 from reference import assert_equal
-from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding, Trainer, TrainerCallback
+from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding, LlamaForCausalLM, Trainer, TrainerCallback
 
 from hf_pack import Objective, PackingTrainer
 
@@ -158,7 +158,7 @@ def test_sequences_that_a_loss_compares_each_draw_their_own_dropout():
     assert trainer.train().training_loss > 1e-3 and trainer.evaluate(data)["eval_loss"] < 1e-8
 
 
-@pytest.mark.parametrize("where", ["training_step", "_prepare_inputs", "pre-hook"])
+@pytest.mark.parametrize("where", ["training_step", "get_batch_samples", "_prepare_inputs", "pre-hook"])
 def test_what_a_script_edits_in_a_batch_is_trained_on(where):
     def edit(inputs):
         ids = inputs["input_ids"]
@@ -175,6 +175,13 @@ def test_what_a_script_edits_in_a_batch_is_trained_on(where):
     model, data = tiny.model(), [{"input_ids": list(range(5, 20))}] * 4  # so that all could be shared
     if where == "pre-hook":
         model.register_forward_pre_hook(lambda _, args, named: (args, edit(named)), with_kwargs=True)
+    elif where == "get_batch_samples":
+
+        def samples(self, *args):
+            batches, count = PackingTrainer.get_batch_samples(self, *args)
+            return list(map(edit, batches)), count
+
+        Editing.get_batch_samples = samples
     elif where == "training_step":
         Editing.training_step = lambda self, net, inputs, _: PackingTrainer.training_step(self, net, edit(inputs))
     else:
@@ -184,6 +191,81 @@ def test_what_a_script_edits_in_a_batch_is_trained_on(where):
     edited = [{name: row[name].tolist() for name in ("input_ids", "labels")} for row in edited]
     reference.descend(stock := tiny.model(), [edited])
     assert_equal(trained(model, data, kind=Editing), reference.weights(stock))
+
+
+def masking(base):
+    class Masking(base):
+        def _prepare_inputs(self, inputs):
+            return super()._prepare_inputs({**inputs, "labels": inputs["labels"].where(inputs["labels"] % 2 > 0, -100)})
+
+    return Masking
+
+
+def pasting(base):
+    return type("Pasted", (base,), {"training_step": Trainer.training_step})
+
+
+@pytest.mark.parametrize("subclass", [masking, pasting])
+def test_an_override_gives_the_stock_update_under_accumulation(subclass):
+    data = [{"input_ids": text["input_ids"], "labels": [-100, *text["labels"][1:]]} for text in TEXTS]
+    got = trained(tiny.model(), data, 2, kind=subclass(PackingTrainer), gradient_accumulation_steps=4)
+    assert_equal(got, trained_padded(tiny.model(), data, subclass(Trainer), 2, gradient_accumulation_steps=4))
+
+
+def test_a_hook_that_clips_a_gradient_gets_that_of_the_batch():
+    def clipping():
+        (model := tiny.model()).model.norm.weight.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+        return model
+
+    assert_equal(trained(clipping(), TEXTS), trained_padded(clipping(), TEXTS), 1e-5)
+
+
+@pytest.mark.parametrize("part", ["model.layers.0", "model.layers.0.mlp"])
+def test_an_override_finds_every_token_of_its_batch_in_what_a_hook_collects(part):
+    class Checking(PackingTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            loss = super().compute_loss(model, inputs, **kwargs)
+            shapes.append((seen[-1].shape[:2], inputs["input_ids"].shape))
+            return loss
+
+    model, seen, shapes = tiny.model(), [], []
+    model.get_submodule(part).register_forward_hook(lambda _, __, output: seen.append(output))
+    trained(model, TEXTS, kind=Checking)
+    assert shapes == [((1, 91), (1, 91))]
+
+
+def test_a_hook_that_changes_the_loss_counts_in_evaluation_and_one_that_changes_logits_is_refused():
+    def doubling(name):
+        model = tiny.model("bert", "sequence")
+        model.register_forward_hook(lambda _, __, output: setattr(output, name, 2 * output[name]))
+        return reference.trainer(model, CLASSES)
+
+    plain = reference.mean_loss(tiny.model("bert", "sequence"), CLASSES, "sequence").item()
+    assert doubling("loss").evaluate(CLASSES)["eval_loss"] == pytest.approx(2 * plain, rel=1e-4)
+    with pytest.raises(ValueError, match="changes its logits"):
+        doubling("logits").train()
+
+
+class HidesTheRareToken(LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        return super().forward(input_ids=input_ids, attention_mask=mask * (input_ids != RARE), labels=labels, **kwargs)
+
+
+def hiding():
+    (model := tiny.model()).__class__ = HidesTheRareToken
+    return model
+
+
+def test_a_forward_that_treats_a_rare_token_differently_is_run_as_written():
+    data = [{"input_ids": text["input_ids"], "labels": [-100, *text["labels"][1:]]} for text in TEXTS]
+    assert_equal(trained(hiding(), data), trained_padded(hiding(), data))
+
+
+def test_weights_are_not_dropped_from_a_models_own_loss_for_a_hook():
+    (model := hiding()).model.layers[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="weight_column cannot be applied"):
+        trained(model, TEXTS, weight_column="group")
 
 
 def test_a_guard_in_training_step_sees_a_loss_that_is_not_finite():

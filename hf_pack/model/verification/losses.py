@@ -4,6 +4,7 @@ For a library's code, comparing the two values shows that. For a user's it does 
 length or step at which they differ. So a function of the user's that handles the labels or the loss has to show it:
 
 - Given labels, it runs the operators that it runs without them, and besides only rearranges and casts.
+- It reads the token ids only to embed them or to find padding.
 - One plain loss is taken of the labels and the returned logits, and its result is the returned loss.
 - From where it first touches them, it branches on nothing but the config, the mode and the stock arguments.
 
@@ -61,7 +62,7 @@ def has_usual_loss(call: Call, patches: list[Patch]) -> bool:
         return False
     patches = patches + without_randomness(call.model)
     output, trace = _traced(call, patches)
-    if trace.weighs or not _has_the_usual_value(call, output):
+    if trace.weighs or trace.reads_ids or not _has_the_usual_value(call, output):
         return False
     if not trace.functions:
         return True
@@ -96,7 +97,7 @@ def _batch(call: Call) -> dict[str, torch.Tensor]:
 
 
 def _traced(call: Call, patches: list[Patch], labelled: bool = True) -> tuple[ModelOutput, "_Trace"]:
-    trace = _Trace(inputs := _batch(call))
+    trace = _Trace(inputs := _batch(call), call)
     if not labelled:
         del inputs["labels"]
     with patched(patches), random_state_kept(call.device), trace:
@@ -137,14 +138,17 @@ def _adds_only_a_plain_loss(call: Call, patches: list[Patch]) -> bool:
 class _Trace(TorchFunctionMode):
     """Follows tensors through rearranging and casting, and notes what else the user's code does."""
 
-    def __init__(self, inputs: dict[str, torch.Tensor]) -> None:
+    def __init__(self, inputs: dict[str, torch.Tensor], call: Call) -> None:
         super().__init__()
+        self._model, self._pad_id = call.model, call.traits.pad_id
         self._sources: dict[_Value, _Value] = {}
         self._in_an_operator = False
         self._alive = list(inputs.values())  # so that no id is used twice
         self.labels, self._mask = self.source(inputs["labels"]), self.source(inputs["attention_mask"])
         self.losses: list[tuple[_Value, ...]] = []  # the logits, labels and result of each plain one
         self.weighs = False  # some loss was given weights, which the probe's labels need not feel
+        self._ids = self.source(inputs["input_ids"])
+        self.reads_ids = False  # the model's own forward may treat some token differently, which the probe may lack
         self.operators: list[str] = []
         self.functions: dict[CodeType, set[str]] = {}  # the user's, with their variables that hold labels or loss
 
@@ -166,7 +170,8 @@ class _Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         moved = self._moved(name, args)
-        by_user = _is_called_by_a_user()
+        caller = _caller()
+        by_user = caller is not None and _is_a_users(caller)
         if moved is None and not by_user and args and self.source(args[0]) in [loss[-1] for loss in self.losses]:
             moved = self.source(args[0])  # a library adds a router's loss
         self._in_an_operator = True  # other modes, such as a counter of FLOPs, are no part of the model
@@ -184,7 +189,18 @@ class _Trace(TorchFunctionMode):
             self._alive += [*args, result]
         elif by_user and not _WITHOUT_VALUES.fullmatch(name):
             self.operators.append(name)
+            self.reads_ids |= self._looks_at_ids(name, args) and caller is not None and self._is_outermost(caller)
         return result
+
+    def _looks_at_ids(self, name: str, args: Sequence[object]) -> bool:
+        """Embedding them does not, nor does looking for padding, which a pack lacks."""
+        finds_padding = _ON_A_MASK.fullmatch(name) and isinstance(args[-1], int) and args[-1] == self._pad_id
+        return self._ids in map(self.source, args) and not (finds_padding or re.search("embedding|_like$|^new_", name))
+
+    def _is_outermost(self, frame: FrameType) -> bool:
+        """Not in the backbone, which a pack runs on the real ids."""
+        code = frame.f_code
+        return code.co_argcount > 0 and frame.f_locals.get(code.co_varnames[0]) is self._model
 
     def _moved(self, name: str, args: Sequence[object]) -> _Value | None:
         """The source of what an operator only rearranges. A pack has no padding, so its mask selects everything."""
@@ -218,13 +234,13 @@ def _only_shifts(index: object) -> bool:
     return index is None or index is Ellipsis
 
 
-def _is_called_by_a_user() -> bool:
+def _caller() -> FrameType | None:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and (
         frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__", "").startswith("torch.")
     ):
         frame = frame.f_back
-    return frame is not None and _is_a_users(frame)
+    return frame
 
 
 def _is_a_users(frame: FrameType) -> bool:
