@@ -243,6 +243,8 @@ def job(bench: Bench) -> Iterator[Run]:
         bench.tokenizer.save_pretrained(model)
         release_memory()
         flags = ["--model_name_or_path", model, "--output_dir", f"{folder}/out", "--memory_limit", str(CAP)]
+        if bench.miniature:
+            flags += ["--max_steps", "10"]
         code, output = _run_module(bench, ["accelerate.commands.launch", "examples/finetune.py", *flags])
     losses = re.search(r"Held-out loss: (\S+) before, (\S+) after", output)
     if code or losses is None:

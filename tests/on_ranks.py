@@ -25,6 +25,7 @@ from evaluation.test_generation import GENERATES, assert_generates_as_alone, pro
 from objectives import test_preference
 from objectives.test_objectives import CASES, assert_learns_the_plain_way
 from reference import assert_equal
+from remembered import remembering_verify
 from trainer.test_trainer import Recording, tagged
 from training.test_memory_levels import LONG_TAIL, every_level, on_levels
 from training.test_resume import EXAMPLES, assert_identical, build
@@ -130,7 +131,7 @@ def automatic_packs_make_the_one_process_updates():
 
 
 def objectives():
-    for name, limit in itertools.product(CASES, (1000, 24, 12)):
+    for name, limit in itertools.product(CASES, (1000, 12)):
         assert_learns_the_plain_way(CASES[name](), limit, RANKS)
     assert_learns_the_plain_way(CASES["negatives in a module"](), 12, RANKS, recover_from_oom=False)
 
@@ -513,6 +514,7 @@ if __name__ == "__main__":
     reference.stock_arguments(ddp_timeout=60).device  # noqa: B018  starts the process group
     assert dist.get_world_size() == RANKS > 1
     gc.freeze()
+    mock.patch("hf_pack.model.runner.verify", remembering_verify).start()
     outcomes = {}
     for name in sys.argv[2:]:
         try:

@@ -47,5 +47,6 @@ def _state(module):
         (name, tensor.shape, tensor.dtype, tensor.requires_grad, float(tensor.detach().double().sum()))
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
     ]
-    config = vars(attributes["config"]) if hasattr(module, "base_model_prefix") else None
+    settings.pop("name_or_path", None)
+    config = vars(attributes["config"]) | {"_name_or_path": ""} if hasattr(module, "base_model_prefix") else None
     return type(module), settings, tensors, config, attributes.get("scaling"), attributes.get("_active_adapter")
