@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import tempfile
 from contextlib import nullcontext
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+FINISHED = itertools.count()
 VERIFYING = ("test_verification", "test_precision", "test_own_loss", "test_gpu", "test_pretrained")
 
 
@@ -27,8 +29,9 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_logfinish():
-    gc.collect()
-    gc.freeze()  # with what that test imported
+    if next(FINISHED) % 10 == 0:
+        gc.collect()
+        gc.freeze()  # with what those tests imported
 
 
 @pytest.fixture(autouse=True, scope="session")

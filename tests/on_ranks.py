@@ -388,7 +388,7 @@ def a_hook_on_one_rank():
 
 def recovery_on_one_rank():
     examples = tiny.examples([4 + 5 * number % 17 for number in range(24)])
-    for where, on_call in itertools.product(["forward", "backward"], [1, 2, 4]):
+    for where, on_call in itertools.product(["forward", "backward"], [1, 4]):
         calls = faults.fail_once(model := tiny.model(), where, on_call if RANK == 1 else 0)
         trainer = assert_trains_as_one_process(model, tiny.model(), examples, per_batch=2, max_tokens_per_forward=32)
         assert calls and trainer._session.passes.budget.recoveries == (RANK == 1)

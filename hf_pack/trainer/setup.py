@@ -55,6 +55,7 @@ from hf_pack.training.resume import Resumed
 
 GRAPH_MULTIPLE = 64  # a CUDA graph is recorded for each length
 _CUDA_GRAPHS = {"cudagraphs", "reduce-overhead", "max-autotune"}  # a backend and two modes of torch.compile
+_SETTABLE = {"objective", "teacher", "formatting_func", "ref_model"}
 _UNTRAINED = (
     "The objective holds {} that needs gradients, but only the model's parameters are trained and saved. Make it an "
     "attribute of the model too, or freeze it with requires_grad_(False)."
@@ -97,10 +98,10 @@ class Setup:
         evaluated = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
         self.eval_datasets = [dataset for dataset in evaluated if dataset is not None]
         given.cache.only(self.train_datasets, self.eval_datasets)
-        # A script may set these as it sets `train_dataset`. Where it has a loss of its own, they are for that.
+        # A script may set some arguments later, as it sets `train_dataset`. A loss of its own may be what reads them.
         read_in_step = getattr(getattr(trainer.training_step, "__code__", None), "co_names", ())
-        late = {} if "compute_loss" in overrides else vars(trainer)
-        self._late = {name: value for name, value in late.items() if name not in read_in_step}
+        late = set() if "compute_loss" in overrides else (_SETTABLE & vars(trainer).keys()) - set(read_in_step)
+        self._late = {name: vars(trainer)[name] for name in late}
         self._formatter = self._late.get("formatting_func", given.formatting_func)
         self.objective = self._choose_objective(dataset)
         if trainer.train_dataset is not None:
@@ -178,7 +179,9 @@ class Setup:
         first = None if self._formatter else next(records, None)
         pairs = isinstance(first, Mapping) and holds_pairs(first, named_columns(options))
         ref_model = (
-            vars(trainer).get("ref_model", given.reference.given) if pairs or self._late else given.reference.given
+            vars(trainer).get("ref_model", given.reference.given)
+            if pairs or "ref_model" in self._late
+            else given.reference.given
         )
         if ref_model is not given.reference.given:
             trainer.ref_model = load_model(ref_model, self.args, "dpo") if isinstance(ref_model, str) else ref_model

@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -60,12 +62,23 @@ RUNS = {
     "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it"]),
     "three": (3, ["evaluation", "predictions", "ddp_lora_with_checkpointing"]),
 }
-# The launcher's store would listen on every interface, so the ranks meet through a file instead.
+# The ranks are forked once the libraries are imported, which takes longer than most scenarios. A launcher's store would
+# listen on every interface, so they meet through a file instead.
 START = """
-import runpy, sys, datetime, os, torch.distributed as dist
-ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
-dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", datetime.timedelta(seconds=60), ranks, rank)
-runpy.run_path("on_ranks.py", run_name="__main__")
+import datetime, os, runpy, sys, torch.distributed as dist
+from hf_pack import PackingTrainer
+ranks, children = int(os.environ["WORLD_SIZE"]), []
+for rank in range(ranks):
+    if child := os.fork():
+        children.append(child)
+        continue
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    log = os.open(f"{sys.argv[1]}/log{rank}", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1), os.dup2(log, 2)
+    dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", datetime.timedelta(seconds=60), ranks, rank)
+    runpy.run_path("on_ranks.py", run_name="__main__")
+    sys.exit()
+sys.exit(any([os.waitpid(child, 0)[1] for child in children]))
 """
 
 
@@ -108,21 +121,16 @@ def launch(ranks, scenarios, tmp_path):
         "HF_DATASETS_CACHE": tmp_path / "cache",
         "TMPDIR": tmp_path,
     }
-    processes = []
-    try:
-        for rank in range(ranks):
-            environment = os.environ | {
-                name: str(value) for name, value in (common | {"RANK": rank, "LOCAL_RANK": rank}).items()
-            }
-            with open(tmp_path / f"log{rank}", "w") as log:
-                command = [sys.executable, "-c", START, str(tmp_path), *scenarios]
-                processes.append(
-                    subprocess.Popen(command, env=environment, cwd=Path(__file__).parent.parent, stdout=log, stderr=log)
-                )
-        codes = [process.wait(timeout=600) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert codes == [0] * ranks, "\n".join((tmp_path / f"log{rank}").read_text()[-3000:] for rank in range(ranks))
+    environment = os.environ | {name: str(value) for name, value in common.items()}
+    command = [sys.executable, "-c", START, str(tmp_path), *scenarios]
+    with subprocess.Popen(
+        command, env=environment, cwd=Path(__file__).parent.parent, start_new_session=True
+    ) as process:
+        try:
+            code = process.wait(timeout=600)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    assert code == 0, "\n".join(log.read_text()[-3000:] for log in sorted(tmp_path.glob("log?")))
     for rank in range(ranks):
         assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == dict.fromkeys(scenarios)

@@ -58,7 +58,9 @@ def assert_takes_the_fastest_path(model):
     ],
 )
 def test_a_pretrained_model_matches_its_examples_alone(name, head):
-    model, tokenizer = load(tiny.HEADS[head], name, dtype="float32"), load(transformers.AutoTokenizer, name)
+    large = name == MODERNBERT or "xlm" in name
+    model = first_layers(name, head, 4) if large else load(tiny.HEADS[head], name, dtype="float32")
+    tokenizer = load(transformers.AutoTokenizer, name)
     texts = PROTEINS if "esm" in name else [*SENTENCES[:3], " ".join(SENTENCES * 2)]  # past ModernBERT's window
     examples = [{"input_ids": list(ids), "labels": list(ids)} for ids in tokenizer(texts)["input_ids"]]
     for example in examples[:2] if head == "masked" else ():
@@ -67,8 +69,8 @@ def test_a_pretrained_model_matches_its_examples_alone(name, head):
         wanted = reference.all_logits(model, examples, head)
         reference.assert_equal(model(**DataCollatorForPacking(model=model)(examples)).logits, wanted, 2e-3)
     assert_takes_the_fastest_path(model)
-    if name in (SMOLLM, MODERNBERT):  # without kernels for bf16, each layer's backward takes seconds
-        model = first_layers(name, head, 3)
+    if name == SMOLLM:  # without kernels for bf16, each layer's backward takes seconds
+        model = first_layers(name, head, 2)
     if "xlm" not in name:  # and this one's head takes minutes
         assert_takes_the_fastest_path(model.to(torch.bfloat16))
 

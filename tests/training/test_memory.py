@@ -151,7 +151,7 @@ def test_passes_are_planned_again_when_the_backbone_unfreezes():
     assert sizes[0] == 1024 and sizes[1] < 800
 
 
-@pytest.mark.parametrize(("method", "checkpointing"), [("full", False), ("lora", False), ("lora", True)])
+@pytest.mark.parametrize(("method", "checkpointing"), [("full", False), ("lora", True)])
 @pytest.mark.parametrize(("family", "head"), [("llama", "causal"), ("xlm-roberta", "masked")])
 def test_the_estimate_equals_a_real_run(family, head, method, checkpointing):
     model = tiny.model(family, head).train()

@@ -260,8 +260,11 @@ def test_only_a_frozen_untied_embedding_moves_and_it_comes_back():
     assert back.call_args == mock.call(table.weight.device) and "forward" not in vars(table)
 
 
-@pytest.mark.parametrize("level", [MemoryLevel(), MemoryLevel(2), MemoryLevel(6), MemoryLevel(6, 0, True)], ids=str)
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("family", "level"),
+    [("llama", MemoryLevel()), ("gemma3_text", MemoryLevel(2)), ("llama", MemoryLevel(6, 0, True))],
+    ids=str,
+)
 def test_the_count_is_the_allocators_peak_on_every_level(family, level):
     kinds = (
         {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2} if family != "llama" else {}

@@ -9,6 +9,7 @@ from reference import assert_equal
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding, LlamaForCausalLM, Trainer, TrainerCallback
 
 from hf_pack import Objective, PackingTrainer
+from training.test_updates import Steps
 
 RARE = 90
 # Only the longest example, the last, holds the rare token.
@@ -289,7 +290,7 @@ def test_an_attribute_that_is_set_later_counts_as_the_constructors_argument(name
 
     def loss(given, later):
         given = given | {"processing_class": tiny.tokenizer()}
-        trainer = reference.trainer(tiny.model(), pairs if name == "ref_model" else TEXTS, given=given)
+        trainer = reference.trainer(tiny.model(), pairs if name == "ref_model" else TEXTS, given=given, kind=Steps)
         vars(trainer).update(later)
         return trainer.train().training_loss
 
