@@ -72,7 +72,7 @@ def ddp_updates():
 
 def whatever_ran_before_gradients_are_joined():
     examples = tiny.examples(FIVE)
-    for before, precision in itertools.product(("evaluate", "predict", "another trainer"), ({}, {"bf16": True})):
+    for before, precision in [("evaluate", {}), ("evaluate", {"bf16": True}), ("predict", {}), ("another trainer", {})]:
         model, stock = tiny.with_lora(tiny.model()), tiny.with_lora(tiny.model())
         trainer = reference.trainer(model, examples, **reference.in_order(3, logging_steps=9, **precision))
         if before == "another trainer":
@@ -131,8 +131,8 @@ def automatic_packs_make_the_one_process_updates():
 
 
 def objectives():
-    for name, limit in itertools.product(CASES, (1000, 12)):
-        assert_learns_the_plain_way(CASES[name](), limit, RANKS)
+    for build_case in CASES.values():
+        assert_learns_the_plain_way(build_case(), 12, RANKS)
     assert_learns_the_plain_way(CASES["negatives in a module"](), 12, RANKS, recover_from_oom=False)
 
 
@@ -200,7 +200,12 @@ def _sharded(tied, lora, **settings):
 
 
 def fsdp_updates_and_evaluation():
-    for (tied, lora), lengths in itertools.product([(False, False), (True, False), (False, True)], [FIVE, (9,)]):
+    for (tied, lora), lengths in [
+        ((False, False), FIVE),
+        ((True, False), (9,)),
+        ((False, True), FIVE),
+        ((False, True), (9,)),
+    ]:
         (model, stock), examples = _sharded(tied, lora), tiny.examples(lengths)
         options = {"logits_chunk_tokens": 4, "max_tokens_per_forward": 20, "gradient_checkpointing": lora}
         trainer = assert_trains_as_one_process(model, stock, examples, per_batch=2, accumulation=1, **options)

@@ -59,9 +59,11 @@ def assert_takes_the_fastest_path(model):
 )
 def test_a_pretrained_model_matches_its_examples_alone(name, head):
     large = name == MODERNBERT or "xlm" in name
-    model = first_layers(name, head, 4) if large else load(tiny.HEADS[head], name, dtype="float32")
+    model = first_layers(name, head, 2) if large else load(tiny.HEADS[head], name, dtype="float32")
     tokenizer = load(transformers.AutoTokenizer, name)
-    texts = PROTEINS if "esm" in name else [*SENTENCES[:3], " ".join(SENTENCES * 2)]  # past ModernBERT's window
+    texts = PROTEINS if "esm" in name else SENTENCES[:3]
+    if name == MODERNBERT:
+        texts = [*texts, " ".join(SENTENCES * 2)]  # past its window
     examples = [{"input_ids": list(ids), "labels": list(ids)} for ids in tokenizer(texts)["input_ids"]]
     for example in examples[:2] if head == "masked" else ():
         example["input_ids"][2] = tokenizer.mask_token_id

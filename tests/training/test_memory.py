@@ -208,7 +208,8 @@ def test_the_longest_example_by_the_estimate_trains_and_a_longer_one_does_not():
 
     def train(length):
         model = tiny.with_lora(tiny.model(**sizes))
-        return reference.trainer(model, tiny.examples([length]), memory_limit="24MiB", optim="adamw_torch").train()
+        options = {"memory_limit": "24MiB", "optim": "adamw_torch", "max_tokens_per_forward": 32}
+        return reference.trainer(model, tiny.examples([length]), **options).train()
 
     assert train(longest).global_step == 1
     with pytest.raises(torch.OutOfMemoryError, match="runs MLPs in tiles"):

@@ -196,7 +196,9 @@ def test_one_long_example_does_not_make_the_others_recompute(capsys):
 
 def test_examples_a_little_too_long_recompute_only_some_layers():
     runs, limit = Runs(model := deep()), limit_that_holds(model, 200)
-    reference.trainer(model, tiny.examples([280] * 2), given={"callbacks": [runs]}, memory_limit=str(limit)).train()
+    reference.trainer(
+        model, tiny.examples([280] * 2), given={"callbacks": [runs]}, memory_limit=str(limit), max_tokens_per_forward=32
+    ).train()
     assert 1.2 < runs.per_token <= 1.5 and runs.peak < limit
 
 
@@ -241,7 +243,7 @@ def test_host_memory_is_checked_before_the_first_step(monkeypatch, capsys):
         monkeypatch.setattr(module, "has_host", lambda _: True)
     monkeypatch.setattr(measuring, "allocator_peak", on_the_device)
     model, examples = tiny.with_lora(tiny.model(num_hidden_layers=6, max_position_embeddings=512)), tiny.examples([500])
-    options = {"memory_limit": "1200KiB", "logits_chunk_tokens": 32}
+    options = {"memory_limit": "1200KiB", "logits_chunk_tokens": 32, "max_tokens_per_forward": 32}
     reference.trainer(model, examples, **options).train()
     assert "of host memory" in capsys.readouterr().out
     monkeypatch.setattr(sizing, "free_host_bytes", lambda: 100_000)

@@ -135,7 +135,7 @@ def test_a_hook_inside_a_layer_turns_nothing_off():
 def test_a_whole_batch_that_cannot_fit_is_refused_before_the_first_step_and_both_fixes_work():
     def start(batch, couples=None):
         model, data = tiny.model(vocab_size=3000), tiny.examples([64] * 32)
-        options = reference.in_order(batch, memory_limit="24MiB", max_steps=1)
+        options = reference.in_order(batch, memory_limit="24MiB", max_steps=1, max_tokens_per_forward=128)
         trainer = reference.trainer(model, data, kind=overriding(PackingTrainer), **options)
         trainer.couples_examples = couples
         return trainer
