@@ -21,7 +21,7 @@ from hf_pack.model import families
 from hf_pack.model.inspection import evaluating, routes, text_config
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import Runner
-from hf_pack.model.verification.baseline import without_randomness
+from hf_pack.model.verification.baseline import zero_rates
 from hf_pack.planning.prefixes import find_sharing
 
 Arguments = dict[str, Any]  # of a call, by name
@@ -109,7 +109,7 @@ class Backbone:
             self.edited, self._adapters = False, adapters
             self._tables = [(module, name) for module in list(model.modules())[1:] for name in _FORWARD_HOOKS]
             self._verified_hooks = {key for module, name in self._tables for key in vars(module)[name]}
-            self._rates = [patch for patch in without_randomness(model) if type(patch.value) is float]
+            self._rates = zero_rates(model)
         self.runner.verified(device)
         if not self.fields:
             self.output_class, self.fields = _usual_output(self.runner, device)

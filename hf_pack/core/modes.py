@@ -31,6 +31,11 @@ def is_running() -> bool:
     return getattr(_THREAD, "running", False)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it was changed in place. One that was made in inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     kind = _autocast_kind(device)
     return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None

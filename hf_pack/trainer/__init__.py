@@ -309,7 +309,7 @@ class PackingTrainer(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Takes groups that have changed, and does not let the checkpoint overrule a given learning rate."""
-        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
+        optimizer = self._unwrapped_optimizer
         asked = checkpoints.learning_rates(optimizer)
         with ExitStack() as hooks:
             hooks.enter_context(optimizer.register_load_state_dict_pre_hook(restoring_unfrozen(self.model)))
@@ -570,11 +570,9 @@ class PackingTrainer(Trainer):
         self._given.limits.training = session.passes.budget
 
     def _adopt_unfrozen(self, warns: bool = True) -> None:
-        optimizer, stock = self.optimizer, self._stock_optimizer
-        while hasattr(optimizer, "optimizer"):  # accelerate wraps it, anew for each run
-            optimizer = optimizer.optimizer
-        if stock is not None and optimizer is stock and len(stock.param_groups) == 2:
-            adopt_unfrozen(stock, self.model, self.get_decay_parameter_names(self.model))
+        optimizer = self._unwrapped_optimizer
+        if optimizer is self._stock_optimizer and len(optimizer.param_groups) == 2:
+            adopt_unfrozen(optimizer, self.model, self.get_decay_parameter_names(self.model))
         elif warns:
             warn_of_unfrozen(optimizer, self.model)
 
@@ -596,6 +594,13 @@ class PackingTrainer(Trainer):
         if dataset is not None and not self._saver.is_training:
             self._connect(dataset)
         return self._setup.evaluator(self._generation)
+
+    @property
+    def _unwrapped_optimizer(self) -> torch.optim.Optimizer:
+        optimizer = self.optimizer
+        while hasattr(optimizer, "optimizer"):  # accelerate wraps it, anew for each run
+            optimizer = optimizer.optimizer
+        return optimizer
 
     @property
     def _session(self) -> Session | None:

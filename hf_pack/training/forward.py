@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree
 from transformers import PreTrainedModel
 
-from hf_pack.core.modes import autocast_dtype
+from hf_pack.core.modes import autocast_dtype, version_of
 from hf_pack.core.pack import Pack, PackedIds, on_device, span_ends, with_labels
 from hf_pack.core.patches import Forward, lock_of
 from hf_pack.core.traits import Traits
@@ -239,14 +239,14 @@ class Deferred:
             with self._autocast, torch.set_grad_enabled(self._grad):
                 value = self._compute()
                 self._value = value.float() if self._mixed else value  # as accelerate would have returned it
-            self._as_computed = _version_of(self._value)
+            self._as_computed = version_of(self._value)
         return self._value
 
     def is_unchanged_in(self, output: PackOutput) -> bool:
         """After hooks have had the output."""
         if self._value is None or "logits" not in output:
             return True
-        return _version_of(self._value) == self._as_computed and torch.equal(
+        return version_of(self._value) == self._as_computed and torch.equal(
             output["logits"].to(self._value), self._value
         )
 
@@ -257,7 +257,7 @@ class Deferred:
         return getattr(self.get(), name)
 
     def _read_versions(self) -> list[tuple[int, bool]]:
-        return [(_version_of(weight), weight.requires_grad) for weight in self._weights]
+        return [(version_of(weight), weight.requires_grad) for weight in self._weights]
 
     def _refuse_other_weights(self) -> None:
         samples = [pair for pair in self._samples if self._learned or (pair[0].is_cpu and not is_fake(pair[0]))]
@@ -277,10 +277,6 @@ def pack_logits(states: States) -> torch.Tensor:
     if states.traits.pooled:
         return logits[:, 0] if states.traits.scalar else logits
     return _as_row(logits, states.pack)
-
-
-def _version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _note(learned: list[bool], _: torch.Tensor) -> None:

@@ -25,7 +25,7 @@ from hf_pack.model.inspection import backbones, text_config
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import embedding_on_host, movable_embedding
 from hf_pack.model.runner import runners_in
-from hf_pack.model.verification.baseline import without_randomness
+from hf_pack.model.verification.baseline import training_on_copies
 from hf_pack.training.budget import CUDA_CONTEXT, usable_bytes
 from hf_pack.training.counting import allocator_peak, optimizer_bytes, tensor_bytes
 
@@ -226,8 +226,7 @@ class MemoryMeter:
 @contextmanager
 def _training_in_private(model: nn.Module, devices: list[torch.device]) -> Iterator[None]:
     """Training mode, after which the random state and the buffers, such as a batch norm's, are as they were."""
-    patches = [patch for patch in without_randomness(model) if type(patch.value) is not float]
-    with patched(patches), ExitStack() as stack:
+    with patched(training_on_copies(model)), ExitStack() as stack:
         for device in devices:
             stack.enter_context(random_state_kept(device))
         yield

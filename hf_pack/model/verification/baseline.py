@@ -229,10 +229,19 @@ def off_zero(model: nn.Module) -> list[Patch]:
 
 def without_randomness(model: nn.Module) -> list[Patch]:
     """Training mode with dropout off, on copies of the buffers that it may update."""
+    return training_on_copies(model) + zero_rates(model)
+
+
+def training_on_copies(model: nn.Module) -> list[Patch]:
+    """Training mode, on copies of the buffers that it may update."""
     buffers = {buffer: buffer.clone() for buffer in model.buffers() if buffer.numel() <= LARGEST_COPIED_BUFFER}
-    patches = swapping(model, "_buffers", buffers)
+    return swapping(model, "_buffers", buffers) + [Patch(module, "training", True) for module in model.modules()]
+
+
+def zero_rates(model: nn.Module) -> list[Patch]:
+    """Those of dropout, jitter and noise, in modules and in their configs."""
+    patches = []
     for module in model.modules():
-        patches.append(Patch(module, "training", True))
         if "Drop" in type(module).__name__ and "p" in vars(module):
             patches.append(Patch(module, "p", 0.0))
         for holder in (module, vars(module).get("config")):
@@ -260,10 +269,8 @@ def without_dropout(model: nn.Module) -> list[Patch]:
     """NEFTune's noise stays: it is only there if somebody has asked for it."""
     return [
         patch
-        for patch in without_randomness(model)
-        if type(patch.value) is float
-        and patch.attribute != "neftune_noise_alpha"
-        and vars(patch.target).get(patch.attribute)
+        for patch in zero_rates(model)
+        if patch.attribute != "neftune_noise_alpha" and vars(patch.target).get(patch.attribute)
     ]
 
 

@@ -29,7 +29,7 @@ from transformers.utils import ModelOutput
 
 from hf_pack.core.example import IGNORE
 from hf_pack.core.hooks import is_library, is_library_code
-from hf_pack.core.modes import random_state_kept
+from hf_pack.core.modes import random_state_kept, version_of
 from hf_pack.core.patches import Forward, Patch, patched
 from hf_pack.model.families import decoder_inputs
 from hf_pack.model.inputs import Call
@@ -225,7 +225,7 @@ class _Trace(TorchFunctionMode):
 
 def _value(tensor: object) -> _Value:
     with torch._C.DisableTorchFunction():
-        return id(tensor), tensor._version if isinstance(tensor, torch.Tensor) and not tensor.is_inference() else 0
+        return id(tensor), version_of(tensor) if isinstance(tensor, torch.Tensor) else 0
 
 
 def _only_shifts(index: object) -> bool:
