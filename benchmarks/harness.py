@@ -29,7 +29,8 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 RESULTS = Path(__file__).parent / "results"
-ENVIRONMENT = dict(os.environ)  # before hf_pack adds its settings for oneDNN, which the others must not inherit
+ONEDNN = "HF_PACK_ONEDNN"
+ENVIRONMENT = dict(os.environ) | {ONEDNN: "0"}  # of every process that is timed: all use the same matmul library
 GIB = 2**30
 ROUNDS = 3
 OURS = "hf_pack"

@@ -10,6 +10,7 @@ itself is kept, with a byte per entry for dropout.
 All of them run hundreds of times a pass, so microseconds count.
 
 Matrix products go through the faster of PyTorch's two CPU libraries. MKL, its default, is slow on AMD processors.
+`HF_PACK_ONEDNN=0` keeps to the default, so that a benchmark can compare on equal kernels.
 """
 
 import os
@@ -428,7 +429,7 @@ def _added(total: torch.Tensor | None, part: torch.Tensor | None) -> torch.Tenso
 def has_onednn_gain() -> bool:
     cpuinfo = Path("/proc/cpuinfo")
     amd = "AuthenticAMD" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
-    if not (amd and torch.backends.mkldnn.is_available()):
+    if not (amd and torch.backends.mkldnn.is_available()) or os.environ.get("HF_PACK_ONEDNN") == "0":
         return False
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read when oneDNN is first used
         os.environ.setdefault(name, str(CACHED_SHAPES))

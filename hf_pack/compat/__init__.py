@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from copy import copy
+from copy import copy, deepcopy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,27 +20,19 @@ from torch.utils._pytree import tree_leaves
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from hf_pack.compat.calls import (
-    CACHES,
-    HOOKED,
-    Arguments,
-    Backbone,
-    Packed,
-    Rows,
-    has_values,
-    is_hooked,
-    pack_call,
-    wants_a_dict,
-)
+from hf_pack.compat.calls import HOOKED, Backbone, Packed, pack_call, wants_a_dict
 from hf_pack.compat.heads import ChunkedLoss, span_output, without_first_labels
+from hf_pack.compat.trl import adapt_calling_trainer, sampling_stops
 from hf_pack.core.example import IGNORE
-from hf_pack.core.hooks import is_library_code
+from hf_pack.core.hooks import is_hooked, is_library_code
 from hf_pack.core.modes import is_running, running
 from hf_pack.core.pack import on_device
 from hf_pack.core.patches import lock_of, patched
 from hf_pack.core.progress import say
+from hf_pack.core.rows import CACHES, Arguments, Rows, has_values
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
+from hf_pack.model.decoding import Decoder, cache_of, is_first_step
 from hf_pack.model.inspection import evaluating, inventory_of, parameters_of, read_traits, text_config, unwrap
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import saving_patches, savings_with_shared_keys
@@ -72,6 +65,7 @@ def enable_packing(model: Model) -> Model:
         raise ValueError(f"{name} holds no transformers model that reads input_ids, so nothing can be packed.")
     if _OURS not in vars(base):
         _install(base, PaddedModel(Runner(base), backbones, None))
+    vars(base).setdefault("train", _Train(base))
     if "couples_examples" in vars(model):  # a wrapper, such as PEFT's, cannot be seen from inside
         base.couples_examples = model.couples_examples
     return model
@@ -81,6 +75,8 @@ def disable_packing(model: Model) -> Model:
     """Undoes `enable_packing`, and returns the model."""
     for module in model.modules():
         vars(module).pop(_SAID, None)
+        if isinstance(vars(module).get("train"), _Train):
+            del module.train
         if _OURS in vars(module):
             ours = vars(module).pop(_OURS)
             ours.enabled, stock = False, ours.runner.stock  # all that can be done if somebody has wrapped it since
@@ -90,6 +86,27 @@ def disable_packing(model: Model) -> Model:
                     del module.forward
                     vars(module).pop(_REPLICATE, None)
     return model
+
+
+@dataclass
+class _Train:
+    """A model's `train`, which a trainer calls before its first batch, and for `eval`."""
+
+    model: nn.Module
+
+    def __call__(self, mode: bool = True) -> nn.Module:
+        _adapt_to_trl(self.model)
+        return type(self.model).train(self.model, mode)
+
+
+def _adapt_to_trl(model: nn.Module) -> None:
+    adapt_calling_trainer(model, enable_packing, _backbone_of)
+
+
+def _backbone_of(model: nn.Module) -> Backbone | None:
+    """None unless packing is on."""
+    ours = vars(getattr(model, "base_model", model)).get(_OURS)
+    return ours.backbone if isinstance(ours, PaddedBackbone) and ours.enabled else None
 
 
 class _Caller(NamedTuple):
@@ -132,6 +149,7 @@ class PaddedBackbone(_PaddedForward):
     def __init__(self, runner: Runner, owner: nn.Module) -> None:
         super().__init__(runner)
         self.backbone = Backbone(runner, owner)
+        self.decoder = Decoder(runner, runner.stock)
         self.padded_calls = 0
         self._warned: set[str] = set()
         self._padding_read: torch.Tensor | None = None
@@ -148,6 +166,9 @@ class PaddedBackbone(_PaddedForward):
             self._padding_read = flag[:0]
             if flag.item():
                 raise RuntimeError(_READS_PADDING)
+        if any(name in given for name in CACHES):
+            return None if caller.compiled else self._with_a_cache(given)
+        _adapt_to_trl(self.backbone.owner)
         needs_gradient = _is_frozen(model) and not caller.pools
         packed = pack_call(given, self.backbone, can_watch=caller.learns or not needs_gradient)
         if isinstance(packed, str):
@@ -176,6 +197,24 @@ class PaddedBackbone(_PaddedForward):
             values |= {name: LazyCache(name, stock_call) for name in CACHES if name in self.backbone.fields}
         output = self.backbone.output_class(**values)
         return output if wants_a_dict(given, model) else output.to_tuple()
+
+    def _with_a_cache(self, given: Arguments) -> object:
+        backbone = self.backbone
+        if not is_first_step(given):
+            return self.decoder.next_step(given)
+        if not self.decoder.gains(given, stops := sampling_stops()) or is_hooked(backbone.owner):
+            return None
+        backbone.verify(given["input_ids"].device)
+        if backbone.adds_noise():
+            return None
+        cache = cache_of(given)
+        empty = deepcopy(vars(cache))
+        with patched(backbone.watching_hooks()):
+            output = self.decoder.first_step(given, stops)
+        if not backbone.edited:
+            return output
+        cache.__dict__ = empty
+        return self._with_a_cache(given)
 
     def _with_shared_keys(self, given: Arguments) -> object:
         """The stock call, if its checkpoints would give another gradient than those of a pack."""
@@ -236,6 +275,8 @@ class PaddedModel(_PaddedForward):
 
     def _run(self, args: Positional, kwargs: Arguments, caller: _Caller) -> object:
         model, traits = self.runner.model, self._traits
+        if kwargs.get("fused_lm_head"):  # TRL's, which reads targets alone
+            return None
         if self._pools is None and Parallel.of(model).can_retry:
             return self._with_a_trial(args, kwargs, caller._replace(pools=True))
         given = {} if traits is None else self.named(args, kwargs)

@@ -8,8 +8,8 @@ import numpy as np
 import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, TrainingArguments
 
-from hf_pack.compat.calls import Arguments
 from hf_pack.core.options import NOT_OFFERED, PackingOptions
+from hf_pack.core.rows import Arguments
 from hf_pack.data.records import Record
 from hf_pack.model.loading import auto_class, with_experts
 

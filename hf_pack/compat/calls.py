@@ -1,9 +1,8 @@
 """What can be done with a padded call: `pack_call` makes it a pack, or says why it has to run as it is."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +12,12 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import ModelOutput
 
 from hf_pack.core.example import MAIN, Example, TokenSequence
-from hf_pack.core.hooks import declared_by, is_library_code, outer_parts, users_hooks
+from hf_pack.core.hooks import is_hooked, is_library_code
 from hf_pack.core.modes import running
-from hf_pack.core.pack import Pack, row_tensors, starts_of
+from hf_pack.core.pack import Pack, row_tensors
 from hf_pack.core.patches import Patch
 from hf_pack.core.progress import CHECKING, progress
+from hf_pack.core.rows import CACHES, Arguments, Rows, has_values
 from hf_pack.model import families
 from hf_pack.model.inspection import evaluating, routes, text_config
 from hf_pack.model.parallel import Parallel
@@ -25,9 +25,6 @@ from hf_pack.model.runner import Runner
 from hf_pack.model.verification.baseline import zero_rates
 from hf_pack.planning.prefixes import find_sharing
 
-Arguments = dict[str, Any]  # of a call, by name
-
-CACHES = ("cache", "past_key_values", "cache_params")
 HOOKED = (
     "a hook of yours expects padded batches. If it treats each token by itself, or only looks and can do with one row "
     "of real tokens, set couples_examples = False on the hook, or on the model before enable_packing"
@@ -46,51 +43,6 @@ _FOR_THE_DECODER = {"decoder_input_ids", "decoder_attention_mask"}
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Where the real tokens of a padded batch are.
-
-    attention_mask   [[1, 1, 1],
-                      [0, 1, 1]]
-    nearest           [0, 1, 2,  3, 3, 4]      for each position, the real token that stands for it in the pack
-    """
-
-    real: np.ndarray  # [B, T]
-
-    @classmethod
-    def of(cls, given: Arguments) -> "Rows | None":
-        """None unless each row is one run of tokens with nothing but padding on either side."""
-        ids, mask = given.get("input_ids"), given.get("attention_mask")
-        if not has_values(ids) or ids.ndim != 2 or not ids.numel():
-            return None
-        if mask is None:
-            return cls(np.ones(ids.shape, dtype=bool))
-        if not has_values(mask) or mask.shape != ids.shape:
-            return None
-        values = mask.detach().float().cpu().numpy()
-        real = values == 1
-        runs = np.count_nonzero(np.diff(real.astype(np.int8), prepend=0) == 1, axis=1)
-        return cls(real) if (runs == 1).all() and (real | (values == 0)).all() else None
-
-    @property
-    def padded(self) -> bool:
-        return not self.real.all()
-
-    @property
-    def starts(self) -> np.ndarray:
-        return self.real.argmax(1)
-
-    @property
-    def nearest(self) -> np.ndarray:
-        lengths = self.real.sum(1)
-        within = np.clip(np.arange(self.real.shape[1]) - self.starts[:, None], 0, lengths[:, None] - 1)
-        return (starts_of(lengths)[:, None] + within).ravel()
-
-    def unpadded(self, values: torch.Tensor) -> list[np.ndarray]:
-        rows = np.broadcast_to(values.cpu().numpy(), self.real.shape).astype(np.int64)
-        return [row[real] for row, real in zip(rows, self.real, strict=True)]
-
-
 class Backbone:
     """What is known of a backbone: what it returns, and which hooks it was verified with."""
 
@@ -101,6 +53,7 @@ class Backbone:
         self.fields: list[str] = []
         self.edited = False  # by a hook that is newer than the verification
         self._adapters: tuple[str, ...] | None = None
+        self._rates = zero_rates(runner.model)
 
     def verify(self, device: torch.device) -> None:
         """Again once adapters were added, or a hook has turned out to edit. One that only looks changes no result."""
@@ -151,7 +104,7 @@ def pack_call(given: Arguments, backbone: Backbone, can_watch: bool) -> Packed |
     Unless the caller `can_watch` the gradient, a loss could read the states of padding and nobody would notice.
     """
     model = backbone.runner.model
-    if any(name in given for name in CACHES) or (given.get("use_cache") and not model.training):
+    if given.get("use_cache") and not model.training:
         return None
     packed = _without_padding(given, backbone)
     # Sharded ranks have to verify at the same call, and none may while one has a hook, which would see the probe.
@@ -195,18 +148,8 @@ def can_chunk_loss(given: Arguments, runner: Runner) -> bool:
     return report.exact and report.strategy.split_head and not report.strategy.own_loss
 
 
-def is_hooked(model: nn.Module) -> bool:
-    """Whether a script's hook would notice packing."""
-    return any(declared_by(hook, model) is not False for hook in users_hooks(outer_parts(model)))
-
-
 def wants_a_dict(given: Arguments, model: nn.Module) -> bool:
     return given.get("return_dict", getattr(model.config, "return_dict", True))
-
-
-def has_values(tensor: object) -> TypeGuard[torch.Tensor]:
-    """Not a fake or a meta tensor, nor a pack's ids."""
-    return type(tensor) is torch.Tensor and not tensor.is_meta
 
 
 def _without_padding(given: Arguments, backbone: Backbone) -> Packed | str | None:

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from transformers.utils import ModelOutput
 
-from hf_pack.compat.calls import Arguments, Rows, can_chunk_loss
+from hf_pack.compat.calls import can_chunk_loss
 from hf_pack.core.example import IGNORE, MAIN, Example, TokenSequence
 from hf_pack.core.modes import running
 from hf_pack.core.pack import Pack, on_device
+from hf_pack.core.rows import Arguments, Rows
 from hf_pack.core.traits import Traits
 from hf_pack.model import families, fusing
 from hf_pack.model.head import Head, Split, cross_entropy, default_chunk_tokens, map_chunks

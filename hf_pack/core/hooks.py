@@ -39,6 +39,11 @@ def declared_by(*holders: object) -> bool | None:
     return next((bool(couples) for couples in said if couples is not None), None)
 
 
+def is_hooked(model: nn.Module) -> bool:
+    """Whether a script's hook would notice packing."""
+    return any(declared_by(hook, model) is not False for hook in users_hooks(outer_parts(model)))
+
+
 def _is_users(hook: Callable[..., Any]) -> bool:
     return not (is_library_code(hook) or str(getattr(hook, "__module__", "")).startswith("trl."))  # those go by token
 

@@ -1,7 +1,8 @@
 """A text from each prompt, as the model's `generate` gives it for that prompt alone, and its scores.
 
-Prompts of like length share a padded batch. Batches follow from the prompts and the memory, not from the batch size or
-the ranks. Padding changes the rounding, so a text in which two tokens were nearly tied is generated again, alone.
+Prompts of like length share a padded batch, and what they have in common is computed once. Batches follow from the
+prompts and the memory, not from the batch size or the ranks. Padding and sharing change the rounding, so a text in
+which two tokens were nearly tied is generated again, alone.
 """
 
 import copy
@@ -18,18 +19,23 @@ from torch import nn
 from transformers import EvalPrediction, GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, pad_rows
+from hf_pack.core.hooks import is_hooked
 from hf_pack.core.machine import gather
-from hf_pack.core.modes import without_cudnn_attention
+from hf_pack.core.modes import is_running, running, without_cudnn_attention
 from hf_pack.core.options import PackingOptions
+from hf_pack.core.patches import Forward, Patch, override, patched
 from hf_pack.core.progress import progress
+from hf_pack.core.rows import CACHES
 from hf_pack.core.traits import Traits
 from hf_pack.data.causal import stop_ids
 from hf_pack.data.overlong import Overlong
 from hf_pack.data.source import Corpus
+from hf_pack.model.decoding import Decoder, is_first_step
 from hf_pack.model.inputs import Layout
 from hf_pack.model.inspection import evaluating, read_traits, text_config, unwrap
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import runners_in
+from hf_pack.planning.prefixes import common_length
 from hf_pack.training.measuring import is_out_of_memory, release_memory
 
 if TYPE_CHECKING:
@@ -37,6 +43,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 NEW_TOKENS = 256
+SHORTEST_BEGINNING = 8
 MOST_PROMPTS = {"cpu": 16, "other": 64}
 _SEE_PADDING = ("no_repeat_ngram_size", "min_length", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias")
 _SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_p": None, "typical_p": 1.0}
@@ -177,12 +184,18 @@ class Generation:
         self._pads = plain and not (alone or self._traits.rescales_above)
         # In half precision most long texts hold a near tie, and one at a time would leave a GPU all but idle.
         self._repeats = self.device.type == "cpu" or self._tolerance < 1e-3
+        self._sharing: list[Patch] = []
+        self._beginning = _common_beginning([row.ids for row in self.prompts.rows])
+        rounds_as_alone = self.config.do_sample or (self.most_prompts == 1 and not self._repeats)
+        if self._traits.causal and not (rounds_as_alone or is_hooked(runner.model)):
+            backbone = unwrap(runner.model).base_model
+            self._sharing = [override(backbone, self._step, Decoder(runner, backbone.forward, self._beginning))]
 
     def texts(self, quiet: bool) -> list[np.ndarray]:
         """The new tokens for each prompt, in order, on every rank. An encoder-decoder's begin with its start token."""
         batches = list(self._batches())
         results, failure = dict[int, np.ndarray](), None
-        if not self._repeats and any(len(batch) > 1 for batch in batches):
+        if not self._repeats and not all(map(self._is_alone, batches)):
             warnings.warn(
                 "hf_pack: in half precision, rounding can settle a near tie between two tokens otherwise in a batch "
                 "than alone. generation_batch_limit=1 generates from each prompt alone.",
@@ -224,12 +237,13 @@ class Generation:
         tokens = min(gather(self.free_bytes)) // self._token_bytes() // (self.config.num_beams or 1)
         most = self.most_prompts or MOST_PROMPTS.get(self.device.type, MOST_PROMPTS["other"])
         tokens = 2 ** int(np.log2(max(tokens, 1)))  # so that a little more or less free memory changes nothing
-        order = sorted(range(len(rows)), key=lambda at: (self._new_tokens(at), -len(rows[at].ids)))
+        sizes = [int(2 ** (np.ceil(2 * np.log2(len(row.ids))) / 2)) for row in rows]  # lengths, rounded up
+        order = sorted(range(len(rows)), key=lambda at: (self._new_tokens(at), -sizes[at], rows[at].ids.tobytes()))
         for new, group in groupby(order, self._new_tokens):
             waiting = list(group)
             while waiting:
-                count = max(1, min(most if self._pads else 1, tokens // (len(rows[waiting[0]].ids) + new)))
-                yield waiting[:count]
+                count = max(1, min(most if self._pads else 1, tokens // (sizes[waiting[0]] + new)))
+                yield sorted(waiting[:count], key=lambda at: -len(rows[at].ids))
                 waiting = waiting[count:]
 
     def _token_bytes(self) -> int:
@@ -255,21 +269,41 @@ class Generation:
         return self._within_memory(batch[: len(batch) // 2]) + self._within_memory(batch[len(batch) // 2 :])
 
     def _as_alone(self, batch: list[int]) -> list[np.ndarray]:
-        if len(batch) == 1 or not self._pads:
-            return [self._generate([at])[0][0] for at in batch]
-        texts, close = self._generate(batch)
+        if self._is_alone(batch):
+            return self._generate(batch)[0]
+        if len(batch) > 1 and not self._pads:
+            return [text for at in batch for text in self._as_alone([at])]
+        with patched(self._sharing):
+            texts, close = self._generate(batch, finds_ties=True)
         if not self._repeats:
             return texts
-        if not self._checked and not close[-1]:  # on the prompt with the most padding
+        if len(batch) > 1 and not self._checked and not close[-1]:  # on the prompt with the most padding
             self._checked = True
             self._pads = np.array_equal(texts[-1], self._generate(batch[-1:])[0][0])
             if not self._pads:
                 warnings.warn("hf_pack: padding changes this model's texts, so each is generated alone.", stacklevel=2)
         rows = zip(batch, texts, close, strict=True)
-        return [self._generate([at])[0][0] if tied or not self._pads else text for at, text, tied in rows]
+        wrong = len(batch) > 1 and not self._pads
+        return [self._generate([at])[0][0] if tied or wrong else text for at, text, tied in rows]
+
+    def _is_alone(self, batch: list[int]) -> bool:
+        return len(batch) == 1 and (self._beginning is None or not self._sharing)
+
+    def _step(self, forward: Forward, decoder: Decoder, /, *args: Any, **kwargs: Any) -> Any:
+        """The backbone's forward."""
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        given |= dict(zip(["input_ids"], args, strict=False))
+        output, stops = None, (self.config.eos_token_id or ()) if (self.config.num_beams or 1) == 1 else ()
+        if len(args) <= 1 and not is_running() and not given.keys().isdisjoint(CACHES):
+            if not is_first_step(given):
+                output = decoder.next_step(given)
+            elif decoder.gains(given, stops):
+                output = decoder.first_step(given, stops)
+        with running():
+            return forward(*args, **kwargs) if output is None else output
 
     @without_cudnn_attention()
-    def _generate(self, batch: list[int]) -> tuple[list[np.ndarray], list[bool]]:
+    def _generate(self, batch: list[int], finds_ties: bool = False) -> tuple[list[np.ndarray], list[bool]]:
         """The texts, and whether each held a near tie."""
         rows, causal = [self.prompts.rows[at].ids for at in batch], self._traits.causal
         # Padding repeats a token of the prompt, so that a repetition penalty finds nothing new in it.
@@ -283,7 +317,7 @@ class Generation:
             input_ids=torch.from_numpy(ids).to(self.device),
             attention_mask=torch.from_numpy(mask).to(self.device),
             generation_config=config,
-            logits_processor=LogitsProcessorList([leads] if len(batch) > 1 and (config.num_beams or 1) == 1 else []),
+            logits_processor=LogitsProcessorList([leads] if finds_ties and (config.num_beams or 1) == 1 else []),
             **{"tokenizer": self.tokenizer} if config.stop_strings else {},
             **self._options,
         )
@@ -294,6 +328,12 @@ class Generation:
         starts = output[:, : 0 if causal else 1].cpu().numpy()
         texts = [np.r_[start, row[:end]] for start, row, end in zip(starts, new, ends, strict=True)]
         return self._parallel.agree(itemgetter(0), (texts, close))
+
+
+def _common_beginning(prompts: list[np.ndarray]) -> np.ndarray | None:
+    """None unless it is a fair part of them."""
+    size = min(min(common_length(prompts[0], prompt), len(prompt) - 1) for prompt in prompts) if prompts[1:] else 0
+    return prompts[0][:size] if size >= SHORTEST_BEGINNING and 4 * size >= np.mean(list(map(len, prompts))) else None
 
 
 def reads_text(module: "EvaluationModule", side: str = "predictions") -> bool:

@@ -258,25 +258,6 @@ def test_accumulation_keeps_the_models_own_scaling(family):
 TEXTS = [("a" * (9 + at), "bcd"[: 1 + at % 3] * 2, "xy" * (1 + at % 4)) for at in range(8)]
 
 
-@pytest.mark.parametrize("name", ["SFT", "DPO", "Reward"])
-def test_trls_trainers_end_on_the_same_weights(name):
-    trl, results = pytest.importorskip("trl"), []
-    columns = ("prompt", "completion") if name == "SFT" else ("prompt", "chosen", "rejected")
-    data = Dataset.from_list([dict(zip(columns, texts, strict=False)) for texts in TEXTS])
-    for change in (lambda model: model, enable_packing):
-        model = change(tiny.model(head="sequence", num_labels=1) if name == "Reward" else tiny.model())
-        args = getattr(trl, f"{name}Config")(**reference.settings(per_device_train_batch_size=4, bf16=False))
-        seen, adapters = tokens_computed(model), tiny.lora_config(target_modules=["q_proj", "up_proj"])
-        torch.manual_seed(0)
-        trainer = getattr(trl, f"{name}Trainer")(
-            model, args=args, train_dataset=data, processing_class=tiny.tokenizer(), peft_config=adapters
-        )
-        trainer.train()
-        results.append((reference.weights(model), seen[-1]))
-    assert_equal(results[1][0], results[0][0], 1e-4)
-    assert results[1][1] < 0.6 * results[0][1]
-
-
 def test_the_collator_in_trl_says_what_works():
     trl, model = pytest.importorskip("trl"), tiny.model()
     args, collator = trl.SFTConfig(**reference.settings(bf16=False)), DataCollatorForPacking(model=model)

@@ -123,3 +123,17 @@ def test_the_arguments_of_seq2seq_trainer_give_its_predictions():
 def test_a_mistake_is_named(data, options, message):
     with pytest.raises(ValueError, match=message):
         reference.trainer(tiny.model(), **options).evaluate(data)
+
+
+@pytest.mark.parametrize(("family", "limit"), [("mistral", None), ("llama", 1), ("qwen3_5_text", None)])
+def test_a_common_beginning_is_computed_once(family, limit):
+    model, seen, beginning = tiny.model(family), [], list(range(10, 70))
+    examples = [
+        {"input_ids": beginning + row["input_ids"], "labels": [-100] * 60 + row["labels"]} for row in prompted(8)
+    ]
+    reference.watch_ids(model, lambda ids: seen.append(ids.plain() if hasattr(ids, "plain") else ids))
+    trainer = reference.trainer(model, **GENERATES, generation_batch_limit=limit)
+    trainer.predict(examples)
+    passes = [ids for ids in seen if torch.isin(torch.tensor(beginning), ids).all()]
+    assert sum(ids.numel() for ids in passes) < 0.9 * 8 * 60  # with the loss's pass, and one text alone as a check
+    assert_generates_as_alone(model, examples, trainer)

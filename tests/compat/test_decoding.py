@@ -1,0 +1,56 @@
+"""`generate` under `enable_packing`: the same texts, with what the prompts have in common computed once."""
+
+import copy
+
+import pytest
+import reference
+import tiny
+import torch
+from reference import assert_equal
+
+from compat.test_padded import pad
+from hf_pack import enable_packing
+
+BEGINNING = list(range(20, 40))
+PROMPTS = [[*BEGINNING, 7, 8, 9], [*BEGINNING, 5], [*BEGINNING, 7, 8, 9], [50, 51], [*BEGINNING, 5]]
+BATCH = pad([{"input_ids": ids, "labels": ids} for ids in PROMPTS], "left")
+del BATCH["labels"]
+PACKED, DISTINCT = 23 + 1 + 1 + 2 + 1, 3 * 23
+
+
+def generated(model, **options):
+    torch.manual_seed(0)
+    output = model.generate(**BATCH, max_new_tokens=5, return_dict_in_generate=True, output_logits=True, **options)
+    return output.sequences, output.logits
+
+
+@pytest.mark.parametrize(
+    ("family", "computed"),
+    [("llama", PACKED), ("gemma2", PACKED), ("gpt2", PACKED), ("qwen3_5_text", DISTINCT), ("bloom", DISTINCT)],
+)
+def test_texts_and_scores_are_those_of_the_stock_model(family, computed):
+    stock, seen = tiny.model(family).eval(), []
+    reference.watch_ids(model := enable_packing(copy.deepcopy(stock)), lambda ids: seen.append(ids.numel()))
+    for options in ({"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2}, {}):
+        assert_equal(generated(model, **options), generated(stock, **options), 1e-4)
+    assert seen[-5:] == [computed, *[len(PROMPTS)] * 4]
+
+
+def test_a_new_hook_that_steers_the_last_position_steers_every_prompt():
+    stock = tiny.model().eval()
+    generated(model := enable_packing(copy.deepcopy(stock)))
+    before = generated(stock)[0]
+    for net in (model, stock):
+        net.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output[:, -1].add_(3) is None or None)
+    assert_equal(generated(model), generated(stock), 1e-4)
+    assert not torch.equal(generated(stock)[0], before)
+
+
+@torch.no_grad()
+def test_a_decoding_loop_without_positions_counts_the_padding_as_it_did():
+    def steps(model):
+        cache, mask = tiny.transformers.DynamicCache(config=model.config), BATCH["attention_mask"]
+        model(**BATCH, past_key_values=cache)
+        return model(torch.full((5, 1), 6), torch.cat([mask, mask[:, -1:]], 1), past_key_values=cache).logits
+
+    assert_equal(steps(enable_packing(tiny.model().eval())), steps(tiny.model().eval()))
