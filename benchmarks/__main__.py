@@ -12,7 +12,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chats, host, jobs, memory, pages, support, training
+from benchmarks import chats, host, jobs, memory, pages, support, tools, training
 from benchmarks.harness import ROUNDS, save
 from benchmarks.workloads import HEADLINES, WORKLOADS
 
@@ -21,6 +21,7 @@ NEED_DATA: dict[str, Callable[[Path], object]] = {
     "update_sizes": training.update_sizes,
     "long_tail": training.long_tail,
     "pairs": training.pairs,
+    "tools": tools.measure,
     "techniques": training.techniques,
     "objectives": memory.objectives,
     "one_line": training.one_line,
@@ -61,7 +62,8 @@ def main() -> None:
         if part in WORKLOADS:
             save(part, training.compare(part, options.data / WORKLOADS[part].file, options.repeats))
         elif part in NEED_DATA:
-            save(part, NEED_DATA[part](options.data))
+            if (results := NEED_DATA[part](options.data)) is not None:
+                save(part, results)
         else:
             save(part, NEED_NO_DATA[part]())
     pages.write()

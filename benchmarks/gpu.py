@@ -5,6 +5,7 @@
     python -m benchmarks.gpu --miniature                     the same steps on a CPU, with tiny models
 
 Each result is printed, and saved in FOLDER/STAGE.json, as it comes. Nothing is downloaded.
+The stage "tools" runs those of axolotl, LLaMA-Factory and unsloth that have an environment in $HF_PACK_TOOLS.
 """
 
 import argparse
@@ -31,7 +32,7 @@ import torch
 import transformers
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from benchmarks import harness, shapes, workloads
+from benchmarks import harness, shapes, tools, workloads
 from benchmarks.harness import ENVIRONMENT, GIB, OURS, OUT_OF_MEMORY, Run, SetUp, contest, quiet_folder, speed
 from benchmarks.rivals import PAIRS_PER_UPDATE, Contender, Epoch, PairEpoch, timed
 from benchmarks.workloads import GROUPED, Record, lora_config
@@ -442,8 +443,7 @@ def updates(bench: Bench, shape: str, works: int = 3) -> Iterator[Run]:
         }
         for work, (ours, examples) in list(data.items())[:works]:
             runs = _contest_of_updates(bench, base, [SetUp(ours, 1), *rivals], examples=examples, count=count)
-            best = max(run["speed"] for run in runs[1:])
-            yield from ({"work": work} | run | {"against_the_fastest": best and run["speed"] / best} for run in runs)
+            yield from _against_the_fastest(work, runs)
 
 
 def _contest_of_updates(
@@ -461,6 +461,35 @@ def _contest_of_updates(
         return result | {"gradient_checkpointing": checkpointing}
 
     return contest(set_ups, run, bench.rounds)
+
+
+def other_tools(bench: Bench, shape: str) -> Iterator[Run]:
+    """Short instructions and a shared prompt at 16 examples per update, beside each tool that is installed."""
+    installed = [tool for tool in tools.TOOLS if tools.python_of(tool)]
+    yield from ({"name": tool, "skipped": tools.NOT_INSTALLED} for tool in tools.TOOLS if tool not in installed)
+    if not installed:
+        return
+    scale, count = (12, 32) if bench.miniature else (1, 128)
+    rivals = {name: sizes for name, sizes in tools.ON_GPU.items() if name.partition(",")[0] in installed}
+    workload = workloads.DOLLY._replace(rivals=rivals)
+    with capped([bench.device], CAP):
+        base = bench.model(shape)
+        instructions = _instructions(base.config.vocab_size, longest=1024 // scale)
+        data = {
+            "short instructions": instructions[:count],
+            "a shared prompt": _questions(base.config.vocab_size, prompts=1, each=count // 2, length=560 // scale),
+        }
+        ours = partial(bench.contender, workload.ours, base, checkpointing=False)
+        limits = {"gpu_bytes": 0 if bench.miniature else CAP, "deadline": bench.deadline}
+        with tools.comparison(base, ours, instructions[-workload.per_update :], **limits) as comparison:
+            for work, examples in data.items():
+                yield from _against_the_fastest(work, comparison.contest(workload, examples, rounds=1))
+
+
+def _against_the_fastest(work: str, runs: list[Run]) -> Iterator[Run]:
+    """hf_pack's run is the first."""
+    best = max(run["speed"] for run in runs[1:])
+    yield from ({"work": work} | run | {"against_the_fastest": best and run["speed"] / best} for run in runs)
 
 
 def pairs(bench: Bench, shape: str) -> Iterator[Run]:
@@ -588,6 +617,7 @@ STAGES: dict[str, Callable[[Bench], Iterator[Run]]] = {
     "hybrid": partial(updates, shape="qwen3_5", works=1),
     "mixture": partial(updates, shape="qwen3_moe", works=1),
     "gemma4": partial(updates, shape="gemma4", works=1),
+    "tools": partial(other_tools, shape=SMALL),
     "experts-4bit": quantised_experts,
     "pairs-8b": partial(pairs, shape=LARGE),
     "memory": memory,

@@ -201,6 +201,22 @@ def pairs(runs: list[Run]) -> str:
     return _contest(runs, ["tokens", "computed", "peak GiB"], tokens=",", computed=",", peak_gib=".1f")
 
 
+def tools(results: dict[str, list[Run]]) -> str:
+    rows = []
+    versions: dict[str, None] = {}
+    for name, runs in results.items():
+        for run in runs:
+            figures = [(run.get("failed") or run.get("skipped", "")).partition("\n")[0]]
+            if run["speed"] and _best_rival(runs)["speed"]:
+                figures = [*_speeds(run, runs), f"{run['tokens']:,}", f"{run.get('logged_loss', run['loss']):.4f}"]
+            rows.append([WORKLOADS[name].title if run is runs[0] else "", run["name"], run["batch_size"], *figures])
+            versions[", ".join(map(" ".join, run.get("versions", {}).items()))] = None
+    return _paragraphs(
+        table(["", "", "batch", *SPEEDS, "tokens", "loss as logged"], rows),
+        "\n".join(f"- {line}" for line in versions if line),
+    )
+
+
 def long_tail(result: Run) -> str:
     rows = []
     for run in result["runs"]:
@@ -470,6 +486,7 @@ def _by_name(*functions: Callable[..., str]) -> dict[str, Callable[..., str]]:
 
 # Each of these is given the results that are stored under its name.
 TIMED = _by_name(pairs, long_tail, one_line, techniques, evaluation, host, overheads, planning, reading, limits)
+TIMED |= _by_name(tools)
 TIMED |= {name: partial(training, name) for name in WORKLOADS}
 UNTIMED = _by_name(update_sizes, default_batches, adapters, objectives, evaluation_memory, estimate, fits, templates)
 UNTIMED |= _by_name(support_jobs)

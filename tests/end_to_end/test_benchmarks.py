@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import sys
 import time
 from unittest import mock
@@ -9,12 +10,24 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import gpu, pages
+from benchmarks import gpu, pages, tools
 from benchmarks.gpu import Bench
 from benchmarks.harness import SetUp, contest, summarised
 
 # In miniature, these differ from another stage only in the size of a model that is then made tiny.
 REPEATED_STAGES = ("lora-8b", "qlora-1b", "updates-1b")
+# Stands in for unsloth, with the two calls of its interface and PEFT behind them.
+UNSLOTH = """
+import peft, transformers
+
+class FastLanguageModel:
+    def from_pretrained(name, dtype, **others):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return model, transformers.AutoTokenizer.from_pretrained(name)
+
+    def get_peft_model(model, use_gradient_checkpointing, **lora):
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+"""
 
 
 def test_hf_pack_takes_turns_with_the_fastest_other_and_medians_count():
@@ -75,7 +88,7 @@ def test_the_gpu_command_saves_what_it_has_when_a_stage_fails(tmp_path, monkeypa
     assert "RuntimeError: the card" in failed[1]["failed"] and passed == [{"second": 2}]
 
 
-@pytest.mark.parametrize("stage", [stage for stage in gpu.STAGES if stage not in REPEATED_STAGES])
+@pytest.mark.parametrize("stage", [stage for stage in gpu.STAGES if stage not in (*REPEATED_STAGES, "tools")])
 def test_every_stage_of_the_gpu_command_is_rehearsed(stage, tmp_path, monkeypatch):
     """The first is `test_gpu.py`, as far as it can run on a CPU."""
     monkeypatch.setattr(gpu, "CASES", gpu.CASES[::5])  # LoRA with checkpointing, and QLoRA without
@@ -88,6 +101,66 @@ def test_every_stage_of_the_gpu_command_is_rehearsed(stage, tmp_path, monkeypatc
         assert results[0]["passes"] == 1 and results[0]["computed"] < results[0]["tokens"] / 3
     if "lora" in stage:
         assert results[-1]["hf_pack_against_the_fastest"] > 0
+
+
+def environment(folder, command):
+    (python := folder / "bin" / "python").parent.mkdir(parents=True)
+    python.write_text(f"#!/bin/sh\n{command}\n")
+    python.chmod(0o755)
+
+
+def test_the_stage_of_other_tools_is_rehearsed_and_reports_those_that_fail(tmp_path, monkeypatch):
+    pytest.importorskip("trl")
+    (tmp_path / "unsloth.py").write_text(UNSLOTH)
+    (tmp_path / "axolotl.py").write_text("raise RuntimeError('You need a GPU.')")
+    python = f'PYTHONPATH={shlex.quote(str(tmp_path))} exec {shlex.quote(sys.executable)} "$@"'
+    commands = {"unsloth": python, "axolotl": python, "llamafactory": "echo 'Illegal instruction' >&2; exit 132"}
+    for tool, command in commands.items():
+        environment(tmp_path / "tools" / tool, command)
+    monkeypatch.setenv(tools.VARIABLE, str(tmp_path / "tools"))
+    monkeypatch.setattr(tools, "ON_GPU", {f"{tool}, group_by_length": (4,) for tool in commands})
+    assert not gpu.run_stage("tools", Bench(True, time.monotonic() + 600), tmp_path)
+    results = json.loads((tmp_path / "tools.json").read_text())["results"]
+    assert len(results) == 8, results
+    for ours, ran, raised, ended in (results[:4], results[4:]):
+        assert ran["computed"] > ran["tokens"] == ours["tokens"] and ran["updates"] == ours["updates"]
+        assert ours["against_the_fastest"] == ours["speed"] / ran["speed"]
+        assert raised["failed"] == "RuntimeError: You need a GPU."
+        assert ended["failed"] == "it ended with status 132: Illegal instruction"
+    assert "| RuntimeError: You need a GPU. |" in pages.tools({"dolly": results[:4]})
+
+
+def test_tools_that_are_not_installed_are_named(tmp_path, monkeypatch):
+    monkeypatch.setenv(tools.VARIABLE, str(tmp_path))
+    assert gpu.run_stage("tools", Bench(True, math.inf), tmp_path)
+    results = json.loads((tmp_path / "tools.json").read_text())["results"]
+    assert results == [{"name": name, "skipped": "not installed"} for name in ("axolotl", "llamafactory", "unsloth")]
+
+
+def test_a_tool_that_hangs_is_ended(tmp_path):
+    environment(tmp_path, "exec sleep 60")
+    worker = tools.Worker(tmp_path / "bin" / "python", "axolotl", tmp_path, on_gpu=False)
+    assert worker.run(tools.Job("", [], "", 1, 1, 8, "float32", 0), seconds=0.1) == {"skipped": "out of time"}
+    worker.close()
+
+
+@pytest.mark.parametrize(
+    "change", [{"tokens": 89}, {"targets": 90}, {"trained_weights": 8}, {"checkpointing": True}, {"loss": 2.001}]
+)
+def test_a_tool_that_did_other_work_has_no_speed(change):
+    work = {"tokens": 90, "targets": 20, "trained_weights": 16, "dtype": "float32", "checkpointing": False}
+    ours = work | {"loss": 2.0, "updates": 1, "seconds": 1.0, "versions": {}}
+    assert tools.checked(ours | {"loss": 2.00001}, ours)["seconds"] == 1.0
+    ((name, value),) = change.items()
+    assert tools.checked(ours | change, ours) == {
+        "failed": f"other work: {name} {value}, not {ours[name]}",
+        "versions": {},
+    }
+
+
+def test_a_packing_tool_gets_the_shortest_rows_that_keep_the_updates():
+    assert tools.packs([600, 500, 300, 100], per_update=4, longest=1024) == (2, 808)
+    assert tools.packs([600, 500, 300, 100], per_update=2, longest=1024) == (1, 808)
 
 
 @pytest.mark.parametrize(
