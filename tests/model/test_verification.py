@@ -64,6 +64,21 @@ def test_half_precision_raises_no_alarm(family, head, dtype):
     assert report.exact and report.strategy.layout is Layout.FLAT and report.reason is None
 
 
+def test_a_model_that_is_exact_to_the_least_tolerance_is_run_few_times():
+    model, calls = tiny.with_lora(tiny.model()), []
+    reference.watch_ids(model, calls.append)
+    strategy = verify_packing(model).strategy
+    assert strategy.fused and strategy.sharing and strategy.thins and strategy.tiles
+    assert len(calls) == 12  # alone: 4, its loss 1, its gradient 2; packed: plain, best, gradient, thinned, tiled
+
+
+def test_a_model_that_magnifies_rounding_gets_a_wider_tolerance():
+    model = tiny.model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: (output * 1e4).sin())
+    report = verify_packing(model)
+    assert report.exact and report.strategy.layout is Layout.FLAT and 1e-4 < report.error < report.tolerance
+
+
 def test_verification_leaves_no_trace():
     model = tiny.model("bert", "sequence", hidden_dropout_prob=0.1).train()
     state, config = torch.get_rng_state(), model.config.to_dict()

@@ -6,7 +6,8 @@ the model has to compute its loss itself.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from math import inf
 from typing import NamedTuple
 
@@ -162,6 +163,7 @@ class _Outcome(NamedTuple):
     error: float = inf
     kernels: frozenset[str] = frozenset()
     causal: bool = False  # no position attends to a later one
+    logits: torch.Tensor | None = None
     untested: str | None = None  # why the gradient was not compared
 
 
@@ -216,63 +218,63 @@ class StrategySearch:
             kernels = frozenset(attended.kernels)
             flat = Attention.EAGER if "eager" in kernels else Attention.PRECISE
             baseline = self._baseline(flat if strategy.layout is Layout.FLAT else Attention.LOADED)
-            error = baseline.error(outputs)
+            matches, error = baseline.compare(outputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as problem:
             return _Outcome(raised(problem), self._baselines[Attention.PRECISE])
         causal = self.call.traits.causal or all(band is not None and band[1] == 0 for band in attended.bands or [None])
-        matches = baseline.finite and error <= baseline.tolerance
-        return _Outcome(None if matches else f"changed the output by {error:.1e}", baseline, error, kernels, causal)
+        failure = None if matches else f"changed the output by {error:.1e}"
+        return _Outcome(failure, baseline, error, kernels, causal, outputs[0])
 
     def best_on(self, plain: Strategy, outcome: _Outcome) -> tuple[Strategy, _Outcome, str | None]:
-        """`plain`, whose outputs match, with whatever of fused layers and shared prefixes also gives the gradient.
+        """`plain`, whose outputs match, with whatever of fused layers and shared prefixes matches in every way.
 
         The last value says why the layers are not fused.
         """
-        call = self.call
-        extras, unfused = [plain], None
-        if plain.layout is Layout.FLAT and call.pack.sharing is not None and outcome.causal:
-            sharing = replace(plain, sharing=True)
-            continues = partial(goes_on_from_states, lambda: run(replace(call), sharing).values)
-            if self.attempt(sharing).failure is None and (MIXERS not in outcome.kernels or _holds(continues)):
-                extras.append(sharing)
-        if plain.layout.packed and not self.recomputes:
-            unfused = self.attempt(replace(plain, fused=True)).failure
-            if unfused is None:
-                extras += [replace(strategy, fused=True) for strategy in extras]
-        check = GradientCheck(call, outcome.baseline, suspect=self.recomputes, untested=self._untested)
-        for strategy in reversed(extras):
-            failure, untested = check.compare(partial(run, strategy=strategy))
-            if untested and self.recomputes and plain.layout.packed:
-                failure = "cannot be checked against the model's own checkpointing"
+        call, baseline, unfused = self.call, outcome.baseline, None
+        can_share = plain.layout is Layout.FLAT and call.pack.sharing is not None and outcome.causal
+        can_fuse = plain.layout.packed and not self.recomputes
+        sharing = replace(plain, sharing=True)
+        continues = cache(lambda: _holds(partial(goes_on_from_states, lambda: run(replace(call), sharing).values)))
+        check = GradientCheck(call, baseline, suspect=self.recomputes, untested=self._untested)
+        for fused, shares in product([True, False] if can_fuse else [False], [True, False] if can_share else [False]):
+            strategy = replace(plain, fused=fused, sharing=shares)
+            tried = outcome if strategy == plain else self.attempt(strategy)
+            if (failure := tried.failure) is None:
+                if shares and MIXERS in outcome.kernels and not continues():
+                    continue
+                failure, untested = check.compare(partial(run, strategy=strategy))
+                if untested and self.recomputes and plain.layout.packed:
+                    failure = "cannot be checked against the model's own checkpointing"
             if failure is None:
                 break
-            unfused = failure if strategy.fused else unfused
+            unfused = failure if fused else unfused
         note = f"fusing its layers {unfused}" if unfused and not strategy.fused else None
         if failure is None:
-            strategy = replace(strategy, thins=_holds(partial(self._can_thin, strategy, outcome.baseline.tolerance)))
-            strategy = replace(strategy, tiles=_holds(partial(self._can_tile, strategy, outcome.baseline)))
+            strategy = replace(strategy, thins=_holds(partial(self._can_thin, strategy, tried)))
+            strategy = replace(strategy, tiles=_holds(partial(self._can_tile, strategy, baseline)))
         return strategy, outcome._replace(failure=failure, untested=untested), note
 
-    def _can_thin(self, strategy: Strategy, tolerance: float) -> bool:
+    def _can_thin(self, strategy: Strategy, whole: _Outcome) -> bool:
         """Whether the logits that a loss reads stay the same without the last layer's other positions."""
         sparse = [_sparsely_labelled(example) for example in self.call.pack.examples]
         pack = self.call.pack.replace(examples=sparse, options=RunOptions(targets_only=True))
         call = replace(self.call, options={}, pack=pack)
         flat = strategy.layout is Layout.FLAT and strategy.split_head and not (self._untested or self.recomputes)
-        if not flat or thinned(call, None, sum(pack.lengths)) is None:
+        if not flat or whole.logits is None or thinned(call, None, sum(pack.lengths)) is None:
             return False
-        whole, thin = (run(replace(call), replace(strategy, thins=thins)).logits().float() for thins in (False, True))
-        read = slice(None) if call.traits.pooled else on_device(positions_read(call), whole.device)
-        return bool((thin[read] - whole[read]).norm() <= tolerance / 10 * whole[read].norm())
+        thin = _outputs(run(call, replace(strategy, thins=True)))[0]
+        read = slice(None) if call.traits.pooled else on_device(positions_read(call), thin.device)
+        got, wanted = thin[read].float(), whole.logits[read].float()
+        return whole.baseline.allows(float((got - wanted).norm() / wanted.norm().clamp(min=1e-30)), times=0.1)
 
     def _can_tile(self, strategy: Strategy, baseline: Baseline) -> bool:
         if not strategy.layout.packed or self.recomputes or not layers_of(self.call.model):
             return False
         options = RunOptions(memory_plan=MemoryPlan.only(MemoryLevel(tiled=True)))
         call = replace(self.call, pack=self.call.pack.replace(options=options))
-        return baseline.error(_outputs(run(call, replace(strategy, tiles=True)))) <= baseline.tolerance
+        return baseline.compare(_outputs(run(call, replace(strategy, tiles=True))))[0]
 
     def _baseline(self, attention: Attention) -> Baseline:
         if attention not in self._baselines:

@@ -61,21 +61,49 @@ class Baseline:
         self.patches = use_attention(model.modules(), "eager") if modules and attention is not Attention.LOADED else []
         if attention is Attention.PRECISE:
             self.patches += [override(module, with_single_precision_scores) for module in modules]
-        self._outputs = self._alone(call, [])
-        with Coarsest(model) as coarsest:
-            self._alone(replace(call, pack=Pack(call.pack.examples[:1]), options={}), [])
+        first, *others = call.pack.examples
+        with patched(self.patches):
+            with Coarsest(model) as coarsest:
+                outputs = run_alone(replace(call, pack=Pack([first])))
+            self._outputs = self._rows(outputs + run_alone(replace(call, pack=Pack(others))))
         self.dtype = coarsest.dtype
-        step = torch.finfo(self.dtype).eps
-        nudged = self._alone(call, rounding_noise(model, step))
+        self._step = torch.finfo(self.dtype).eps
+        self._robust = self._knows_noise = False
+        self.finite = isfinite(self._error(self._outputs))
+        self.tolerance = max(SMALLEST_TOLERANCE, 2 * self._step)
+        # In low precision, one rounding can also make the outputs overflow. Ranks with shards must make the same calls.
+        if self._step > SMALLEST_TOLERANCE or call.parallel.units:
+            self._allow_for_noise()
+
+    def allows(self, error: float, times: float = 1.0) -> bool:
+        """Whether `error` is within so many `times` the tolerance."""
+        if error > times * self.tolerance:
+            self._allow_for_noise()
+        return error <= times * self.tolerance
+
+    def compare(self, outputs: list[torch.Tensor]) -> tuple[bool, float]:
+        """Whether they match, and their error."""
+        if (error := self._error(outputs)) > self.tolerance:
+            self._allow_for_noise()
+            error = self._error(outputs)
+        return self.finite and error <= self.tolerance, error
+
+    def _allow_for_noise(self) -> None:
+        """That runs every example again and can only widen the tolerance, so it waits for an error that needs it."""
+        if self._knows_noise:
+            return
+        model, step = self._call.model, self._step
+        with patched(self.patches + rounding_noise(model, step)):
+            nudged = self._rows(run_alone(self._call))
         config = text_config(model)
         experts = any(getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
         self._robust = experts and step > 1e-4  # in low precision, rounding sends the odd token to another expert
-        self._robust |= NOISE_MARGIN * self.error(nudged) > LARGEST_TOLERANCE  # or to attend to another token
-        noise = self.error(nudged)
-        self.finite = isfinite(noise)
-        self.tolerance = min(LARGEST_TOLERANCE, max(SMALLEST_TOLERANCE, 2 * step, NOISE_MARGIN * noise))
+        self._robust |= NOISE_MARGIN * self._error(nudged) > LARGEST_TOLERANCE  # or to attend to another token
+        noise = self._error(nudged)
+        self.finite, self._knows_noise = isfinite(noise), True
+        self.tolerance = min(LARGEST_TOLERANCE, max(self.tolerance, NOISE_MARGIN * noise))
 
-    def error(self, outputs: list[torch.Tensor]) -> float:
+    def _error(self, outputs: list[torch.Tensor]) -> float:
         """Infinite unless both sides are finite, but for tokens that the head forbids with -inf on both."""
         errors = []
         for got, wanted in zip(outputs, self._outputs, strict=True):
@@ -91,11 +119,9 @@ class Baseline:
             errors.append(float((by_row.quantile(0.7) if self._robust else by_row.max()).nan_to_num(inf, inf)))
         return max(errors)
 
-    def _alone(self, call: Call, patches: list[Patch]) -> list[torch.Tensor]:
-        with patched(self.patches + patches):
-            outputs = run_alone(call)
-        rows = [logits_alone(call, outputs)]
-        if call.options.get("output_hidden_states"):
+    def _rows(self, outputs: list[ModelOutput]) -> list[torch.Tensor]:
+        rows = [logits_alone(self._call, outputs)]
+        if self._call.options.get("output_hidden_states"):
             rows.append(torch.cat([output["hidden_states"][-1][0] for output in outputs]))
         return rows
 

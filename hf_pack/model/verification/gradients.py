@@ -58,8 +58,7 @@ class GradientCheck:
 
         `untested` says why the gradient cannot be taken, if it cannot.
         """
-        floor = IN_HALF_PRECISION if baseline.dtype.itemsize < 4 and not suspect else 0.0
-        self._tolerance = min(LARGEST_TOLERANCE, max(floor, OVER_OUTPUTS * baseline.tolerance))
+        self._floor = IN_HALF_PRECISION if baseline.dtype.itemsize < 4 and not suspect else 0.0
         self._call = probe_call(
             call.model, call.forward, call.traits, examples=list(call.pack.examples[-2:]), device=call.device
         )
@@ -81,7 +80,7 @@ class GradientCheck:
             return None, "for lack of memory"
         except Exception as problem:
             return f"{raised(problem)} in training mode", None
-        if error <= self._tolerance:
+        if error <= self._floor or (error <= LARGEST_TOLERANCE and self._baseline.allows(error, OVER_OUTPUTS)):
             return None, None
         if self._noise > LARGEST_TOLERANCE / NOISE_MARGIN:
             return None, "which rounding or chance changes too much in this model"

@@ -15,6 +15,7 @@ import dis
 import re
 import sys
 from collections.abc import Sequence
+from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
@@ -261,7 +262,11 @@ def _caller() -> FrameType | None:
 
 
 def _is_a_users(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__", "")
+    return _is_a_users_module(frame.f_globals.get("__name__", ""))
+
+
+@cache
+def _is_a_users_module(module: str) -> bool:
     return not (is_library(module) or module.partition(".")[0] in sys.stdlib_module_names)
 
 
