@@ -58,12 +58,22 @@ def optimizer_bytes(optimizer: torch.optim.Optimizer, model: nn.Module, paramete
 
 def allocator_peak(function: Callable[..., object], *arguments: object) -> int:
     """The most bytes that a real call holds on a CPU. The allocator's events also see what kernels allocate inside."""
+    return max(accumulate(allocations_in(profiled(function, *arguments))[1]), default=0)
+
+
+def profiled(function: Callable[..., object], *arguments: object) -> list[Any]:
+    """The profiler's events of a call."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         function(*arguments)
     results: Any = profile.profiler
-    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), default=0)
+    return results.kineto_results.events()
+
+
+def allocations_in(events: list[Any]) -> tuple[list[int], list[int]]:
+    """Their times in order, and their bytes, which are negative where memory is freed."""
+    ordered = sorted((event for event in events if event.name() == "[memory]"), key=lambda event: event.start_ns())
+    return [event.start_ns() for event in ordered], [event.nbytes() for event in ordered]
 
 
 class Counter:

@@ -28,11 +28,15 @@ from hf_pack.model.runner import runners_in
 from hf_pack.model.verification.baseline import training_on_copies
 from hf_pack.training.budget import CUDA_CONTEXT, usable_bytes
 from hf_pack.training.counting import allocator_peak, optimizer_bytes, tensor_bytes
+from hf_pack.training.repeats import peak_without_repeats
 
 HEADROOM = GIB // 2  # left free for what comes later from outside the allocator: kernels, NCCL's buffers, a desktop
 _SIGNS = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
 TRIAL_MARGIN = 0.95  # real packs fragment memory more than a single trial does
 FIRST_PASS = 32  # tokens
+AIM = 0.995  # of the tokens that should just fit, since a pass that is a little over has to be measured again
+NEAR = 1.01  # a pass that has fitted stands for those that are shorter by no more than this
+FEW_WEIGHTS = 2**24  # bytes; below this, computing a product takes less time than recognising it
 Step = Callable[[MemoryLevel, int], None]  # forward and backward on that many tokens
 
 
@@ -130,6 +134,7 @@ class Workload:
     limit: int | None
     longest: int  # tokens that the longest example computes
     companions: list[nn.Module]  # other models that the objective runs
+    reads_values: bool  # what a pass allocates may depend on them, as with a router or somebody else's code
 
     @property
     def trained(self) -> list[nn.Parameter]:
@@ -160,10 +165,17 @@ class MemoryMeter:
     def has_plenty(self, tokens: int) -> bool:
         return self._parallel.agree(all, _is_well_within_memory(self.work, tokens))
 
+    @property
+    def only_says_yes_or_no(self) -> bool:
+        """Of the device, once something has been measured."""
+        return not any(0 < share < inf for known in self._known.values() for share in known.values())
+
     def share(self, step: Step, level: MemoryLevel, tokens: int) -> float:
         """Of the free memory, that `step` takes on so many tokens."""
         known = self._known.setdefault((step, level), {})
         while tokens not in known:
+            if near := [share for size, share in known.items() if tokens < size <= NEAR * tokens and share <= 1]:
+                return max(near)
             if any(share == inf for size, share in known.items() if size < tokens):
                 return inf
             fitted = sorted(size for size, share in known.items() if share < inf)
@@ -171,7 +183,8 @@ class MemoryMeter:
             if len(fitted) > 1 and size > (last := fitted[-1]):
                 before = max(smaller for smaller in fitted if smaller <= last // 2 or smaller == fitted[0])
                 slope = max(known[last] - known[before], 1e-12) / (last - before)
-                size = min(size, last + int((1 - known[last]) / slope))
+                if size > (most := last + (1 - known[last]) / slope):
+                    size = int(AIM * most)
                 if size < min(tokens, 1.05 * last + 1):
                     return known[last] + slope * (tokens - last)
             known[size] = self._parallel.agree(max, self._measure(step, level, size))
@@ -219,7 +232,8 @@ class MemoryMeter:
     def _share_used(self, devices: list[torch.device], attempt: Callable[[], None]) -> float:
         if self.work.device.type == "cpu" and _backend(self.work.device) is None:
             weights, free = _weights_and_free_bytes(self.work)  # that has its own allowance
-            return (weights + allocator_peak(attempt)) / free
+            computes_all = self.work.reads_values or weights < FEW_WEIGHTS
+            return (weights + (allocator_peak if computes_all else peak_without_repeats)(attempt)) / free
         return share_used(devices, self.work.limit, attempt) / self.margin
 
 

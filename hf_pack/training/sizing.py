@@ -24,6 +24,7 @@ from hf_pack.model.inspection import backbones, evaluating, unwrap
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import FLAG, enable_checkpointing, layers_of, without_checkpointing
 from hf_pack.model.runner import runners_in
+from hf_pack.model.targets import routed_parts
 from hf_pack.objectives.objective import models_of
 from hf_pack.planning.sampler import PackSampler
 from hf_pack.training.budget import (
@@ -68,7 +69,8 @@ def size_passes(
             loss.dry_run(loader.packer.batch(worst_pack(loader.source.first, 2 * loader.source.first.tokens)))
     given = None if isinstance(options.max_tokens_per_forward, str) else int(options.max_tokens_per_forward)
     longest, wanted = agree(max, _longest(loader, rules)), agree(max, _wanted(loader, rules, given, device))
-    meter = MemoryMeter(Workload(model, optimizer, device, memory_limit_bytes(options), longest, others))
+    reads_values = not rules.all_ours or any(map(routed_parts, [model, *others]))
+    meter = MemoryMeter(Workload(model, optimizer, device, memory_limit_bytes(options), longest, others, reads_values))
     host = agree(min, int(HOST_SHARE * free_host_bytes())) if has_host(device) else 0
     plan = _memory_plan(model, longest, host, rules) if options.auto_checkpointing else MemoryPlan.of()
     lone, crowded = _worst_steps(loader, loss, rules)
@@ -88,7 +90,7 @@ def size_passes(
     if not fits and not skips:
         lacks_host = has_host(device) and plan.levels[-1].offloaded < plan.layers
         raise torch.OutOfMemoryError(_too_long(meter.work, plan, host if lacks_host else None))
-    if tokens < wanted and not meter.share(lone[0], plan.level_for(tokens), tokens):  # the device only says yes or no
+    if tokens < wanted and meter.only_says_yes_or_no:
         tokens = max(1, int(tokens * meter.margin))
     budget = Budget(tokens, "measured on the device", plan, remark)
     if whole and fits:
