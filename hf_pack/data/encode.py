@@ -3,6 +3,8 @@
 Each `Schema` names one `encode_*` function. Those for a causal LM and for preference pairs have their own modules.
 """
 
+import copy
+import json
 import os
 import re
 import warnings
@@ -113,6 +115,7 @@ def _mapped(dataset: Data, spec: DatasetSpec) -> Data:
 
     _encode(spec, [dataset[0]], [0])  # settles the tokenizer's state
     options = replace(spec.options, max_length=None, overlong="auto", evaluates=False, progress=False)  # no matter here
+    options = replace(options, tokenizer=_quick_to_hash(options.tokenizer))
     fingerprint, cache_file = Hasher.hash([__version__, dataset._fingerprint, replace(spec, options=options)]), None
     if not dataset.cache_files and world_size() > 1:
         os.makedirs(config.HF_DATASETS_CACHE, exist_ok=True)
@@ -129,6 +132,16 @@ def _mapped(dataset: Data, spec: DatasetSpec) -> Data:
         cache_file_name=cache_file,
         desc="Tokenising",
     )
+
+
+def _quick_to_hash(tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase | None:
+    """A copy with its vocabulary and merges as texts. `datasets` would take seconds to pickle them entry by entry."""
+    if not getattr(tokenizer, "is_fast", False):
+        return tokenizer
+    tokenizer = copy.copy(tokenizer)
+    for name in vars(tokenizer).keys() & {"_vocab", "_merges"}:
+        vars(tokenizer)[name] = json.dumps(vars(tokenizer)[name], sort_keys=True, default=repr)
+    return tokenizer
 
 
 def _records_at_a_time(table: pa.Table) -> int:

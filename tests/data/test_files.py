@@ -17,10 +17,15 @@ import tiny
 from datasets import Dataset, DatasetDict, Json
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import GPT2Tokenizer
 
 from hf_pack import load_examples
+from hf_pack.core.traits import Task, Traits
+from hf_pack.data.encode import tokenise
 from hf_pack.data.files import READERS, formats
 from hf_pack.data.files.formats import TextFile, read_shards
+from hf_pack.data.options import DataOptions
+from hf_pack.objectives.usual import schema_for
 from hf_pack.scripts import load_held_out
 
 quick = settings(max_examples=40, deadline=None, derandomize=True)
@@ -422,3 +427,17 @@ def test_a_key_for_each_record_is_refused_early(tmp_path):
     path = write(tmp_path, "a.jsonl", "".join(f'{{"text": "a", "k{at}": 1}}\n' for at in range(4000)))
     with pytest.raises(ValueError, match="a.jsonl have 261 different keys"):
         load_examples(path)
+
+
+def test_tokens_are_cached_for_an_equal_tokenizer_only(tmp_path):
+    Dataset.from_list([{"text": "low tide"}] * 2).save_to_disk(tmp_path)
+
+    def tokenised(merges):
+        vocab = {token: number for number, token in enumerate([*"lowtideĠ", "lo", "ti"])}
+        tokenizer = GPT2Tokenizer(vocab=vocab, merges=merges)
+        dataset, _ = tokenise(Dataset.load_from_disk(tmp_path), DataOptions(schema_for(Traits(Task.CAUSAL)), tokenizer))
+        assert tokenizer._vocab == vocab
+        return dataset.cache_files, dataset[0]["input_ids"]
+
+    first, again, other = map(tokenised, ([("l", "o")], [("l", "o")], [("t", "i")]))
+    assert first == again and first[0] != other[0] and first[1] != other[1]

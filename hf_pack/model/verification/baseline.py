@@ -246,6 +246,7 @@ def off_zero(model: nn.Module) -> list[Patch]:
             (parameter.requires_grad or parameter in adapted)
             and is_plain(parameter)
             and parameter.numel()
+            and parameter.detach()[(0,) * parameter.ndim].abs() < NEAR_ZERO  # which spares reading most weights
             and parameter.detach().abs().max() < NEAR_ZERO
         ):
             drawn = torch.randn(parameter.shape, generator=generator, dtype=torch.float32, device="cpu")
