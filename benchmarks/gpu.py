@@ -473,13 +473,17 @@ def other_tools(bench: Bench, shape: str) -> Iterator[Run]:
     rivals = {name: sizes for name, sizes in tools.ON_GPU.items() if name.partition(",")[0] in installed}
     workload = workloads.DOLLY._replace(rivals=rivals)
     with capped([bench.device], CAP):
-        base = bench.model(shape)
+        base = bench.model(shape).float() if bench.miniature else bench.model(shape)  # axolotl has no bf16 on a CPU
         instructions = _instructions(base.config.vocab_size, longest=1024 // scale)
         data = {
             "short instructions": instructions[:count],
             "a shared prompt": _questions(base.config.vocab_size, prompts=1, each=count // 2, length=560 // scale),
         }
-        ours = partial(bench.contender, workload.ours, base, checkpointing=False)
+
+        def ours() -> Contender:
+            contender = bench.contender(workload.ours, base, checkpointing=False)
+            return contender.with_new_modules(bf16=False) if bench.miniature else contender
+
         limits = {"gpu_bytes": 0 if bench.miniature else CAP, "deadline": bench.deadline}
         with tools.comparison(base, ours, instructions[-workload.per_update :], **limits) as comparison:
             for work, examples in data.items():
