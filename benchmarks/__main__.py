@@ -12,7 +12,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chats, host, jobs, memory, pages, support, tools, training
+from benchmarks import chats, host, jobs, memory, pages, startup, support, tools, training
 from benchmarks.harness import ROUNDS, save
 from benchmarks.workloads import HEADLINES, WORKLOADS
 
@@ -26,6 +26,7 @@ NEED_DATA: dict[str, Callable[[Path], object]] = {
     "objectives": memory.objectives,
     "one_line": training.one_line,
     "overheads": host.overheads,
+    "startup": startup.measure,
     "evaluation": memory.evaluation,
     "evaluation_memory": memory.evaluation_memory,
     "planning": host.planning,

@@ -371,6 +371,14 @@ def overheads(result: Run) -> str:
     )
 
 
+def startup(result: dict[str, list[Run]]) -> str:
+    rows = []
+    for name, runs in result.items():
+        medians = (f"{median(run[clock] for run in runs):.1f}" for clock in ("seconds", "cpu_seconds"))
+        rows.append([name, *medians, ", ".join(f"{run['seconds']:.1f}" for run in runs)])
+    return table(["", "seconds", "CPU seconds", "runs"], rows)
+
+
 def planning(result: Run) -> str:
     fills = []
     for name, run in result["fill"].items():
@@ -487,6 +495,7 @@ def _by_name(*functions: Callable[..., str]) -> dict[str, Callable[..., str]]:
 # Each of these is given the results that are stored under its name.
 TIMED = _by_name(pairs, long_tail, one_line, techniques, evaluation, host, overheads, planning, reading, limits)
 TIMED |= _by_name(tools)
+TIMED |= _by_name(startup)
 TIMED |= {name: partial(training, name) for name in WORKLOADS}
 UNTIMED = _by_name(update_sizes, default_batches, adapters, objectives, evaluation_memory, estimate, fits, templates)
 UNTIMED |= _by_name(support_jobs)
