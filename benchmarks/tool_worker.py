@@ -103,6 +103,7 @@ def axolotl(job: Job, folder: Path, callback: Any) -> None:
         "group_by_length": job.batching == GROUPED,
         "pad_to_sequence_len": False,
         "dataloader_drop_last": False,
+        "dataloader_num_workers": 0,  # starting one would weigh on so short an epoch
         "include_tkps": False,  # its count of tokens waits for the card after every batch
         "attn_implementation": "flash_attention_2" if job.has("flash_attn") else "sdpa",
     }
@@ -206,6 +207,7 @@ def measure(tool: str, job: Job) -> dict[str, Any]:
             result["trained_weights"] = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
             result["dtype"] = str(frozen.dtype).removeprefix("torch.")
             result["checkpointing"] = model.is_gradient_checkpointing
+            gc.freeze()  # a tool may collect once an epoch, which would weigh on so short a one
             self.started = now()
 
         def on_step_end(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
@@ -244,6 +246,7 @@ def main(tool: str) -> None:
         except Exception as error:
             traceback.print_exc()
             result = {"failed": f"{type(error).__name__}: {error}"}
+        gc.unfreeze()
         gc.collect()
         if "torch" in sys.modules:
             sys.modules["torch"].cuda.empty_cache()  # the others run while this process waits
