@@ -62,7 +62,7 @@ class Contender:
 
     def trainer(self, examples: list[Record], folder: str, **arguments: Any) -> Trainer:
         name = self.set_up.name
-        settings = self._settings(folder, **arguments)
+        settings = self.settings(folder, **arguments)
         if name in STOCK:
             args = transformers.TrainingArguments(**STOCK[name] | settings)
             flattens = name == "flattening"
@@ -79,7 +79,7 @@ class Contender:
 
     def dpo_trainer(self, pairs: list[Record], folder: str, lora: LoraConfig | None = None) -> Trainer:
         """The reference is the model with its adapter off, so its cost is in the time."""
-        settings = self._settings(folder, learning_rate=1e-6)
+        settings = self.settings(folder, learning_rate=1e-6)
         settings.setdefault("max_length", None)
         if self.set_up.is_ours:
             return self._ours(pairs, settings)
@@ -94,7 +94,7 @@ class Contender:
         args = PackingArguments(**settings, **packing | self.packing)
         return PackingTrainer(self.model, args, train_dataset=records, processing_class=self.tokenizer)
 
-    def _settings(self, folder: str, **arguments: Any) -> dict[str, Any]:
+    def settings(self, folder: str, **arguments: Any) -> dict[str, Any]:
         batches = {"output_dir": folder, "per_device_train_batch_size": self.set_up.batch_size}
         return ONE_EPOCH | batches | self.arguments | arguments
 

@@ -22,7 +22,7 @@ from benchmarks import harness, workloads
 from benchmarks.harness import GIB, OURS, Run, SetUp, contest_in_processes, isolated, quiet_folder
 from benchmarks.rivals import PAIRS_PER_UPDATE, Contender, Epoch, PairEpoch, timed
 from benchmarks.workloads import DOLLY, WORKLOADS, Record, count_tokens, length, load_model, load_tokenizer, tokenise
-from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, enable_packing, fused, load_examples
+from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, load_examples
 from hf_pack.attention import portable
 from hf_pack.finetuning import Job
 from hf_pack.model import fusing
@@ -31,7 +31,6 @@ from hf_pack.training.counting import allocator_peak, tensor_bytes
 MEMORY_LIMIT = 2 * GIB
 # Every how many layers a rival recomputes, to stay within that limit.
 RECOMPUTING = {"": 0, ", every other layer": 2, ", checkpointing": 1}
-SCRIPT = SetUp("padded", 4)  # to which one line is added
 
 UNCHUNKED = "attention per example"
 SWITCHES_OFF: dict[str, Any] = {
@@ -39,7 +38,6 @@ SWITCHES_OFF: dict[str, Any] = {
     "+ folded LoRA": mock.patch.object(fusing, "_adapter", lambda layer: None),
     "+ fused gated MLP": mock.patch.dict(fusing.ACTIVATIONS, clear=True),
     "+ fused norms": mock.patch.object(fusing, "_norm_forward", lambda forward, norm, x: forward(x)),
-    "+ oneDNN where it is faster": mock.patch.object(fused, "has_onednn_gain", lambda: False),
 }
 TECHNIQUES = [UNCHUNKED, "+ chunked head", *SWITCHES_OFF]
 
@@ -95,14 +93,7 @@ def compare(name: str, file: Path, rounds: int = harness.ROUNDS) -> list[Run]:
 
 def pairs(folder: Path) -> list[Run]:
     """DPO against TRL's DPOTrainer."""
-    tokenizer = load_tokenizer()
-
-    def both_sides(pair: Record) -> list[int]:
-        chats = (pair["prompt"] + pair[side] for side in ("chosen", "rejected"))
-        return [token for chat in chats for token in tokenizer.apply_chat_template(chat)["input_ids"]]
-
-    everything = [{"input_ids": both_sides(pair), "pair": pair} for pair in workloads.read_pairs(folder)]
-    sample = workloads.spread_sample(everything, PAIRS_PER_UPDATE)
+    sample = workloads.spread_sample(workloads.tokenised_pairs(folder), PAIRS_PER_UPDATE)
     set_ups = [SetUp(OURS, 1), SetUp("TRL", 2), SetUp("TRL", 1)]  # the larger first, while no other holds memory
     return contest_in_processes(set_ups, partial(PairEpoch.on_cpu, sample))
 
@@ -168,46 +159,6 @@ class _Layers(transformers.TrainerCallback):
 
         for layer in layers:
             layer.input_layernorm.register_forward_pre_hook(count)
-
-
-def one_line(folder: Path, block: int = 128) -> dict[str, list[Run]]:
-    """The same script without and with `enable_packing(model)`."""
-    examples = tokenise("dolly", folder / DOLLY.file)
-    ids = [token for example in examples for token in example["input_ids"]]
-    blocks = [dict.fromkeys(["input_ids", "labels"], ids[at : at + block]) for at in range(0, 16 * block, block)]
-    scripts = {
-        "Trainer on Dolly": partial(_trainer_script, examples[:24]),
-        "TRL's DPOTrainer": partial(_dpo_script, workloads.read_pairs(folder)[:8]),
-        "Trainer on blocks without padding": partial(_trainer_script, blocks),
-    }
-    return {
-        name: list(harness.isolated_turns({packed: partial(script, packed) for packed in (False, True)}).values())
-        for name, script in scripts.items()
-    }
-
-
-def _trainer_script(examples: list[Record], packed: bool) -> Run:
-    model = load_model()
-    contender = Contender(SCRIPT, enable_packing(model) if packed else model, load_tokenizer())
-    batch = examples[: SCRIPT.batch_size]
-    warm_up = [{name: values[-16 - at :] for name, values in row.items()} for at, row in enumerate(batch)]
-    with quiet_folder() as folder:
-        contender.trainer(warm_up, folder).train()
-        return timed(contender.trainer(examples, folder), examples)
-
-
-def _dpo_script(records: list[Record], packed: bool) -> Run:
-    model = load_model(lora=False)
-    contender = Contender(SCRIPT, enable_packing(model) if packed else model, load_tokenizer(), {"max_length": 512})
-    with quiet_folder() as folder:
-        trainer = contender.dpo_trainer(records, folder, workloads.lora_config())
-        batch = trainer.data_collator(list(trainer.train_dataset))
-        rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
-        start = batch["input_ids"][:2, :8]
-        warm_up = model.model(start, attention_mask=torch.ones_like(start).tril(6))
-        warm_up.last_hidden_state[:, 0].sum().backward()
-        model.zero_grad()
-        return timed(trainer, [{"input_ids": ids[mask > 0]} for ids, mask in rows])
 
 
 def techniques(folder: Path) -> Run:

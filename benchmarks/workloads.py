@@ -106,6 +106,7 @@ WORKLOADS = {
 }
 HEADLINES = ("shared", "passages", "dolly", "proteins", "intents")
 DOLLY = WORKLOADS["dolly"]
+INSTRUCT = DOLLY._replace(model=f"{SMOLLM}-Instruct")
 
 
 def _shape(family: str, sizes: tuple[int, ...], **others: Any) -> PretrainedConfig:
@@ -266,6 +267,17 @@ def read_pairs(folder: Path) -> list[Record]:
         {"prompt": turns(*row["conversations"]), "chosen": turns(row["chosen"]), "rejected": turns(row["rejected"])}
         for row in json.loads((folder / "dpo_en_demo.json").read_text())
     ]
+
+
+def tokenised_pairs(folder: Path) -> list[Record]:
+    """Each "pair", with the "input_ids" of both its sides."""
+    tokenizer = load_tokenizer()
+
+    def both_sides(pair: Record) -> list[int]:
+        chats = (pair["prompt"] + pair[side] for side in ("chosen", "rejected"))
+        return [token for chat in chats for token in tokenizer.apply_chat_template(chat)["input_ids"]]
+
+    return [{"input_ids": both_sides(pair), "pair": pair} for pair in read_pairs(folder)]
 
 
 def length(example: Record) -> int:

@@ -5,6 +5,7 @@ The one line names the model alone, so the trainer is found among the model's ca
 
 import sys
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -18,11 +19,13 @@ from hf_pack.compat.calls import Backbone
 from hf_pack.compat.rollouts import SAMPLERS, keep_groups_together
 from hf_pack.core.example import IGNORE
 from hf_pack.core.patches import Forward, lock_of, override, patched
+from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import Runner
 from hf_pack.training.forward import Installed
 
 BackboneOf = Callable[[nn.Module], Backbone | None]  # None unless packing is on for the model
 
+CPU_CHUNK = 128  # targets. TRL's 4,096 take 1.8 times as long, in tensors of 512 MiB.
 _PER_TARGET = ("support_ids", "score_ids")
 
 
@@ -58,7 +61,8 @@ def sampling_stops() -> list[int]:
 class OnTargets(Installed):
     """Around the forward that TRL gives a model. Without Triton, its head would score every padded position.
 
-    That head is shown the targets as one row, and what it returns for each is put back in its place.
+    That head is shown the targets as one row, and what it returns for each is put back in its place. On a CPU it gets
+    them in chunks that stay in the cache, for which the backbone does not run again.
     """
 
     def __init__(self, runner: Runner, backbone_of: BackboneOf) -> None:
@@ -71,26 +75,40 @@ class OnTargets(Installed):
         if not scores or torch.compiler.is_compiling() or self._backbone_of(model) is None:
             return stock(*args, **kwargs)
         is_target = kwargs["labels"][:, 1:] != IGNORE
-        where = is_target.nonzero(as_tuple=True)
-        if not len(where[0]):
+        if not len(places := is_target.nonzero()):
             return stock(*args, **kwargs)
-        given = {name: kwargs[name] for name in _PER_TARGET if kwargs.get(name) is not None}
-        given["shift_labels"] = kwargs["labels"]
-        targets = {name: values[:, 1:][where][None] for name, values in given.items()}
-        with lock_of(model), patched([override(model.base_model, _at, where)]):  # type: ignore[arg-type]
-            output = stock(*args, **kwargs | targets)
-        for name, values in list(output.items()):
-            if values.ndim:
-                places = tuple(index.to(values.device) for index in where)
-                output[name] = values.new_zeros(is_target.shape + values.shape[2:]).index_put(places, values[0])
+        by_position = {name: kwargs[name] for name in _PER_TARGET if kwargs.get(name) is not None}
+        by_position["shift_labels"] = kwargs["labels"]
+        if kwargs.get("num_items_in_batch") is None:
+            kwargs["num_items_in_batch"] = len(places)
+        chunks = -(-len(places) // CPU_CHUNK) if places.is_cpu and Parallel.of(model).can_retry else 1
+        outputs, computed = [], list[ModelOutput]()
+        for chunk in places.tensor_split(chunks):
+            targets = {name: _at(values[:, 1:], chunk) for name, values in by_position.items()}
+            with lock_of(model), patched([override(model.base_model, _once, computed, chunk)]):  # type: ignore[arg-type]
+                outputs.append(stock(*args, **kwargs | targets))
+            kwargs["output_router_logits"] = False  # the router's loss is in the first
+        output = outputs[0]
+        for name in [name for name, values in output.items() if values.ndim]:
+            values = torch.cat([part[name][0] for part in outputs])
+            zeros = values.new_zeros(is_target.shape + values.shape[1:])
+            output[name] = zeros.index_put(places.to(values.device).unbind(1), values)
+        output["loss"] = sum(part["loss"] for part in outputs)
         return output
 
 
-def _at(forward: Forward, where: tuple[torch.Tensor, ...], /, *args: Any, **kwargs: Any) -> ModelOutput:
-    output = forward(*args, **kwargs)
-    states = output["last_hidden_state"]
-    output["last_hidden_state"] = states[tuple(index.to(states.device) for index in where)][None]
+def _once(forward: Forward, computed: list[ModelOutput], places: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """The backbone's output, with the states of these places alone."""
+    if not computed:
+        computed.append(forward(*args, **kwargs))
+    output = copy(computed[0])
+    output["last_hidden_state"] = _at(output["last_hidden_state"], places)
     return output
+
+
+def _at(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """[B, T, ...] and [N, 2] -> [1, N, ...]"""
+    return values[places.to(values.device).unbind(1)][None]
 
 
 def _frames(packages: tuple[str, ...]) -> Iterator[FrameType]:

@@ -35,6 +35,11 @@ SAMPLING = {"num_generations": 4, "max_completion_length": 8, "gradient_accumula
 STOPS = list(range(10, 22))  # so that answers differ in length
 
 
+@pytest.fixture(autouse=True)
+def several_chunks(monkeypatch):
+    monkeypatch.setattr("hf_pack.compat.trl.CPU_CHUNK", 7)
+
+
 def reward(completion_ids, **_):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
@@ -98,6 +103,11 @@ def least(trainer, per_update=16):
     """Sampling and training each compute every distinct prefix once."""
     texts = [np.array(tiny.tokenizer()(prompt)["input_ids"] + answer[:-1]) for prompt, answer in trainer.answers]
     return 2 * sum(map(distinct_tokens, reference.chunks(texts, per_update)))
+
+
+def test_a_routers_loss_counts_once_however_many_chunks_the_head_takes():
+    options = {"family": "mixtral", "router_aux_loss_coef": 0.5, "max_steps": 1}
+    assert_same_run(trained("SFT", **options), trained("SFT", None, **options))
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "Reward"])

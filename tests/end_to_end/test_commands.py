@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from objectives.test_preference import TEMPLATE
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -121,6 +122,18 @@ def test_finetune_brings_its_own_data(flags, example, tmp_path):
     model = saved(tmp_path, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
     before, after = losses(example("finetune.py", model, "--max_steps", 2, "--learning_rate", 0.01, *flags))
     assert after < before
+
+
+def test_grpo_rewards_the_last_number_and_saves_an_adapter(example, tmp_path):
+    is_right = runpy.run_path(str(ROOT / "examples" / "grpo.py"))["is_right"]
+    replies = [[{"content": text}] for text in ("So 3 + 4 make $1,200.0.", "1,200, or 7", "No idea")]
+    assert is_right(replies, ["3 * 400 = <<3*400=1200>>1200\n#### 1200"] * 3) == [1, 0, 0]
+    rows = [{"question": f"{at} + 1?", "answer": f"#### {at + 1}"} for at in range(6)]
+    (file := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    tiny.tokenizer(TEMPLATE).save_pretrained(model := saved(tmp_path, max_position_embeddings=256))
+    printed = example("grpo.py", model, "--dataset", file, "--held_out", 2, "--max_completion_length", 3)
+    assert "Right answers: " in printed
+    assert (tmp_path / "out" / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora", "--max_tokens_per_forward", 128]], ids=str)
