@@ -12,7 +12,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chats, host, jobs, memory, pages, startup, support, tools, training
+from benchmarks import chats, host, jobs, memory, one_line, pages, startup, support, tools, training
 from benchmarks.harness import ROUNDS, save
 from benchmarks.workloads import HEADLINES, WORKLOADS
 
@@ -24,7 +24,9 @@ NEED_DATA: dict[str, Callable[[Path], object]] = {
     "tools": tools.measure,
     "techniques": training.techniques,
     "objectives": memory.objectives,
-    "one_line": training.one_line,
+    "one_line": one_line.trainer_scripts,
+    "trl_dpo": one_line.dpo,
+    "trl_grpo": one_line.grpo,
     "overheads": host.overheads,
     "startup": startup.measure,
     "evaluation": memory.evaluation,

@@ -32,7 +32,7 @@ import torch
 import transformers
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from benchmarks import harness, shapes, tools, workloads
+from benchmarks import harness, one_line, shapes, tools, workloads
 from benchmarks.harness import ENVIRONMENT, GIB, OURS, OUT_OF_MEMORY, Run, SetUp, contest, quiet_folder, speed
 from benchmarks.rivals import PAIRS_PER_UPDATE, Contender, Epoch, PairEpoch, timed
 from benchmarks.workloads import GROUPED, Record, lora_config
@@ -496,17 +496,21 @@ def _against_the_fastest(work: str, runs: list[Run]) -> Iterator[Run]:
     yield from ({"work": work} | run | {"against_the_fastest": best and run["speed"] / best} for run in runs)
 
 
-def pairs(bench: Bench, shape: str) -> Iterator[Run]:
-    """DPO, on random pairs of about 600 tokens."""
+def _pairs(bench: Bench, per_update: int) -> list[Record]:
+    """Random, of about 600 tokens."""
     rng = np.random.default_rng(0)
-    scale = 20 if bench.miniature else 1
+    scale, updates = (20, 1) if bench.miniature else (1, 8)
 
     def text(median: int) -> str:
         return " a" * int(1 + min(rng.lognormal(np.log(median), 0.7), 3 * median) / scale)
 
+    return [{name: text(median) + name for name, median in PAIR_MEDIANS.items()} for _ in range(per_update * updates)]
+
+
+def pairs(bench: Bench, shape: str) -> Iterator[Run]:
+    """DPO, by `PackingTrainer` and by TRL."""
     sample = []
-    for _ in range(PAIRS_PER_UPDATE * (1 if bench.miniature else 8)):
-        pair = {name: text(median) + name for name, median in PAIR_MEDIANS.items()}
+    for pair in _pairs(bench, PAIRS_PER_UPDATE):
         both_sides = pair["prompt"] * 2 + pair["chosen"] + pair["rejected"]
         sample.append({"pair": pair, "input_ids": bench.tokenizer(both_sides)["input_ids"]})
     set_ups = [SetUp(OURS, 1)]
@@ -521,6 +525,29 @@ def pairs(bench: Bench, shape: str) -> Iterator[Run]:
     with capped([bench.device], CAP):
         base = bench.model(shape)
         yield from contest(set_ups, run, bench.rounds)
+
+
+def with_the_line(bench: Bench, shape: str) -> Iterator[Run]:
+    """TRL's DPO and GRPO with `enable_packing` and without. A prompt is four times as long as a sampled answer."""
+    if not (find_spec("trl") and find_spec("datasets")):
+        yield {"skipped": "trl is not installed"}
+        return
+    answer, rng = 8 if bench.miniature else 128, np.random.default_rng(0)
+    prompts = [{"prompt": "".join(rng.choice([" a", " in"], 4 * answer))} for _ in range(one_line.PROMPTS)]
+    works = {
+        "DPO": (partial(one_line.DpoUpdates, records=_pairs(bench, one_line.PAIRS)), (4, 2, 1)),
+        "GRPO": (partial(one_line.GrpoUpdates, records=prompts, answer_tokens=answer), (16, 8, 4)),
+    }
+
+    def run(updates: Callable[[Contender], Callable[[], Run]], set_up: SetUp) -> Run:
+        return bench.attempt(lambda: updates(bench.contender(set_up, base, checkpointing=False))())
+
+    with capped([bench.device], CAP):
+        base = bench.model(shape)
+        for work, (updates, sizes) in works.items():
+            set_ups = [SetUp(one_line.WITH_THE_LINE, sizes[1])]
+            set_ups += [SetUp("TRL", size) for size in sizes[: 1 if bench.miniature else None]]
+            yield from _against_the_fastest(work, contest(set_ups, partial(run, updates), bench.rounds))
 
 
 def memory(bench: Bench) -> Iterator[Run]:
@@ -624,6 +651,7 @@ STAGES: dict[str, Callable[[Bench], Iterator[Run]]] = {
     "tools": partial(other_tools, shape=SMALL),
     "experts-4bit": quantised_experts,
     "pairs-8b": partial(pairs, shape=LARGE),
+    "trl-1b": partial(with_the_line, shape=SMALL),
     "memory": memory,
     "longest": longest,
 }

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).parent.parent
 RESULTS = Path(__file__).parent / "results"
@@ -166,6 +167,17 @@ def quiet_folder(parent: Path | None = None) -> Iterator[str]:
     """An output folder for a trainer, whose printing is dropped meanwhile."""
     with tempfile.TemporaryDirectory(dir=parent) as folder, redirect_stdout(io.StringIO()):
         yield folder
+
+
+class Operators(TorchDispatchMode):
+    """Counts those that compute, each of which a GPU would have to launch."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (func.is_view or "empty" in func.__name__ or "view" in func.__name__):
+            self.count += 1
+        return func(*args, **(kwargs or {}))
 
 
 def peak_gib(device: torch.device | None = None) -> float:

@@ -18,7 +18,18 @@ from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
 from benchmarks import chats, workloads
-from benchmarks.harness import OURS, Run, isolated, peak_gib, quiet_folder, seconds, stored, take_turns, time_in_turns
+from benchmarks.harness import (
+    OURS,
+    Operators,
+    Run,
+    isolated,
+    peak_gib,
+    quiet_folder,
+    seconds,
+    stored,
+    take_turns,
+    time_in_turns,
+)
 from benchmarks.workloads import DOLLY, WORKLOADS, Record, length, read, tokenise
 from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, load_examples, plan_packs
 from hf_pack.core.pack import RunOptions
@@ -49,13 +60,15 @@ AT_THE_LIMITS: dict[str, Callable[[], Iterable[Record]]] = {
 
 def passes() -> list[Run]:
     """What a pass costs the host, on a model so narrow that its arithmetic costs next to nothing."""
-    return [*_passes(checkpointing=False), *_passes(checkpointing=True)]
+    return [run for setting in ("fp32", "bf16", "bf16, checkpointing") for run in _passes(setting)]
 
 
-def _passes(checkpointing: bool, rounds: int = 60) -> list[Run]:
+def _passes(setting: str, rounds: int = 60) -> list[Run]:
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     base = LlamaForCausalLM(LlamaConfig(vocab_size=128, num_hidden_layers=32, use_cache=False, **sizes))
-    if checkpointing:
+    if half := "bf16" in setting:
+        base.to(torch.bfloat16)
+    if "checkpointing" in setting:
         base.activation_checkpointing_enable()
     stock = get_peft_model(base, LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")).train()
     ours = copy.deepcopy(stock)
@@ -64,7 +77,9 @@ def _passes(checkpointing: bool, rounds: int = 60) -> list[Run]:
 
     def one_pass(model: PreTrainedModel, batch: Record) -> np.ndarray:
         started = time.perf_counter()
-        model(**batch).loss.backward()
+        with torch.autocast("cpu", enabled=half):
+            loss = model(**batch).loss
+        loss.backward()
         return 1000 * (np.array([reached[-1], time.perf_counter()]) - started)
 
     works = {
@@ -76,7 +91,10 @@ def _passes(checkpointing: bool, rounds: int = 60) -> list[Run]:
     rows = []
     for name, times in take_turns(works, 1 + rounds).items():
         before, whole = np.median(times[1:], axis=0)  # the first verifies
-        rows.append({"contender": name, "checkpointing": checkpointing, "before_ms": before, "pass_ms": whole})
+        with Operators() as operators:
+            works[name]()
+        figures = {"before_ms": before, "pass_ms": whole, "operators": operators.count}
+        rows.append({"contender": name, "setting": setting} | figures)
     return rows
 
 

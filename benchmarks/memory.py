@@ -164,7 +164,7 @@ def _against_plain(
 
 def evaluation(folder: Path) -> list[Run]:
     """Memory and speed against the stock Trainer, on SmolLM2-135M and its vocabulary of 49,152."""
-    cases = [(contender, wanted, 48) for wanted in ("compute_metrics", "loss") for contender in ("stock", OURS)]
+    cases = [(contender, wanted, 24) for wanted in ("compute_metrics", "loss") for contender in ("stock", OURS)]
     return _evaluations(folder, cases, harness.ROUNDS)
 
 

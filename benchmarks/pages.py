@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 from typing import Any
 
 from benchmarks.chats import CONVERSATIONS
-from benchmarks.harness import GIB, ROOT, Run, stored
+from benchmarks.harness import GIB, OURS, ROOT, Run, stored
 from benchmarks.shapes import SHAPES
 from benchmarks.training import MEMORY_LIMIT
-from benchmarks.workloads import HEADLINES, WORKLOADS
+from benchmarks.workloads import HEADLINES, WITH_ONEDNN, WORKLOADS
 from hf_pack.arguments import PackingArguments
 from hf_pack.core.options import PackingOptions
 from hf_pack.data import shapes
@@ -66,8 +66,7 @@ def _cells(run: Run, **formats: str) -> list[str]:
 
 
 def _best_rival(runs: list[Run]) -> Run:
-    """hf_pack's run is the first."""
-    return max(runs[1:], key=lambda run: run["speed"])
+    return max((run for run in runs if not run["name"].startswith(OURS)), key=lambda run: run["speed"])
 
 
 def _speeds(run: Run, runs: list[Run]) -> list[str]:
@@ -77,16 +76,6 @@ def _speeds(run: Run, runs: list[Run]) -> list[str]:
 
 def _each_speed(run: Run) -> str:
     return ", ".join(f"{speed:,.0f}" for speed in run["speeds"])
-
-
-def _matmul_rate(runs: Iterable[Run]) -> float | None:
-    """Runs that were stored with the machine's FLOP/s meanwhile are compared at the mean of those."""
-    rates = [run["matmul_rate"] for run in runs if "matmul_rate" in run]
-    return mean(rates) if rates else None
-
-
-def _speed_at(rate: float | None, run: Run) -> float:
-    return run["speed"] if rate is None else run["tokens_per_second"] * rate / run["matmul_rate"]
 
 
 def _options(kind: type) -> str:
@@ -148,33 +137,43 @@ def machine() -> str:
 
 def _leads() -> list[tuple[str, Run, Run]]:
     """Each headline's title, hf_pack's run, and the fastest other."""
-    results = {WORKLOADS[name].title: stored(name)["results"] for name in HEADLINES}
-    return [(title, runs[0], _best_rival(runs)) for title, runs in results.items()]
+    titles = {name: WORKLOADS[name].title for name in HEADLINES}
+    titles |= {"trl_grpo": "TRL's GRPO, with one line", "trl_dpo": "TRL's DPO, with one line"}
+    results = {title: stored(name)["results"] for name, title in titles.items()}
+    leads = [(title, runs[0], _best_rival(runs)) for title, runs in results.items()]
+    return sorted(leads, key=lambda lead: _work(lead[1]) / _work(lead[2]))
+
+
+def _work(run: Run) -> float:
+    """Over the least: in FLOPs, or for TRL's trainers in tokens."""
+    return run.get("flops_over_least") or run["computed"] / run["least"]
 
 
 def headlines() -> str:
     rows = [
         [
             title,
-            f"**{ours['speed'] / rival['speed']:.2f}x**",
+            f"**{_work(rival) / _work(ours):.2f}x**",
+            f"{ours['speed'] / rival['speed']:.2f}x",
             f"{rival['name']}, batch {rival['batch_size']}",
-            f"{ours['flops_over_least']:.2f} / {rival['flops_over_least']:.2f}",
             f"{ours['peak_gib']:.1f} / {rival['peak_gib']:.1f}",
         ]
         for title, ours, rival in _leads()
     ]
-    return table(["", "speed", "against", "FLOPs over the least, ours / theirs", "peak GiB"], rows)
+    dolly = {run["name"]: run["speed"] for run in stored("dolly")["results"]}
+    rows.append(["What oneDNN adds on an AMD CPU (Dolly)", "", f"{dolly[WITH_ONEDNN] / dolly[OURS]:.2f}x", OURS])
+    return table(["", "less work", "speed", "against", "peak GiB, ours / theirs"], rows)
 
 
 def chart(path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
     axes = figure.subplots()
     ratios = {title: ours["speed"] / rival["speed"] for title, ours, rival in _leads()}
     axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#d95f02"), fmt="{:.2f}x", padding=3)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_xlabel("speed against the fastest stock set-up, on two CPU cores")
+    axes.set_xlabel("speed against the fastest stock set-up, on two CPU cores and equal kernels")
     axes.margins(x=0.1)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
@@ -232,24 +231,26 @@ def long_tail(result: Run) -> str:
 
 def one_line(results: dict[str, list[Run]]) -> str:
     rows = []
-    for name, pair in results.items():
-        without, with_it = (_speed_at(_matmul_rate(pair), run) for run in pair)
-        timed = " / ".join(f"{run.get('speed') or run['tokens_per_second']:.0f}" for run in pair)
-        peaks = " / ".join(f"{run['peak_gib']:.1f}" for run in pair)
-        rows.append([name, f"{pair[0]['tokens']:,}", f"{with_it / without:.2f}x", timed, peaks])
-    return table(["", "tokens", "speed with the line", "tokens/s as timed, without / with", "peak GiB"], rows)
+    for name, (ours, stock) in results.items():
+        peaks = f"{stock['peak_gib']:.1f} / {ours['peak_gib']:.1f}"
+        rows.append([name, f"{ours['tokens']:,}", *_speeds(ours, [stock]), _each_speed(stock), peaks])
+    return table(["", "tokens", "tokens/s", "vs without", "runs", "runs without", "peak GiB, without / with"], rows)
+
+
+def in_trl(runs: list[Run]) -> str:
+    runs = [run | {"over": run["computed"] / run["least"]} if "least" in run else run for run in runs]
+    header = ["tokens", "computed", "over the least", "peak GiB"]
+    return _contest(runs, header, tokens=",", computed=",", over=".2f", peak_gib=".1f")
 
 
 def techniques(result: Run) -> str:
-    rate = _matmul_rate(run for row in result["rows"].values() for run in row["runs"])
     rows = []
     for name, row in result["rows"].items():
-        speeds = [_speed_at(rate, run) for run in row["runs"]]
-        figures = (f"{summarise(speeds):.0f}" for summarise in (median, min, max))
+        figures = (f"{summarise(run['speed'] for run in row['runs']):.0f}" for summarise in (median, min, max))
         rows.append([name, *figures, *_cells(row, peak_gib=".2f", operators=",")])
     header = ["", "median tokens/s", "slowest", "fastest", "peak GiB of tensors, without weights", "operators"]
-    sample = f"{result['examples']} examples, {result['tokens']:,} tokens, {result['rounds']} rounds"
-    return _paragraphs(f"{sample}; {rate / 1e9:.0f} GFLOP/s." if rate else f"{sample}.", table(header, rows))
+    sample = f"{result['examples']} examples, {result['tokens']:,} tokens, {result['rounds']} rounds."
+    return _paragraphs(sample, table(header, rows))
 
 
 def update_sizes(sweeps: list[Run]) -> str:
@@ -301,16 +302,11 @@ def objectives(runs: list[Run]) -> str:
 
 
 def evaluation(runs: list[Run]) -> str:
-    rate = _matmul_rate(runs)
-
     def figures(run: Run) -> list[str]:
-        if "failed" in run:
-            return [run["failed"]]
-        timed = f"{run['tokens_per_second']:,.0f} at {run['matmul_rate'] / 1e9:.0f}" if rate else _each_speed(run)
-        return [f"{_speed_at(rate, run):,.0f}", f"{run['peak_gib']:.2f}", timed]
+        return [run["failed"]] if "failed" in run else [*_cells(run, speed=",.0f", peak_gib=".2f"), _each_speed(run)]
 
     rows = [[run["contender"], run["wanted"], run["count"], *figures(run)] for run in runs]
-    return table(["", "computes", "examples", "tokens/s", "peak anonymous GiB", "as timed"], rows)
+    return table(["", "computes", "examples", "tokens/s", "peak anonymous GiB", "runs"], rows)
 
 
 def evaluation_memory(runs: list[Run]) -> str:
@@ -347,10 +343,9 @@ def fits(results: dict[str, Run]) -> str:
 
 def host(runs: list[Run]) -> str:
     rows = [
-        [run["contender"], "yes" if run["checkpointing"] else "no", *_cells(run, before_ms=".1f", pass_ms=".0f")]
-        for run in runs
+        [run["contender"], run["setting"], *_cells(run, before_ms=".1f", pass_ms=".0f", operators=",")] for run in runs
     ]
-    return table(["", "checkpointing", "ms before the first operator", "ms forward and backward"], rows)
+    return table(["", "setting", "ms before the first operator", "ms forward and backward", "operators"], rows)
 
 
 def overheads(result: Run) -> str:
@@ -494,8 +489,7 @@ def _by_name(*functions: Callable[..., str]) -> dict[str, Callable[..., str]]:
 
 # Each of these is given the results that are stored under its name.
 TIMED = _by_name(pairs, long_tail, one_line, techniques, evaluation, host, overheads, planning, reading, limits)
-TIMED |= _by_name(tools)
-TIMED |= _by_name(startup)
+TIMED |= _by_name(tools, startup) | dict.fromkeys(["trl_dpo", "trl_grpo"], in_trl)
 TIMED |= {name: partial(training, name) for name in WORKLOADS}
 UNTIMED = _by_name(update_sizes, default_batches, adapters, objectives, evaluation_memory, estimate, fits, templates)
 UNTIMED |= _by_name(support_jobs)

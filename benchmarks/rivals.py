@@ -1,5 +1,6 @@
 """One epoch of training by hf_pack or by one of its rivals, in this process: its time, and the work that it did."""
 
+import os
 import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ from torch._subclasses.fake_tensor import is_fake
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainerCallback
 
 from benchmarks import workloads
-from benchmarks.harness import Run, SetUp, peak_gib, quiet_folder, seconds
+from benchmarks.harness import ONEDNN, Run, SetUp, peak_gib, quiet_folder, seconds
 from benchmarks.workloads import MAX_LENGTH, Record, Workload, count_tokens, length, load_model, load_tokenizer
 from hf_pack import PackingArguments, PackingTrainer
 from hf_pack.core.traits import Task
@@ -154,6 +155,8 @@ class Epoch:
 
     @classmethod
     def on_cpu(cls, workload: Workload, everything: list[Record], set_up: SetUp) -> "Epoch":
+        if set_up.name == workloads.WITH_ONEDNN:
+            del os.environ[ONEDNN]
         contender = Contender(set_up, load_model(workload), load_tokenizer(workload), task=workload.task)
         return cls(contender, workload, everything)
 

@@ -16,7 +16,6 @@ from unittest import mock
 
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import harness, workloads
 from benchmarks.harness import GIB, OURS, Run, SetUp, contest_in_processes, isolated, quiet_folder
@@ -181,7 +180,7 @@ def _compare_techniques(examples: list[Record], rounds: int = 7) -> Run:
     rows = {}
     for name, times in harness.time_in_turns(passes, rounds).items():
         peak = allocator_peak(passes[name])
-        with _Operators() as operators:
+        with harness.Operators() as operators:
             passes[name]()
         runs = [{"speed": tokens / seconds} for seconds in times]
         rows[name] = {"runs": runs, "peak_gib": peak / GIB, "operators": operators.count}
@@ -199,17 +198,6 @@ def _pass_with(technique: str, model: transformers.PreTrainedModel, batch: Recor
             torch.nn.functional.cross_entropy(logits[0, :-1], batch["labels"][0, 1:]).backward()
         else:
             model(**batch).loss.backward()
-
-
-class _Operators(TorchDispatchMode):
-    """Counts those that compute, each of which a GPU would have to launch."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (func.is_view or "empty" in func.__name__ or "view" in func.__name__):
-            self.count += 1
-        return func(*args, **(kwargs or {}))
 
 
 def update_sizes(folder: Path) -> list[Run]:

@@ -29,6 +29,7 @@ Record = dict[str, Any]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 HYBRID = "A Qwen3.5 of 8 layers and width 1,024, with random weights and SmolLM2's vocabulary"
 GROUPED = "hf_pack + group_by_prefix"
+WITH_ONEDNN = "hf_pack + oneDNN"  # as it comes, on an AMD processor
 GLAIVE_FILE = "glaive_toolcall_sharegpt.json"
 CAUSAL = Traits(Task.CAUSAL)
 MAX_LENGTH = 1024
@@ -52,26 +53,28 @@ class Workload(NamedTuple):
     model: str = SMOLLM
     task: Task = Task.CAUSAL
     rivals_examples: int | None = None  # fewer, where the examples all cost a rival the same
+    also: tuple[SetUp, ...] = ()  # more of hf_pack's
 
     @property
     def set_ups(self) -> list[SetUp]:
-        return [self.ours, *(SetUp(name, size) for name, sizes in self.rivals.items() for size in sizes)]
+        return [self.ours, *self.also, *(SetUp(name, size) for name, sizes in self.rivals.items() for size in sizes)]
 
 
 WORKLOADS = {
-    "shared": Workload("A shared prompt (Banking77)", "banking77_train.csv", {"padded": (1, 2)}),
+    "shared": Workload("A shared prompt (Banking77)", "banking77_train.csv", {"padded": (1, 2)}, rivals_examples=4),
     "passages": Workload(
         "Five questions per passage (Wikipedia)",
         "wiki_demo.txt",
         rivals={"padded": (1,), "group_by_length": (2, 4)},
         ours=SetUp(GROUPED, 1),
         examples=80,
-        rivals_examples=16,
+        rivals_examples=8,
     ),
     "dolly": Workload(
         "Short instructions (Dolly)",
         "dolly_hhrlhf_small.jsonl",
         rivals={"padded": (1,), "group_by_length": (2, 4, 8), "batch_rebalance": (2,), "flattening": (2,), "TRL": (1,)},
+        also=(SetUp(WITH_ONEDNN, 1),),
     ),
     "proteins": Workload(
         "Proteins (E. coli)",

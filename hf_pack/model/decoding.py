@@ -114,8 +114,10 @@ class Decoder:
         positions = rows.unpadded(given.get("position_ids", torch.arange(rows.real.shape[1])))
         if not np.array_equal(np.concatenate(positions), positions_of(list(map(len, prompts)))):
             return None
-        sharing = find_sharing(prompts)
-        index = on_device(rows.nearest if sharing is None else sharing.source[rows.nearest], device)
+        firsts, source = _firsts(given)
+        sharing = find_sharing(prompts := [prompts[row] for row in firsts])
+        nearest = Rows(rows.real[firsts]).nearest.reshape(len(firsts), -1)[source].ravel()
+        index = on_device(nearest if sharing is None else sharing.source[nearest], device)
 
         def padded(row: torch.Tensor) -> torch.Tensor:
             """[1, heads, tokens, size] -> [B, heads, T, size]"""

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers.activations import GELUTanh, SiLUActivation
@@ -20,12 +21,14 @@ from hf_pack.core.patches import Forward, Patch, override, patched
 from hf_pack.fused import GELU_TANH, SILU, Quantised, Weights, gated, gated_mlp, project, rms_norm
 from hf_pack.model.experts import is_adapted, run_experts
 
-# By name, so that bitsandbytes need not be imported.
+# By name, so that their modules need not be imported.
 _ROLES = {
     ("torch.nn.modules.linear", "Linear"): "plain",
     ("bitsandbytes.nn.modules", "Linear4bit"): "4-bit",
     ("peft.tuners.lora.layer", "Linear"): "lora",
     ("peft.tuners.lora.bnb", "Linear4bit"): "lora",
+    ("transformers.activations", "NewGELUActivation"): "gelu",
+    ("transformers.models.esm.modeling_esm", "EsmIntermediate"): "dense, gelu",
 }
 _NO_ADAPTER: Any = (None, None, 1.0, 0.0)
 ACTIVATIONS = {nn.SiLU: SILU, SiLUActivation: SILU, GELUTanh: GELU_TANH}
@@ -38,6 +41,7 @@ def fused_forms(module: nn.Module) -> list[Patch]:
         (is_gated_mlp, _mlp_forward),
         (_is_rms_norm, _norm_forward),
         (is_adapted, _experts_forward),
+        (_spells_out_gelu, _gelu_forward),
     )
     forms = [form for is_one, form in table if is_one(module)]
     return [override(module, forms[0], module)] if forms and not is_replaced(module) else []
@@ -57,6 +61,16 @@ def is_gated_mlp(module: nn.Module) -> bool:
 
 def _is_rms_norm(module: nn.Module) -> bool:
     return _same_code(type(module).forward, llama.LlamaRMSNorm.forward)
+
+
+def _spells_out_gelu(module: nn.Module) -> bool:
+    """In five to eight operators, each of which keeps a tensor of the MLP's width."""
+    role, names = _role_of(type(module)), getattr(type(module).forward, "__globals__", {})
+    return role == "gelu" or (role == "dense, gelu" and is_written_in(names.get("gelu"), type(module).__module__))
+
+
+def _gelu_forward(forward: Forward, module: Any, x: torch.Tensor) -> torch.Tensor:
+    return F.gelu(x, approximate="tanh") if _role_of(type(module)) == "gelu" else F.gelu(module.dense(x))
 
 
 def lora_forward(forward: Forward, layer: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -15,7 +15,7 @@ BEGINNING = list(range(20, 40))
 PROMPTS = [[*BEGINNING, 7, 8, 9], [*BEGINNING, 5], [*BEGINNING, 7, 8, 9], [50, 51], [*BEGINNING, 5]]
 BATCH = pad([{"input_ids": ids, "labels": ids} for ids in PROMPTS], "left")
 del BATCH["labels"]
-PACKED, DISTINCT = 23 + 1 + 1 + 2 + 1, 3 * 23
+PACKED, DISTINCT = 23 + 1 + 2, 3 * 23
 
 
 def generated(model, **options):

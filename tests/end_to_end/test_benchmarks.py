@@ -12,7 +12,7 @@ import torch
 
 from benchmarks import gpu, pages, tools
 from benchmarks.gpu import Bench
-from benchmarks.harness import SetUp, contest, summarised
+from benchmarks.harness import SetUp, contest
 
 # In miniature, these differ from another stage only in the size of a model that is then made tiny.
 REPEATED_STAGES = ("lora-8b", "qlora-1b", "updates-1b")
@@ -41,16 +41,6 @@ def test_hf_pack_takes_turns_with_the_fastest_other_and_medians_count():
     runs = contest([SetUp(name, 1) for name in seconds], run, retire=lambda set_up: retired.append(set_up.name))
     assert order == [*seconds, "hf_pack", "fast", "hf_pack", "fast"] and retired == ["slow", "slower"]
     assert [run["speed"] for run in runs] == [4, 8 / 9, 2, 0.8]
-
-
-def test_tables_that_were_stored_as_single_runs_show_alternating_ones_too():
-    slow, fast = (
-        summarised([{"tokens": 600, "seconds": seconds, "peak_gib": 1} for seconds in times])
-        for times in ((6, 4, 12), (2, 3, 1))
-    )
-    assert pages.one_line({"script": [slow, fast]}).endswith("| script | 600 | 3.00x | 100 / 300 | 1.0 / 1.0 |")
-    case = {"contender": "stock", "wanted": "loss", "count": 4}
-    assert pages.evaluation([case | slow]).endswith("| stock | loss | 4 | 100 | 1.00 | 100, 150, 50 |")
 
 
 def test_a_rival_goes_up_to_its_best_batch_size_and_checkpoints_when_it_must():
@@ -99,6 +89,8 @@ def test_every_stage_of_the_gpu_command_is_rehearsed(stage, tmp_path, monkeypatc
     assert passed and results and not [result for result in results if "skipped" in result], results
     if stage in ("updates-8b", "hybrid", "mixture", "gemma4"):
         assert results[0]["passes"] == 1 and results[0]["computed"] < results[0]["tokens"] / 3
+    if stage == "trl-1b":
+        assert [run["computed"] < 1.5 * run["least"] for run in results if run["work"] == "GRPO"] == [True, False]
     if "lora" in stage:
         assert results[-1]["hf_pack_against_the_fastest"] > 0
 

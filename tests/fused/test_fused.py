@@ -34,13 +34,13 @@ def packed_loss(model):
     return model.train()(**DataCollatorForPacking(model=model)(tiny.examples())).loss
 
 
-def kernels_in(loss):
+def kernels_in(loss, kernels=EVERY_KERNEL):
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return {node.name().removesuffix("Backward").removesuffix("MLP") for node in seen} & EVERY_KERNEL
+    return {node.name().removesuffix("Backward").removesuffix("MLP") for node in seen} & kernels
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,17 @@ def test_a_layer_is_fused_only_if_its_code_is_the_known_one(family, wanted):
     model = tiny.with_lora(with_uneven_norms(tiny.model(family)))
     assert kernels_in(packed_loss(copy.deepcopy(model))) == wanted
     assert_packs_exactly(model, tiny.examples())
+
+
+@pytest.mark.parametrize(("family", "head"), [("gpt2", "causal"), ("esm", "masked")])
+def test_a_gelu_that_is_spelled_out_takes_one_operator(family, head):
+    model, examples = one_layer(family, head), tiny.examples(head=head)
+    packed = copy.deepcopy(model).train()
+    loss = packed(**DataCollatorForPacking(model=packed)(examples)).loss
+    assert kernels_in(loss, {"GeluBackward0"}) > kernels_in(
+        reference.mean_loss(model, examples, head), {"GeluBackward0"}
+    )
+    assert_packs_exactly(model, examples, head)
 
 
 @pytest.mark.parametrize(
