@@ -132,7 +132,9 @@ class GrpoUpdates(TrlUpdates):
 
         self._texts: list[np.ndarray] = []
         sampling = {"num_generations": ANSWERS, "max_completion_length": 2 if warm_up else self.answer_tokens}
-        args = GRPOConfig(**self._settings(folder, ANSWERS * PROMPTS), **sampling)
+        args = GRPOConfig(
+            **self._settings(folder, ANSWERS * PROMPTS), **sampling, generation_kwargs={"use_cache": True}
+        )
         records = [{"prompt": "One, two"}] * PROMPTS if warm_up else self.records
         return GRPOTrainer(self.contender.model, self._reward, args, **self._data(records))
 
