@@ -1,7 +1,7 @@
 """Measures, stores the raw results in benchmarks/results, and rewrites the pages that show them.
 
     python -m benchmarks --data FOLDER            everything; over four hours on two CPU cores
-    python -m benchmarks --data FOLDER headlines  the README's table; under half an hour
+    python -m benchmarks --data FOLDER headlines  the README's table; about half an hour
     python -m benchmarks --data FOLDER dolly      some parts
     python -m benchmarks pages                    only the pages, from the stored results
 
@@ -45,7 +45,7 @@ NEED_NO_DATA: dict[str, Callable[[], object]] = {
     "templates": chats.measure,
 }
 PARTS = [*WORKLOADS, *NEED_DATA, *NEED_NO_DATA]
-GROUPS = {"pages": (), "headlines": HEADLINES}
+GROUPS = {"pages": (), "headlines": (*HEADLINES, "trl_dpo", "trl_grpo")}
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Which of a model's layers can hand their work to `hf_pack.fused`, and with which tensors.
 
-A layer qualifies by what its code does, not by its name, and only while nothing else is attached to it.
+A layer qualifies by what its code does, not by its name, and only while nothing else is attached to it. The
+bytecode is compared because a tiny probe would miss a clamp or a dropout that a lookalike adds.
 """
 
 import dis

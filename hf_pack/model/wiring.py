@@ -2,6 +2,8 @@
 
 Which modules are changed, and how, is worked out once per model and way of running. A row adds only its boundaries.
 A layer is wired when it is called, so that the first operator need not wait for the last layer's wiring.
+Attention goes to a function registered with transformers, mixers run per example, and a few families get a patch. The
+boundaries are bound into each checkpointed function, so they survive recomputation.
 """
 
 from collections.abc import Callable, Iterable

@@ -3,6 +3,10 @@
 It works on a histogram, and so decides which *lengths* share a pack. A histogram h is k * (h // k) + h % k. Packing the
 small histogram h // k once and repeating it k times costs the same for a million examples as for a billion; the
 remainder is packed the same way with a smaller k.
+
+Each pack opens with the longest length left, is filled at random, and is closed with the one or two lengths that fit
+best. Examples are then assigned to those slots by seed. The number of packs does not depend on the seed, so every epoch
+has the same length.
 """
 
 import random
