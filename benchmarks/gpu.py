@@ -534,7 +534,7 @@ def with_the_line(bench: Bench, shape: str) -> Iterator[Run]:
         return
     answer, rng = 8 if bench.miniature else 128, np.random.default_rng(0)
     prompts = [{"prompt": "".join(rng.choice([" a", " in"], 4 * answer))} for _ in range(one_line.PROMPTS)]
-    works = {
+    works: dict[str, tuple[Callable[..., one_line.TrlUpdates], tuple[int, ...]]] = {
         "DPO": (partial(one_line.DpoUpdates, records=_pairs(bench, one_line.PAIRS)), (4, 2, 1)),
         "GRPO": (partial(one_line.GrpoUpdates, records=prompts, answer_tokens=answer), (16, 8, 4)),
     }
