@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from copy import copy, deepcopy
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -32,7 +32,7 @@ from hf_pack.core.progress import say
 from hf_pack.core.rows import CACHES, Arguments, Rows, has_values
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
-from hf_pack.model.decoding import Decoder, cache_of, is_first_step
+from hf_pack.model.decoding import Decoder, is_first_step
 from hf_pack.model.inspection import evaluating, inventory_of, parameters_of, read_traits, text_config, unwrap
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import saving_patches, savings_with_shared_keys
@@ -202,19 +202,12 @@ class PaddedBackbone(_PaddedForward):
         backbone = self.backbone
         if not is_first_step(given):
             return self.decoder.next_step(given)
-        if not self.decoder.gains(given, stops := sampling_stops()) or is_hooked(backbone.owner):
+        stops = sampling_stops()
+        if not self.decoder.gains(given, stops) or is_hooked(backbone.owner) or backbone.has_an_adapter_per_row():
             return None
+        backbone.notice_new_forwards()
         backbone.verify(given["input_ids"].device)
-        if backbone.adds_noise():
-            return None
-        cache = cache_of(given)
-        empty = deepcopy(vars(cache))
-        with patched(backbone.watching_hooks()):
-            output = self.decoder.first_step(given, stops)
-        if not backbone.edited:
-            return output
-        cache.__dict__ = empty
-        return self._with_a_cache(given)
+        return None if backbone.adds_noise() else self.decoder.first_step(given, stops)
 
     def _with_shared_keys(self, given: Arguments) -> object:
         """The stock call, if its checkpoints would give another gradient than those of a pack."""

@@ -28,7 +28,8 @@ from hf_pack.core.patches import Forward, Patch, patched
 MicroBatch = dict[str, Any]
 
 _SCORES = "_get_per_token_logps_and_entropies"
-_ON_A_MICRO_BATCH = ("training_step", "_prepare_inputs", "_compute_loss", _SCORES)
+_OF_THE_LOSS = ("_compute_loss", _SCORES, "get_gamma_weights", "get_off_policy_mask")
+_ON_A_MICRO_BATCH = ("training_step", "_prepare_inputs", *_OF_THE_LOSS)
 SAMPLERS = ("trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer")
 _SUMS_OVER_ANSWERS = ("dapo", "grpo", "dr_grpo", "cispo", "sapo", "vespo", "luspo")
 
@@ -90,7 +91,7 @@ class RegroupedLoss:
     def _coupling(self) -> str | None:
         """What makes the loss depend on which answers share a micro-batch."""
         trainer = self._trainer
-        methods = [self._stock, *(getattr(trainer, name) for name in _ON_A_MICRO_BATCH)]
+        methods = [self._stock, *(getattr(trainer, name) for name in _ON_A_MICRO_BATCH if hasattr(trainer, name))]
         is_trls = trainer.compute_loss is self and all(getattr(one, "__module__", "") in SAMPLERS for one in methods)
         if not is_trls and declared_by(trainer) is None:
             return "code of yours sees the trainer's micro-batches, and has not set couples_examples = False on it"

@@ -19,6 +19,7 @@ from hf_pack.compat.calls import Backbone
 from hf_pack.compat.rollouts import SAMPLERS, keep_groups_together
 from hf_pack.core.example import IGNORE
 from hf_pack.core.patches import Forward, lock_of, override, patched
+from hf_pack.model.decoding import stops_of
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import Runner
 from hf_pack.training.forward import Installed
@@ -53,9 +54,8 @@ def sampling_stops() -> list[int]:
     frame = next(_frames(SAMPLERS), None)
     if frame is None or frame.f_code.co_name != "_generate_single_turn":
         return []
-    config = frame.f_locals["self"].generation_config
-    stops = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id
-    return list(stops or ()) if (config.num_beams or 1) == 1 else []
+    trainer = frame.f_locals["self"]
+    return stops_of(trainer.generation_config, trainer.model.generation_config)
 
 
 class OnTargets(Installed):

@@ -3,14 +3,19 @@
 What they do cannot be known, so they see what they always saw.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from hf_pack.core.patches import Patch
+
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_TABLES = (*FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "liger_kernel", "hf_pack")
 
 
@@ -42,6 +47,29 @@ def declared_by(*holders: object) -> bool | None:
 def is_hooked(model: nn.Module) -> bool:
     """Whether a script's hook would notice packing."""
     return any(declared_by(hook, model) is not False for hook in users_hooks(outer_parts(model)))
+
+
+def watching(tables: Iterable[tuple[nn.Module, str]], known: Set[int], on_edit: Callable[[], None]) -> Iterator[Patch]:
+    """Under these, the hooks in those tables tell when they edit something. The keys that are `known` are left out."""
+    for module, name in tables:
+        if new := (table := vars(module)[name]).keys() - known:
+            yield Patch(module, name, table | {key: partial(_watched, table[key], on_edit) for key in new})
+
+
+def watching_users(model: nn.Module, on_edit: Callable[[], None]) -> Iterator[Patch]:
+    """The same for all hooks that a script has put on the model, and has not declared to go by token."""
+    tables = [(module, name) for module in model.modules() for name in FORWARD_HOOKS if vars(module)[name]]
+    hooks = (pair for module, name in tables for pair in vars(module)[name].items())
+    return watching(tables, {key for key, hook in hooks if not _is_users(hook) or declared_by(hook) is False}, on_edit)
+
+
+def _watched(hook: Callable[..., object], on_edit: Callable[[], None], *call: object) -> object:
+    tensors = [leaf for leaf in tree_leaves(call[1:]) if isinstance(leaf, torch.Tensor)]
+    versions = [(tensor, None if tensor.is_inference() else tensor._version) for tensor in tensors]
+    result = hook(*call)
+    if result is not None or any(version is None or tensor._version != version for tensor, version in versions):
+        on_edit()
+    return result
 
 
 def _is_users(hook: Callable[..., Any]) -> bool:

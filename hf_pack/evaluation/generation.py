@@ -30,7 +30,7 @@ from hf_pack.core.traits import Traits
 from hf_pack.data.causal import stop_ids
 from hf_pack.data.overlong import Overlong
 from hf_pack.data.source import Corpus
-from hf_pack.model.decoding import Decoder, is_first_step
+from hf_pack.model.decoding import Decoder, is_first_step, stops_of
 from hf_pack.model.inputs import Layout
 from hf_pack.model.inspection import evaluating, read_traits, text_config, unwrap
 from hf_pack.model.parallel import Parallel
@@ -181,12 +181,13 @@ class Generation:
         plain = runner.last.strategy.layout is Layout.FLAT and "mixers" not in runner.last.kernel
         counts_padding = [name for name in _SEE_PADDING if self._traits.causal or "encoder" in name]
         alone = any(getattr(self.config, name, None) for name in (*counts_padding, "do_sample", "stop_strings"))
-        self._pads = plain and not (alone or self._traits.rescales_above)
         # In half precision most long texts hold a near tie, and one at a time would leave a GPU all but idle.
         self._repeats = self.device.type == "cpu" or self._tolerance < 1e-3
+        hides_ties = (self.config.num_beams or 1) > 1 and self._repeats and self._tolerance >= 1e-3
+        self._pads = plain and not (alone or hides_ties or self._counts_positions())
         self._sharing: list[Patch] = []
         self._beginning = _common_beginning([row.ids for row in self.prompts.rows])
-        rounds_as_alone = self.config.do_sample or (self.most_prompts == 1 and not self._repeats)
+        rounds_as_alone = self.config.do_sample or hides_ties or (self.most_prompts == 1 and not self._repeats)
         if self._traits.causal and not (rounds_as_alone or is_hooked(runner.model)):
             backbone = unwrap(runner.model).base_model
             self._sharing = [override(backbone, self._step, Decoder(runner, backbone.forward, self._beginning))]
@@ -221,6 +222,13 @@ class Generation:
             message = f"{unended:,} of {len(results):,} generated texts reached their limit and did not stop"
             warnings.warn(f"hf_pack: {message}. If they are cut short, raise generation_max_new_tokens.", stacklevel=2)
         return [results[at] for at in range(len(results))]
+
+    def _counts_positions(self) -> bool:
+        """Whether padding could change the rotary frequencies, or Llama 4's temperature."""
+        config, rows = text_config(unwrap(self.model)), self.prompts.rows
+        if self._traits.rescales_above or not getattr(config, "attn_temperature_tuning", False):
+            return bool(self._traits.rescales_above)
+        return any(len(row.ids) + self._new_tokens(at) >= config.floor_scale for at, row in enumerate(rows))
 
     def _new_tokens(self, at: int) -> int:
         config, used = self.config, len(self.prompts.rows[at].ids) if self._traits.causal else 1
@@ -293,7 +301,7 @@ class Generation:
         """The backbone's forward."""
         given = {name: value for name, value in kwargs.items() if value is not None}
         given |= dict(zip(["input_ids"], args, strict=False))
-        output, stops = None, (self.config.eos_token_id or ()) if (self.config.num_beams or 1) == 1 else ()
+        output, stops = None, stops_of(self.config, self.config)
         if len(args) <= 1 and not is_running() and not given.keys().isdisjoint(CACHES):
             if not is_first_step(given):
                 output = decoder.next_step(given)

@@ -15,13 +15,14 @@ from functools import partial
 
 import numpy as np
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationConfig
 from transformers.utils import ModelOutput
 
 from hf_pack.core.example import MAIN, Example, TokenSequence
+from hf_pack.core.hooks import watching_users
 from hf_pack.core.modes import checked_indices, running
 from hf_pack.core.pack import Pack, on_device, positions_of
-from hf_pack.core.patches import Forward
+from hf_pack.core.patches import Forward, patched
 from hf_pack.core.rows import CACHES, Arguments, Rows
 from hf_pack.model.inputs import Layout
 from hf_pack.model.inspection import evaluating
@@ -65,7 +66,9 @@ class Decoder:
     def gains(self, given: Arguments, stops: Collection[int]) -> bool:
         """Of a first step: whether its prompts have something in common, or some may finish before others."""
         rows = Rows.of(given)
-        if rows is None or not _is_plain(given) or not Parallel.of(self._runner.model).can_retry:
+        if rows is None or not (rows.real[:, -1].all() and _is_plain(given)):
+            return False
+        if not Parallel.of(self._runner.model).can_retry:
             return False
         prompts = rows.unpadded(given["input_ids"])
         if len(prompts) == 1:
@@ -73,7 +76,19 @@ class Decoder:
         return bool(stops) or len(_firsts(given)[0]) < len(prompts) or find_sharing(prompts) is not None
 
     def first_step(self, given: Arguments, stops: Collection[int]) -> ModelOutput | None:
-        """None leaves it to the stock forward. A text that reaches one of the `stops` is never read any further."""
+        """None leaves it to the stock forward. A text that reaches one of the `stops` is never read any further.
+
+        A hook that edits may steer each prompt's last position, which one row does not have. Then the step is undone.
+        """
+        cache, edits = cache_of(given), list[None]()
+        empty = deepcopy(vars(cache))
+        with patched(watching_users(self._runner.model, partial(edits.append, None))):
+            output = self._first_step(given, stops)
+        if edits:
+            cache.__dict__, output = empty, None
+        return output
+
+    def _first_step(self, given: Arguments, stops: Collection[int]) -> ModelOutput | None:
         traits, report = self._runner.verified(given["input_ids"].device, announces=False)
         if report is not self._report:
             self._report, self._outputs = report, {}
@@ -202,6 +217,13 @@ class Decoder:
         assert first is not None
         outputs = first, self._call(step(slice(width, width + 1)))
         return first, torch.cat([output["last_hidden_state"][:, -1].float() for output in outputs])
+
+
+def stops_of(config: GenerationConfig, defaults: GenerationConfig) -> list[int]:
+    """The tokens that finish a row, if each row is one text and each call after the first adds a sampled token."""
+    if any((one.num_beams or 1) > 1 or one.prefill_chunk_size for one in (config, defaults)):
+        return []
+    return [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
 
 
 def is_first_step(given: Arguments) -> bool:

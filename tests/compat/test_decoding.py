@@ -36,14 +36,33 @@ def test_texts_and_scores_are_those_of_the_stock_model(family, computed):
     assert seen[-5:] == [computed, *[len(PROMPTS)] * 4]
 
 
-def test_a_new_hook_that_steers_the_last_position_steers_every_prompt():
-    stock = tiny.model().eval()
-    generated(model := enable_packing(copy.deepcopy(stock)))
-    before = generated(stock)[0]
-    for net in (model, stock):
-        net.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output[:, -1].add_(3) is None or None)
-    assert_equal(generated(model), generated(stock), 1e-4)
-    assert not torch.equal(generated(stock)[0], before)
+@pytest.mark.parametrize("way", ["hook", "forward"])
+def test_steering_the_last_position_steers_every_prompt_whenever_it_begins(way):
+    def steered(model):
+        def steer(output):
+            output[:, -1] += strength
+            return output
+
+        mlp, strength = model.model.layers[0].mlp, 0
+        mlp.register_forward_hook(lambda *call: steer(call[2]) if way == "hook" else None)
+        before, strength, forward = generated(model), 3, mlp.forward
+        if way == "forward":
+            mlp.forward = lambda states: steer(forward(states))
+        assert not torch.equal((after := generated(model))[0], before[0])
+        return after
+
+    assert_equal(steered(enable_packing(tiny.model().eval())), steered(tiny.model().eval()), 1e-4)
+
+
+def test_an_adapter_for_each_row_and_right_padding_are_as_in_the_stock_model():
+    def texts(change):
+        model = tiny.with_lora(change(tiny.model()), task_type="CAUSAL_LM").eval()
+        right = pad([{"input_ids": ids, "labels": ids} for ids in PROMPTS])
+        del right["labels"]
+        names = ["default", "default", "__base__", "default", "__base__"]
+        return generated(model, adapter_names=names), model.generate(**right, max_new_tokens=3)
+
+    assert_equal(texts(enable_packing), texts(lambda model: model), 1e-4)
 
 
 @torch.no_grad()

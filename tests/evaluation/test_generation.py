@@ -137,3 +137,16 @@ def test_a_common_beginning_is_computed_once(family, limit):
     passes = [ids for ids in seen if torch.isin(torch.tensor(beginning), ids).all()]
     assert sum(ids.numel() for ids in passes) < 0.9 * 8 * 60  # with the loss's pass, and one text alone as a check
     assert_generates_as_alone(model, examples, trainer)
+
+
+def test_a_stop_token_inside_a_prompt_ends_no_text():
+    examples = prompted(7)
+    for example in examples[::2]:
+        example["input_ids"][:-2] = [tiny.EOS] * (len(example["input_ids"]) - 2)
+    assert_generates_as_alone(tiny.model(), examples, prefill_chunk_size=4)
+
+
+def test_beams_in_half_precision_and_llama_4s_temperature_are_as_alone():
+    assert_generates_as_alone(tiny.model().bfloat16(), prompted(), num_beams=3)
+    warm = {"attn_temperature_tuning": True, "floor_scale": 4, "attn_scale": 2.0, "no_rope_layers": [0, 0]}
+    assert_generates_as_alone(tiny.model("llama4_text", **warm), prompted(8))
