@@ -49,6 +49,14 @@ def is_hooked(model: nn.Module) -> bool:
     return any(declared_by(hook, model) is not False for hook in users_hooks(outer_parts(model)))
 
 
+def has_users_code(model: nn.Module) -> bool:
+    """In a module's class, in a forward that was put on one, or in a hook."""
+    modules = list(model.modules())
+    forwards = [vars(module)["forward"] for module in modules if "forward" in vars(module)]
+    is_stock = all(is_library(type(module).__module__) for module in modules) and all(map(is_library_code, forwards))
+    return not is_stock or bool(users_hooks(modules))
+
+
 def watching(tables: Iterable[tuple[nn.Module, str]], known: Set[int], on_edit: Callable[[], None]) -> Iterator[Patch]:
     """Under these, the hooks in those tables tell when they edit something. The keys that are `known` are left out."""
     for module, name in tables:

@@ -13,6 +13,7 @@ from torch import nn
 
 from hf_pack.attention.portable import KEPT_SCORES
 from hf_pack.core.example import Example
+from hf_pack.core.hooks import has_users_code
 from hf_pack.core.machine import free_host_bytes
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.core.options import PackingOptions, memory_limit_bytes
@@ -69,7 +70,7 @@ def size_passes(
             loss.dry_run(loader.packer.batch(worst_pack(loader.source.first, 2 * loader.source.first.tokens)))
     given = None if isinstance(options.max_tokens_per_forward, str) else int(options.max_tokens_per_forward)
     longest, wanted = agree(max, _longest(loader, rules)), agree(max, _wanted(loader, rules, given, device))
-    reads_values = not rules.all_ours or any(map(routed_parts, [model, *others]))
+    reads_values = not rules.all_ours or any(routed_parts(one) or has_users_code(one) for one in (model, *others))
     meter = MemoryMeter(Workload(model, optimizer, device, memory_limit_bytes(options), longest, others, reads_values))
     host = agree(min, int(HOST_SHARE * free_host_bytes())) if has_host(device) else 0
     plan = _memory_plan(model, longest, host, rules) if options.auto_checkpointing else MemoryPlan.of()

@@ -48,10 +48,13 @@ def test_a_repeat_is_not_computed_but_is_charged_its_workspace():
         assert not work()[1].any()
 
 
-@pytest.mark.parametrize(("family", "skips"), [("llama", True), ("mixtral", False)])
-def test_a_run_is_sized_alike_and_a_router_gets_real_values(family, skips, monkeypatch):
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "a user's layer"])
+def test_a_run_is_sized_alike_and_a_router_or_a_users_layer_gets_real_values(kind, monkeypatch):
     def train():
-        model = tiny.model(family)
+        model = tiny.model("mixtral" if kind == "mixtral" else "llama")
+        if kind == "a user's layer":
+            mlp = model.model.layers[1].mlp
+            mlp.__class__ = type("Own", (type(mlp),), {})
         options = {"memory_limit": "2MiB", "auto_checkpointing": False, "per_device_train_batch_size": 40}
         (trainer := reference.trainer(model, tiny.examples([20] * 40), **options)).train()
         return trainer._session.passes.budget.tokens, reference.weights(model)
@@ -61,5 +64,5 @@ def test_a_run_is_sized_alike_and_a_router_gets_real_values(family, skips, monke
     monkeypatch.setattr(measuring, "FEW_WEIGHTS", 0)
     monkeypatch.setattr(measuring, "peak_without_repeats", lambda work: calls.append(1) or peak_without_repeats(work))
     fewer, trained = train()
-    assert 0.9 * tokens <= fewer <= 1.03 * tokens < 800 and bool(calls) == skips
+    assert 0.9 * tokens <= fewer <= 1.03 * tokens < 800 and bool(calls) == (kind == "llama")
     reference.assert_equal(trained, weights)
