@@ -20,7 +20,6 @@ NEED_DATA: dict[str, Callable[[Path], object]] = {
     "default_batches": training.default_batches,
     "update_sizes": training.update_sizes,
     "long_tail": training.long_tail,
-    "pairs": training.pairs,
     "tools": tools.measure,
     "techniques": training.techniques,
     "objectives": memory.objectives,

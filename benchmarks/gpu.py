@@ -496,26 +496,26 @@ def _against_the_fastest(work: str, runs: list[Run]) -> Iterator[Run]:
     yield from ({"work": work} | run | {"against_the_fastest": best and run["speed"] / best} for run in runs)
 
 
-def _pairs(bench: Bench, per_update: int) -> list[Record]:
+def _pairs(bench: Bench) -> list[Record]:
     """Random, of about 600 tokens."""
     rng = np.random.default_rng(0)
-    scale, updates = (20, 1) if bench.miniature else (1, 8)
+    scale, count = (20, PAIRS_PER_UPDATE) if bench.miniature else (1, 12 * PAIRS_PER_UPDATE)
 
     def text(median: int) -> str:
         return " a" * int(1 + min(rng.lognormal(np.log(median), 0.7), 3 * median) / scale)
 
-    return [{name: text(median) + name for name, median in PAIR_MEDIANS.items()} for _ in range(per_update * updates)]
+    return [{name: text(median) + name for name, median in PAIR_MEDIANS.items()} for _ in range(count)]
 
 
 def pairs(bench: Bench, shape: str) -> Iterator[Run]:
     """DPO, by `PackingTrainer` and by TRL."""
     sample = []
-    for pair in _pairs(bench, PAIRS_PER_UPDATE):
+    for pair in _pairs(bench):
         both_sides = pair["prompt"] * 2 + pair["chosen"] + pair["rejected"]
         sample.append({"pair": pair, "input_ids": bench.tokenizer(both_sides)["input_ids"]})
     set_ups = [SetUp(OURS, 1)]
     if find_spec("trl"):
-        sizes = (1,) if bench.miniature else (1, 2, 3, 6)
+        sizes = (1,) if bench.miniature else (1, 2, 4)
         set_ups += [SetUp(name, size) for name in ("TRL", "TRL, checkpointing") for size in sizes]
 
     def run(set_up: SetUp) -> Run:
@@ -535,7 +535,7 @@ def with_the_line(bench: Bench, shape: str) -> Iterator[Run]:
     answer, rng = 8 if bench.miniature else 128, np.random.default_rng(0)
     prompts = [{"prompt": "".join(rng.choice([" a", " in"], 4 * answer))} for _ in range(one_line.PROMPTS)]
     works: dict[str, tuple[Callable[..., one_line.TrlUpdates], tuple[int, ...]]] = {
-        "DPO": (partial(one_line.DpoUpdates, records=_pairs(bench, one_line.PAIRS)), (4, 2, 1)),
+        "DPO": (partial(one_line.DpoUpdates, records=_pairs(bench)), (4, 2, 1)),
         "GRPO": (partial(one_line.GrpoUpdates, records=prompts, answer_tokens=answer), (16, 8, 4)),
     }
 

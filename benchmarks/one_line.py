@@ -1,5 +1,6 @@
 """Scripts with and without `enable_packing(model)`: the stock Trainer's, and TRL's DPO and GRPO."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,14 +11,14 @@ from transformers import Trainer
 
 from benchmarks import workloads
 from benchmarks.harness import OURS, Run, SetUp, contest_in_processes, quiet_folder
-from benchmarks.rivals import Contender, Positions, timed
+from benchmarks.rivals import PAIRS_PER_UPDATE, Contender, PairEpoch, Positions, timed
 from benchmarks.workloads import DOLLY, Record, length, load_model, load_tokenizer, tokenise
 from hf_pack import enable_packing, load_examples
 from hf_pack.planning.prefixes import distinct_tokens
 
 WITH_THE_LINE = f"{OURS}'s line in TRL"
+OWN_TRAINER = f"{OURS}'s own trainer"
 SCRIPT = SetUp("padded", 4)
-PAIRS = 4  # to an update
 ANSWERS, PROMPTS = 8, 2  # to a prompt, and to an update
 ANSWER_TOKENS = 32  # a prompt has four times as many
 
@@ -50,9 +51,14 @@ class TrainerScript:
 
 
 def dpo(folder: Path) -> list[Run]:
-    sample = workloads.spread_sample(workloads.tokenised_pairs(folder), PAIRS)
-    set_ups = [SetUp(WITH_THE_LINE, 1), SetUp(WITH_THE_LINE, 2), SetUp("TRL", 2), SetUp("TRL", 1)]
-    return contest_in_processes(set_ups, partial(DpoUpdates.on_cpu, [row["pair"] for row in sample]))
+    sample = workloads.spread_sample(workloads.tokenised_pairs(folder), PAIRS_PER_UPDATE)
+    set_ups = [SetUp(WITH_THE_LINE, 1), SetUp(OWN_TRAINER, 1), SetUp("TRL", 2), SetUp("TRL", 1)]
+    return contest_in_processes(set_ups, partial(_dpo_on_cpu, sample))
+
+
+def _dpo_on_cpu(sample: list[Record], set_up: SetUp) -> Callable[[], Run]:
+    updates = DpoUpdates.on_cpu([row["pair"] for row in sample], set_up)
+    return PairEpoch(updates.contender, sample) if set_up.name == OWN_TRAINER else updates
 
 
 def grpo(folder: Path) -> list[Run]:
@@ -113,7 +119,7 @@ class DpoUpdates(TrlUpdates):
         from trl import DPOConfig, DPOTrainer
 
         short = [{"prompt": "One, two, three and four:", "chosen": " five", "rejected": " six and seven"}]
-        args = DPOConfig(**self._settings(folder, PAIRS))
+        args = DPOConfig(**self._settings(folder, PAIRS_PER_UPDATE), max_length=None)
         return DPOTrainer(self.contender.model, args=args, **self._data(short if warm_up else self.records))
 
     def _counts(self, trainer: Trainer) -> Run:

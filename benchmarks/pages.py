@@ -196,10 +196,6 @@ def training(name: str, runs: list[Run]) -> str:
     )
 
 
-def pairs(runs: list[Run]) -> str:
-    return _contest(runs, ["tokens", "computed", "peak GiB"], tokens=",", computed=",", peak_gib=".1f")
-
-
 def tools(results: dict[str, list[Run]]) -> str:
     rows = []
     versions: dict[str, None] = {}
@@ -238,7 +234,7 @@ def one_line(results: dict[str, list[Run]]) -> str:
 
 
 def in_trl(runs: list[Run]) -> str:
-    runs = [run | {"over": run["computed"] / run["least"]} if "least" in run else run for run in runs]
+    runs = [run | {"over": run["computed"] / runs[0]["least"]} if "computed" in run else run for run in runs]
     header = ["tokens", "computed", "over the least", "peak GiB"]
     return _contest(runs, header, tokens=",", computed=",", over=".2f", peak_gib=".1f")
 
@@ -488,7 +484,7 @@ def _by_name(*functions: Callable[..., str]) -> dict[str, Callable[..., str]]:
 
 
 # Each of these is given the results that are stored under its name.
-TIMED = _by_name(pairs, long_tail, one_line, techniques, evaluation, host, overheads, planning, reading, limits)
+TIMED = _by_name(long_tail, one_line, techniques, evaluation, host, overheads, planning, reading, limits)
 TIMED |= _by_name(tools, startup) | dict.fromkeys(["trl_dpo", "trl_grpo"], in_trl)
 TIMED |= {name: partial(training, name) for name in WORKLOADS}
 UNTIMED = _by_name(update_sizes, default_batches, adapters, objectives, evaluation_memory, estimate, fits, templates)

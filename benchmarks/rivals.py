@@ -24,7 +24,7 @@ from hf_pack.core.traits import Task
 from hf_pack.planning.prefixes import distinct_tokens
 
 MASKED_SHARE = 0.15
-PAIRS_PER_UPDATE = 6
+PAIRS_PER_UPDATE = 4
 ONE_EPOCH = {
     "num_train_epochs": 1,
     "save_strategy": "no",
@@ -226,10 +226,6 @@ class PairEpoch:
     contender: Contender
     sample: list[Record]  # each has its "pair", and the "input_ids" of both sides
     warm: bool = False
-
-    @classmethod
-    def on_cpu(cls, sample: list[Record], set_up: SetUp) -> "PairEpoch":
-        return cls(Contender(set_up, load_model(), load_tokenizer()), sample)
 
     def __call__(self) -> Run:
         with quiet_folder() as folder:

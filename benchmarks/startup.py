@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import workloads
-from benchmarks.harness import ENVIRONMENT, ROOT, ROUNDS, Run, take_turns
+from benchmarks.harness import ENVIRONMENT, OURS, ROOT, ROUNDS, Run, take_turns
 from benchmarks.workloads import DOLLY
 
 RIVAL = "TRL's `SFTTrainer`"
@@ -58,12 +58,13 @@ def measure(data: Path, rounds: int = ROUNDS) -> dict[str, list[Run]]:
     workloads.load_model(lora=False), workloads.load_tokenizer()  # so that nobody waits for a download or the disk
     compileall.compile_dir(ROOT / "hf_pack", quiet=1)  # as installing it does
     file = (data / DOLLY.file).resolve()
-    return take_turns({name: partial(first_update, name, file) for name in (RIVAL, *FLAGS)}, rounds)
+    compared = take_turns({name: partial(first_update, name, file) for name in (RIVAL, OURS)}, rounds)
+    return compared | {name: [first_update(name, file)] for name in FLAGS if name not in compared}
 
 
 def first_update(name: str, file: Path) -> Run:
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"HF_DATASETS_CACHE": f"{folder}/cache", "HF_HUB_OFFLINE": "1", "HF_PACK_ONEDNN": "0"}
+        settings = {"HF_DATASETS_CACHE": f"{folder}/cache", "HF_HUB_OFFLINE": "1"}
         result = until_first_loss([sys.executable, "-u", *_words(name, file, f"{folder}/output")], settings)
     print(name, result, flush=True)
     return result

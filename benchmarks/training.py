@@ -19,7 +19,7 @@ import transformers
 
 from benchmarks import harness, workloads
 from benchmarks.harness import GIB, OURS, Run, SetUp, contest_in_processes, isolated, quiet_folder
-from benchmarks.rivals import PAIRS_PER_UPDATE, Contender, Epoch, PairEpoch, timed
+from benchmarks.rivals import Contender, Epoch, timed
 from benchmarks.workloads import DOLLY, WORKLOADS, Record, count_tokens, length, load_model, load_tokenizer, tokenise
 from hf_pack import DataCollatorForPacking, PackingArguments, PackingTrainer, load_examples
 from hf_pack.attention import portable
@@ -88,13 +88,6 @@ def main() -> None:
 def compare(name: str, file: Path, rounds: int = harness.ROUNDS) -> list[Run]:
     workload = WORKLOADS[name]
     return contest_in_processes(workload.set_ups, partial(Epoch.on_cpu, workload, tokenise(name, file)), rounds)
-
-
-def pairs(folder: Path) -> list[Run]:
-    """DPO against TRL's DPOTrainer."""
-    sample = workloads.spread_sample(workloads.tokenised_pairs(folder), PAIRS_PER_UPDATE)
-    set_ups = [SetUp(OURS, 1), SetUp("TRL", 2), SetUp("TRL", 1)]  # the larger first, while no other holds memory
-    return contest_in_processes(set_ups, partial(PairEpoch.on_cpu, sample))
 
 
 def long_tail(folder: Path, count: int = 12, context: int = 8192) -> Run:
