@@ -471,7 +471,7 @@ def other_tools(bench: Bench, shape: str) -> Iterator[Run]:
         return
     scale, count = (12, 32) if bench.miniature else (1, 128)
     rivals = {name: sizes for name, sizes in tools.ON_GPU.items() if name.partition(",")[0] in installed}
-    workload = workloads.DOLLY._replace(rivals=rivals)
+    workload = workloads.DOLLY._replace(rivals=rivals, also=())
     with capped([bench.device], CAP):
         base = bench.model(shape).float() if bench.miniature else bench.model(shape)  # axolotl has no bf16 on a CPU
         instructions = _instructions(base.config.vocab_size, longest=1024 // scale)

@@ -51,6 +51,7 @@ ON_CPU = {
     "dolly": WORKLOADS["dolly"]._replace(
         examples=8,
         per_update=8,
+        also=(),
         rivals={tool + batching: sizes for tool in TOOLS for batching, sizes in BATCHINGS.items()},
     ),
     # These examples are all about as long, and a row has room for only one.
