@@ -12,7 +12,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
-from peft import LoraConfig
 from torch._subclasses.fake_tensor import is_fake
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainerCallback
 
@@ -78,7 +77,7 @@ class Contender:
         args = SFTConfig(**settings, packing=name == "TRL")
         return SFTTrainer(self.model, args, train_dataset=Dataset.from_list(examples), processing_class=self.tokenizer)
 
-    def dpo_trainer(self, pairs: list[Record], folder: str, lora: LoraConfig | None = None) -> Trainer:
+    def dpo_trainer(self, pairs: list[Record], folder: str) -> Trainer:
         """The reference is the model with its adapter off, so its cost is in the time."""
         settings = self.settings(folder, learning_rate=1e-6)
         settings.setdefault("max_length", None)
@@ -88,7 +87,7 @@ class Contender:
         from trl import DPOConfig, DPOTrainer
 
         data = {"train_dataset": Dataset.from_list(pairs), "processing_class": self.tokenizer}
-        return DPOTrainer(self.model, args=DPOConfig(**settings), **data, peft_config=lora)
+        return DPOTrainer(self.model, args=DPOConfig(**settings), **data)
 
     def _ours(self, records: list[Record], settings: dict[str, Any]) -> PackingTrainer:
         packing: dict[str, Any] = {"packing_ratio": 1, "group_by_prefix": self.set_up.name == workloads.GROUPED}

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
 from hf_pack import enable_packing
-from hf_pack.scripts import parse_flags, plain_errors, weights_dtype
+from hf_pack.scripts import keep_earlier_work, parse_flags, plain_errors, weights_dtype
 
 INSTRUCTION = "Solve the problem in a few short steps. End your reply with the result as a number."
 NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
@@ -72,6 +72,7 @@ def main() -> None:
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
     )
     before = trainer.evaluate()["eval_reward"]
+    keep_earlier_work(trainer)
     trainer.train(args.resume_from_checkpoint)
     after = trainer.evaluate()["eval_reward"]
     trainer.save_model()

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from hf_pack.core.text import printable
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase, TrainingArguments
+    from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 
     from hf_pack.arguments import PackingArguments
     from hf_pack.data.holding_out import Halves
@@ -71,6 +71,14 @@ def save_config(flags: object, args: TrainingArguments) -> None:
     from hf_pack.flags import save
 
     save(flags, args)
+
+
+def keep_earlier_work(trainer: Trainer) -> None:
+    """For a trainer other than ours: unless it resumes, what a run has left in `output_dir` moves to `_earlier`."""
+    from hf_pack.trainer.earlier import set_aside_run
+
+    if trainer.args.should_save and not trainer.args.resume_from_checkpoint:
+        set_aside_run(Path(trainer.args.output_dir), trainer.model)
 
 
 def weights_dtype(args: TrainingArguments, frozen: bool) -> str:

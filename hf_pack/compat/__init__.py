@@ -32,7 +32,7 @@ from hf_pack.core.progress import say
 from hf_pack.core.rows import CACHES, Arguments, Rows, has_values
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
-from hf_pack.model.decoding import Decoder, is_first_step
+from hf_pack.model.decoding import Decoder
 from hf_pack.model.inspection import evaluating, inventory_of, parameters_of, read_traits, text_config, unwrap
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import saving_patches, savings_with_shared_keys
@@ -167,7 +167,9 @@ class PaddedBackbone(_PaddedForward):
             if flag.item():
                 raise RuntimeError(_READS_PADDING)
         if any(name in given for name in CACHES):
-            return None if caller.compiled else self._with_a_cache(given)
+            if caller.compiled:
+                return None
+            return self.decoder.step(given, sampling_stops, lambda: self._may_share_prompts(given["input_ids"].device))
         _adapt_to_trl(self.backbone.owner)
         needs_gradient = _is_frozen(model) and not caller.pools
         packed = pack_call(given, self.backbone, can_watch=caller.learns or not needs_gradient)
@@ -198,16 +200,13 @@ class PaddedBackbone(_PaddedForward):
         output = self.backbone.output_class(**values)
         return output if wants_a_dict(given, model) else output.to_tuple()
 
-    def _with_a_cache(self, given: Arguments) -> object:
+    def _may_share_prompts(self, device: torch.device) -> bool:
         backbone = self.backbone
-        if not is_first_step(given):
-            return self.decoder.next_step(given)
-        stops = sampling_stops()
-        if not self.decoder.gains(given, stops) or is_hooked(backbone.owner) or backbone.has_an_adapter_per_row():
-            return None
+        if is_hooked(backbone.owner) or backbone.has_an_adapter_per_row():
+            return False
         backbone.notice_new_forwards()
-        backbone.verify(given["input_ids"].device)
-        return None if backbone.adds_noise() else self.decoder.first_step(given, stops)
+        backbone.verify(device)
+        return not backbone.adds_noise()
 
     def _with_shared_keys(self, given: Arguments) -> object:
         """The stock call, if its checkpoints would give another gradient than those of a pack."""

@@ -11,10 +11,10 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import ModelOutput
 
 from hf_pack.core.example import MAIN, Example, TokenSequence
-from hf_pack.core.hooks import FORWARD_HOOKS, is_hooked, is_library_code, watching
+from hf_pack.core.hooks import is_hooked, is_library_code, watching
 from hf_pack.core.modes import running
 from hf_pack.core.pack import Pack, row_tensors
-from hf_pack.core.patches import Patch
+from hf_pack.core.patches import FORWARD_HOOKS, Patch
 from hf_pack.core.progress import CHECKING, progress
 from hf_pack.core.rows import CACHES, Arguments, Rows, has_values
 from hf_pack.model import families
@@ -52,7 +52,7 @@ class Backbone:
         self.edited = False  # by a hook that is newer than the verification
         self._adapters: tuple[str, ...] | None = None
         self._forwards: list[object] | None = None
-        self._rates = zero_rates(runner.model)
+        self._rates: list[Patch] | None = None
 
     def verify(self, device: torch.device) -> None:
         """Again once adapters were added, or a hook has turned out to edit. One that only looks changes no result."""
@@ -63,7 +63,7 @@ class Backbone:
             self.edited, self._adapters = False, adapters
             self._tables = [(module, name) for module in list(model.modules())[1:] for name in FORWARD_HOOKS]
             self._verified_hooks = {key for module, name in self._tables for key in vars(module)[name]}
-            self._rates = zero_rates(model)
+            self._rates = None
             with progress(CHECKING):
                 self.runner.verified(device)
         self.runner.verified(device)
@@ -72,6 +72,7 @@ class Backbone:
 
     def adds_noise(self) -> bool:
         """Dropout's and NEFTune's differs from row to row, which a script such as R-Drop relies on."""
+        self._rates = zero_rates(self.runner.model) if self._rates is None else self._rates
         rates = [(holder, name) for holder, name, _ in self._rates if isinstance(holder, nn.Module)]
         rates.append((self.runner.model.get_input_embeddings(), "neftune_noise_alpha"))  # type: ignore[operator]
         return any(module.training and getattr(module, name, 0.0) for module, name in rates)

@@ -12,9 +12,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_pack.core.patches import Patch
+from hf_pack.core.patches import FORWARD_HOOKS, Patch
 
-FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _TABLES = (*FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "liger_kernel", "hf_pack")
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 SWITCHES = ("training", "_disable_adapters", "_active_adapter", "scaling")  # PyTorch's and PEFT's
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _ABSENT = object()
 _LOCKS: weakref.WeakValueDictionary[int, AbstractContextManager[bool]] = weakref.WeakValueDictionary()
 _MAKING_A_LOCK = threading.Lock()
@@ -59,7 +59,7 @@ def as_they_are(modules: Iterable[nn.Module], names: tuple[str, ...]) -> list[Pa
 
 def as_now(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
     """For a forward that backward repeats. By then, the caller may have switched adapters or removed a hook."""
-    hooks = [name + suffix for name in _HOOKS for suffix in ("", "_with_kwargs")]
+    hooks = [name + suffix for name in FORWARD_HOOKS for suffix in ("", "_with_kwargs")]
     settings = as_they_are(model.modules(), (*SWITCHES, *hooks, "gradient_checkpointing"))
     trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
 

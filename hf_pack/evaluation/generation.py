@@ -9,6 +9,7 @@ import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -30,7 +31,7 @@ from hf_pack.core.traits import Traits
 from hf_pack.data.causal import stop_ids
 from hf_pack.data.overlong import Overlong
 from hf_pack.data.source import Corpus
-from hf_pack.model.decoding import Decoder, is_first_step, stops_of
+from hf_pack.model.decoding import Decoder, ends_of, stops_of
 from hf_pack.model.inputs import Layout
 from hf_pack.model.inspection import evaluating, read_traits, text_config, unwrap
 from hf_pack.model.parallel import Parallel
@@ -137,8 +138,7 @@ def settings_for(
             raise ValueError(f"{next(iter(unknown))!r} is no setting of GenerationConfig. Remove it.")
     if (config.num_return_sequences or 1) > 1:
         raise ValueError("num_return_sequences must be 1: each prompt has one text that is scored.")
-    known = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
-    config.eos_token_id = list(dict.fromkeys([*known, *stops])) or None
+    config.eos_token_id = list(dict.fromkeys([*ends_of(config), *stops])) or None
     config.pad_token_id = next(iter(config.eos_token_id or [0])) if config.pad_token_id is None else config.pad_token_id
     config.update(use_cache=True, return_dict_in_generate=False)
     config.update(prompt_lookup_num_tokens=None, assistant_early_exit=None)  # same text, and they take no batch
@@ -301,12 +301,8 @@ class Generation:
         """The backbone's forward."""
         given = {name: value for name, value in kwargs.items() if value is not None}
         given |= dict(zip(["input_ids"], args, strict=False))
-        output, stops = None, stops_of(self.config, self.config)
-        if len(args) <= 1 and not is_running() and not given.keys().isdisjoint(CACHES):
-            if not is_first_step(given):
-                output = decoder.next_step(given)
-            elif decoder.gains(given, stops):
-                output = decoder.first_step(given, stops)
+        decodes = len(args) <= 1 and not is_running() and not given.keys().isdisjoint(CACHES)
+        output = decoder.step(given, partial(stops_of, self.config, self.config)) if decodes else None
         with running():
             return forward(*args, **kwargs) if output is None else output
 

@@ -63,7 +63,26 @@ class Decoder:
         self._report: Verification | None = None
         self._outputs: dict[str, type | None] = {}  # for each way that was tried, its class of output, if it is exact
 
-    def gains(self, given: Arguments, stops: Collection[int]) -> bool:
+    def step(
+        self, given: Arguments, stops: Callable[[], Collection[int]], may: Callable[[], bool] = lambda: True
+    ) -> ModelOutput | None:
+        """A call with a cache. None leaves it to the stock forward.
+
+        A text that reaches one of the `stops` is never read any further. `may` has the last word on a first step.
+        """
+        if not _is_first_step(given):
+            return self._next_step(given)
+        if not (self._gains(given, tokens := stops()) and may()):
+            return None
+        cache, edits = _cache_of(given), list[None]()
+        empty = deepcopy(vars(cache))
+        with patched(watching_users(self._runner.model, partial(edits.append, None))):
+            output = self._first_step(given, tokens)
+        if edits:  # a hook may steer each prompt's last position, which one row does not have
+            cache.__dict__, output = empty, None
+        return output
+
+    def _gains(self, given: Arguments, stops: Collection[int]) -> bool:
         """Of a first step: whether its prompts have something in common, or some may finish before others."""
         rows = Rows.of(given)
         if rows is None or not (rows.real[:, -1].all() and _is_plain(given)):
@@ -74,19 +93,6 @@ class Decoder:
         if len(prompts) == 1:
             return self._beginning is not None
         return bool(stops) or len(_firsts(given)[0]) < len(prompts) or find_sharing(prompts) is not None
-
-    def first_step(self, given: Arguments, stops: Collection[int]) -> ModelOutput | None:
-        """None leaves it to the stock forward. A text that reaches one of the `stops` is never read any further.
-
-        A hook that edits may steer each prompt's last position, which one row does not have. Then the step is undone.
-        """
-        cache, edits = cache_of(given), list[None]()
-        empty = deepcopy(vars(cache))
-        with patched(watching_users(self._runner.model, partial(edits.append, None))):
-            output = self._first_step(given, stops)
-        if edits:
-            cache.__dict__, output = empty, None
-        return output
 
     def _first_step(self, given: Arguments, stops: Collection[int]) -> ModelOutput | None:
         traits, report = self._runner.verified(given["input_ids"].device, announces=False)
@@ -99,18 +105,18 @@ class Decoder:
             probed = partial(self._continued, Beginning(np.array(_BEGINNING)))
             exact = shares and self._is_exact("continued", probed, given, _PROBE[:1])
             return self._continued(self._beginning, given) if exact and self._beginning else None
-        holds_keys = all(type(layer).__name__ in _HOLD_KEYS for layer in cache_of(given).layers)
+        holds_keys = all(type(layer).__name__ in _HOLD_KEYS for layer in _cache_of(given).layers)
         flat = shares and holds_keys and report.strategy.layout is Layout.FLAT
         packs = flat and self._is_exact("packed", self._packed, given, _PROBE)
         selects = self._is_exact("distinct", self._distinct, given, _PROBE)
         output = self._packed(given) if packs else None
         if selects and stops:
-            vars(cache_of(given))[_UNFINISHED] = _Unfinished(np.arange(len(given["input_ids"])), list(stops))
+            vars(_cache_of(given))[_UNFINISHED] = _Unfinished(np.arange(len(given["input_ids"])), list(stops))
         return self._distinct(given) if output is None and selects else output
 
-    def next_step(self, given: Arguments) -> ModelOutput | None:
+    def _next_step(self, given: Arguments) -> ModelOutput | None:
         """A finished row gets the state of another, which nobody reads."""
-        cache, ids = cache_of(given), given.get("input_ids")
+        cache, ids = _cache_of(given), given.get("input_ids")
         if ids is None or (unfinished := getattr(cache, _UNFINISHED, None)) is None:
             return None
         going_on = np.flatnonzero(~np.isin(ids[:, -1].cpu().numpy()[unfinished.rows], unfinished.stops))
@@ -123,7 +129,7 @@ class Decoder:
         return self._on_rows(given, unfinished.rows, source)
 
     def _packed(self, given: Arguments) -> ModelOutput | None:
-        rows, cache, device = Rows.of(given), cache_of(given), given["input_ids"].device
+        rows, cache, device = Rows.of(given), _cache_of(given), given["input_ids"].device
         assert rows is not None
         prompts = rows.unpadded(given["input_ids"])
         positions = rows.unpadded(given.get("position_ids", torch.arange(rows.real.shape[1])))
@@ -154,7 +160,7 @@ class Decoder:
         if len(firsts) == len(source):
             return None
         output = self._on_rows(given, firsts, source)
-        cache_of(given).reorder_cache(on_device(source, given["input_ids"].device))
+        _cache_of(given).reorder_cache(on_device(source, given["input_ids"].device))
         return output
 
     def _continued(self, beginning: Beginning, given: Arguments) -> ModelOutput | None:
@@ -163,10 +169,10 @@ class Decoder:
             return None
         if beginning.cache is None:
             start = {name: given[name][:, :size] for name in _BY_ROW if name in given}
-            cache = deepcopy(cache_of(given))
+            cache = deepcopy(_cache_of(given))
             beginning.states = self._call(given | start | {_cache_name(given): cache})["last_hidden_state"]
             beginning.cache = cache
-        vars(cache_of(given)).update(deepcopy(vars(beginning.cache)))
+        vars(_cache_of(given)).update(deepcopy(vars(beginning.cache)))
         rest = {name: given[name][:, size:] for name in ("input_ids", "position_ids") if name in given}
         output = self._call(given | rest)
         output["last_hidden_state"] = torch.cat([beginning.states, output["last_hidden_state"]], 1)  # type: ignore[list-item]
@@ -206,7 +212,7 @@ class Decoder:
         ids = torch.tensor([[*[prompt[0]] * (width - len(prompt)), *prompt, prompt[1]] for prompt in prompts])
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * (len(prompt) + 1) for prompt in prompts])
         by_row = {"input_ids": ids, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-        given = given | {_cache_name(given): deepcopy(cache_of(given))}
+        given = given | {_cache_name(given): deepcopy(_cache_of(given))}
 
         def step(part: slice) -> Arguments:
             tensors = {name: tensor[:, part] for name, tensor in by_row.items() if name in given}
@@ -223,12 +229,16 @@ def stops_of(config: GenerationConfig, defaults: GenerationConfig) -> list[int]:
     """The tokens that finish a row, if each row is one text and each call after the first adds a sampled token."""
     if any((one.num_beams or 1) > 1 or one.prefill_chunk_size for one in (config, defaults)):
         return []
+    return ends_of(config)
+
+
+def ends_of(config: GenerationConfig) -> list[int]:
     return [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
 
 
-def is_first_step(given: Arguments) -> bool:
+def _is_first_step(given: Arguments) -> bool:
     """Of a call with a cache: it is empty, of the usual kind, and nothing is learned through it."""
-    cache = cache_of(given)
+    cache = _cache_of(given)
     if type(cache) is not DynamicCache or cache.offloading or torch.is_grad_enabled():
         return False
     held = (value for layer in cache.layers for value in vars(layer).values())
@@ -257,5 +267,5 @@ def _cache_name(given: Arguments) -> str:
     return next(name for name in CACHES if name in given)
 
 
-def cache_of(given: Arguments) -> DynamicCache:
+def _cache_of(given: Arguments) -> DynamicCache:
     return given[_cache_name(given)]

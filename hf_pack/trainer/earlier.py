@@ -143,6 +143,11 @@ def outputs_of(model: nn.Module) -> Outputs:
     return Outputs(origins=origins, bases={Path(name).resolve() for name in names} if adapter_config(model) else ())
 
 
+def set_aside_run(folder: Path, model: nn.Module) -> None:
+    """For another trainer, which is about to train `model` into that folder and would write over what is there."""
+    Outputs(folder := folder.resolve(), bases=outputs_of(model).bases)._begin(folder, folder)
+
+
 def weights_in(folder: Path) -> list[Path]:
     return _matching(folder, (_ADAPTER[-1], *_MODEL))
 

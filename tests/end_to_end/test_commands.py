@@ -131,9 +131,12 @@ def test_grpo_rewards_the_last_number_and_saves_an_adapter(example, tmp_path):
     rows = [{"question": f"{at} + 1?", "answer": f"#### {at + 1}"} for at in range(6)]
     (file := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tiny.tokenizer(TEMPLATE).save_pretrained(model := saved(tmp_path, max_position_embeddings=256))
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "adapter_model.safetensors").write_text("of an earlier run")
     printed = example("grpo.py", model, "--dataset", file, "--held_out", 2, "--max_completion_length", 3)
     assert "Right answers: " in printed
     assert (tmp_path / "out" / "adapter_model.safetensors").exists()
+    assert (tmp_path / "out" / "_earlier" / "1" / "adapter_model.safetensors").read_text() == "of an earlier run"
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora", "--max_tokens_per_forward", 128]], ids=str)
