@@ -12,7 +12,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chats, host, jobs, memory, one_line, pages, startup, support, tools, training
+from benchmarks import chats, host, images, jobs, memory, one_line, pages, startup, support, tools, training
 from benchmarks.harness import ROUNDS, save
 from benchmarks.workloads import HEADLINES, WORKLOADS
 
@@ -26,6 +26,8 @@ NEED_DATA: dict[str, Callable[[Path], object]] = {
     "one_line": one_line.trainer_scripts,
     "trl_dpo": one_line.dpo,
     "trl_grpo": one_line.grpo,
+    "images": images.speed,
+    "image_records": images.host_memory,
     "overheads": host.overheads,
     "startup": startup.measure,
     "evaluation": memory.evaluation,

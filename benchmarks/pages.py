@@ -108,6 +108,7 @@ def columns() -> str:
         "Completion": shapes.COMPLETION,
         "A completion's reasoning": shapes.REASONING,
         "Messages": shapes.MESSAGES,
+        "Images": shapes.IMAGES,
     }
     parts |= {part.replace("_", " ").capitalize(): names for part, names in shapes.BESIDE_TURNS.items()}
     parts |= {"Pair of texts": tuple(map("`/`".join, shapes.PAIRS)), "Label": shapes.LABEL}
@@ -237,6 +238,23 @@ def in_trl(runs: list[Run]) -> str:
     runs = [run | {"over": run["computed"] / runs[0]["least"]} if "computed" in run else run for run in runs]
     header = ["tokens", "computed", "over the least", "peak GiB"]
     return _contest(runs, header, tokens=",", computed=",", over=".2f", peak_gib=".1f")
+
+
+def images(results: dict[str, list[Run]]) -> str:
+    rows = []
+    for questions, runs in results.items():
+        for run in runs:
+            figures = [run.get("failed")]
+            if "failed" not in run:
+                figures = [*_speeds(run, runs), *_cells(run, computed=",", tiles=","), f"{run['flops'] / 1e12:.2f}"]
+                figures += _cells(run, loss=".4f", peak_gib=".1f")
+            rows.append([questions if run is runs[0] else "", run["name"], run["batch_size"], *figures])
+    return table(["questions per image", "", "batch", *SPEEDS, "computed", "tiles", "TFLOPs", "loss", "peak GiB"], rows)
+
+
+def image_records(runs: list[Run]) -> str:
+    rows = [_cells(run, records=",", peak_gib=".2f", seconds=".0f") for run in runs]
+    return table(["records", "peak anonymous GiB", "seconds"], rows)
 
 
 def techniques(result: Run) -> str:
@@ -485,7 +503,7 @@ def _by_name(*functions: Callable[..., str]) -> dict[str, Callable[..., str]]:
 
 # Each of these is given the results that are stored under its name.
 TIMED = _by_name(long_tail, one_line, techniques, evaluation, host, overheads, planning, reading, limits)
-TIMED |= _by_name(tools, startup) | dict.fromkeys(["trl_dpo", "trl_grpo"], in_trl)
+TIMED |= _by_name(tools, startup, images, image_records) | dict.fromkeys(["trl_dpo", "trl_grpo"], in_trl)
 TIMED |= {name: partial(training, name) for name in WORKLOADS}
 UNTIMED = _by_name(update_sizes, default_batches, adapters, objectives, evaluation_memory, estimate, fits, templates)
 UNTIMED |= _by_name(support_jobs)

@@ -10,8 +10,8 @@ DTYPES = ("float32", "bfloat16", "float16")
 TRAIN = """\
 usage: hf-pack train [run.yaml] --model_name_or_path MODEL --dataset FILE --output_dir FOLDER [flags]
 
-Finetunes a model on chats, prompts, texts, preference pairs, labelled texts or tagged words, and evaluates it before
-and after. A YAML file may hold any flag as a key.
+Finetunes a model on chats, prompts, texts, images, preference pairs, labelled texts or tagged words, and evaluates it
+before and after. A YAML file may hold any flag as a key.
 
   --model_name_or_path NAME        a hub name or a folder; --model_revision picks a version
   --dataset FILE ...               JSONL, JSON, CSV, Parquet, text, FASTA, CoNLL, or a hub name
@@ -64,6 +64,8 @@ ELSEWHERE = {  # what TRL, axolotl, LLaMA-Factory, unsloth and transformers' own
     "lora_target_modules": ("lora_target", "target_modules", "lora_target_linear"),
     "load_in_4bit": ("quantization_bit", "qlora"),
     "merge": ("merge_lora",),
+    "vision_tower": ("freeze_vision_tower", "freeze_vit", "finetune_vision_layers"),
+    "processor_kwargs": ("image_max_pixels", "max_pixels", "image_size"),
     "teacher": ("teacher_model", "teacher_model_name_or_path"),
     "objective": ("rl", "loss_type"),
     "preference_beta": ("beta", "rl_beta", "pref_beta"),

@@ -16,6 +16,7 @@ import faults
 import numpy as np
 import pytest
 import reference
+import seeing
 import tiny
 import torch
 import torch.distributed as dist
@@ -35,6 +36,7 @@ from training.test_users_code import Unfreeze
 
 from hf_pack.core.machine import gather
 from hf_pack.model.parallel import Parallel
+from hf_pack.model.towers import tower_parts
 from hf_pack.planning.prefixes import distinct_tokens
 from hf_pack.training.checkpoints import damage
 
@@ -228,6 +230,48 @@ def fsdp_updates_and_evaluation():
         assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(
             reference.mean_loss(stock, examples).item(), rel=1e-4
         )
+
+
+def _assert_sees_as_one_process(family, model, stock, order, **options):
+    """Of two ranks, one has a pass without a picture, or has none at all."""
+    reader, records = seeing.processor(family), [seeing.records(family)[at] for at in order]
+    options = reference.in_order(len(order) // 2, max_tokens_per_forward=50, **options)
+    (trainer := reference.trainer(model, records, given={"processing_class": reader}, **options)).train()
+    if options.get("vision_tower") == "frozen":
+        for part in tower_parts(stock).values():
+            part.requires_grad_(False)
+    examples = [seeing.processed(reader, record) for record in records]
+    for name, gradient in reference.gradients(stock, seeing.mean_loss(stock, examples)).items():
+        stock.get_parameter(name).data -= reference.LEARNING_RATE * gradient
+    whole = {name: getattr(one, "full_tensor", one.clone)() for name, one in reference.weights(trainer.model).items()}
+    assert_equal(whole, reference.weights(stock), 1e-4)
+    assert trainer.evaluate(records)["eval_loss"] == pytest.approx(seeing.mean_loss(stock, examples).item(), rel=1e-4)
+
+
+def images():
+    for order, options in itertools.product(
+        [range(8), (0, 3)], [{}, {"recover_from_oom": False, "ddp_find_unused_parameters": False}]
+    ):
+        _assert_sees_as_one_process("qwen3_vl", seeing.model("qwen3_vl"), seeing.model("qwen3_vl"), order, **options)
+
+
+def fsdp_images():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    for family, order, tower in [
+        ("qwen3_vl", range(8), "full"),
+        ("gemma3", (0, 3), "full"),
+        ("idefics3", range(8), "frozen"),
+    ]:
+        model, mesh = seeing.model(family), init_device_mesh("cpu", (RANKS,))
+        layers = [part for part in model.modules() if isinstance(part, transformers.GradientCheckpointingLayer)]
+        for part in tower_parts(model).values():
+            part.requires_grad_(tower == "full")
+        for part in (*layers, model):
+            fully_shard(part, mesh=mesh)
+        model._is_distributed_loading_by_transformers = True
+        _assert_sees_as_one_process(family, model, seeing.model(family), order, vision_tower=tower)
 
 
 def every_level_in_one_update():

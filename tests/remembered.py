@@ -9,14 +9,21 @@ _REPORTS = {}
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 
 
-def remembering_verify(model, forward, traits, device):
+def remembering_verify(model, forward, traits, device, sees=False):
     if not _is_stock(model, forward) or torch._C._len_torch_dispatch_stack():
-        return verify(model, forward, traits, device)
+        return verify(model, forward, traits, device, sees)
     key = repr(
-        (traits, device, autocast_dtype(device), torch.get_float32_matmul_precision(), *map(_state, model.modules()))
+        (
+            traits,
+            device,
+            sees,
+            autocast_dtype(device),
+            torch.get_float32_matmul_precision(),
+            *map(_state, model.modules()),
+        )
     )
     if key not in _REPORTS:
-        _REPORTS[key] = verify(model, forward, traits, device)
+        _REPORTS[key] = verify(model, forward, traits, device, sees)
     return _REPORTS[key]
 
 
@@ -48,5 +55,5 @@ def _state(module):
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
     ]
     settings.pop("name_or_path", None)
-    config = vars(attributes["config"]) | {"_name_or_path": ""} if hasattr(module, "base_model_prefix") else None
+    config = vars(attributes["config"]) | {"_name_or_path": ""} if hasattr(type(module), "base_model_prefix") else None
     return type(module), settings, tensors, config, attributes.get("scaling"), attributes.get("_active_adapter")

@@ -62,7 +62,7 @@ def packed_attention(
         raise NotImplementedError(f"{type(module).__name__} attends over other positions than the row's")
     if isinstance(attention_mask, Pattern):
         length = max(segments.longest, segments.most_queries)  # a target may be longer than every source
-        band = segments.cached(attention_mask, lambda: attention_mask.band(length))
+        band = segments.cached(attention_mask, lambda: attention_mask.band(length, segments.numbers is not None))
     elif attention_mask is None:
         causal = kwargs.get("is_causal")
         band = CAUSAL if (getattr(module, "is_causal", True) if causal is None else causal) else FULL

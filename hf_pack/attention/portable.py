@@ -54,6 +54,7 @@ class Scoring:
 class Group(NamedTuple):
     queries: np.ndarray  # per member
     keys: np.ndarray
+    numbers: np.ndarray | None = None
 
     def needs_mask(self, scoring: Scoring) -> bool:
         """Not where `is_causal` is exact: padding follows the example, where no real query looks."""
@@ -100,7 +101,9 @@ def attend_alone(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, segments: Segments, scoring: Scoring
 ) -> torch.Tensor:
     """A row of one example is a group as it stands: [1, heads, positions, head size] in and out."""
-    return _attenders(q, k, v, [Group(segments.queries, segments.keys)], segments, scoring)[0](q, k, v)
+    return _attenders(q, k, v, [Group(segments.queries, segments.keys, segments.numbers)], segments, scoring)[0](
+        q, k, v
+    )
 
 
 def _group(segments: Segments, device: torch.device) -> _Grouping:
@@ -119,7 +122,9 @@ def _group(segments: Segments, device: torch.device) -> _Grouping:
             members.append([index])
             width, tallest = keys[index], queries[index]
     if len(members) == len(queries) and segments.key_source is None:
-        return _Grouping([Group(queries[[i]], keys[[i]]) for i in range(len(queries))], None, None, None)
+        return _Grouping(
+            [Group(queries[[i]], keys[[i]], segments.numbers_of([i])) for i in range(len(queries))], None, None, None
+        )
 
     def padded(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Row positions of each group's padded block, and which are real. Padding repeats a member's last position."""
@@ -134,7 +139,7 @@ def _group(segments: Segments, device: torch.device) -> _Grouping:
     restore = np.empty(queries.sum(), dtype=np.int64)
     restore[query_index[real]] = np.flatnonzero(real)
     key_index = key_index if segments.key_source is None else segments.key_source[key_index]
-    groups = [Group(queries[group], keys[group]) for group in members]
+    groups = [Group(queries[group], keys[group], segments.numbers_of(group)) for group in members]
     return _Grouping(groups, *(on_device(index, device) for index in (query_index, key_index, restore)))
 
 
@@ -199,7 +204,8 @@ def _mask_of(
         query_at = torch.minimum(first + steps, key_count - 1)
         if scoring.band is None:
             assert scoring.pattern is not None
-            allowed = allowed & scoring.pattern.allows(query_at, key_at)
+            examples = None if group.numbers is None else on_device(group.numbers, device)[:, None, None, None]
+            allowed = allowed & scoring.pattern.allows(query_at, key_at, examples)
         else:
             left, right = (side if side >= 0 else most for side in scoring.band)
             allowed = allowed & (key_at >= query_at - left) & (key_at <= query_at + right)

@@ -4,18 +4,16 @@ Except in `train`, standard output has the result alone. What is said along the 
 """
 
 import gc
-import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from importlib import import_module
 from types import ModuleType
 
 from hf_pack import __version__, help
 from hf_pack.cli.parser import parse
-from hf_pack.core.progress import CHECKING, is_first_process, progress, say
+from hf_pack.core.progress import is_first_process, progress, say
 from hf_pack.scripts import plain_errors
 
 
@@ -60,34 +58,8 @@ def _load(module: str, command: str) -> ModuleType:
 
 def _result_of(flags: Namespace) -> tuple[str, int]:
     """What to print, and the exit status."""
-    if flags.command == "check":
-        return _check(flags)
+    if flags.command in ("check", "fit"):
+        return getattr(_load("cli.models", flags.command), flags.command)(flags)
     if flags.command == "profile":
         return _load("cli.survey", flags.command).profile(flags), 0
-    if flags.command == "fit":
-        arguments = {name: value for name, value in vars(flags).items() if name not in ("command", "json")}
-        fit = _load("training.fit", flags.command).estimate_fit(**arguments, progress=True)
-        return json.dumps(asdict(fit), indent=2) if flags.json else str(fit), 0
     return getattr(_load("cli.using", flags.command), flags.command)(flags), 0
-
-
-def _check(flags: Namespace) -> tuple[str, int]:
-    runner = _load("model.runner", flags.command)
-    import torch
-
-    from hf_pack.model.loading import load_pretrained
-
-    model = load_pretrained(flags.model, flags.task, flags.trust_remote_code, trainable=True, dtype=flags.dtype)
-    try:
-        model.to(flags.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"The model cannot be moved to {flags.device or 'the GPU'}: {error}") from error
-    with progress(CHECKING):
-        report = runner.verify_packing(model)
-    if flags.json:
-        names = ("exact", "packed", "kernel", "error", "tolerance", "reason", "compared", "untested")
-        text = json.dumps({"model": type(model).__name__} | {name: getattr(report, name) for name in names}, indent=2)
-    else:
-        verdict = "packed" if report.packed else "not packed"
-        text = f"{type(model).__name__} on {model.device} in {flags.dtype}: {verdict}\n{report}"
-    return text, int(not report.exact)

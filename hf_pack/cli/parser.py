@@ -7,7 +7,7 @@ from typing import Any
 from hf_pack import __version__
 from hf_pack.help import DTYPES, TASKS, suggestion
 
-COLUMNS = ("text", "text_pair", "prompt", "completion", "messages")
+COLUMNS = ("text", "text_pair", "prompt", "completion", "messages", "image")
 COMMANDS = {
     "train": "Finetune a model on a file.",
     "chat": "Talk to a model. Each line of the input is one message.",
@@ -90,6 +90,7 @@ def _of_data(command: argparse.ArgumentParser, required: bool) -> None:
     add("--encoding", help="of files that are not Unicode, such as cp1252")
     for column in COLUMNS:
         add(f"--{column}_column", help="default: as in training")
+    add("--fetch_image_urls", action="store_true", help="download the images that records give as URLs")
     add("--max_length", type=_positive, help="default: as in training")
     add("--overlong", choices=("auto", "truncate", "split", "error"), help="what to do with a longer example")
 
@@ -132,6 +133,22 @@ def _of_a_report(command: argparse.ArgumentParser) -> None:
     command.add_argument("--task", choices=TASKS, help="default: read from the model or the tokenizer")
 
 
+def _of_images(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--processor_kwargs", metavar="JSON", help="settings of the processor, for images")
+    command.add_argument(
+        "--fetch_image_urls", action="store_true", help="download the images that records give as URLs"
+    )
+
+
+def _of_a_sample(command: argparse.ArgumentParser, purpose: str) -> None:
+    add = _adder(command)
+    add("--dataset", metavar="FILE", help=purpose)
+    add("--unused_columns", nargs="+", help="columns to leave out, though they hold text")
+    for column in COLUMNS:
+        add(f"--{column}_column")
+    _of_images(command)
+
+
 def _fit(command: argparse.ArgumentParser) -> None:
     add = _adder(command)
     add("model", metavar="MODEL", help="a hub name, a folder or a config.json")
@@ -147,6 +164,8 @@ def _fit(command: argparse.ArgumentParser) -> None:
     add("--dtype", default="bfloat16", choices=DTYPES)
     add("--min_length", type=_positive, help="the shortest examples, if there are many of them")
     add("--tokens", type=_positive, help="break memory down at this pass size")
+    add("--vision_tower", choices=("frozen", "lora", "full"), help="as in hf-pack train (default: frozen)")
+    _of_a_sample(command, "take the longest example and the largest images from this data")
     _of_a_report(command)
 
 
@@ -169,6 +188,7 @@ def _profile(command: argparse.ArgumentParser) -> None:
     add("--unused_columns", nargs="+", help="columns to leave out, though they hold text")
     for column in COLUMNS:
         add(f"--{column}_column")
+    _of_images(command)
     _of_a_report(command)
 
 
@@ -177,6 +197,7 @@ def _check(command: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a hub name or a folder, of a model or an adapter")
     add("--dtype", default="float32", choices=DTYPES)
     add("--device", help="default: the GPU, if there is one")
+    _of_a_sample(command, "also read every record of this data, and compare a pack of its first")
     _of_a_report(command)
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,21 +12,31 @@ from typing import Any
 
 import torch
 import yaml
-from transformers import BitsAndBytesConfig, PrinterCallback
+from transformers import BitsAndBytesConfig, PrinterCallback, ProcessorMixin
 
 from hf_pack.arguments import PackingArguments
 from hf_pack.core.machine import has_bf16
 from hf_pack.core.progress import progress
-from hf_pack.data.shapes import normal_name
+from hf_pack.data.images import holds_images
+from hf_pack.data.records import Data
+from hf_pack.data.shapes import Columns, normal_name
 from hf_pack.finetuning import Model
-from hf_pack.model.loading import Stored, load_pretrained, load_tokenizer, refuse_new_weights, weight_options
+from hf_pack.model.loading import (
+    Stored,
+    load_pretrained,
+    load_processor,
+    load_tokenizer,
+    refuse_new_weights,
+    sight_in,
+    weight_options,
+)
 from hf_pack.trainer import PackingTrainer
 from hf_pack.trainer.earlier import MERGED, RESUMED_CONFIG, RUN_CONFIG, set_aside, weights_in
 from hf_pack.trainer.record import COLUMNS, INHERITED, OF_READING, OF_SCORING, RunRecord, digest_of
 from hf_pack.training.checkpoints import by_age
 
 _PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
-_INPUT_COLUMNS = frozenset(COLUMNS) - {"label_column", "completion_column"}
+_INPUT_COLUMNS = frozenset(COLUMNS) - {"label_column", "completion_column", "image_column"}
 
 
 class Saved:
@@ -49,13 +59,30 @@ class Saved:
         self.config: dict[str, Any] = (self.config_file and yaml.safe_load(self.config_file.read_bytes())) or {}
         self.record = record or _record_from(self.config, is_adapter=self.stored.adapter is not None)
         self.record.refuse_another_base(self.name, self.stored)
-        if self.record.eos_token and flags.command != "merge":
-            self.tokenizer.eos_token = self.record.eos_token
+        self.processor: ProcessorMixin | None = None
+        self._settle_the_reader(self.record.images)
         kind = torch.accelerator.current_accelerator(check_available=True)
         self.device = torch.device("cpu")
         if kind is not None and not flags.use_cpu:
             self.device = torch.device(kind.type, int(os.environ.get("LOCAL_RANK", 0)))
         self.dtype, self.precision = self._precision(getattr(flags, "dtype", None))
+
+    def expect(self, datasets: Iterable[Data]) -> None:
+        """Before the model is loaded: it needs its tower if these have images."""
+        named = Columns(
+            images=self.options(["image_column"]).get("image_column"),
+            unused=tuple(self.options(["unused_columns"]).get("unused_columns", ())),
+        )
+        if self.processor is None and sight_in(self.stored.config):
+            self._settle_the_reader(any(holds_images(dataset, named) for dataset in datasets))
+
+    def _settle_the_reader(self, sees: bool) -> None:
+        if sees:
+            self.processor = load_processor(self.name, self.flags.trust_remote_code)
+            self.processor.tokenizer.chat_template = self.tokenizer.chat_template
+            self.tokenizer = self.processor.tokenizer
+        if self.record.eos_token and self.flags.command != "merge":
+            self.tokenizer.eos_token = self.record.eos_token
 
     def _precision(self, asked: str | None) -> tuple[str, str]:
         """The run's, on its kind of device, and else what is usual on this one."""
@@ -82,7 +109,9 @@ class Saved:
         return options | given
 
     def load(self) -> Model:
-        options = weight_options(self.device, self.dtype, getattr(self.flags, "load_in_4bit", False))
+        options = weight_options(
+            self.device, self.dtype, getattr(self.flags, "load_in_4bit", False), self.processor is not None
+        )
         if self.stored.adapter is not None and self.record.quantization:
             settings = {name: value for name, value in self.record.quantization.items() if not name.startswith("_")}
             options |= {"device_map": {"": self.device}, "quantization_config": BitsAndBytesConfig(**settings)}
@@ -97,11 +126,13 @@ class Saved:
 
     def load_other(self, name: str, task: str | None, revision: str | None) -> Model:
         """A reference or a teacher."""
-        options = weight_options(self.device, self.dtype, bool(self.config.get("load_in_4bit")))
+        options = weight_options(
+            self.device, self.dtype, bool(self.config.get("load_in_4bit")), self.processor is not None
+        )
         return self._load(name, task, options | {"revision": revision, "whole_experts": self.record.whole_experts})
 
     def _load(self, name: str, task: str | None, options: Mapping[str, Any]) -> Model:
-        model = load_pretrained(name, task, self.flags.trust_remote_code, **options)
+        model = load_pretrained(name, task, self.flags.trust_remote_code, sees=self.processor is not None, **options)
         refuse_new_weights(model, name)
         return model
 
@@ -112,9 +143,10 @@ class Saved:
         machine: dict[str, Any] = {"use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu, "report_to": "none"}
         machine |= {name: self.precision == name for name in ("bf16", "fp16")}
         with TemporaryDirectory() as folder:
+            machine["fetch_image_urls"] = getattr(self.flags, "fetch_image_urls", False)
             args = PackingArguments(folder, **machine | dict(options))
             args._n_gpu = min(args.n_gpu, 1)
-            trainer = PackingTrainer(model, args, processing_class=self.tokenizer, **given)
+            trainer = PackingTrainer(model, args, processing_class=self.processor or self.tokenizer, **given)
             trainer.remove_callback(PrinterCallback)
             yield trainer
 

@@ -5,31 +5,35 @@ import shlex
 import sys
 import warnings
 from argparse import Namespace
+from collections import ChainMap
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.cli.parser import COLUMNS
-from hf_pack.core.options import PackingOptions
+from hf_pack.core.options import PackingOptions, json_object
+from hf_pack.core.pictures import Sight
 from hf_pack.core.progress import progress
 from hf_pack.core.text import format_table
 from hf_pack.core.traits import Task, Traits
 from hf_pack.data.encode import tokenise
 from hf_pack.data.files import load_examples, naming_lines
-from hf_pack.data.options import DataOptions, named_columns
+from hf_pack.data.images import holds_images
+from hf_pack.data.options import DataOptions, named_columns, tokenizer_of
 from hf_pack.data.pairs import Pairs, holds_pairs
 from hf_pack.data.parse import is_tokenised
 from hf_pack.data.records import NOTES, Data, count_notes, warnings_of
 from hf_pack.data.schemas import preview
 from hf_pack.data.shapes import WORDS, normal_name
 from hf_pack.data.source import Corpus, scan
-from hf_pack.model.loading import load_tokenizer
+from hf_pack.model.loading import Stored, load_processor, load_tokenizer, sight_in
 from hf_pack.objectives.usual import schema_for
 from hf_pack.planning.profile import PackingProfile, grouped_by_length, padded_share, profile_packing
-from hf_pack.planning.sampler import Batching, PackSampler
+from hf_pack.planning.sampler import BY_PREFIX, Batching, PackSampler
 from hf_pack.training.packer import Packer
 from hf_pack.training.summary import Savings, savings
 
@@ -54,6 +58,7 @@ class Survey:
     prefixes: Savings | None
     stock_tokens: dict[str, int]  # what an epoch computes, padding included, by the set-up
     tokens: int  # and with hf_pack, before prefixes are shared
+    images: dict[str, int] | None = None  # placeholders that the tower makes in an epoch, by the set-up
     command: str = ""
 
     def verdict(self) -> str:
@@ -68,6 +73,12 @@ class Survey:
             + ".",
         ]
         lines += [f"  {self.prefixes}."] if self.prefixes and (shared or self.prefixes.grouped) else []
+        if self.images:
+            share = {name: f"{tokens / self.images['stock']:.0%}" for name, tokens in self.images.items()}
+            lines.append(
+                f"  The tower sees each image once in an update, and so does {share['hf_pack']} of the stock work, or "
+                f"{share['group_by_prefix']} with group_by_prefix."
+            )
         return "\n".join([*lines, "To train on it:", f"  {self.command}"])
 
     def histogram(self) -> list[dict[str, int]]:
@@ -88,6 +99,7 @@ class Survey:
         shown: dict[str, object] = {"preview": self.examples} if self.examples else {}
         if self.prefixes:
             shown |= {"prefixes": {"saved": self.prefixes.shared, "saved_with_group_by_prefix": self.prefixes.grouped}}
+        shown |= {"tower_tokens": self.images} if self.images else {}
         shown |= {"verdict": self.verdict().partition("\n")[0], "command": self.command}
         return asdict(self.profile) | {"histogram": self.histogram(), "truncation": self.truncation()} | shown
 
@@ -139,23 +151,59 @@ def profile(flags: Namespace) -> str:
         tokenizer = load_tokenizer(flags.tokenizer, flags.trust_remote_code) if flags.tokenizer else None
         reading = {name: getattr(flags, name) for name in ("split", "name", "format", "encoding")}
         dataset = load_examples(flags.data, tokenizer=tokenizer, **reading)
-    options = PackingOptions(**{name: getattr(flags, name) for name in _OPTIONS})
-    options.validate()
+        options = PackingOptions(
+            **{name: getattr(flags, name) for name in _OPTIONS}, fetch_image_urls=flags.fetch_image_urls
+        )
+        options.validate()
+        reader, sight = reader_for(dataset, flags.tokenizer, tokenizer, options, flags)
     sizes = flags.batch_size, flags.gradient_accumulation_steps
     with naming_lines(dataset):
         result = replace(
-            survey(dataset, tokenizer, options, flags.task, *sizes, flags.preview), command=_command(flags)
+            survey(dataset, reader, options, flags.task, *sizes, flags.preview, sight), command=_command(flags)
         )
     if flags.plot:
         result.plot(flags.plot)
     return json.dumps(result.as_dict(), indent=2) if flags.json else str(result)
 
 
+def reader_for(
+    dataset: Data,
+    model: str | None,
+    tokenizer: PreTrainedTokenizerBase | None,
+    options: PackingOptions,
+    flags: Namespace,
+) -> tuple[Any, Sight | None]:
+    """The tokenizer; or, for images and a model that sees them, its processor and its way with them."""
+    sight = None
+    if model and holds_images(dataset, named_columns(options)):
+        with suppress(OSError, ValueError):  # a tokenizer may stand in a folder alone
+            sight = sight_in(Stored.of(model, flags.trust_remote_code).config)
+    if model is None or sight is None:
+        return tokenizer, None
+    settings = json_object(flags.processor_kwargs, "processor_kwargs", '{"do_image_splitting": false}')
+    return load_processor(model, flags.trust_remote_code, settings), sight
+
+
+def corpus_for(flags: Namespace, traits: Traits | None = None) -> Corpus:
+    """Every record of `--dataset`, checked. Without `traits`, for a language model."""
+    names = [f"{name}_column" for name in COLUMNS] + ["unused_columns", "fetch_image_urls"]
+    options = PackingOptions(**{name: getattr(flags, name) for name in names})
+    with progress("Reading the data and the tokenizer"):
+        tokenizer = load_tokenizer(flags.model, flags.trust_remote_code)
+        dataset = load_examples(flags.dataset, tokenizer=tokenizer)
+        reader, sight = reader_for(dataset, flags.model, tokenizer, options, flags)
+    traits = traits or Traits(Task.CAUSAL, looks_back=True, sight=sight)
+    schema = Pairs(traits) if holds_pairs(next(iter(dataset), {}), named_columns(options)) else schema_for(traits)
+    with naming_lines(dataset):
+        return Corpus(dataset, DataOptions.of(options, schema, reader))
+
+
 def _command(flags: Namespace) -> str:
     """The run that the figures are for."""
     values = {"model_name_or_path": flags.tokenizer or "MODEL", "dataset": flags.data, "dataset_config": flags.name}
     values |= {"dataset_split": None if flags.split == "train" else flags.split, "encoding": flags.encoding}
-    values |= {name: getattr(flags, name) for name in ("task", *_OPTIONS)}
+    values |= {name: getattr(flags, name) for name in ("task", *_OPTIONS, "processor_kwargs")}
+    values["fetch_image_urls"] = "true" if flags.fetch_image_urls else None
     values["per_device_train_batch_size"] = flags.batch_size
     if flags.gradient_accumulation_steps > 1:
         values["gradient_accumulation_steps"] = flags.gradient_accumulation_steps
@@ -165,37 +213,43 @@ def _command(flags: Namespace) -> str:
 
 def survey(
     dataset: Data,
-    tokenizer: PreTrainedTokenizerBase | None,
+    reader: Any,
     options: PackingOptions,
     task_name: str | None,
     batch_size: int,
     accumulation: int,
     shown: int | None,
+    sight: Sight | None = None,
 ) -> Survey:
+    """`reader` is a tokenizer or a processor."""
+    tokenizer = tokenizer_of(reader)
     names, named, max_length = dataset.column_names, named_columns(options), options.max_length
     usual_task = _guess_task(names, tokenizer)
     task = _TASKS[task_name] if task_name else usual_task
-    schema = schema_for(Traits(task))
+    schema = schema_for(Traits(task, sight=sight))
     if holds_pairs(next(iter(dataset), dict.fromkeys(names)), named):
-        schema = Pairs(Traits(task if task is Task.CAUSAL else Task.SEQUENCE, looks_back=usual_task is Task.CAUSAL))
+        schema = Pairs(
+            Traits(task if task is Task.CAUSAL else Task.SEQUENCE, looks_back=usual_task is Task.CAUSAL, sight=sight)
+        )
     # Labels do not change lengths, and only the model knows what they mean.
     if not is_tokenised(names):
         if tokenizer is None:
             raise ValueError(f"The columns {names} hold no input_ids. Pass --tokenizer.")
         label = schema.recognise(names, named).label
         dataset = dataset.remove_columns([label] if label else [])
-    elif not (shown or schema.compares):
+    elif not (shown or schema.compares or sight):
         dataset = dataset.select_columns([name for name in ("input_ids", "attention_mask") if name in names])
-    dataset, spec = tokenise(dataset, DataOptions.of(options, schema, tokenizer))
-    notes = count_notes(dataset[NOTES][:] if NOTES in dataset[0] else ())
+    dataset, spec = tokenise(dataset, DataOptions.of(options, schema, reader))
+    notes = count_notes(dataset[NOTES][:] if NOTES in dataset[0] and not spec.images else ())
     sizes = scan(dataset, schema, notes=notes)
     for text in warnings_of(notes):
         warnings.warn(f"{text}.", stacklevel=2)
     lengths = sizes.longest if schema.compares else sizes.tokens
-    examples = [schema.parse(record, index) for index, record in enumerate(islice(dataset, shown or 0))]
+    examples = [schema.parse(dataset[index], index) for index in range(min(len(dataset), shown or 0))]
     profile, prefixes = profile_packing(lengths, max_length=max_length, batch_size=batch_size), None
+    images = None
     if schema.compares or schema.shares_prompts:
-        overlong = "split" if spec.running_text else "truncate"  # it only counts what would be cut
+        overlong = "drop" if sight else "split" if spec.running_text else "truncate"  # it only counts what would be cut
         corpus = Corpus(dataset, replace(spec.options, overlong=overlong), spec)
     if schema.compares:  # `max_length` limits each side, and a row holds the longest pair
         profile = profile_packing(corpus.lengths, max_length=max_length and corpus.row_length, batch_size=batch_size)
@@ -205,12 +259,28 @@ def survey(
         batching = Batching(profile.max_length * batch_size, per_batch, seed=SEED, accumulation=accumulation)
         packer = Packer(schema, share_prefixes=True)
         prefixes = savings(corpus, PackSampler(corpus.lengths, batching), packer, sys.maxsize)
+        images = _of_images(corpus, batching) if corpus.has_pictures else None
     shown_examples = preview(examples, schema, tokenizer) if examples else None
     if schema.compares:  # the stock trainers run both sides, each with the prompt
         sides = np.array([[len(side) for side in pair.sequences.values()] for pair in corpus])
-        return Survey(profile, lengths, shown_examples, prefixes, _padded_tokens(sides, batch_size), int(sides.sum()))
+        return Survey(
+            profile, lengths, shown_examples, prefixes, _padded_tokens(sides, batch_size), int(sides.sum()), images
+        )
     kept = np.minimum(lengths, max_length or lengths.max())[:, None]
-    return Survey(profile, lengths, shown_examples, prefixes, _padded_tokens(kept, batch_size), int(kept.sum()))
+    return Survey(profile, lengths, shown_examples, prefixes, _padded_tokens(kept, batch_size), int(kept.sum()), images)
+
+
+def _of_images(corpus: Corpus, batching: Batching) -> dict[str, int]:
+    pictures = [{picture.key: picture.tokens for picture in example.pictures} for example in corpus]
+
+    def in_an_epoch(sampler: PackSampler) -> int:
+        plan, step = sampler.plan(0), batching.accumulation
+        updates = ([at for batch in plan[start : start + step] for at in batch] for start in range(0, len(plan), step))
+        return sum(sum(ChainMap(*(pictures[at] for at in update)).values()) for update in updates)
+
+    grouped = PackSampler(corpus.lengths, replace(batching, order=BY_PREFIX), corpus.hashes)
+    ours = {"hf_pack": in_an_epoch(PackSampler(corpus.lengths, batching)), "group_by_prefix": in_an_epoch(grouped)}
+    return {"stock": int(corpus.placeholders.sum())} | ours
 
 
 def _padded_tokens(lengths: np.ndarray, batch_size: int) -> dict[str, int]:

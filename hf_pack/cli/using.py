@@ -67,6 +67,7 @@ def evaluate(flags: Namespace) -> str:
     saved = Saved(flags)
     with progress("Reading the data"):
         dataset = _evaluated(saved) if flags.dataset else _held_out(saved)
+    saved.expect(data.listed(dataset))
     first: Record = next(iter(data.listed(dataset)[0]), {})
     options = saved.options((*OF_READING, *OF_SCORING, *INHERITED), first if flags.dataset else None)
     traits, others = read_traits(model := saved.load()), dict[str, Model]()
@@ -157,6 +158,7 @@ def predict(flags: Namespace) -> str:
         dataset = records = load_examples(flags.dataset, split=flags.dataset_split or "train", **reading)
     if not len(dataset):
         raise ValueError(f"{flags.dataset} holds no records.")
+    saved.expect([dataset])
     traits, options = read_traits(model := saved.load()), saved.options(OF_READING, dataset.column_names)
     if saved.record.options.get("objective") == "reward":  # whose texts end with EOS
         options["objective"] = "reward"

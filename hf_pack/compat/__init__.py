@@ -33,7 +33,15 @@ from hf_pack.core.rows import CACHES, Arguments, Rows, has_values
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.decoding import Decoder
-from hf_pack.model.inspection import evaluating, inventory_of, parameters_of, read_traits, text_config, unwrap
+from hf_pack.model.inspection import (
+    evaluating,
+    inventory_of,
+    parameters_of,
+    read_traits,
+    takes_labels,
+    text_config,
+    unwrap,
+)
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import saving_patches, savings_with_shared_keys
 from hf_pack.model.runner import Runner
@@ -374,7 +382,11 @@ def _backbones(model: PreTrainedModel) -> Iterator[PreTrainedModel]:
         return  # a user's own, whose backbone has another name
     for part in inner:
         names = parameters_of(type(part).forward)
-        if part.main_input_name == "input_ids" and "input_ids" in names and not {"labels", "return_loss"} & set(names):
+        if (
+            part.main_input_name == "input_ids"
+            and "input_ids" in names
+            and not (takes_labels(part) or "return_loss" in names)
+        ):
             yield part
 
 

@@ -9,6 +9,7 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from hf_pack.core.options import NOT_OFFERED, PackingOptions
+from hf_pack.core.pictures import VALUES
 from hf_pack.core.rows import Arguments
 from hf_pack.data.records import Record
 from hf_pack.model.loading import auto_class, with_experts
@@ -88,7 +89,7 @@ def trusts_remote_code(args: TrainingArguments) -> bool:
     return _model_options(args).get("trust_remote_code", getattr(args, "trust_remote_code", False))
 
 
-def load_model(name: str, args: TrainingArguments, objective: str) -> PreTrainedModel:
+def load_model(name: str, args: TrainingArguments, objective: str, sees: bool = False) -> PreTrainedModel:
     """With the head that its config names, in fp32 unless `model_init_kwargs` says otherwise."""
     where = hub_options(args) | {"trust_remote_code": trusts_remote_code(args)}
     options = {"dtype": "float32"} | where | _model_options(args)
@@ -96,7 +97,7 @@ def load_model(name: str, args: TrainingArguments, objective: str) -> PreTrained
     if objective == "reward":
         task, options = "sequence", {"num_labels": 1, "ignore_mismatched_sizes": True} | options
     config = AutoConfig.from_pretrained(name, **where)
-    return auto_class(config, task).from_pretrained(name, **with_experts(name, config, options, trains=True))
+    return auto_class(config, task, sees).from_pretrained(name, **with_experts(name, config, options, trains=True))
 
 
 def _model_options(args: TrainingArguments) -> Arguments:
@@ -158,7 +159,9 @@ class CollatedAlone:
             if self.read is None or set(record) <= set(self.read):
                 raise
             batch = self.collator([{name: value for name, value in record.items() if name in self.read}])
-        collated = {name: values[0] for name, values in batch.items()}
+        shape = np.shape(batch.get("input_ids"))  # an image's tensors need not have an axis of examples
+        by_example = [name for name in batch if VALUES not in batch or np.shape(batch[name])[:2] == shape]
+        collated = {name: values[0] if name in by_example else values for name, values in batch.items()}
         mask = np.asarray(collated.get("attention_mask", ())).astype(np.int8)
         if mask.ndim == 1 and np.count_nonzero(np.diff(mask, prepend=0) == 1) > 1:
             raise ValueError(

@@ -10,17 +10,20 @@ from torch import nn
 from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.utils import ModelOutput
 
+from hf_pack.compat.pictures import with_pictures
 from hf_pack.core.example import MAIN, Example, TokenSequence
 from hf_pack.core.hooks import is_hooked, is_library_code, watching
 from hf_pack.core.modes import running
 from hf_pack.core.pack import Pack, row_tensors
 from hf_pack.core.patches import FORWARD_HOOKS, Patch
+from hf_pack.core.pictures import Sight
 from hf_pack.core.progress import CHECKING, progress
 from hf_pack.core.rows import CACHES, Arguments, Rows, has_values
 from hf_pack.model import families
-from hf_pack.model.inspection import evaluating, routes, text_config, unwrap
+from hf_pack.model.inspection import evaluating, parameters_of, routes, text_config, unwrap
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import Runner
+from hf_pack.model.towers import sight_of
 from hf_pack.model.verification.baseline import zero_rates
 from hf_pack.planning.prefixes import find_sharing
 
@@ -47,6 +50,7 @@ class Backbone:
     def __init__(self, runner: Runner, owner: nn.Module) -> None:
         """`owner` is the model that the script holds, and that adapters will be added to."""
         self.runner, self.owner = runner, owner
+        self.sight = sight_of(type(runner.model), getattr(runner.model, "config", None))
         self.output_class: type = tuple
         self.fields: list[str] = []
         self.edited = False  # by a hook that is newer than the verification
@@ -109,10 +113,23 @@ def pack_call(given: Arguments, backbone: Backbone, can_watch: bool) -> Packed |
     model = backbone.runner.model
     if given.get("use_cache") and not model.training:
         return None
-    packed = _without_padding(given, backbone)
+    packed = _verified(given, backbone, can_watch)
+    # A pack calls a tower as often as it needs, which a sharded rank with a padded batch would not join in.
+    is_alike = backbone.sight is None or Parallel.of(model).agree(all, isinstance(packed, Packed))
+    return packed if is_alike or not isinstance(packed, Packed) else None
+
+
+def _verified(given: Arguments, backbone: Backbone, can_watch: bool) -> Packed | str | None:
+    model, packed = backbone.runner.model, _without_padding(given, backbone)
     # Sharded ranks have to verify at the same call, and none may while one has a hook, which would see the probe.
-    hooked, any_packs = Parallel.of(model).agree(max, (is_hooked(backbone.owner), isinstance(packed, Packed)))
+    mine = (
+        is_hooked(backbone.owner),
+        isinstance(packed, Packed),
+        isinstance(packed, Packed) and bool(packed.pack.pictures),
+    )
+    hooked, any_packs, any_pictures = Parallel.of(model).agree(max, mine)
     if any_packs and not hooked:
+        backbone.runner.sees |= any_pictures
         backbone.verify(given["input_ids"].device)
     if not isinstance(packed, Packed):
         return packed
@@ -132,13 +149,15 @@ def pack_call(given: Arguments, backbone: Backbone, can_watch: bool) -> Packed |
             return "a call has position_ids of its own"
     if pack.sharing is not None and report.strategy.sharing and not backbone.adds_noise():
         return packed
-    return Packed(pack.replace(sharing=None), rows, options) if rows.padded else None
+    return Packed(pack.replace(sharing=None), rows, options) if rows.padded or _repeats_a_picture(pack) else None
 
 
-def can_chunk_loss(given: Arguments, runner: Runner) -> bool:
+def can_chunk_loss(given: Arguments, runner: Runner, sight: Sight | None) -> bool:
     """For a language model whose forward transformers wrote: whether its loss is the usual one, for this call too."""
     model, labels = runner.model, given["labels"]
-    asked = {name for name, value in given.items() if value is not False} - _INPUTS - _FOR_THE_DECODER
+    asked = (
+        {name for name, value in given.items() if value is not False} - _INPUTS - _FOR_THE_DECODER - _of_images(sight)
+    )
     if asked - {"labels", "num_items_in_batch", "output_hidden_states"} or not wants_a_dict(given, model):
         return False
     if not torch.is_grad_enabled() or labels.ndim != 2 or routes(model):
@@ -166,21 +185,38 @@ def _without_padding(given: Arguments, backbone: Backbone) -> Packed | str | Non
     if (rows := Rows.of(given)) is None:
         return "a call has inputs_embeds, or an attention_mask that is more than padding"
     ids = rows.unpadded(given["input_ids"])
-    types = rows.unpadded(given["token_type_ids"]) if "token_type_ids" in given else [None] * len(ids)
+    named = (backbone.sight and backbone.sight.types) or "token_type_ids"
+    types = rows.unpadded(given[named]) if named in given else [None] * len(ids)
     sequences = [TokenSequence(row, None, row_types) for row, row_types in zip(ids, types, strict=True)]
+    if backbone.sight is not None:
+        if isinstance(shown := with_pictures(sequences, given, backbone.sight, merges=not backbone.adds_noise()), str):
+            return shown
+        sequences = shown
     sharing = find_sharing([sequence.inputs for sequence in sequences])
-    if not rows.padded and sharing is None:
+    pack = Pack([Example({MAIN: sequence}) for sequence in sequences], sharing=sharing)
+    if not (rows.padded or sharing or _repeats_a_picture(pack)):
         return None
     if backbone.has_an_adapter_per_row():
         return "a call has adapter_names"
-    options = {name: given[name] for name in given.keys() - _INPUTS - _FOR_THE_HEAD}
+    options = {name: given[name] for name in given.keys() - _INPUTS - _FOR_THE_HEAD - _of_images(backbone.sight)}
     for name in ("output_hidden_states", "output_attentions", "output_router_logits"):
         if options.pop(name, getattr(text_config(model), name, False)):
             options[name] = True
     unusual = {name for name, value in options.items() if not isinstance(value, bool | int | float | str)}
+    if pack.pictures:  # the tower runs with its config's settings
+        of_the_tower = options.keys() & {*parameters_of(model.get_image_features), "interpolate_pos_encoding"}  # type: ignore[arg-type]
+        unusual |= {name for name in of_the_tower if options[name] != getattr(model.config, name, False)}
     if unusual := unusual | (options.keys() & {"output_attentions", "is_causal"}):
         return f"a pack cannot take {', '.join(sorted(unusual))}"
-    return Packed(Pack([Example({MAIN: sequence}) for sequence in sequences], sharing=sharing), rows, options)
+    return Packed(pack, rows, options)
+
+
+def _of_images(sight: Sight | None) -> set[str | None]:
+    return set() if sight is None else {*sight.inputs, sight.types}
+
+
+def _repeats_a_picture(pack: Pack) -> bool:
+    return len({picture.key for picture in pack.pictures}) < len(pack.pictures)
 
 
 def _usual_output(runner: Runner, device: torch.device) -> tuple[type, list[str]]:

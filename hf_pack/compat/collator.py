@@ -7,7 +7,7 @@ that fetches it, and has that trainer's `prediction_step` hand out one row per e
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,17 +17,23 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, Trainer, TrainingArguments
 
 from hf_pack.core.example import IGNORE
-from hf_pack.core.pack import Batch, Pack, PackedIds, on_device, padding_id
+from hf_pack.core.options import PackingOptions
+from hf_pack.core.pack import Batch, Pack, PackedIds, on_device, padding_id, text_type
+from hf_pack.core.pictures import joined
 from hf_pack.core.traits import Traits
+from hf_pack.data.encode import tokenise_alone
+from hf_pack.data.options import DataOptions, DatasetSpec
+from hf_pack.data.parse import is_tokenised
 from hf_pack.data.records import Record
 from hf_pack.data.schemas import Masker, MaskingRates, Schema
+from hf_pack.data.shapes import KNOWN
 from hf_pack.model.inspection import read_traits, unwrap
 from hf_pack.model.states import padded
 from hf_pack.objectives.usual import schema_for, usual_objective
-from hf_pack.training.forward import prepare
+from hf_pack.training.forward import RAW_COLUMNS, prepare
 from hf_pack.training.packer import Packer
 
 TRAITS = "_hf_pack_traits"
@@ -42,7 +48,8 @@ class DataCollatorForPacking:
     no pack behave as before.
 
     Args:
-        tokenizer: Needed only to mask tokens for a masked LM.
+        tokenizer: Needed only to mask tokens for a masked LM. With a processor in its place, records with images may
+            be raw.
         model: With or without adapters; they may also be added afterwards.
         mlm_probability: Share of a masked LM's tokens that become targets. Given labels are used as they are.
         mask_replace_prob: Share of those targets that is replaced by the mask token.
@@ -56,7 +63,7 @@ class DataCollatorForPacking:
 
     def __init__(
         self,
-        tokenizer: PreTrainedTokenizerBase | None = None,
+        tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
         *,
         model: nn.Module,
         mlm_probability: float = 0.15,
@@ -85,16 +92,24 @@ class DataCollatorForPacking:
             chunk_tokens=logits_chunk_tokens,
             share_prefixes=share_prefixes,
         )
-        self._set_up(tokenizer, model, packer)
+        self._set_up(reading := DataOptions.of(PackingOptions(), schema, tokenizer), model, packer)
+        if reading.processor is not None and schema.takes_images:
+            vars(unwrap(model))[RAW_COLUMNS] = KNOWN
 
-    def _set_up(self, tokenizer: PreTrainedTokenizerBase | None, model: nn.Module, packer: Packer) -> None:
-        self.tokenizer, self._packer, self.share_prefixes = tokenizer, packer, packer.share_prefixes
+    def _set_up(self, reading: DataOptions, model: nn.Module, packer: Packer) -> None:
+        self.tokenizer, self._packer, self.share_prefixes = (
+            reading.processor or reading.tokenizer,
+            packer,
+            packer.share_prefixes,
+        )
+        self._reading, self._specs = replace(reading, transforms=()), dict[tuple[str, ...], DatasetSpec]()
         self.pad_to_multiple_of, self.logits_chunk_tokens = packer.pad_to_multiple_of, packer.chunk_tokens
         self._model: Callable[[], nn.Module | None] | None = weakref.ref(unwrap(model))  # `model_init` replaces it
 
     def __call__(self, features: Sequence[Record]) -> Batch:
         if not len(features):
             raise ValueError("The batch is empty. Pass at least one example.")
+        features = [self._tokenised(feature, index) for index, feature in enumerate(features)]
         try:
             examples = [self._packer.schema.parse(feature, index) for index, feature in enumerate(features)]
         except ValueError:
@@ -109,6 +124,13 @@ class DataCollatorForPacking:
             share_prefixes=self.share_prefixes,
         )
         return StockBatch(packer.batch(examples))
+
+    def _tokenised(self, record: Record, index: int) -> Record:
+        if self._reading.processor is None or not isinstance(record, Mapping) or is_tokenised(record):
+            return record
+        if (names := tuple(record)) not in self._specs:
+            self._specs[names] = DatasetSpec.of(self._reading, record, with_images=True)
+        return tokenise_alone(self._specs[names], record, index)
 
     def __getstate__(self) -> dict[str, object]:
         """A dataloader worker gets the facts about the model, not the model."""
@@ -179,7 +201,8 @@ def _generate(generate: Callable[..., Any], traits: Traits, *args: Any, **kwargs
         raise ValueError("generate was given a pack's input_ids after they were edited. Give it a padded batch.")
     rows = _padded_batch(pack, traits, ids.device, left=not traits.has_decoder)
     others = {name: value for name, value in kwargs.items() if name not in (*_FLAT, "inputs")}
-    return generate(rows["input_ids"], *args[1:], attention_mask=rows["attention_mask"], **others)
+    rows.pop("labels", None)
+    return generate(rows.pop("input_ids"), *args[1:], **rows | others)
 
 
 def _by_example(pack: Pack, traits: Traits, values: torch.Tensor) -> torch.Tensor:
@@ -201,4 +224,10 @@ def _padded_batch(pack: Pack, traits: Traits, device: torch.device, left: bool) 
     batch = {"input_ids": pad(ids, padding_id(traits)), "attention_mask": pad(map(np.ones_like, ids), 0)}
     if labels[0] is not None and traits.head_kind.labels_per_position:
         batch["labels"] = pad(labels, IGNORE)
+    if traits.sight is not None and pack.pictures:
+        batch |= {name: on_device(one, device) for name, one in joined(one.pixels() for one in pack.pictures).items()}
+        if traits.sight.types:
+            batch[traits.sight.types] = pad(
+                (one.types_or(text_type(traits)) for one in pack.sequences), text_type(traits)
+            )
     return batch

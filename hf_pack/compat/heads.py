@@ -42,7 +42,11 @@ class ChunkedLoss:
 
     def __call__(self, given: Arguments) -> PackOutput | None:
         """None where the stock head and loss have to run."""
-        if self.logits_are_read or not can_chunk_loss(given, self.runner) or (habits := self._habits) is None:
+        if (
+            self.logits_are_read
+            or not can_chunk_loss(given, self.runner, self.traits.sight)
+            or (habits := self._habits) is None
+        ):
             return None
         model, device, targets = self.runner.model, given["input_ids"].device, given["labels"].cpu().numpy()
         if habits.shifts:

@@ -61,6 +61,8 @@ class PackingOptions:
     completion_column: str | None = _option(None, "The column of completions.")
     messages_column: str | None = _option(None, "The column of conversations.")
     label_column: str | None = _option(None, "The column of labels, scores or tags.")
+    image_column: str | None = _option(None, "The column of images: paths, bytes or PIL images, one or a list.")
+    fetch_image_urls: bool = _option(False, "Download the images that records give as URLs.")
     unused_columns: list[str] | None = _option(None, "Columns to leave out, though they hold text or a verdict.")
     completion_only_loss: bool = _option(True, "Train on completions and assistant turns only, not on prompts.")
     pair_format: str = _option(
@@ -89,6 +91,12 @@ class PackingOptions:
     skip_oom_examples: bool = _option(False, "Skip and count a training example that does not fit even alone.")
     logits_chunk_tokens: int | None = _option(None, "Positions per application of the head. Default: by vocabulary.")
     freeze_embeddings: bool = _option(False, "Do not train the input embeddings, nor a head that is tied to them.")
+    vision_tower: str | None = _option(
+        None,
+        "How the tower and its projector are trained. Default: frozen under adapters and in hf-pack train, and else as "
+        "the model has it.",
+        ("frozen", "lora", "full"),
+    )
     add_tokens: list[str] | None = _option(None, "Tokens to add to the tokenizer and the model, and to train.")
 
     eval_metrics: list[str] | None = _option(
@@ -151,7 +159,7 @@ class PackingOptions:
         self.max_tokens_per_forward = _auto_or_number(self.max_tokens_per_forward, "max_tokens_per_forward", int)
         for option in fields(PackingOptions):
             value, choices = getattr(self, option.name), option.metadata.get("choices")
-            if choices and value not in choices:
+            if choices and value not in (*choices, option.default):
                 raise ValueError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}.")
         counts = ["max_length", "stream_buffer_size", "pad_to_multiple_of", "logits_chunk_tokens", "eval_top_k"]
         counts += [option.name for option in fields(PackingOptions) if option.name.startswith("generation_")]

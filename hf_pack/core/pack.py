@@ -6,7 +6,7 @@ position_ids  [   0,  1,  2,    0,  1,    0]
 labels        [-100, 12, 13, -100, 22, -100]
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from hf_pack.core.example import DECODER, Example, TokenSequence
 from hf_pack.core.memory import MemoryPlan
+from hf_pack.core.pictures import Picture
 from hf_pack.core.traits import Traits, span_of
 
 STRAY_PACK = (
@@ -41,6 +42,20 @@ class Sharing(NamedTuple):
     queries: tuple[int, ...]
 
 
+class Carried(NamedTuple):
+    """Lets the passes of a batch hand on what a tower has made of their pictures."""
+
+    keys: Sequence[Collection[bytes]]  # of each pass's pictures
+    held: dict[Any, dict[bytes, Any]]  # for each model
+    number: int = 0  # of this pass
+
+    def last_use(self, key: bytes, in_a_row: bool) -> int:
+        later = range(self.number, len(self.keys))
+        if in_a_row:
+            return next((at - 1 for at in later if key not in self.keys[at]), later[-1])
+        return next(at for at in reversed(later) if key in self.keys[at])
+
+
 class RunOptions(NamedTuple):
     """How a pack is to be run. They travel with it, as a user's module hands on nothing but the pack."""
 
@@ -53,6 +68,7 @@ class RunOptions(NamedTuple):
     router_slopes: torch.Tensor | None = None  # of the whole update, times its weight; None: the pack is its own batch
     dry_run: bool = False  # the examples are made up: nothing is compiled for them, and no objective remembers them
     announces: bool = True  # a slower path is warned of; off where a trainer's summary says it
+    carried: Carried | None = None
 
 
 USUAL = RunOptions()
@@ -97,6 +113,10 @@ class Pack:
     @property
     def computed_tokens(self) -> int:
         return self.tokens if self.sharing is None else len(self.sharing.kept)
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [picture for sequence in self.sequences for picture in sequence.pictures]
 
     @property
     def weights(self) -> np.ndarray:
@@ -241,10 +261,9 @@ def row_tensors(pack: Pack, traits: Traits) -> dict[str, torch.Tensor]:
         "sequence_id": row(np.repeat(pack.owners, pack.lengths), -1),
         "position_ids": row(_position_ids(ids, pack.lengths, traits.position_pad_id), first_position),
     }
-    types = [sequence.token_type_ids for sequence in pack.sequences]
-    if any(given is not None for given in types):
-        filled = [np.zeros(n) if given is None else given for given, n in zip(types, pack.lengths, strict=True)]
-        tensors["token_type_ids"] = row(np.concatenate(filled), 0)
+    if any(sequence.token_type_ids is not None for sequence in pack.sequences):
+        usual = text_type(traits)
+        tensors["token_type_ids"] = row(np.concatenate([one.types_or(usual) for one in pack.sequences]), usual)
     if (labels := pack_labels(pack)) is not None:
         tensors |= traits.head_kind.label_tensors(labels, pack.examples, pack.filler)
     return tensors
@@ -315,6 +334,11 @@ def column_of(pack: Pack, name: str) -> torch.Tensor | Values:
 def padding_id(traits: Traits) -> int:
     """Padding is never attended to and never a target, so a model without a pad token can use any id."""
     return traits.pad_id if traits.pad_id is not None and 0 <= traits.pad_id < (traits.vocab_size or np.inf) else 0
+
+
+def text_type(traits: Traits) -> int:
+    """The token type of padding, and of a sequence that was given none."""
+    return 0 if traits.sight is None else traits.sight.text_type
 
 
 def _position_ids(ids: np.ndarray, lengths: tuple[int, ...], pad_id: int | None) -> np.ndarray:

@@ -13,6 +13,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_pack.core.example import DECODER, END, IGNORE, START, Example, TokenSequence
+from hf_pack.core.pictures import Sight
 
 Output = torch.Tensor | Mapping[str, torch.Tensor] | Sequence[torch.Tensor]  # of a model's forward
 
@@ -48,6 +49,7 @@ class Traits:
     scalar: bool = False  # its forward returns [examples], without an axis of outputs
     rescales_above: int | None = None  # a longer sequence changes the rotary frequencies of its whole pass
     looks_back: bool = False  # no position attends to a later one
+    sight: Sight | None = None
 
     @property
     def head_kind(self) -> "HeadKind":

@@ -15,7 +15,9 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import IGNORE
+from hf_pack.core.pictures import Ahead
 from hf_pack.data.chat.messages import (
+    IMAGE,
     Message,
     Tools,
     as_turns,
@@ -44,8 +46,9 @@ from hf_pack.data.encode import (
     text_of,
     texts_of,
 )
+from hf_pack.data.images import expanded, placed
 from hf_pack.data.options import DatasetSpec
-from hf_pack.data.parse import TURNS
+from hf_pack.data.parse import SHOWN, TURNS
 from hf_pack.data.records import NOTES, Note, Record
 from hf_pack.data.shapes import is_a_switch, normal_name
 from hf_pack.data.tokens import (
@@ -61,11 +64,13 @@ from hf_pack.data.tokens import (
 
 
 def encode_causal(spec: DatasetSpec, each: Each) -> Tokenised:
+    if spec.columns.text and spec.images:
+        return tokenise_rendered(spec, each(partial(_text_with_images, spec)))
     if spec.columns.text:
         texts, frame = texts_of(each, spec.columns.text), _Frame(spec.tokenizer)
         ids = tokenise_texts(spec.tokenizer, texts)
         return {"input_ids": [frame.round(*text)[0] for text in zip(texts, ids, strict=True)]}
-    chat = chat_of(spec)
+    chat = spec.chat
     return tokenise_rendered(spec, each(lambda record: _as_prompt(spec, chat, record) or render(spec, chat, record)))
 
 
@@ -87,7 +92,7 @@ def encode_scored(spec: DatasetSpec, each: Each) -> Tokenised:
 def stop_tokens(spec: DatasetSpec) -> tuple[str, ...]:
     """What the model is taught to end with."""
     if spec.templated and spec.options.template:
-        return chat_of(spec).template(spec.options.template_kwargs).final_stops
+        return spec.chat.template(spec.options.template_kwargs).final_stops
     return tuple(filter(None, [spec.tokenizer.eos_token]))
 
 
@@ -95,15 +100,70 @@ def stop_ids(spec: DatasetSpec) -> dict[str, int]:
     return single_ids(spec.tokenizer, stop_tokens(spec))
 
 
-def chat_of(spec: DatasetSpec) -> Chat:
-    """A head scores a conversation as the template shows it, also at inference. Up to release 0.3.0, so did an LM."""
-    options = spec.options
-    may_separate = spec.traits.causal and not options.as_before_0_4
-    separate = options.separate_turns if may_separate else bool(options.separate_turns)
-    return Chat(spec.tokenizer, options.template, separate, date=options.date, trains_all=not spec.completion_only)
-
-
 def render(spec: DatasetSpec, chat: Chat, record: Record, trains_history: bool = True) -> Rendered:
+    if spec.images is not None and record[SHOWN].texts and spec.images.processing.sight.ahead is Ahead.PROMPT:
+        return _with_placeholders(spec, record, _as_prefix_and_suffix(spec, record))
+    return _with_placeholders(spec, record, _render(spec, chat, record, trains_history))
+
+
+def _with_placeholders(spec: DatasetSpec, record: Record, rendered: Rendered) -> Rendered:
+    if spec.images is None:
+        return rendered
+    return rendered._replace(sequences=expanded(rendered.sequences, record[SHOWN], spec.images.processing.token))
+
+
+def _placed(spec: DatasetSpec, record: Record, messages: list[Message], at: int = 0) -> list[Message]:
+    """Images that have no place yet open the user's first message from `at` on."""
+    if spec.images is None:
+        return messages
+    first = next((number for number, one in enumerate(messages) if number >= at and one["role"] == "user"), at)
+    said = "".join(message["content"] for message in messages)
+    content = placed(messages[first]["content"], record, spec.images.processing.token, said)
+    return [*messages[:first], messages[first] | {"content": content}, *messages[first + 1 :]]
+
+
+def _untemplated(spec: DatasetSpec, text: str) -> str:
+    """With each image written as the template would write it."""
+    if spec.images is None:
+        return text
+    token = spec.images.processing.token
+    written = spec.chat.template(spec.options.template_kwargs).image_text if spec.options.template else ""
+    return text.replace(IMAGE, written if token in written else token)
+
+
+def _text_with_images(spec: DatasetSpec, record: Record) -> Rendered:
+    if record[SHOWN].texts and spec.traits.sight is not None and spec.traits.sight.ahead is Ahead.PROMPT:
+        raise ValueError("this model answers a prompt, such as 'caption en'. Add a column 'prompt', beside 'answer'.")
+    (message,) = _placed(spec, record, [turn("user", text_of(record, spec.columns.text))])
+    text = _untemplated(spec, message["content"])
+    return _with_placeholders(spec, record, Rendered([Text(text, [(0, len(text))])], templated=False))
+
+
+def _as_prefix_and_suffix(spec: DatasetSpec, record: Record) -> Rendered:
+    """PaliGemma has no template. It reads the images and the prompt in both directions, and then writes one answer."""
+    columns, tokenizer = spec.columns, spec.tokenizer
+    asked, answer = (
+        as_turns(record.get(name or ""), name) for name in (columns.messages or columns.prompt, columns.completion)
+    )
+    turns = read_messages(asked, True) if isinstance(asked, list) else [turn("user", prompt_of(columns, record))]
+    if not columns.messages:
+        turns += (
+            read_messages(answer, True) if isinstance(answer, list) else [turn("assistant", _completion(spec, record))]
+        )
+    beside = any(record.get(name or "") for name in (columns.system, columns.history, columns.tools))
+    if [one["role"] for one in turns] != ["user", "assistant"] or beside or not spec.completion_only:
+        raise ValueError(
+            "this model learns one answer to one prompt, and never the prompt. Give it no other turns, and leave "
+            "completion_only_loss on."
+        )
+    prompt = _placed(spec, record, turns)[0]["content"]
+    before, image, after = prompt.rpartition(IMAGE)
+    prefix = f"{before}{image}{tokenizer.bos_token}{after}\n"
+    text = prefix + turns[1]["content"] + tokenizer.eos_token
+    return Rendered([Text(text, [(len(prefix), len(text))])])
+
+
+def _render(spec: DatasetSpec, chat: Chat, record: Record, trains_history: bool) -> Rendered:
     columns, column = spec.columns, spec.columns.messages or spec.columns.prompt
     asked = as_turns(record.get(column or ""), column)
     answer = _answer(record.get(columns.completion or ""), columns.completion, asked)
@@ -135,6 +195,7 @@ def render(spec: DatasetSpec, chat: Chat, record: Record, trains_history: bool =
         messages[-1] = with_reasoning(messages[-1], reasoning)
     opening, system = int(messages[0]["role"] == "system"), _system(spec, record)
     messages[opening:opening] = history
+    messages = _placed(spec, record, messages, opening + len(history))
     if system and not (opening and system == messages[0]["content"]):
         messages.insert(0, turn("system", system))
     for name in kwargs.keys() - spec.options.template_kwargs:
@@ -178,11 +239,12 @@ def _joined(spec: DatasetSpec, record: Record, history: list[Message], tools: To
     _refuse_tools(spec, record, tools, cause=cause)
     leads_on = normal_name(spec.columns.prompt or "") == "prompt"
     rounds = [*history, turn("user", prompt_of(spec.columns, record)), turn("assistant", _completion(spec, record))]
+    rounds = _placed(spec, record, rounds, len(history))
     text = f"{system}\n\n" if (system := _system(spec, record)) else ""
     replies, barred = list[Span](), list[Span]()
     for message in rounds:
         start = len(text)
-        text += message["content"]
+        text += _untemplated(spec, message["content"])
         if message["role"] == "assistant":
             text += "" if message is rounds[-1] else spec.tokenizer.eos_token or "\n"
             (replies if is_target(message) else barred).append((start, len(text)))

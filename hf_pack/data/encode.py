@@ -24,10 +24,12 @@ from transformers import PreTrainedTokenizerBase
 from hf_pack import __version__
 from hf_pack.core.example import IGNORE
 from hf_pack.core.machine import world_size
+from hf_pack.core.pictures import NO_SIGHT
 from hf_pack.data.chat.messages import as_json
+from hf_pack.data.images import has_image_parts, holds_images
 from hf_pack.data.labels import encode_class, encode_label, read_label
 from hf_pack.data.options import DataOptions, DatasetSpec
-from hf_pack.data.parse import PART_SUFFIX, TURNS
+from hf_pack.data.parse import PART_SUFFIX, SHOWN, TURNS
 from hf_pack.data.records import (
     CHECKSUM,
     NOTES,
@@ -59,7 +61,7 @@ def tokenise(dataset: Data, options: DataOptions) -> tuple[Data, DatasetSpec]:
     """For a dataset that has a size."""
     if not len(dataset):
         raise ValueError("The dataset is empty. Check its path, its split and any filter applied to it.")
-    given = as_written(dataset)
+    given = as_written(dataset, decodes_images=bool(options.transforms))
     dataset = _Transformed(given, options.transformed) if options.transforms else given
     first = dataset[0]
     if isinstance(dataset, list) and all(isinstance(record, Mapping) for record in dataset):
@@ -68,6 +70,9 @@ def tokenise(dataset: Data, options: DataOptions) -> tuple[Data, DatasetSpec]:
     spec = DatasetSpec.of(options, first, [dataset[row] for row in sampled], dataset=given)
     if not spec.raw:
         return dataset, spec
+    if spec.images or (spec.schema.takes_images and holds_images(dataset, options.columns)):
+        spec = DatasetSpec.of(options, first, dataset=given, with_images=True)
+        return _WhenRead(dataset.with_format(None) if reads_plainly(dataset) else dataset, spec), spec
     if reads_plainly(dataset):
         return _mapped(dataset.with_format(None), spec), spec
     if is_arrow(dataset):
@@ -80,17 +85,40 @@ def tokenise_records(records: Iterable[Record], options: DataOptions, dataset: D
     """The columns are recognised again for each chunk, because a later record may bring an optional one."""
     names: dict[str, None] = {}
     first: Record = {}
-    start = 0
+    start, images = 0, None
     for chunk in in_batches(records, RECORDS_AT_A_TIME):
         names |= {name: None for record in chunk for name in record}
         first = first or chunk[0]
-        spec = DatasetSpec.of(options, {**names, **first}, dataset=dataset)
+        with_images = images is not None or (options.schema.takes_images and holds_images(chunk, options.columns))
+        spec = DatasetSpec.of(options, {**names, **first}, dataset=dataset, with_images=with_images)
+        spec = replace(spec, images=(images := images or spec.images))  # which remembers sizes
         if not spec.raw:
             raise ValueError("Some examples are tokenised and others are not. Give them all in one form.")
         encoded = _encode(spec, chunk, range(start, start + len(chunk)))
         start += len(chunk)
-        for row, record in enumerate(chunk):
-            yield {name: record.get(name) for name in spec.passed_on} | {key: encoded[key][row] for key in encoded}
+        yield from (_row(spec, record, encoded, row) for row, record in enumerate(chunk))
+
+
+def tokenise_alone(spec: DatasetSpec, record: Record, index: int) -> Record:
+    return _row(spec, record, _encode(spec, [record], [index]), 0)
+
+
+def _row(spec: DatasetSpec, record: Record, encoded: Tokenised, row: int) -> Record:
+    return {name: record.get(name) for name in spec.passed_on} | {key: encoded[key][row] for key in encoded}
+
+
+@dataclass
+class _WhenRead:
+    """Records with images. Nothing of them is kept: most tokens are placeholders, and files may change between runs."""
+
+    dataset: Data
+    spec: DatasetSpec
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Record:
+        return tokenise_alone(self.spec, self.dataset[index], index)
 
 
 @dataclass
@@ -115,7 +143,7 @@ def _mapped(dataset: Data, spec: DatasetSpec) -> Data:
 
     _encode(spec, [dataset[0]], [0])  # settles the tokenizer's state
     options = replace(spec.options, max_length=None, overlong="auto", evaluates=False, progress=False)  # no matter here
-    options = replace(options, tokenizer=_quick_to_hash(options.tokenizer))
+    options = replace(options, tokenizer=_quick_to_hash(options.tokenizer), processor=None)
     fingerprint, cache_file = Hasher.hash([__version__, dataset._fingerprint, replace(spec, options=options)]), None
     if not dataset.cache_files and world_size() > 1:
         os.makedirs(config.HF_DATASETS_CACHE, exist_ok=True)
@@ -154,13 +182,15 @@ def _records_at_a_time(table: pa.Table) -> int:
 
 def _encode(spec: DatasetSpec, records: Sequence[Record], indices: Sequence[int]) -> Tokenised:
     records = [{name: None if is_nan(value) else value for name, value in record.items()} for record in records]
+    if spec.images is not None:
+        records = _each(records, indices, partial(spec.images.looked_at, columns=spec.columns))
     _each(records, indices, partial(_check, spec))
     result: Tokenised = defaultdict(list, {CHECKSUM: [checksum_of(spec.columns.values(record)) for record in records]})
     numbers, encode = iter(indices), _encode_group if spec.columns.group else spec.schema.encode
     for batch in in_batches(records, len(records)):
         for name, values in encode(spec, partial(_each, batch, list(islice(numbers, len(batch))))).items():
             result[name] += values
-    return dict(result)
+    return dict(result) | ({SHOWN: [record[SHOWN] for record in records]} if spec.images else {})
 
 
 def _each(records: Sequence[Record], indices: Sequence[int], read: Callable[..., object], *lists: Iterable) -> list:
@@ -178,6 +208,8 @@ def _check(spec: DatasetSpec, record: Record) -> None:
         raise ValueError(
             f"it has {size:,} characters, and only running text may have over {LONGEST_WHOLE:,}. Shorten it."
         )
+    if spec.images is None and any(map(has_image_parts, spec.columns.values(record))):
+        raise ValueError(f"a message holds an image, which this model cannot be trained on. {NO_SIGHT}")
     spec.unread.check(record, spec.columns)
 
 

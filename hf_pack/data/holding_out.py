@@ -8,14 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from hf_pack.core.example import IGNORE
+from hf_pack.core.pictures import key_of
 from hf_pack.data import shapes
 from hf_pack.data.chat.messages import as_turns, read_messages
+from hf_pack.data.images import sources_in
 from hf_pack.data.parse import TARGET_MASKS, is_tokenised, per_token_values
-from hf_pack.data.records import Data, Record, is_of_datasets, reads_plainly
+from hf_pack.data.records import Data, Record, as_written, reads_plainly
 from hf_pack.data.shapes import ColumnMatcher, Columns
 from hf_pack.planning.prefixes import common_length
 
@@ -58,12 +61,9 @@ class _Keyed:
     @classmethod
     def of(cls, data: Data, named: Columns, head: int) -> "_Keyed":
         """By the first key under which the held-out part need not be much of the data."""
-        if is_of_datasets(data) and data.features:
-            from hf_pack.data.files.cache import read_exactly
-
-            data = read_exactly(data)
+        data = as_written(data, decodes_images=True)
         for key in (partial(_prompt_key, named, 1), partial(_prompt_key, named, None), _record_key):
-            keys = np.fromiter(map(key, _rows(data, head)), np.int64)
+            keys = np.fromiter(map(key, _rows(as_written(data), head)), np.int64)
             smallest_group = np.unique(keys, return_counts=True)[1].min(initial=len(keys))
             if smallest_group <= max(1, min(len(keys) // 4, LARGEST_GROUP)):
                 break
@@ -123,7 +123,28 @@ def _record_key(record: Record) -> int:
 
 
 def _prompt_key(named: Columns, questions: int | None, record: Record) -> int:
-    """Of a chat, so many of the user's messages count. A system message does not."""
+    """Of a chat, so many of the user's messages count. A system message does not.
+
+    Questions on one image stay together, and the same question on another image is another prompt.
+    """
+    with suppress(ValueError):  # reading the data will say what is wrong, and where
+        if images := sources_in(record, named):
+            return _digest([*map(_content_of, images), "" if questions else _text_key(named, None, record)])
+    return _text_key(named, questions, record)
+
+
+def _content_of(image: Any) -> object:
+    if isinstance(image, Mapping):
+        image = image.get("bytes") or image.get("path") or image.get("url")
+    if isinstance(image, str | os.PathLike):
+        return key_of(os.fsencode(image)).hex()
+    is_ragged = isinstance(image, np.ndarray) and image.dtype.hasobject
+    return key_of(
+        image if isinstance(image, bytes) else str(image).encode() if is_ragged else np.ascontiguousarray(image)
+    ).hex()
+
+
+def _text_key(named: Columns, questions: int | None, record: Record) -> int:
     if is_tokenised(record):
         return _digest([_prompt_ids(record)])
     names, are_sides = _prompt_columns(tuple(name for name, value in record.items() if value is not None), named)

@@ -71,6 +71,7 @@ class Mixture(Mixed, Corpus):
         drawn = list(zip(corpora, self._positions, strict=True))
         self.lengths = np.concatenate([corpus.lengths[positions] for corpus, positions in drawn])
         self.target_counts = np.concatenate([corpus.target_counts[positions] for corpus, positions in drawn])
+        self.placeholders = np.concatenate([corpus.placeholders[positions] for corpus, positions in drawn])
         self.without_target = sum(corpus.without_target for corpus in corpora)
 
     def __getitem__(self, position: int) -> Example:
@@ -88,11 +89,11 @@ class Mixture(Mixed, Corpus):
             for name, corpus, count, share in zip(self.parts, self._corpora, self.counts, tokens, strict=True)
         )
 
-    def openings(self, positions: np.ndarray) -> Iterator[Chunk]:
+    def openings(self, positions: np.ndarray, grouping: bool = False) -> Iterator[Chunk]:
         """`positions` ascend."""
         parts = np.split(positions, np.searchsorted(positions, self._starts[1:]))
         for corpus, drawn, start, chosen in zip(self._corpora, self._positions, self._starts, parts, strict=True):
-            yield from corpus.openings(drawn[chosen - start])
+            yield from corpus.openings(drawn[chosen - start], grouping)
 
     def check_size(self) -> None:
         for corpus in self._corpora:
@@ -115,6 +116,9 @@ class MixedStream(Mixed, Stream):
     def starts_anew(self) -> bool:
         """Never in a worker: shares are of shortened examples, and what shortening removes is counted here."""
         return False
+
+    def most_pictured(self) -> Example | None:
+        return Source.most_pictured(self)
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_pack.core.options import PackingOptions
 from hf_pack.core.traits import Traits
 from hf_pack.data.chat.messages import spells_turns
+from hf_pack.data.chat.render import Chat
 from hf_pack.data.chat.template import TemplateSource
+from hf_pack.data.images import Images, folders_of, has_image_parts
+from hf_pack.data.images.processing import Processing
 from hf_pack.data.labels import class_names, knows
 from hf_pack.data.parse import LABELS, TARGET_MASKS, is_tokenised
 from hf_pack.data.records import BadExample, Data, Record, is_of_datasets
@@ -17,6 +21,11 @@ from hf_pack.data.shapes import Columns, Unread, normal_name
 
 if TYPE_CHECKING:
     from hf_pack.data.schemas import Schema
+
+NO_PROCESSOR = (
+    "The data has images, which need the model's processor. Pass AutoProcessor.from_pretrained(...) in the place of "
+    "the tokenizer."
+)
 
 
 @dataclass(frozen=True)
@@ -40,13 +49,17 @@ class DataOptions:
     evaluates: bool = False
     joins_prompts: bool = False  # a text in the column `prompt` goes through no template, as in TRL
     as_before_0_4: bool = False  # a run that is resumed keeps the defaults that it began with
+    processor: ProcessorMixin | None = None
+    fetches_images: bool = False
 
     @classmethod
-    def of(cls, options: PackingOptions, schema: "Schema", tokenizer: PreTrainedTokenizerBase | None) -> "DataOptions":
+    def of(
+        cls, options: PackingOptions, schema: "Schema", reader: PreTrainedTokenizerBase | ProcessorMixin | None
+    ) -> "DataOptions":
         kwargs = options.chat_template_kwargs
         return cls(
             schema,
-            tokenizer,
+            tokenizer_of(reader),
             named_columns(options),
             max_length=options.max_length,
             overlong=options.overlong,
@@ -54,6 +67,8 @@ class DataOptions:
             pair_format=options.pair_format,
             template_kwargs=dict(kwargs) if isinstance(kwargs, dict) else {},
             separate_turns=options.separate_turns,
+            processor=reader if hasattr(reader, "image_processor") else None,
+            fetches_images=options.fetch_image_urls,
         )
 
     @property
@@ -84,12 +99,22 @@ class DatasetSpec:
     has_turns: bool = False  # the first record holds messages
     padded: tuple[str, ...] = ()  # columns whose objects Arrow has filled with nulls
     class_names: tuple[str, ...] = ()  # what the dataset says that its label indices stand for
+    images: Images | None = None
 
     @classmethod
     def of(
-        cls, options: DataOptions, record: object, sample: Sequence[Record] = (), *, dataset: Data = None
+        cls,
+        options: DataOptions,
+        record: object,
+        sample: Sequence[Record] = (),
+        *,
+        dataset: Data = None,
+        with_images: bool = False,
     ) -> "DatasetSpec":
-        """`record` has every column. A `sample` shows which have a value per token, and `dataset` has their types."""
+        """`record` has every column. A `sample` shows which have a value per token, and `dataset` has their types.
+
+        It may be `with_images` inside messages, though that record has none.
+        """
         if not isinstance(record, Mapping):
             raise ValueError(f"An example must be a dict such as {{'text': ...}}, not a {type(record).__name__}.")
         schema = options.schema
@@ -98,7 +123,7 @@ class DatasetSpec:
         if is_tokenised(record):
             return _of_tokenised(options, schema.fitted_to(sample), record)
         schema = replace(schema, unlabelled_id=None)  # the collator would not have taken raw records
-        spec = _of_raw(options, schema, record, dataset=dataset)
+        spec = _of_raw(options, schema, record, dataset=dataset, with_images=with_images)
         return _as_before_0_4(spec) if options.as_before_0_4 else spec
 
     @property
@@ -117,6 +142,15 @@ class DatasetSpec:
     @property
     def templated(self) -> bool:
         return bool(self.has_turns or (self.columns.prompt and self.templates_prompts)) and not self.columns.text
+
+    @cached_property
+    def chat(self) -> Chat:
+        """A head scores a conversation as the template shows it, also at inference, as an LM did up to 0.3.0."""
+        options = self.options
+        may_separate = self.traits.causal and not options.as_before_0_4
+        separate = options.separate_turns if may_separate else bool(options.separate_turns)
+        ways = {"trains_all": not self.completion_only, "with_images": self.images is not None}
+        return Chat(self.tokenizer, options.template, separate, date=options.date, **ways)
 
     def with_columns(self, **parts: Any) -> "DatasetSpec":
         return replace(self, columns=replace(self.columns, **parts))
@@ -144,9 +178,15 @@ def _of_tokenised(options: DataOptions, schema: "Schema", record: Record) -> Dat
     )
 
 
-def _of_raw(options: DataOptions, schema: "Schema", record: Record, *, dataset: Data) -> DatasetSpec:
+def _of_raw(options: DataOptions, schema: "Schema", record: Record, *, dataset: Data, with_images: bool) -> DatasetSpec:
     named = options.columns.among(record) if options.one_of_several else options.columns
-    columns = schema.recognise(record, named)
+    columns, images = schema.recognise(record, named), None
+    if schema.takes_images and (with_images or columns.images or any(map(has_image_parts, columns.values(record)))):
+        if getattr(options.processor, "image_token", None) is None:
+            raise ValueError(NO_PROCESSOR)
+        assert schema.traits.sight is not None
+        images = Images(Processing(options.processor, schema.traits.sight), folders_of(dataset), options.fetches_images)
+        options = replace(options, chat_template=options.processor.chat_template or options.chat_template)  # type: ignore[union-attr]
     if options.tokenizer is None:
         raise ValueError(f"The columns {list(record)} hold no input_ids. Pass a tokenizer as processing_class.")
     if schema.traits.causal and not named.text and spells_turns(record.get(columns.text or "")):
@@ -175,6 +215,7 @@ def _of_raw(options: DataOptions, schema: "Schema", record: Record, *, dataset: 
         has_turns=bool(columns.messages) or any(map(_holds_turns, prompts)),
         padded=tuple(name for name in _padded_columns(dataset) if name in columns.names()),
         class_names=classes if knows(schema.traits, classes) else (),
+        images=images,
     )
 
 
@@ -208,7 +249,11 @@ def _as_before_0_4(spec: DatasetSpec) -> DatasetSpec:
     )
 
 
+def tokenizer_of(reader: PreTrainedTokenizerBase | ProcessorMixin | None) -> PreTrainedTokenizerBase | None:
+    return getattr(reader, "tokenizer", reader)
+
+
 def named_columns(options: PackingOptions) -> Columns:
     parts = ("text", "text_pair", "prompt", "completion", "messages", "label")
     named = {part: getattr(options, f"{part}_column") for part in parts}
-    return Columns(**named, unused=tuple(options.unused_columns or ()))
+    return Columns(**named, images=options.image_column, unused=tuple(options.unused_columns or ()))

@@ -95,10 +95,13 @@ class Overlong:
         generates = any(name == DECODER or sequence.causal for name, sequence in first.sequences.items())
         cut = "and with it any stop token" if generates else "where a tokenizer would"
         drop = "" if self.evaluates else "overlong='drop' leaves them out; "  # predictions need every row
+        other = f"overlong='truncate' cuts text off, {cut}"
+        if _is_bound(first) and self._loses_a_picture(first):
+            other = "an image's tokens are never cut, but the processor can be set to make fewer"
         return BadExample(
             first.index,
             f"it has {first.longest:,} tokens but {limit}. Too long: {len(lengths):,} {among}, the longest with "
-            f"{longest:,} tokens. {fits}{drop}overlong='truncate' cuts text off, {cut}.",
+            f"{longest:,} tokens. {fits}{drop}{other}.",
         )
 
     def pieces(self, example: Example, removed: Removed) -> list[Example]:
@@ -120,7 +123,11 @@ class Overlong:
         return pieces
 
     def truncated(self, example: Example) -> Example:
-        return replace(self, policy="truncate", chosen=False).pieces(example, Removed())[0]
+        """For an example that only stands for its kind, and so may lose pictures."""
+        if example.pictures:
+            return example.with_each(lambda sequence: sequence.resized(min(self.limit, len(sequence))))
+        cutting = replace(self, policy="truncate", chosen=False)
+        return example if example.longest <= self.limit else cutting.take(example, cutting.cuts(example)[0])
 
     def cuts(self, example: Example) -> list[dict[str, Cut]]:
         """For each piece, what it keeps of each sequence."""
@@ -128,6 +135,8 @@ class Overlong:
             return [dict.fromkeys(example.sequences, slice(None))]
         if self.policy == "drop":
             return []
+        if _is_bound(example):
+            return [dict.fromkeys(example.sequences, slice(self.limit))]
         if self.policy == "split":
             sequence = example.sequences[MAIN]
             if self.windowed:
@@ -174,7 +183,16 @@ class Overlong:
         labels = np.r_[START + END, np.full(piece.tokens - 1, IGNORE)]
         return replace(piece, sequences={MAIN: replace(piece.sequences[MAIN], labels=labels)})
 
+    def _loses_a_picture(self, example: Example) -> bool:
+        """Or every target, if only its start were kept."""
+        return any(
+            one.shortest >= self.limit or (one.targets and not one.take(slice(self.limit)).targets)
+            for one in example.sequences.values()
+        )
+
     def _cannot_shorten(self, example: Example) -> bool:
+        if example.longest > self.limit and _is_bound(example) and self.policy != "drop":
+            return self.policy != "truncate" or self._loses_a_picture(example)
         if example.longest <= self.limit or self.policy != "split":
             return example.longest > self.limit and self.policy == "error"
         if example.has_turns:
@@ -248,12 +266,17 @@ class Overlong:
 
 def stretched(example: Example, length: int) -> Example:
     """An example like `example` whose every sequence is `length` tokens long."""
-    return _take(example, {name: np.arange(length) % len(sequence) for name, sequence in example.sequences.items()})
+    return example.with_each(lambda sequence: sequence.resized(length))
 
 
 def frame_ids(tokenizer: PreTrainedTokenizerBase | None) -> tuple[int, ...]:
     ids = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "cls", "sep"))
     return tuple(sorted({token for token in ids if token is not None}))
+
+
+def _is_bound(example: Example) -> bool:
+    """It has pictures, or tokens that attend both ways, so only its end can be cut."""
+    return any(sequence.marks is not None for sequence in example.sequences.values())
 
 
 def _alike(example: Example) -> bool:

@@ -7,7 +7,7 @@ A pair is one example: two sequences that open with the same prompt.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from os.path import commonprefix
@@ -68,6 +68,10 @@ class Pairs(Schema):
     compares = True
 
     @property
+    def takes_images(self) -> bool:
+        return self.traits.sight is not None and self.traits.causal
+
+    @property
     def shares_prompts(self) -> bool:
         return self.traits.looks_back
 
@@ -84,8 +88,8 @@ class Pairs(Schema):
     def carries(self, name: str) -> bool:
         return (name == MARGIN and not self.traits.causal) or (name not in _NAMES and super().carries(name))
 
-    def refuse_unpackable(self, names: Iterable[str], uncarried: tuple[str, ...] = ()) -> None:
-        parse.refuse_unpackable((name for name in names if name not in _NAMES), uncarried)
+    def _is_a_sequence(self, name: str) -> bool:
+        return name in _NAMES
 
     def parse(self, record: Record | Example, index: int) -> Example:
         example = super().parse(record, index)
@@ -105,7 +109,7 @@ class Pairs(Schema):
         if not spec.traits.causal and spec.tokenizer.cls_token_id is not None and all(pair.plain for pair in pairs):
             sides = [inputs_of_each([pair.as_sentences(side) for pair in pairs]) for side in (0, 1)]
         else:
-            chat = causal.chat_of(spec)
+            chat = spec.chat
             rendered = zip(*each(lambda _, pair: pair.rendered(chat), pairs), strict=True)
             sides = [
                 one_sequence_each(causal.tokenise_rendered(spec, list(texts)), each, column)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from hf_pack.core.example import IGNORE, TokenSequence
+from hf_pack.core.pictures import NO_SIGHT
 from hf_pack.core.traits import Traits
 from hf_pack.data.records import Record
 
@@ -15,15 +16,18 @@ LABELS = ("labels", "label", "label_ids")
 PART_SUFFIX = "_input_ids"
 # For each sequence of a chat: the tokens that it begins with of the one before, and the tokens that input_ids add.
 TURNS = "hf_pack_turns"
-_MEDIA = "hf_pack packs text only. Use the stock Trainer for images, video and audio"
+SHOWN = "hf_pack_images"  # of a raw record, beside its tokens
+_MEDIA = "hf_pack packs text and images only. Use the stock Trainer for {}"
+_IMAGES = f"this model cannot be trained on images. {NO_SIGHT} Or set unused_columns"
 _PREFERENCE = (
     "preference pairs need a pairwise loss. PackingTrainer has one for a causal LM or a scoring head: set objective, "
     "and give it pairs only. Or keep only the chosen replies"
 )
 _DERIVED = "hf_pack derives it for each example. Remove the column"
 UNPACKABLE = {
-    **dict.fromkeys(["pixel_values", "pixel_values_videos", "input_features", "input_values"], _MEDIA),
-    **dict.fromkeys(["image", "images", "video", "videos", "audio"], _MEDIA),
+    **dict.fromkeys(["pixel_values", "image", "images"], _IMAGES),
+    **dict.fromkeys(["video", "videos", "pixel_values_videos"], _MEDIA.format("video")),
+    **dict.fromkeys(["audio", "audios", "input_features", "input_values"], _MEDIA.format("audio")),
     **dict.fromkeys(["chosen", "rejected", "chosen_input_ids", "rejected_input_ids", "rejected_ids"], _PREFERENCE),
     **dict.fromkeys(["position_ids", "decoder_input_ids", "shift_labels"], _DERIVED),
     "inputs_embeds": "a pack is made of token ids. Pass input_ids instead",
@@ -48,14 +52,24 @@ def parse_sequence(
 ) -> TokenSequence:
     """From the fields whose names start with `prefix`. Drops any padding, and folds target masks into the labels."""
     ids = _token_ids(fields, prefix + "input_ids", traits)
+    if (types := traits.sight and traits.sight.types) == "mm_token_type_ids":
+        fields = {
+            name.replace("mm_token_type", "token_type"): fields[name]
+            for name in fields
+            if name != f"{prefix}token_type_ids"
+        }
     given = {
         name: _aligned(fields[prefix + name], prefix + name, len(ids)) for name in PER_TOKEN if prefix + name in fields
     }
     masks = [given[name] for name in TARGET_MASKS if name in given]
     sequence = TokenSequence(
         ids,
-        _token_labels(ids, given_labels(fields, prefix), masks, traits=traits) if labelled else None,
-        given.get("token_type_ids") if traits.token_types else None,
+        _token_labels(
+            ids, given_labels(fields, prefix), masks, traits=traits, raw=SHOWN in fields, seen="pixel_values" in fields
+        )
+        if labelled
+        else None,
+        given.get("token_type_ids") if traits.token_types or types else None,
         given.get("special_tokens_mask"),
         {name: values for name in per_token if (values := per_token_values(fields.get(name), len(ids))) is not None},
         causal=labelled and traits.causal,
@@ -158,9 +172,10 @@ def _token_ids(fields: Record, name: str, traits: Traits) -> np.ndarray:
     ids = _integers(fields[name], name)
     if not len(ids):
         raise ValueError(f"{name} is empty. Remove empty examples from the dataset.")
-    if ids.min() < 0 or (traits.vocab_size and ids.max() >= traits.vocab_size):
+    words = ids if traits.sight is None else np.where(ids == traits.sight.token, 0, ids)
+    if words.min() < 0 or (traits.vocab_size and words.max() >= traits.vocab_size):
         raise ValueError(
-            f"token id {ids.min() if ids.min() < 0 else ids.max()} is outside the model's vocabulary of "
+            f"token id {words.min() if words.min() < 0 else words.max()} is outside the model's vocabulary of "
             f"{traits.vocab_size}. Use the model's own tokenizer, or call model.resize_token_embeddings after adding "
             "tokens."
         )
@@ -186,10 +201,14 @@ def _check_classes(labels: np.ndarray, traits: Traits) -> None:
         )
 
 
-def _token_labels(ids: np.ndarray, given: object, masks: list[np.ndarray], *, traits: Traits) -> np.ndarray | None:
+def _token_labels(
+    ids: np.ndarray, given: object, masks: list[np.ndarray], *, traits: Traits, raw: bool, seen: bool
+) -> np.ndarray | None:
     if given is None and not traits.causal:
         return None
     labels = ids if given is None else _aligned(given, "labels", len(ids))
+    if traits.sight is not None and (raw or (given is None and seen)):  # a placeholder is never generated
+        labels = np.where(ids == traits.sight.token, IGNORE, labels)
     for mask in masks:
         labels = np.where(mask != 0, labels, IGNORE)
     _check_classes(labels, traits)

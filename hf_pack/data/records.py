@@ -47,13 +47,17 @@ def reads_plainly(dataset: Data) -> bool:
     return is_arrow(dataset) and dataset.format["type"] != "custom"
 
 
-def as_written(dataset: Data) -> Data:
-    """`datasets` changes some values unless they are read with care."""
+def as_written(dataset: Data, decodes_images: bool = False) -> Data:
+    """`datasets` changes some values unless they are read with care. To decode an image, it would fetch a URL.
+
+    A user's transform expects images decoded.
+    """
     if not is_of_datasets(dataset) or not getattr(dataset, "features", None):
         return dataset
-    from hf_pack.data.files.cache import read_exactly
+    from hf_pack.data.files.cache import read_exactly, undecoded
 
-    return read_exactly(dataset)
+    keeps = decodes_images or (is_arrow(dataset) and not reads_plainly(dataset))
+    return read_exactly(dataset if keeps else undecoded(dataset))
 
 
 def column_values(dataset: Data, column: str) -> Sequence[Any]:
@@ -119,8 +123,8 @@ class RecordStream:
     Nothing tells whether it would start again, so what was read to look at it opens the next pass.
     """
 
-    def __init__(self, dataset: Data) -> None:
-        self.dataset = as_written(dataset)
+    def __init__(self, dataset: Data, decodes_images: bool = False) -> None:
+        self.dataset = as_written(dataset, decodes_images)
         self._head: list[Record] = []
         self._rest: Iterator[Record] | None = None
 

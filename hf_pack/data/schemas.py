@@ -4,6 +4,7 @@ Each `Schema` says which columns it reads, how they are tokenised, and how the t
 The one for preference pairs is in `pairs.py`.
 """
 
+import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,19 +15,21 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pack.core.example import DECODER, END, IGNORE, MAIN, START, TURN, Example, TokenSequence
+from hf_pack.core.pictures import NO_SIGHT, VALUES
 from hf_pack.core.text import one_line
 from hf_pack.core.traits import Traits
 from hf_pack.data import parse, shapes
 from hf_pack.data.causal import encode_causal, encode_scored
 from hf_pack.data.encode import encode_choices, encode_spans, encode_tagged, encode_texts, encode_translations
-from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, TURNS
+from hf_pack.data.images import image_column, showing
+from hf_pack.data.parse import LABELS, PART_SUFFIX, PER_TOKEN, SHOWN, TURNS
 from hf_pack.data.records import CHECKSUM, NOTES, BadExample, Record
 from hf_pack.data.shapes import ColumnMatcher, Columns
 from hf_pack.planning.prefixes import distinct_tokens
 
-_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURNS, NOTES})
+_USUAL = frozenset({"input_ids", *PER_TOKEN, *LABELS, TURNS, NOTES, SHOWN})
 _ENDS = ("start_positions", "end_positions")
-_OF_A_SEQUENCE = ("input_ids", "labels", *PER_TOKEN)
+_OF_A_SEQUENCE = ("input_ids", "labels", "mm_token_type_ids", *PER_TOKEN)
 SHOWN_CHARACTERS = 400  # of one stretch of text; a longer one loses its middle
 
 
@@ -63,14 +66,36 @@ class Schema:
     def shares_prompts(self) -> bool:
         return self.traits.causal
 
+    @property
+    def takes_images(self) -> bool:
+        """In raw records. Any model that sees takes those that its processor has been applied to."""
+        return False
+
+    @property
+    def _of_sight(self) -> tuple[str | None, ...]:
+        return () if (sight := self.traits.sight) is None else (*sight.inputs, sight.types)
+
     def recognise(self, names: Iterable[str], named: Columns) -> Columns:
         """The parts that the columns of a raw record play. Raises unless there is exactly one reading."""
-        found = ColumnMatcher([name for name in names if name != self.weight_column], named)
-        if not named.names():
+        names = [name for name in names if name != self.weight_column]
+        images = image_column(names, named) if self.takes_images or named.images else None
+        if named.images and not (images and self.takes_images):
+            cause = (
+                f"the columns are {names}. Name one of them"
+                if self.takes_images
+                else f"this model takes none. {NO_SIGHT}"
+            )
+            raise ValueError(f"image_column is {named.images!r}, but {cause.removesuffix('.')}.")
+        found = ColumnMatcher(
+            [name for name in names if name not in (images or "").split(",")], replace(named, images=None)
+        )
+        if not found.named.names():
             self.refuse_unpackable(found.by_name)
+        elif images:
+            self.refuse_unpackable(name for name in found.by_name if name.startswith(("video", "audio")))
         if "," in (named.text or "") and not self.grouped:
             raise ValueError(f"text_column names {named.text}, but this model reads one text. Use text_pair_column.")
-        return self._columns(found)
+        return replace(self._columns(found), images=images)
 
     def parse(self, record: Record | Example, index: int) -> Example:
         """A tokenised record, with lists, arrays or tensors."""
@@ -85,6 +110,9 @@ class Schema:
             if "label" in columns and not np.ndim(columns["label"]):  # of the whole example, so not its tokens'
                 del fields["label"]
             sequences, weighted_by = self._sequences(fields), self.weight_column
+            if self.traits.sight is not None:
+                inputs = {name: sequence for name, sequence in sequences.items() if name != DECODER}
+                sequences |= showing(inputs, fields, self.traits.sight, turns=TURNS in fields)
             aligned = {name for sequence in sequences.values() for name in sequence.columns}
             return Example(
                 sequences,
@@ -106,18 +134,29 @@ class Schema:
         return example.tokens if self.masks and example.labels is None else example.targets
 
     def reads(self, name: str) -> bool:
-        return name in _USUAL or name == self.weight_column or self._of_a_sequence(name) or self.carries(name)
+        return (
+            name in _USUAL
+            or name in (self.weight_column, *self._of_sight)
+            or self._of_a_sequence(name)
+            or self.carries(name)
+        )
 
     def carries(self, name: str) -> bool:
-        if name in _USUAL or name in ("pack", CHECKSUM):
+        if name in _USUAL or name in ("pack", CHECKSUM, *self._of_sight):
             return name == "label" and self.carries_all and self.traits.causal
         unfit = name in parse.UNPACKABLE or name in self.traits.uncarried
         return name in self.traits.arguments or (self.carries_all and not unfit and not self._of_a_sequence(name))
 
     def refuse_unpackable(self, names: Iterable[str], uncarried: tuple[str, ...] = ()) -> None:
-        parse.refuse_unpackable(
-            (name for name in names if name.removesuffix(PART_SUFFIX) not in self.sequences), uncarried
-        )
+        names = [name for name in names if not self._is_a_sequence(name)]
+        if self.traits.sight is not None and VALUES in names:  # the images that those were made of may stay beside them
+            names = [name for name in names if name not in (VALUES, *shapes.IMAGES)]
+        elif self.traits.sight is not None and (raw := [name for name in names if name in shapes.IMAGES[:2]]):
+            raise ValueError(
+                f"The column {raw[0]!r} would be left unread. Apply the processor to each record, and pass its "
+                f"{VALUES} beside its input_ids; or remove the column."
+            )
+        parse.refuse_unpackable(names, uncarried)
 
     def check_tokenised(self, record: Record, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """Raises if the first of a dataset's tokenised records shows that its ids lack part of it."""
@@ -132,6 +171,9 @@ class Schema:
 
         names = [name for name in records[0] if self.carries(name)]
         return replace(self, per_token=tuple(name for name in names if all(aligned(row, name) for row in records)))
+
+    def _is_a_sequence(self, name: str) -> bool:
+        return name.removesuffix(PART_SUFFIX) in self.sequences
 
     def _of_a_sequence(self, name: str) -> bool:
         return any(name == f"{sequence}_{key}" for sequence in self.sequences for key in _OF_A_SEQUENCE)
@@ -162,6 +204,10 @@ class Completions(Schema):
 
     encode = staticmethod(encode_causal)
     labels_tokens = models_text = True
+
+    @property
+    def takes_images(self) -> bool:
+        return self.traits.sight is not None
 
     def size(self, example: Example) -> int:
         if not example.has_turns:
@@ -403,6 +449,9 @@ def preview(examples: Sequence[Example], schema: Schema, tokenizer: PreTrainedTo
 
     def text(ids: np.ndarray) -> str:
         shown = " ".join(map(str, ids)) if tokenizer is None else one_line(tokenizer.decode(ids.tolist()))
+        if tokenizer is not None and (sight := schema.traits.sight) is not None and sight.token in ids:
+            token = tokenizer.decode([sight.token])
+            shown = re.sub(f"(?:{re.escape(token)} ?){{2,}}", lambda run: f"{token}x{run[0].count(token)} ", shown)
         half = SHOWN_CHARACTERS // 2
         return shown if len(shown) <= SHOWN_CHARACTERS else f"{shown[:half]} ... {shown[-half:]}"
 

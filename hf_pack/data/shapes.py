@@ -44,6 +44,7 @@ SIDES = {
     "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_completion"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_completion"),
 }
+IMAGES = ("image", "images", "image_path", "image_paths", "image_file", "img")
 WORDS = ("tokens", "words")
 TAGS = ("tags", "ner_tags", "ner", "labels", "label")
 BESIDE_TURNS = {
@@ -52,6 +53,24 @@ BESIDE_TURNS = {
     "history": ("history",),
     "template_kwargs": ("chat_template_kwargs",),
 }
+KNOWN = tuple(
+    dict.fromkeys(
+        [
+            *TEXT,
+            *PROMPT,
+            *COMPLETION,
+            *CONTEXT,
+            *REASONING,
+            *MESSAGES,
+            *IMAGES,
+            *sum(BESIDE_TURNS.values(), ()),
+            "video",
+            "videos",
+            "audio",
+            "audios",
+        ]
+    )
+)
 _HEADER = " If these are a table's first values, give it a header row."
 TEXT_COLUMNS = frozenset(
     {*TEXT, *PROMPT, *COMPLETION, *CONTEXT, *sum(PAIRS, ()), "ref", *BESIDE_TURNS["system"], *sum(SIDES.values(), ())}
@@ -105,6 +124,7 @@ class Columns:
     template_kwargs: str | None = None
     chosen: str | None = None
     rejected: str | None = None
+    images: str | None = None  # one or several
     group: tuple[tuple[str, str], ...] = ()  # the name and the column of each sequence that an objective asks for
     unused: tuple[str, ...] = ()  # which the user has said to leave out
 

@@ -21,11 +21,12 @@ from tqdm.auto import tqdm
 
 from hf_pack.core.example import IGNORE, Example
 from hf_pack.core.pack import positions_of
+from hf_pack.core.pictures import VALUES
 from hf_pack.core.traits import Traits
 from hf_pack.data.encode import SAMPLED_RECORDS, tokenise, tokenise_records
 from hf_pack.data.options import DataOptions, DatasetSpec
 from hf_pack.data.overlong import Overlong, Removed, stretched
-from hf_pack.data.parse import LABELS, PER_TOKEN, TARGET_MASKS, TURNS, outside_the_head
+from hf_pack.data.parse import LABELS, PER_TOKEN, SHOWN, TARGET_MASKS, TURNS, outside_the_head
 from hf_pack.data.records import (
     CHECKSUM,
     NOTES,
@@ -57,6 +58,7 @@ class Sizes(NamedTuple):
     longest: np.ndarray
     targets: np.ndarray
     checksums: np.ndarray
+    placeholders: np.ndarray
 
 
 class Source(ABC):
@@ -73,6 +75,15 @@ class Source(ABC):
     def parts(self) -> Mapping[str, "Source"]:
         """The datasets that it is made of, by name. One that stands alone has no name."""
         return {"": self}
+
+    def most_pictured(self) -> Example | None:
+        """The one with the most placeholders, of a stream's head. None if there are no images."""
+        examples = filter(None, (part.most_pictured() for part in self.parts.values()))
+        return max(examples, key=placeholders_of, default=None)
+
+    @cached_property
+    def has_pictures(self) -> bool:
+        return self.most_pictured() is not None
 
     @abstractmethod
     def __iter__(self) -> Iterator[Example]: ...
@@ -96,12 +107,16 @@ class Corpus(Source):
         checksums = None
         if spec is None:
             dataset, spec = tokenise(dataset, options)
-            if spec.raw:
+            if spec.raw and not spec.images:
                 checksums = np.array(column_values(dataset, CHECKSUM), np.int64)
                 self.notes = count_notes(column_values(dataset, NOTES) if NOTES in dataset[0] else ())
         self.spec, schema = spec, spec.schema
+        if (
+            reads_plainly(dataset) and VALUES in dataset.column_names
+        ):  # as lists, they would take a hundred times as long
+            dataset = dataset.with_format("numpy", columns=list(filter(schema.reads, dataset.column_names)))
         sizes = scan(dataset, schema, progress=options.progress, notes=self.notes)
-        self.fingerprint = digest(b"".join(column.tobytes() for column in sizes))
+        self.fingerprint = digest(b"".join(column.tobytes() for column in sizes[:4]))
         self.records_fingerprint = self.fingerprint if checksums is None else digest(checksums.tobytes())
         self.overlong = Overlong.of(options, spec, int(sizes.longest.max()))
         self._dataset = dataset
@@ -109,6 +124,7 @@ class Corpus(Source):
             self._dataset = dataset.with_format("numpy", columns=list(filter(schema.reads, dataset.column_names)))
         self._has_turns = sizes.tokens != sizes.longest
         self._find_pieces(sizes, options.progress)
+        self.placeholders = sizes.placeholders[self._row]
         self.row_length = self.overlong.limit
         if schema.grouped or schema.traits.has_decoder:
             self.row_length = max(self.row_length, int(self.lengths.max()))
@@ -179,20 +195,26 @@ class Corpus(Source):
         count = max(1, int(np.searchsorted(totals, tokens, side="right")))
         return self[int(np.where(self.lengths <= totals[count - 1] // count, self.lengths, 0).argmax())]
 
+    def most_pictured(self) -> Example | None:
+        return self[int(self.placeholders.argmax())] if self.placeholders.any() else None
+
     @cached_property
     def hashes(self) -> Hashes:
-        return Hashes.of(self.openings(np.arange(len(self))))
+        return Hashes.of(self.openings(np.arange(len(self)), grouping=True))
 
-    def openings(self, positions: np.ndarray) -> Iterator[Chunk]:
-        """The tokens that these examples begin with, a bounded number at a time."""
+    def openings(self, positions: np.ndarray, grouping: bool = False) -> Iterator[Chunk]:
+        """The tokens that these examples begin with, or those of `grouped_by`, a bounded number at a time."""
         bounds = np.flatnonzero(np.diff(np.cumsum(self.lengths[positions]) // TOKENS_AT_A_TIME)) + 1
         for part in np.split(positions, bounds) if len(positions) else ():
             rows, lengths = self._row[part], self.lengths[part]
-            are_whole = self._cut_rows.isdisjoint(rows.tolist()) and not self._has_turns[rows].any()
+            are_whole = self._cut_rows.isdisjoint(rows.tolist()) and not (
+                self._has_turns[rows].any() or self.placeholders[part].any()
+            )
             if are_whole and (tokens := _whole_rows(self._dataset, rows, lengths)) is not None:
                 yield tokens, lengths
             else:
-                openings = [self[position].opening for position in part.tolist()]
+                examples = map(self.__getitem__, part.tolist())
+                openings = [example.grouped_by if grouping else example.opening for example in examples]
                 yield np.concatenate(openings), np.array(list(map(len, openings)))
 
     def check_size(self) -> None:
@@ -209,7 +231,12 @@ class Corpus(Source):
         """Parses the piece alone, so that a document's pieces do not each cost the whole. None if that would differ."""
         schema = self.spec.schema
         record = _unconverted(self._dataset, row) if reads_plainly(self._dataset) else self._dataset[row]
-        if not isinstance(record, Mapping) or schema.unlabelled_id is not None or schema.carries_all:
+        if (
+            not isinstance(record, Mapping)
+            or schema.unlabelled_id is not None
+            or schema.carries_all
+            or self.placeholders.any()
+        ):
             return None
         names = [name for name in ("input_ids", *PER_TOKEN, *LABELS) if record.get(name) is not None]
         if any(length_hint(record[name]) != self._overlong_lengths[row] for name in names):
@@ -267,7 +294,8 @@ class Stream(Source):
             raise self.overlong.refusal(refused[0], [example.longest for example in refused], among)
         self.first_notes = count_notes(example.notes for example in examples)
         self.fingerprint = self.records_fingerprint = f"stream-{zlib.crc32(first.input_ids.tobytes()):08x}"
-        if spec.raw:
+        self._pictured = max(examples, key=placeholders_of)
+        if spec.raw and not first.pictures:
             self.records_fingerprint = f"stream-{checksum_of(spec.columns.values(sample[0])):08x}"
         self.first = self.overlong.truncated(first)
         self.row_length = self.overlong.limit * (len(first.sequences) if spec.schema.grouped else 1)
@@ -280,6 +308,9 @@ class Stream(Source):
 
     def short(self, tokens: int) -> Example:
         return stretched(self.first, min(SHORT_IN_A_STREAM, self.first.longest))
+
+    def most_pictured(self) -> Example | None:
+        return self._pictured if self._pictured.pictures else None
 
     def head(self, count: int) -> list[Example]:
         return [self.overlong.truncated(example) for example in self._parsed(self._records.head(count))]
@@ -328,18 +359,25 @@ def scan(dataset: Data, schema: Schema, *, progress: bool = True, notes: Counter
         table = np.zeros((len(dataset), len(Sizes._fields)), dtype=np.int64)
         one_by_one = np.arange(len(dataset))
         is_plain = schema.plain and not (schema.grouped or schema.per_token)
-        if is_plain and reads_plainly(dataset) and "input_ids" in dataset.column_names:
+        if is_plain and reads_plainly(dataset) and {"input_ids", VALUES} & set(dataset.column_names) == {"input_ids"}:
             table, doubtful = _scan_arrow(dataset, schema, bar)
             one_by_one = np.flatnonzero(doubtful)
         for index in one_by_one.tolist():
-            example = schema.parse(dataset[index], index)
+            example = schema.parse(record := dataset[index], index)
             checksum = int(example.input_ids.sum()) + int(_weight_bits(np.array(example.weight)))
+            checksum += zlib.crc32(b"".join(picture.key for picture in example.pictures))
             targets = schema.targets(example) if example.weight else 0
-            table[index] = schema.size(example), example.longest, targets, checksum
+            table[index] = schema.size(example), example.longest, targets, checksum, placeholders_of(example)
+            if notes is not None and isinstance(record, Mapping) and SHOWN in record:  # tokenised just now
+                notes.update(Note(example.notes) & ~Note.IDENTICAL)
             if notes is not None and example.notes & Note.IDENTICAL:
                 notes[Note.IDENTICAL] += 1
             bar.update(bar.n < bar.total)
     return Sizes(*np.ascontiguousarray(table.T))
+
+
+def placeholders_of(example: Example) -> int:
+    return sum(picture.tokens for picture in example.pictures)
 
 
 def _weight_bits(weights: np.ndarray) -> np.ndarray:
@@ -380,6 +418,8 @@ def _measure_batch(batch: pa.RecordBatch, schema: Schema) -> tuple[np.ndarray, n
     kept = columns["attention_mask"][0] != 0 if "attention_mask" in columns else np.ones(len(ids), dtype=bool)
     tokens = longest = _row_sums(kept, lengths)
     unsure = (tokens == 0) | _any_in_row((ids < 0) | (ids >= (traits.vocab_size or np.inf)), lengths)
+    if traits.sight is not None:
+        unsure |= _any_in_row(ids == traits.sight.token, lengths)
     if TURNS in names:
         unsure |= _lengths(batch[TURNS]) > 2
     targets = tokens if schema.masks else np.zeros_like(tokens)
@@ -411,7 +451,7 @@ def _measure_batch(batch: pa.RecordBatch, schema: Schema) -> tuple[np.ndarray, n
         weights = batch[schema.weight_column].to_numpy(zero_copy_only=False)
         unsure |= ~(np.isfinite(weights) & (weights >= 0))
     checksums = _row_sums(ids * kept, lengths) + _weight_bits(weights)
-    return np.stack([tokens, longest, targets * (weights > 0), checksums], axis=1), unsure
+    return np.stack([tokens, longest, targets * (weights > 0), checksums, 0 * tokens], axis=1), unsure
 
 
 def _plain_example_labels(column: pa.Array, traits: Traits) -> np.ndarray:

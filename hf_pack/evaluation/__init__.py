@@ -359,10 +359,12 @@ class Evaluation:
     count: Callable[[int], object] = lambda examples: None  # is told how many each pass had
 
     def verify(self) -> None:
-        if self.passes.loss.needs_a_call:
+        has_yet_to_see = (
+            not all(runner.sees for runner in runners_in(self.passes.model)) and self.loader.source.has_pictures
+        )
+        if self.passes.loss.needs_a_call or has_yet_to_see:
             with self.within_memory(), progress(CHECKING, quiet=self.quiet):
-                packer, first = self.passes.packer, self.loader.source.first
-                verify_in_place(self.passes.loss, packer, first, self.device, announces=True)
+                verify_in_place(self.passes.loss, self.passes.packer, self.loader.source, self.device, announces=True)
 
     def results(self) -> Iterator[Result]:
         """Joining pieces looks one example ahead, and so would hold its logits through the next batch."""

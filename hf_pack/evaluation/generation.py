@@ -19,12 +19,14 @@ import torch
 from torch import nn
 from transformers import EvalPrediction, GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
-from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, pad_rows
+from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, TokenSequence, pad_rows
 from hf_pack.core.hooks import is_hooked
 from hf_pack.core.machine import gather
 from hf_pack.core.modes import is_running, running, without_cudnn_attention
 from hf_pack.core.options import PackingOptions
+from hf_pack.core.pack import Carried
 from hf_pack.core.patches import Forward, Patch, override, patched
+from hf_pack.core.pictures import Picture, Pixels, joined
 from hf_pack.core.progress import progress
 from hf_pack.core.rows import CACHES
 from hf_pack.core.traits import Traits
@@ -32,6 +34,7 @@ from hf_pack.data.causal import stop_ids
 from hf_pack.data.overlong import Overlong
 from hf_pack.data.source import Corpus
 from hf_pack.model.decoding import Decoder, ends_of, stops_of
+from hf_pack.model.features import features_of
 from hf_pack.model.inputs import Layout
 from hf_pack.model.inspection import evaluating, read_traits, text_config, unwrap
 from hf_pack.model.parallel import Parallel
@@ -58,6 +61,20 @@ ModuleMetric = tuple["EvaluationModule", dict[str, Any]]  # with the options for
 class Prompt:
     ids: np.ndarray
     answer: np.ndarray | None
+    shown: TokenSequence | None = None  # the same tokens, if the model needs pictures or token types beside them
+
+    @classmethod
+    def of(cls, sequence: TokenSequence, length: int, answer: np.ndarray | None) -> "Prompt":
+        start = sequence.take(slice(length))
+        return cls(start.input_ids, answer, None if start.marks is None else start)
+
+    @property
+    def pictures(self) -> Sequence[Picture]:
+        return () if self.shown is None else self.shown.pictures
+
+    @property
+    def inputs(self) -> np.ndarray:
+        return self.ids if self.shown is None else self.shown.inputs
 
 
 @dataclass(frozen=True)
@@ -76,13 +93,15 @@ class Prompts:
             rows = [_source(row, overlong) for row in corpus]
         elif continues and corpus.spec.running_text and not corpus.spec.labelled:
             eos = getattr(corpus.spec.tokenizer, "eos_token_id", None)
-            rows = [
-                _opening(row.input_ids[:-1] if row.input_ids[-1] == eos else row.input_ids, continues) for row in corpus
-            ]
+            rows = [_opening(row.sequences[MAIN], eos, continues.stop) for row in corpus]
         else:
             rows = list(map(_before_the_last_answer, corpus))
         if traits.causal and traits.context and (long := sum(len(row.ids) >= traits.context for row in rows)):
-            if overlong.chosen or overlong.policy == "error":
+            if (
+                overlong.chosen
+                or overlong.policy == "error"
+                or any(row.shown for row in rows if len(row.ids) >= traits.context)
+            ):
                 raise ValueError(
                     f"{long:,} prompts fill the model's context of {traits.context:,} tokens, so nothing can be "
                     "generated from them. Shorten them, or set overlong='truncate' to generate from their ends."
@@ -93,14 +112,15 @@ class Prompts:
 
 
 def _source(example: Example, overlong: Overlong) -> Prompt:
-    source = (example if overlong.chosen else overlong.truncated(example)).sequences[MAIN].input_ids
+    source = (example if overlong.chosen or example.pictures else overlong.truncated(example)).sequences[MAIN]
     answer = example.sequences.get(DECODER)
-    return Prompt(source, None if answer is None else answer.input_ids[answer.input_ids != IGNORE])
+    return Prompt.of(source, len(source), None if answer is None else answer.input_ids[answer.input_ids != IGNORE])
 
 
-def _opening(ids: np.ndarray, part: slice) -> Prompt:
-    rest = ids[len(ids[part]) :]
-    return Prompt(ids[part], rest if len(rest) else None)
+def _opening(text: TokenSequence, eos: int | None, most: int | None) -> Prompt:
+    ids = text.input_ids[:-1] if text.input_ids[-1] == eos else text.input_ids
+    length = len(ids) if most is None else min(len(ids), text.shortest + most)
+    return Prompt.of(text, length, ids[length:] if length < len(ids) else None)
 
 
 def _before_the_last_answer(example: Example) -> Prompt:
@@ -109,14 +129,14 @@ def _before_the_last_answer(example: Example) -> Prompt:
     sequence = example.sequences[names[-1 if example.has_turns else 0]]
     labels = sequence.target_labels
     if not len(targets := np.flatnonzero(labels != IGNORE)):
-        return Prompt(sequence.input_ids, None)
+        return Prompt.of(sequence, len(sequence), None)
     start = int(np.flatnonzero(labels[: targets[-1]] == IGNORE)[-1]) + 1
     if start == 1 and np.asarray(sequence.labels)[0] != IGNORE:
         raise ValueError(
             f"Example {example.index} is running text, so predict_with_generate finds no prompt in it. Evaluate on "
             "prompts with their answers, or on tokens whose labels are -100 on the prompt."
         )
-    return Prompt(sequence.input_ids[:start], labels[start : targets[-1] + 1])
+    return Prompt.of(sequence, start, labels[start : targets[-1] + 1])
 
 
 def settings_for(
@@ -171,6 +191,7 @@ class Generation:
     seed: int
     _options: dict[str, bool] = field(default_factory=dict, init=False)  # of `generate`
     _checked: bool = field(default=False, init=False)
+    _held: dict[Any, dict[bytes, Any]] = field(default_factory=dict, init=False)  # features, until their last batch
 
     def __post_init__(self) -> None:
         self._traits = read_traits(self.model)
@@ -184,6 +205,8 @@ class Generation:
         # In half precision most long texts hold a near tie, and one at a time would leave a GPU all but idle.
         self._repeats = self.device.type == "cpu" or self._tolerance < 1e-3
         hides_ties = (self.config.num_beams or 1) > 1 and self._repeats and self._tolerance >= 1e-3
+        self._keeps_features = runner.last.sees and (self.config.num_beams or 1) == 1
+        alone |= any(row.pictures for row in self.prompts.rows) and not self._keeps_features
         self._pads = plain and not (alone or hides_ties or self._counts_positions())
         self._sharing: list[Patch] = []
         self._beginning = _common_beginning([row.ids for row in self.prompts.rows])
@@ -209,8 +232,12 @@ class Generation:
             progress("Generating", sum(map(len, mine)), "text", quiet) as bar,
         ):
             try:
+                last = {one.key: batch for batch in mine for at in batch for one in self.prompts.rows[at].pictures}
                 for batch in mine:
                     results |= zip(batch, self._within_memory(batch), strict=True)
+                    for held in self._held.values():
+                        for key in [key for key in held if last[key] is batch]:
+                            del held[key]
                     bar.update(len(batch))
             except torch.OutOfMemoryError as error:
                 failure = str(error)
@@ -246,7 +273,10 @@ class Generation:
         most = self.most_prompts or MOST_PROMPTS.get(self.device.type, MOST_PROMPTS["other"])
         tokens = 2 ** int(np.log2(max(tokens, 1)))  # so that a little more or less free memory changes nothing
         sizes = [int(2 ** (np.ceil(2 * np.log2(len(row.ids))) / 2)) for row in rows]  # lengths, rounded up
-        order = sorted(range(len(rows)), key=lambda at: (self._new_tokens(at), -sizes[at], rows[at].ids.tobytes()))
+        order = sorted(
+            range(len(rows)),
+            key=lambda at: (self._new_tokens(at), -sizes[at], rows[at].inputs.tobytes()),
+        )
         for new, group in groupby(order, self._new_tokens):
             waiting = list(group)
             while waiting:
@@ -306,25 +336,53 @@ class Generation:
         with running():
             return forward(*args, **kwargs) if output is None else output
 
+    def _pictures(self, rows: list[Prompt]) -> tuple[Pixels, list[Patch]]:
+        """What `generate` needs beside the ids. Beams copy the tower's output in a way that needs its own form."""
+        if (sight := self._traits.sight) is None or not any(row.shown for row in rows):
+            return {}, []
+        sequences = [row.shown or TokenSequence(row.ids) for row in rows]
+        given, patches, pictures = Pixels(), list[Patch](), [picture for row in rows for picture in row.pictures]
+        if pictures and self._keeps_features:
+            kept = Carried([{picture.key for picture in pictures}] * 2, self._held)
+            given, patches = features_of(unwrap(self.model), sight, sequences, self.device, carried=kept).shown(
+                sequences
+            )
+        elif pictures:
+            given = joined(picture.pixels() for picture in pictures)
+        if sight.types and any(one.token_type_ids is not None for one in sequences):
+            types = pad_rows(
+                [one.types_or(sight.text_type) for one in sequences], sight.text_type, left=self._traits.causal
+            )
+            given = given | {sight.types: torch.from_numpy(types)}
+        return {name: values.to(self.device) for name, values in given.items()}, patches
+
     @without_cudnn_attention()
     def _generate(self, batch: list[int], finds_ties: bool = False) -> tuple[list[np.ndarray], list[bool]]:
         """The texts, and whether each held a near tie."""
         rows, causal = [self.prompts.rows[at].ids for at in batch], self._traits.causal
         # Padding repeats a token of the prompt, so that a repetition penalty finds nothing new in it.
-        ids = pad_rows(rows, [row[0] if causal else row[-1] for row in rows], left=causal)
+        words = (
+            rows
+            if self._traits.sight is None
+            else [np.r_[row[row != self._traits.sight.token], row[-1]] for row in rows]
+        )
+        ids = pad_rows(rows, [row[0] if causal else row[-1] for row in words], left=causal)
         mask = pad_rows([np.ones_like(row) for row in rows], 0, left=causal)
         config, leads = copy.deepcopy(self.config), _Leads()
         config.update(max_new_tokens=int(self._new_tokens(batch[0])), max_length=None)
         if config.do_sample:
             torch.manual_seed(self.seed + batch[0])
-        output = self.model.generate(
-            input_ids=torch.from_numpy(ids).to(self.device),
-            attention_mask=torch.from_numpy(mask).to(self.device),
-            generation_config=config,
-            logits_processor=LogitsProcessorList([leads] if finds_ties and (config.num_beams or 1) == 1 else []),
-            **{"tokenizer": self.tokenizer} if config.stop_strings else {},
-            **self._options,
-        )
+        pictures, seeing = self._pictures([self.prompts.rows[at] for at in batch])
+        with patched(seeing):
+            output = self.model.generate(
+                input_ids=torch.from_numpy(ids).to(self.device),
+                attention_mask=torch.from_numpy(mask).to(self.device),
+                generation_config=config,
+                logits_processor=LogitsProcessorList([leads] if finds_ties and (config.num_beams or 1) == 1 else []),
+                **{"tokenizer": self.tokenizer} if config.stop_strings else {},
+                **pictures,
+                **self._options,
+            )
         new = output[:, ids.shape[1] if causal else 1 :].cpu().numpy()
         ends = [int(at.argmax()) + 1 if at.any() else len(at) for at in np.isin(new, config.eos_token_id or [])]
         least = torch.stack(leads.steps, 1).cpu().numpy() if leads.steps else np.full(new.shape, np.inf)

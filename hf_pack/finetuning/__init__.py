@@ -18,12 +18,22 @@ from hf_pack.arguments import HELD_OUT_DIGEST, PackingArguments
 from hf_pack.compat.arguments import hub_options
 from hf_pack.core.progress import progress
 from hf_pack.data.holding_out import digest_of_records
+from hf_pack.data.images import holds_images
+from hf_pack.data.options import named_columns
 from hf_pack.data.records import Record
 from hf_pack.evaluation.metrics import usual_metrics
 from hf_pack.finetuning import data, report, tasks
 from hf_pack.finetuning.options import ENCODER, OF_EVALUATION, Flags, adapters_of, refuse_idle_flags
 from hf_pack.model.inspection import looks_ahead, read_traits
-from hf_pack.model.loading import Stored, load_pretrained, load_tokenizer, refuse_new_weights, weight_options
+from hf_pack.model.loading import (
+    Stored,
+    load_pretrained,
+    load_processor,
+    load_tokenizer,
+    refuse_new_weights,
+    sight_in,
+    weight_options,
+)
 from hf_pack.model.merging import round_weights
 from hf_pack.model.parallel import Parallel
 from hf_pack.scripts import weights_dtype
@@ -37,6 +47,7 @@ __all__ = ["Job"]
 Model: TypeAlias = PreTrainedModel | PeftModel
 _DEFAULTS = {"output_dir": "outputs/finetune", "per_device_train_batch_size": 2, "num_train_epochs": 1}
 _DEFAULTS_FOR_LABELS = {"per_device_train_batch_size": 8, "num_train_epochs": 3}  # an example is only one target
+_OF_IMAGES = ("processor_kwargs", "vision_tower", "fetch_image_urls")
 
 
 def main(words: Sequence[str]) -> None:
@@ -55,7 +66,10 @@ def main(words: Sequence[str]) -> None:
 
 
 class Job:
-    """What the flags ask for: `args`, `tokenizer`, `train_dataset`, `eval_dataset` and `adapters`."""
+    """What the flags ask for: `args`, `tokenizer`, `train_dataset`, `eval_dataset` and `adapters`.
+
+    For data with images, `tokenizer` is the processor.
+    """
 
     def __init__(self, words: Sequence[str] | None = None, program: str | None = None) -> None:
         """`words` stand in for the command line."""
@@ -78,6 +92,7 @@ class Job:
             datasets = data.read_datasets(flags, self.tokenizer)
             self._settle_the_task(stored, datasets)
             self.train_dataset, self.eval_dataset = data.divide(datasets, flags, args, self.tokenizer)
+            self._settle_the_images(stored)
         if args.do_eval and self.eval_dataset is None:
             data.go_on_without_evaluation(args, bool(args._given & OF_EVALUATION))
         elif args.do_eval and not flags.eval_dataset:
@@ -94,7 +109,7 @@ class Job:
             raise ValueError(tasks.NOT_A_GENERATOR.format(name, "reads its text in both directions"))
         config = model.config.get_text_config()
         if head.task == "sequence" and config.pad_token_id is None:  # or it could score only one text at a time
-            config.pad_token_id = self.tokenizer.pad_token_id
+            config.pad_token_id = getattr(self.tokenizer, "tokenizer", self.tokenizer).pad_token_id
         if self.args.do_eval and not self._has_pairs:
             usual = usual_metrics(read_traits(model))
             self.args.eval_metrics = list(dict.fromkeys([*usual, *(self.args.eval_metrics or ())])) or None
@@ -176,6 +191,23 @@ class Job:
         if task in tasks.OF_LABELS:
             command_line.change_defaults(args, _DEFAULTS_FOR_LABELS)
 
+    def _settle_the_images(self, stored: Stored) -> None:
+        flags, args = self.flags, self.args
+        datasets = [*data.listed(self.train_dataset), *data.listed(self.eval_dataset)]
+        self._sees = bool(sight_in(stored.config)) and any(holds_images(one, named_columns(args)) for one in datasets)
+        if not self._sees:
+            if idle := [name for name in _OF_IMAGES if args._flags.get(name) not in (None, False)]:
+                raise ValueError(f"--{idle[0]} does nothing without images and a model that sees them. Remove it.")
+            return
+        template = self.tokenizer.chat_template
+        self.tokenizer = load_processor(
+            flags.model_name_or_path, flags.trust_remote_code, flags.processor_kwargs, **hub_options(args)
+        )
+        if flags.chat_template:
+            self.tokenizer.chat_template = self.tokenizer.tokenizer.chat_template = template
+        usual: dict[str, object] = {} if flags.lora else {"vision_tower": "frozen"}
+        command_line.change_defaults(args, usual | ({} if args.device.type == "cpu" else {"dataloader_num_workers": 2}))
+
     def _load_other(self, name: str | None, task: str) -> Model | None:
         if name is None:
             return None
@@ -184,7 +216,9 @@ class Job:
         return model
 
     def _load(self, name: str, task: str, frozen: bool, **options: Any) -> Model:
-        weights = weight_options(self.args.device, weights_dtype(self.args, frozen), self.flags.load_in_4bit)
+        weights = weight_options(
+            self.args.device, weights_dtype(self.args, frozen), self.flags.load_in_4bit, self._sees
+        )
         if self._checkpoint and self.flags.load_in_4bit:  # a run goes on with the experts that it began with
             weights["whole_experts"] = (RunRecord.read(str(self._checkpoint)) or RunRecord()).whole_experts
-        return load_pretrained(name, task, self.flags.trust_remote_code, **weights, **options)
+        return load_pretrained(name, task, self.flags.trust_remote_code, sees=self._sees, **weights, **options)

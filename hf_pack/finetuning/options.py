@@ -56,6 +56,9 @@ class Flags:
     encoding: str | None = _flag(None, "Of files that are not Unicode, such as cp1252.")
     streaming: bool = _flag(False, "Read the data as a stream. Needs --max_steps.")
     chat_template: str | None = _flag(None, "chatml, or a Jinja file, to use as the chat template.")
+    processor_kwargs: ObjectOrText | None = _flag(
+        None, 'Settings of the processor, which is saved with them: \'{"size": {"longest_edge": 1024}}\'.'
+    )
     lora: bool = _flag(True, "Train LoRA adapters. --no_lora trains all weights.")
     lora_r: int = _flag(16, "Their rank.")
     lora_alpha: int = _flag(32, "Their scale, times the rank.")
@@ -77,6 +80,7 @@ class Flags:
 
     def __post_init__(self) -> None:
         self.lora_config = json_object(self.lora_config, "lora_config", '{"use_dora": true}')
+        self.processor_kwargs = json_object(self.processor_kwargs, "processor_kwargs", '{"do_image_splitting": false}')
         for name in ("max_examples", "early_stopping_patience"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"--{name} must be at least 1, not {value}.")

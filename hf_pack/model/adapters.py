@@ -16,10 +16,12 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper, set_a
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_pack.core.pictures import NO_SIGHT
 from hf_pack.core.traits import Traits
-from hf_pack.model.families import bypassed_layers, is_for_media
+from hf_pack.model.families import bypassed_layers, is_for_images, is_for_media
 from hf_pack.model.inspection import backbones, read_traits, takes_pack, unwrap
 from hf_pack.model.targets import routed_parts, target_named_experts, unrouted_targets
+from hf_pack.model.towers import tower_parts
 
 # Of a row's length. In SmolLM2-135M the nearest row to <|im_end|> is at 0.014, and at 0.136 after instruction tuning.
 TWIN_DISTANCE = 0.05
@@ -34,8 +36,12 @@ def add_adapters(
     mixed_precision: bool,
     new_tokens: Sequence[int] = (),
     revision: str | None = None,
+    tower: str | None = None,
 ) -> PeftModel:
-    """The base model's `revision` is saved with the adapter, so that PEFT loads the same one."""
+    """The base model's `revision` is saved with the adapter, so that PEFT loads the same one.
+
+    `tower` is the option vision_tower.
+    """
     if isinstance(model, PeftModel):
         raise ValueError("The model already has adapters. Pass either a PeftModel or peft_config, not both.")
     traits = read_traits(model)
@@ -53,7 +59,9 @@ def add_adapters(
         _refuse_unmatched_targets(model, targets if isinstance(targets, str) else set(targets or ()) - moved)
     idle = bypassed_layers(model) if is_all else []
     if not traits.takes_pack:
-        idle = _media_parts(model, config) + idle
+        idle = [name for name in _media_parts(model, config) if tower != "lora" or not is_for_images(name)] + idle
+        if tower == "full":
+            config.modules_to_save = sorted({*(config.modules_to_save or ()), *tower_parts(model)})
     elif targets == "all-linear":  # PEFT would adapt the user's head too
         inside = {module for part in backbones(model) for module in part.modules() if isinstance(module, nn.Linear)}
         config.target_modules = {name for name, module in model.named_modules() if module in inside}
@@ -67,12 +75,43 @@ def add_adapters(
     if getattr(config, "target_parameters", None) and start not in (True, False, "gaussian"):
         raise ValueError(f"LoRA on experts cannot start by {start}. Remove init_lora_weights.")
     model = get_peft_model(model, config, revision=config.revision or revision)
+    if tower is not None:
+        _refuse_another_tower(model, tower)
     if unrouted:  # PEFT may have shortened them to names that it would take for the experts' when it loads them
         config.target_modules = vars(model)[UNROUTED] = unrouted
     for parameter in model.parameters():
         if mixed_precision and parameter.requires_grad:  # small updates vanish in half precision
             parameter.data = parameter.data.float()
     return model
+
+
+def set_up_tower(model: nn.Module, tower: str | None, *, with_adapters: bool, has_adapters: bool) -> None:
+    """Follows the option vision_tower, as far as `add_adapters` is not about to."""
+    if tower is None:
+        return
+    if not (parts := tower_parts(model)):
+        raise ValueError(f"vision_tower is {tower!r}, but {type(model).__name__} has none. {NO_SIGHT}")
+    weights = [weight for part in parts.values() for weight in part.parameters()]
+    if tower == "full" and any(hasattr(weight, "quant_state") for weight in weights):
+        raise ValueError(
+            "vision_tower='full' cannot train a quantised tower. Use 'lora', or list it in llm_int8_skip_modules."
+        )
+    if tower == "frozen" or (tower == "full" and not (with_adapters or has_adapters)):
+        for weight in weights:
+            weight.requires_grad_(tower == "full")
+    elif not with_adapters:
+        _refuse_another_tower(model, tower)
+
+
+def _refuse_another_tower(model: nn.Module, tower: str) -> None:
+    inside = [module for part in tower_parts(unwrap(model)).values() for module in part.modules()]
+    kinds = {"full": ModulesToSaveWrapper, "lora": BaseTunerLayer}
+    found = next((name for name, kind in kinds.items() if any(isinstance(module, kind) for module in inside)), "frozen")
+    if found != tower:
+        raise ValueError(
+            f"vision_tower is {tower!r}, but the adapters leave it {found!r}. Give new adapters as peft_config, on "
+            "all-linear; or remove vision_tower."
+        )
 
 
 def adapter_config(model: nn.Module) -> PeftConfig | None:
@@ -129,7 +168,7 @@ def _frozen_tables(model: PreTrainedModel, config: PeftConfig) -> list[str]:
 
 
 def _media_parts(model: nn.Module, config: PeftConfig) -> list[str]:
-    """Towers for images and sound, which text never reaches. None if the targets name one."""
+    """Towers for images and sound, which stay frozen. None if the targets name one."""
     if is_for_media(str(getattr(config, "target_modules", ""))):
         return []
     names = (name for name, _ in model.named_modules())

@@ -40,7 +40,8 @@ _MIXER = re.compile(
 _ATTENTION = re.compile(r"Attention|Attn|MLA$")
 _POSITION_TABLE = re.compile(r"Position(al)?Embedding$|Embeddings$")
 _TOKEN_WISE = re.compile(r"(MLP|Mlp|FeedForward|Mo[eE](Block)?|ActDense|RMSNorm|LayerNorm)$")
-_MEDIA = re.compile(r"vision|visual|audio|image|multi_modal|multimodal|projector")
+MEDIA = "vision|visual|audio|image|multi_modal|multimodal|projector|connector"
+_MEDIA = re.compile(MEDIA)
 BY_TOKEN = ("feed_forward_chunk", "ff_chunk")  # transformers itself calls these on slices of a sequence
 SHARED_KEYS = "shared_kv_states"  # an argument of a layer: the keys and values that earlier layers left for later ones
 PER_LAYER_EMBEDDING = "embed_tokens_per_layer"  # nearly half of the weights of Gemma 4 E2B
@@ -110,6 +111,10 @@ def reuses_keys(layer: nn.Module) -> bool:
 def is_for_media(name: str) -> bool:
     """A module of this name never runs on text."""
     return _matches(_MEDIA, name)
+
+
+def is_for_images(name: str) -> bool:
+    return is_for_media(name) and "audio" not in name
 
 
 def is_cross_attention(name: str) -> bool:

@@ -4,6 +4,7 @@ Only this file knows which tensors a model reads, and along which axis their tok
 a `Call` select, pad and name them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -13,11 +14,14 @@ import torch
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from hf_pack.core.example import DECODER, IGNORE
-from hf_pack.core.pack import Pack, PackedIds, on_device, padding_id, row_tensors
-from hf_pack.core.patches import Forward
+from hf_pack.attention.segments import Segments
+from hf_pack.core.example import DECODER, IGNORE, TokenSequence
+from hf_pack.core.pack import Pack, PackedIds, on_device, padding_id, row_tensors, text_type
+from hf_pack.core.patches import Forward, Patch
+from hf_pack.core.pictures import joined
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
+from hf_pack.model.features import Features
 from hf_pack.model.head import Head
 from hf_pack.model.inspection import ROUTES, Inventory, inputs_of, inventory_of, routes, text_config
 from hf_pack.model.parallel import Parallel
@@ -66,6 +70,7 @@ class Call:
     tensors: Tensors  # see `flat_tensors`
     options: dict[str, object] = field(default_factory=dict)  # passed on to the model
     compiler: Compiler | None = None
+    features: Features | None = None  # of the pack's pictures, unless the model is to be given their pixels
 
     @property
     def device(self) -> torch.device:
@@ -109,9 +114,34 @@ class Call:
         index = positions if isinstance(positions, slice) else on_device(positions, self.device)
         return {name: tensor[index] for name, tensor in self.tensors.items()}
 
-    def row_arguments(self, tensors: Tensors) -> dict[str, object]:
+    @cached_property
+    def looks_ahead(self) -> bool:
+        """Some of the pack's tokens attend to later ones, and which they are differs from example to example."""
+        sight = self.traits.sight
+        return sight is not None and any(sight.spans_ahead(one.token_type_ids) for one in self.pack.sequences)
+
+    def pictures(
+        self, sequences: Sequence[TokenSequence], kept: np.ndarray | None = None
+    ) -> tuple[Tensors, list[Patch]]:
+        """What a call on these sequences needs beside their tokens, of which it may have `kept` some."""
+        if self.features is not None:
+            return self.features.shown(sequences, kept)
+        parts = [picture.pixels() for sequence in sequences for picture in sequence.pictures]
+        return {name: on_device(values, self.device) for name, values in (joined(parts) if parts else {}).items()}, []
+
+    def row_arguments(self, tensors: Tensors, segments: Segments, kept: np.ndarray | None) -> dict[str, object]:
         """With a mask present, transformers does not search position_ids for boundaries, which would stall a GPU."""
         row = {name: tensor[None] for name, tensor in tensors.items()}
+        if self.traits.sight is not None and self.traits.sight.form is not None and not self.looks_ahead:
+            row.pop("token_type_ids", None)
+        if (
+            segments.numbers is not None
+        ):  # the model reads them only for its masks, whose rule takes an example's number
+            blocks = Blocks(segments.keys.tolist(), [segments.numbers.tolist()], self.device)
+            (row["token_type_ids"],) = blocks.pad(self.tensors["token_type_ids"], text_type(self.traits))
+        if self.features is not None and (offsets := self.features.offsets(self.pack.sequences)) is not None:
+            offsets = np.pad(offsets, ((0, self.pack.filler), (0, 0))) if kept is None else offsets[kept]
+            row["position_ids"] = row["position_ids"] + on_device(offsets.T[:, None], self.device)
         row["attention_mask"] = torch.ones_like(row["input_ids"])
         if self.traits.has_decoder:
             row["decoder_input_ids"] = self._decoder_input_ids()[None]
@@ -128,7 +158,7 @@ class Call:
             "attention_mask": [mask.long() for mask in inputs.masks],
         }
         if "token_type_ids" in self.tensors:
-            columns["token_type_ids"] = inputs.pad(self.tensors["token_type_ids"], 0)
+            columns["token_type_ids"] = inputs.pad(self.tensors["token_type_ids"], text_type(self.traits))
         if self.traits.has_decoder:
             columns["decoder_input_ids"] = outputs.pad(self._decoder_input_ids(), pad_id)
         if labelled:  # as the dataset has them: whether a first label is a target is for the model's loss to say
@@ -149,6 +179,8 @@ class Call:
     def arguments(self, **tensors: torch.Tensor) -> dict[str, object]:
         """Keyword arguments for the stock forward: those of `tensors` that it names, and no cache."""
         as_input = self.traits.head_kind.as_input
+        if "token_type_ids" in tensors and self.traits.sight is not None and self.traits.sight.types:
+            tensors[self.traits.sight.types] = tensors.pop("token_type_ids")
         named = {name: as_input(tensor) for name, tensor in tensors.items() if name in self.parameters}
         options = ({"output_router_logits": True} if vars(self.model).get(ROUTES) else {}) | self.options
         caches = "kwargs" in self.parameters and getattr(text_config(self.model), "use_cache", False)
@@ -177,10 +209,12 @@ class Call:
 
 def flat_tensors(pack: Pack, traits: Traits, row: Tensors, device: torch.device) -> Tensors:
     """The ids, positions and any token types, each [T]. `row` holds those that the caller has, as collated."""
-    if "position_ids" not in row:  # the caller picked keys out of the batch, or has none
+    needed = (
+        {"position_ids", "token_type_ids"} if any(one.marks is not None for one in pack.sequences) else {"position_ids"}
+    )
+    if missing := (needed if row else set(ROW)) - row.keys():  # the caller picked keys out of the batch, or has none
         made = row_tensors(pack, traits)
-        wanted = ["position_ids"] if row else [name for name in ROW if name in made]
-        row = row | {name: on_device(made[name], device) for name in wanted}
+        row = row | {name: on_device(made[name], device) for name in ROW if name in missing and name in made}
     if (shape := tuple(row["input_ids"].shape)) != (1, sum(pack.lengths) + pack.filler):
         raise ValueError(f"input_ids of shape {shape} are not the row of {pack}. Pass the batch as collated.")
     return {name: (value.plain() if isinstance(value, PackedIds) else value)[0] for name, value in row.items()}

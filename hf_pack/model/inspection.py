@@ -26,6 +26,7 @@ from hf_pack.core.patches import Forward, Patch, lock_of, patched
 from hf_pack.core.traits import Task, Traits, first_output
 from hf_pack.model.families import is_for_media, position_pad_id, reuses_keys, staying_trainable
 from hf_pack.model.fusing import is_lora
+from hf_pack.model.towers import sight_of
 
 ROUTES = "_hf_pack_routes"  # on a model: its trainer wants the router loss that its config leaves off
 DATA_PARALLEL = (
@@ -68,6 +69,8 @@ def read_traits(model: nn.Module) -> Traits:
     elif task in (Task.SEQUENCE, Task.TOKENS):
         outputs = head_config.num_labels
     pad_position = position_pad_id(backbone)
+    sight = None if task is Task.CUSTOM else sight_of(type(model), head_config)
+    carried = _CARRIED | _MASKS | (set() if sight is None else {*sight.inputs, sight.types})
     context = _context(config)
     return Traits(
         task,
@@ -80,11 +83,12 @@ def read_traits(model: nn.Module) -> Traits:
         token_types=_token_types(backbone, config),
         problem_type=getattr(head_config, "problem_type", None),
         label2id={str(name): int(index) for index, name in (getattr(head_config, "id2label", None) or {}).items()},
-        uncarried=() if task is Task.CUSTOM else tuple(name for name in names if name not in _CARRIED | _MASKS),
+        uncarried=() if task is Task.CUSTOM else tuple(name for name in names if name not in carried),
         arguments=names if task is Task.CUSTOM else (),
         scalar=scalar,
         rescales_above=_rescales_above(config),
         looks_back=task is Task.CAUSAL or _causality(backbone) == {True},
+        sight=sight,
     )
 
 
@@ -115,6 +119,11 @@ def backbones(module: nn.Module) -> list[PreTrainedModel]:
 
 def takes_pack(model: nn.Module) -> bool:
     return "pack" in parameters_of(type(model).forward)
+
+
+def takes_labels(model: PreTrainedModel) -> bool:
+    """Gemma 3's backbone names them, and does nothing with them."""
+    return "labels" in parameters_of(type(model).forward) and type(model).__name__ != "Gemma3Model"
 
 
 def text_config(model: nn.Module) -> PreTrainedConfig:
@@ -185,7 +194,7 @@ def _task_by_name(model: nn.Module) -> Task | None:
     if not isinstance(model, PreTrainedModel):
         return None
     if model.main_input_name != "input_ids":
-        raise ValueError(f"{type(model).__name__} reads {model.main_input_name}. hf_pack packs text only.")
+        raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, and hf_pack packs only tokens.")
     generates = Task.SEQ2SEQ if getattr(model.config, "is_encoder_decoder", False) else Task.CAUSAL
     refused = ["ForPreTraining", "ForNextSentencePrediction"]
     forward = type(model).forward
@@ -204,7 +213,7 @@ def _task_by_name(model: nn.Module) -> Task | None:
             return Task.MASKED
         if name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
             return Task.CAUSAL
-    return None if "labels" in parameters_of(forward) else Task.FEATURES
+    return None if takes_labels(model) else Task.FEATURES
 
 
 def _task_by_trial(model: nn.Module, vocab_size: int | None) -> tuple[Task, int, bool]:

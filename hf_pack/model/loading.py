@@ -19,8 +19,11 @@ from peft import (
 from torch import nn
 from transformers.utils import cached_file, find_adapter_config_file, is_bitsandbytes_available
 
+from hf_pack.core.pictures import Sight
 from hf_pack.model.experts import warn_of_whole_experts
+from hf_pack.model.families import MEDIA
 from hf_pack.model.inspection import backbones, unwrap
+from hf_pack.model.towers import sight_of
 
 HEADS = {
     "causal": "CausalLM",
@@ -84,21 +87,23 @@ def load_pretrained(
     trust_remote_code: bool = False,
     trainable: bool = False,
     whole_experts: bool = False,
+    sees: bool = False,
     **options: Any,
 ) -> transformers.PreTrainedModel:
     """A model, or an adapter on its base model. Without a `task`, it has the head that it was saved with.
 
     `options` are those of `from_pretrained`. A `quantization_config` for 4 bits also quantises the experts of a
-    mixture, unless `whole_experts` is set.
+    mixture, unless `whole_experts` is set. If it `sees`, it has its tower also where a causal LM would go without.
     """
     where = {key: options.pop(key) for key in _WHERE if key in options}
     stored = Stored.of(name, trust_remote_code, **where)
     adapter, task = stored.adapter, task or stored.task
     other = adapter and _OTHER_PEFT_HEADS.get(adapter.task_type, (adapter.auto_mapping or {}).get("base_model_class"))
+    weights = {} if adapter is None else load_peft_weights(name, "cpu", **where)
     if task is None and other and hasattr(transformers, other):
         kind = getattr(transformers, other)
     else:
-        kind = auto_class(stored.config, task)
+        kind = auto_class(stored.config, task, sees or any(".language_model." in key for key in weights))
     if adapter is not None and stored.task == task:
         options = _base_options(name, **where) | {"ignore_mismatched_sizes": True} | options
     options = stored.base_options | options
@@ -107,7 +112,7 @@ def load_pretrained(
     model = _from_pretrained(kind, stored.base, **options)
     warn_of_whole_experts(model, "They were so in training." if whole_experts else None)
     if adapter is not None:
-        model = _with_adapter(model, name, stored, task, trainable=trainable, **where)
+        model = _with_adapter(model, name, stored, task, weights, trainable=trainable, **where)
     vars(model)[LOADED_FROM] = name
     return model
 
@@ -160,7 +165,14 @@ def _from_pretrained(kind: type[transformers.AutoModel], name: str, **options: A
 
 
 def _with_adapter(
-    model: transformers.PreTrainedModel, name: str, stored: Stored, task: str | None, *, trainable: bool, **where: Any
+    model: transformers.PreTrainedModel,
+    name: str,
+    stored: Stored,
+    task: str | None,
+    weights: dict[str, Any],
+    *,
+    trainable: bool,
+    **where: Any,
 ) -> PeftModel:
     adapter: Any = stored.adapter
     if _file_of(name, "tokenizer_config.json", **where):  # tokens may have been added
@@ -168,7 +180,6 @@ def _with_adapter(
         size = len(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust, **where))
         if size > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(size)
-    weights = load_peft_weights(name, "cpu", **where)
     if PEFT_HEADS.get(adapter.task_type, stored.task or task) != task:
         return _under_a_new_head(model, name, adapter, task, weights)
     if not trainable and model.can_generate() and _file_of(name, "generation_config.json", **where):
@@ -193,13 +204,17 @@ def refuse_new_weights(model: nn.Module, name: str) -> None:
         )
 
 
-def weight_options(device: torch.device, dtype: str, in_4bit: bool) -> dict[str, Any]:
-    """For `load_pretrained`. Weights in 4 bits are quantised on `device` as they load, and compute in `dtype`."""
+def weight_options(device: torch.device, dtype: str, in_4bit: bool, sees: bool = False) -> dict[str, Any]:
+    """For `load_pretrained`. Weights in 4 bits are quantised on `device` as they load, and compute in `dtype`.
+
+    The tower of a model that `sees` is a small part of it, and stays whole so that it can be trained.
+    """
     if not in_4bit:
         return {"dtype": dtype}
     quantisation = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
+    quantisation.llm_int8_skip_modules = ["lm_head", rf".*({MEDIA}).*"] if sees else None
     return {"dtype": dtype, "device_map": {"": device}, "quantization_config": quantisation}
 
 
@@ -212,6 +227,34 @@ def load_tokenizer(name: str, trust_remote_code: bool = False, **where: Any) -> 
         template = transformers.ProcessorMixin.get_processor_dict(name, **where)[0].get("chat_template")
         tokenizer.chat_template = tokenizer.init_kwargs["chat_template"] = template
     return tokenizer
+
+
+def sight_in(config: transformers.PreTrainedConfig) -> Sight | None:
+    """Of the model that has its tower."""
+    kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return kind and sight_of(kind, config)
+
+
+def load_processor(
+    name: str, trust_remote_code: bool = False, settings: Any = None, **where: Any
+) -> transformers.ProcessorMixin:
+    """`settings` are those of `from_pretrained`, which would pass over one that it does not know."""
+    if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
+        name = base_of(name) or name
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(
+            name, trust_remote_code=trust_remote_code, **where, **settings or {}
+        )
+    except ImportError as error:
+        raise ImportError(
+            f"The processor of {name} needs the images extra: pip install pillow torchvision. {error}"
+        ) from None
+    if not hasattr(processor, "image_processor"):
+        raise ValueError(f"The data has images, but {name} has no processor for them. Copy its base model's there.")
+    known = {*dir(processor), *dir(processor.image_processor), *processor.image_processor.valid_kwargs.__annotations__}
+    if unknown := set(settings or ()) - known:
+        raise ValueError(f"processor_kwargs has {min(unknown)!r}, which is no setting of {processor.image_processor}")
+    return processor
 
 
 def base_of(name: str, **where: Any) -> str | None:
@@ -238,12 +281,15 @@ def digest_of_weights(name: str) -> str | None:
     return f"{digest:08x}" if files else None
 
 
-def auto_class(config: transformers.PreTrainedConfig, task: str | None = None) -> type[transformers.AutoModel]:
+def auto_class(
+    config: transformers.PreTrainedConfig, task: str | None = None, sees: bool = False
+) -> type[transformers.AutoModel]:
+    """Some families leave their tower out as a causal LM, which serves unless it `sees`."""
     task = task or _named_task(config)
     if task not in HEADS:
         raise ValueError(f"task must be one of {', '.join(HEADS)}, not {task!r}.")
     also_sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if task == "causal" and also_sees and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # Ministral 3
+    if task == "causal" and also_sees and (sees or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return transformers.AutoModelForImageTextToText
     return getattr(transformers, f"AutoModelFor{HEADS[task]}")
 

@@ -10,16 +10,20 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from hf_pack.core.example import Example
-from hf_pack.core.modes import autocast_dtype
+from hf_pack.core.modes import autocast_dtype, running
 from hf_pack.core.pack import Pack
 from hf_pack.core.patches import as_now, lock_of
+from hf_pack.core.pictures import NO_SIGHT
 from hf_pack.core.traits import Traits
 from hf_pack.model.families import checkpoints_by_itself
+from hf_pack.model.features import Features, features_of
 from hf_pack.model.inputs import Call, Compiler, Layout, Strategy, Tensors, flat_tensors
-from hf_pack.model.inspection import backbones, forget_inventory, read_traits, routes, takes_pack, unwrap
+from hf_pack.model.inspection import backbones, evaluating, forget_inventory, read_traits, routes, takes_pack, unwrap
+from hf_pack.model.parallel import Parallel
 from hf_pack.model.running import run
 from hf_pack.model.states import POOLINGS, States
 from hf_pack.model.verification import Verification, verify
+from hf_pack.model.verification.baseline import Attention, Baseline, probe_call
 from hf_pack.planning.prefixes import find_sharing
 from hf_pack.planning.sampler import pack_in_order
 
@@ -38,6 +42,7 @@ class Runner:
         self._verified: dict[Hashable, tuple[Traits, Verification]] = {}
         self._assumed: tuple[Traits, Verification] | None = None
         self._recomputing: list[nn.Module] = []
+        self.sees = False  # from the first picture on, it is verified with some
         self.has_router_loss = True  # until a call that asks for one has got none
 
     def forget(self) -> None:
@@ -56,7 +61,9 @@ class Runner:
         if (known := self._verified.get(self._circumstances(device))) is None:
             self._recomputing = [module for module in self.model.modules() if checkpoints_by_itself(type(module))]
             traits = read_traits(self.model)
-            report = verify(self.model, self.stock, traits, device)
+            if self.sees and traits.sight is None:
+                raise ValueError(f"{type(self.model).__name__} was given images, which it cannot see. {NO_SIGHT}")
+            report = verify(self.model, self.stock, traits, device, self.sees)
             known = self._verified[self._circumstances(device)] = traits, report
             torch.clear_autocast_cache()  # weights cast under no_grad must not be reused by a pass that learns
             if announces and report.exact and not report.packed:
@@ -68,6 +75,7 @@ class Runner:
         """`row` holds those of the pack's tensors that the caller has, and `options` go to the model."""
         with lock_of(self.model):
             device = next(iter(row.values()) if row else self.model.parameters()).device
+            self.sees = self.sees or self._has_to_see(pack)
             traits, report = self.verified(device, pack.options.announces)
             compiler = self.compiler or (("inductor", None) if compiled else None)
             # A compiler fuses by itself, and may keep more for backward than our layers would.
@@ -83,16 +91,33 @@ class Runner:
             groups = []
             if pack.tokens > limit:
                 groups = call.parallel.calls(pack_in_order(pack.examples, lambda example: example.tokens, limit))
+            if self.sees and self._assumed is None:
+                call.features = _features(call, report, strategy, in_passes=len(groups) > 1)
             states = _run_in_passes(call, strategy, groups) if len(groups) > 1 else run(call, strategy)
             self.has_router_loss = states.routing is not None or not call.routes
             return states
+
+    def compare(self, examples: list[Example]) -> tuple[bool, float]:
+        """Whether a pack of these gives what they give alone, pixels and tower included; and its error."""
+        device, traits = next(self.model.parameters()).device, read_traits(self.model)
+        call = probe_call(self.model, self.stock, traits, examples, device)
+        with running(), evaluating(self.model, device):
+            baseline = Baseline(call, Attention.LOADED)
+            states = self.run(call.pack, {}, {})
+            return baseline.compare([states.values if states.head is None else states.head(states.values)])
+
+    def _has_to_see(self, pack: Pack) -> bool:
+        """Sharded ranks have to verify at the same call."""
+        if not hasattr(getattr(self.model, "config", None), "vision_config"):
+            return bool(pack.pictures)
+        return Parallel.of(self.model).agree(any, bool(pack.pictures))
 
     def _circumstances(self, device: torch.device) -> Hashable:
         parameter = next(self.model.parameters())
         adapters = tuple(vars(self.model).get("peft_config") or ())
         recomputing = tuple(bool(getattr(module, "gradient_checkpointing", None)) for module in self._recomputing)
         own_loss = vars(self.model).get("_loss_function") is not None
-        losses = own_loss, routes(self.model)
+        losses = own_loss, routes(self.model), self.sees
         return device, parameter.dtype, parameter.shape, autocast_dtype(device), adapters, recomputing, losses
 
     def _refuse_unverified(self, call: Call, report: Verification) -> None:
@@ -129,7 +154,9 @@ def verify_packing(model: nn.Module) -> Verification:
     reports = []
     for runner in runners_in(model):
         runner.forget()
+        sees, runner.sees = runner.sees, read_traits(runner.model).sight is not None
         reports.append(runner.verified(next(runner.model.parameters()).device, announces=False)[1])
+        runner.sees = sees
     return weakest(reports)
 
 
@@ -149,6 +176,23 @@ def encode_pack(backbone: nn.Module, pack: Pack, *, output_hidden_states: bool =
     """
     model = unwrap(backbone) if head else unwrap(backbone).base_model
     return runner_of(model).run(pack, {}, {"output_hidden_states": True} if output_hidden_states else {})
+
+
+def _features(call: Call, report: Verification, strategy: Strategy, in_passes: bool) -> Features | None:
+    """None where the model is to run its tower itself, as in the stock Trainer."""
+    pack, sight = call.pack, call.traits.sight
+    assert sight is not None
+    for example in pack.examples if pack.pictures and not pack.options.dry_run else ():
+        if not example.pictures and sight.token in example.input_ids:
+            raise ValueError(
+                f"Example {example.index} has an image's placeholder, but no image. Add it, or remove that."
+            )
+    if pack.options.padded or not report.sees:
+        return None
+    recomputes = in_passes or any(saving.recomputed for saving in call.savings(strategy).values())
+    return features_of(
+        call.model, sight, pack.sequences, call.device, carried=pack.options.carried, recomputes=recomputes
+    )
 
 
 def _run_in_passes(call: Call, strategy: Strategy, groups: list[list[Example]]) -> States:

@@ -32,6 +32,7 @@ class _FlatRow(NamedTuple):
     tensors: Tensors
     segments: Segments
     restore: Callable[[torch.Tensor], torch.Tensor]  # from its positions to the pack's
+    kept: np.ndarray | None = None  # its positions in the pack, where prefixes are shared
 
 
 @running()
@@ -57,11 +58,12 @@ def _run_flat(call: Call, strategy: Strategy) -> States:
     decoder_segments = Segments(call.output_lengths) if call.traits.has_decoder else None
     thins = strategy.thins and call.pack.options.targets_only and call.compiler is None
     states, layers, routers, routings = [], [], [], []
-    for tensors, segments, restore in _rows(call, strategy):
+    for tensors, segments, restore, kept in _rows(call, strategy):
         thin = thinned(call, segments.key_source, segments.row_lengths[0]) if thins else None
         patches = wiring.for_row(Row(sides_of(segments, decoder_segments), strategy.varlen, attended, thin, savings))
-        with patched(wiring.whole(patches) + without_checkpointing(savings)):
-            hidden, output = _encode(call, split, call.row_arguments(tensors))
+        pictures, seeing = call.pictures(call.pack.sequences, kept)
+        with patched(wiring.whole(patches) + without_checkpointing(savings)), patched(seeing):
+            hidden, output = _encode(call, split, call.row_arguments(tensors, segments, kept) | pictures)
         source = None if call.traits.pooled else segments.key_source
         states.append(restore(hidden.squeeze(0)) if source is None else hidden.squeeze(0))
         if call.options.get("output_hidden_states"):
@@ -102,12 +104,15 @@ def _rows(call: Call, strategy: Strategy) -> list[_FlatRow]:
         return list(_isolated_rows(call))
     if pack.sharing is not None and strategy.sharing:
         kept, source, queries = pack.sharing
-        segments = Segments(queries, lengths, source)
+        segments = Segments(queries, lengths, source, np.arange(len(lengths)) if call.looks_ahead else None)
         return [
-            _FlatRow(call.select(kept), segments, lambda rows: rows.index_select(0, on_device(source, rows.device)))
+            _FlatRow(
+                call.select(kept), segments, lambda rows: rows.index_select(0, on_device(source, rows.device)), kept
+            )
         ]
     real = sum(call.output_lengths if call.traits.has_decoder else lengths)
-    segments = Segments(lengths + _filler_segments(pack.filler, max(lengths)))
+    lengths += _filler_segments(pack.filler, max(lengths))
+    segments = Segments(lengths, numbers=np.arange(len(lengths)) if call.looks_ahead else None)
     return [_FlatRow(call.tensors, segments, lambda rows: rows[:real] if pack.filler else rows)]
 
 
@@ -149,11 +154,13 @@ def _run_padded(call: Call, strategy: Strategy) -> States:
     split = Split(call.inventory, call.forward) if strategy.split_head else None
     states, layers, losses, routers, routings = [], [], [], [], []
     for group, tensors in zip(groups, call.padded(inputs, outputs, labelled=own_loss), strict=True):
-        if own_loss:
-            loss, hidden = loss_and_logits(output := call.forward(**call.arguments(**tensors)))
-            losses.append(loss.expand(len(group), 1))
-        else:
-            hidden, output = _encode(call, split, call.arguments(**tensors))
+        pictures, seeing = call.pictures([pack.sequences[at] for at in group])
+        with patched(seeing):
+            if own_loss:
+                loss, hidden = loss_and_logits(output := call.forward(**call.arguments(**tensors), **pictures))
+                losses.append(loss.expand(len(group), 1))
+            else:
+                hidden, output = _encode(call, split, call.arguments(**tensors) | pictures)
         states.append(hidden.reshape(len(group), 1, -1) if traits.pooled else hidden)
         if call.options.get("output_hidden_states"):
             layers.append(output["hidden_states"])

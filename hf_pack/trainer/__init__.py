@@ -30,17 +30,18 @@ from hf_pack.arguments import (
     gives_a_learning_rate,
     nested_secrets_hidden,
 )
-from hf_pack.compat.arguments import FIELDS, Collator, hub_options, load_model, options_of, trusts_remote_code
+from hf_pack.compat.arguments import FIELDS, Collator, hub_options, load_model, options_of
 from hf_pack.core.machine import gather, set_timeout
 from hf_pack.core.modes import without_cudnn_attention
 from hf_pack.core.options import memory_limit_bytes
 from hf_pack.core.pack import Batch, on_device
 from hf_pack.core.patches import Patch, patched
+from hf_pack.data.options import tokenizer_of
 from hf_pack.data.records import is_stream, without_frames
 from hf_pack.evaluation import Evaluator
 from hf_pack.evaluation.metrics import search_objective
 from hf_pack.evaluation.results import Prediction
-from hf_pack.model.loading import load_tokenizer
+from hf_pack.model.inspection import read_traits
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.objective import Objective
@@ -60,6 +61,7 @@ from hf_pack.trainer.saving import Saver
 from hf_pack.trainer.setup import (
     Given,
     Setup,
+    load_by_name,
     set_up_model,
     use_cache_kept,
 )
@@ -147,8 +149,13 @@ class PackingTrainer(Trainer):
             keywords["objective"], objective = objective, None
         train_dataset, eval_dataset = without_frames(train_dataset), without_frames(eval_dataset)
         if isinstance(model, str):
-            processing_class = processing_class or load_tokenizer(model, trusts_remote_code(args), **hub_options(args))
-            model = load_model(model, args, options_of(args, keywords).objective)
+            model, processing_class = load_by_name(
+                model,
+                processing_class,
+                args,
+                options_of(args, keywords),
+                eval_dataset if train_dataset is None else train_dataset,
+            )
         self._given = Given(
             keywords,
             objective=objective,
@@ -161,7 +168,7 @@ class PackingTrainer(Trainer):
         self._unlogged: dict[str, float] = {}
         self._generation: dict[str, Any] = {}
         self._stock_optimizer: torch.optim.Optimizer | None = None
-        tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        tokenizer = tokenizer_of(processing_class)
         labelled = None if objective else train_dataset
 
         def set_up(model: nn.Module) -> nn.Module:
@@ -178,7 +185,11 @@ class PackingTrainer(Trainer):
         refuse_setup(args, self.accelerator, self.model)
         if args.use_liger_kernel:  # its fused loss would replace the forward in which ours runs
             args.liger_kernel_config = (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
-        ref_model = load_model(ref_model, args, "dpo") if isinstance(ref_model, str) else ref_model
+        ref_model = (
+            load_model(ref_model, args, "dpo", read_traits(self.model).sight is not None)
+            if isinstance(ref_model, str)
+            else ref_model
+        )
         self._given.reference = Reference(ref_model, self.accelerator.autocast)
         self._shown_collator, self._stock_smoother = self.data_collator, self.label_smoother
         self._check_data()

@@ -164,11 +164,20 @@ def card_of_merged(card: Path, name: str) -> str | None:
     return f"{start}\n# {in_markdown(name)}\n\n{text[text.index(_MARK) :]}"
 
 
-def adapter_usage(task_type: str | None, options: Mapping[str, object], quantisation: Any, has_stops: bool) -> str:
-    """The lines that load it, given its `folder`. `options` are those that its base model needs."""
+def adapter_usage(
+    task_type: str | None, options: Mapping[str, object], quantisation: Any, has_stops: bool, sees: bool
+) -> str:
+    """The lines that load it, given its `folder`. `options` are those that its base model needs.
+
+    PEFT has no class of its own for a language model that `sees`.
+    """
     kind = "AutoPeftModel" + (f"For{HEADS[PEFT_HEADS[task_type]]}" if task_type in PEFT_HEADS else "")
     kind = "AutoPeftModelForQuestionAnswering" if task_type == "QUESTION_ANS" else kind
     lines, arguments = [f"from peft import {kind}"], "folder"
+    if sees:
+        kind = "AutoModelForImageTextToText"
+        lines, arguments = ["from peft import PeftConfig, PeftModel", f"from transformers import {kind}"], "base"
+        lines += ["", "base = PeftConfig.from_pretrained(folder).base_model_name_or_path"]
     if options:
         lines += ["", f"options = {dict(options)!r}  # also in {BASE_OPTIONS}"]
         arguments += ", **options"
@@ -177,6 +186,7 @@ def adapter_usage(task_type: str | None, options: Mapping[str, object], quantisa
         lines += ["", _quantisation_line(quantisation)]
         arguments += ", quantization_config=quantisation"
     lines += ["", f"model = {kind}.from_pretrained({arguments})"]
+    lines += ["model = PeftModel.from_pretrained(model, folder)"] if sees else []
     if has_stops:
         lines.insert(1, "from transformers import GenerationConfig")
         lines += ["model.generation_config = GenerationConfig.from_pretrained(folder)  # ends at the template's token"]

@@ -24,7 +24,9 @@ from hf_pack.training.loss import Loss
 from hf_pack.training.stops import new_stop_token
 
 RECORD, FORMAT_VERSION = "packing_run.json", 1
-COLUMNS = tuple(f"{part}_column" for part in ("text", "text_pair", "prompt", "completion", "messages", "label"))
+COLUMNS = tuple(
+    f"{part}_column" for part in ("text", "text_pair", "prompt", "completion", "messages", "label", "image")
+)
 BESIDE_PROMPTS = ("lead", "context", "system", "tools", "history")
 _OF_GENERATING = ("generation_max_new_tokens", "generation_max_length", "generation_num_beams")
 _OF_TEMPLATES = ("pair_format", "chat_template_kwargs", "separate_turns")
@@ -55,6 +57,7 @@ class RunRecord:
     config: str | None = None  # the digest of the resolved config that belongs to this run
     held_out: str | None = None  # the digest of the records that it held out
     base: str | None = None  # the digest of an adapter's base model, if that is a folder
+    images: bool = False  # it was trained on some, so it needs its tower and its processor
 
     @classmethod
     def of(cls, inputs: Inputs, loss: Loss, source: Source, metrics: list[Any]) -> "RunRecord":
@@ -90,6 +93,7 @@ class RunRecord:
             config=config and digest_of(config),
             held_out=getattr(args, HELD_OUT_DIGEST, None),
             base=next(map(digest_of_weights, base_names(model)), None) if is_adapter else None,
+            images=source.has_pictures,
         )
 
     def refuse_another_base(self, name: str, stored: Stored) -> None:

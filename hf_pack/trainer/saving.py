@@ -21,7 +21,7 @@ from hf_pack.core.text import format_size
 from hf_pack.data.source import Source
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.experts import quantised_stacks
-from hf_pack.model.inspection import unwrap
+from hf_pack.model.inspection import read_traits, unwrap
 from hf_pack.model.loading import LOADED_FROM
 from hf_pack.model.merging import merged_bytes, merged_copy
 from hf_pack.model.parallel import Parallel
@@ -214,7 +214,8 @@ class Saver:
         own_stops = stops.stops_elsewhere_than_its_base(self.model)
         if quantised_stacks(self.model):
             return usage_with_experts(quantisation)
-        return adapter_usage(config.task_type, options, quantisation, own_stops) if base else ""
+        sees = (traits := read_traits(self.model)).causal and traits.sight is not None
+        return adapter_usage(config.task_type, options, quantisation, own_stops, sees) if base else ""
 
     def _add_files(self, staging: Path, name: str, usage: str | None, is_final: bool) -> None:
         """Only an adapter has a `usage`. A checkpoint is not final: its tokenizer stays that of the run."""

@@ -9,18 +9,28 @@ from typing import Any, NamedTuple
 import torch
 from peft import PeftConfig
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, Trainer, TrainingArguments, set_seed
+from transformers import (
+    AutoConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
 
 from hf_pack.arguments import set_default_learning_rate, settle_direction
 from hf_pack.compat.arguments import (
     CollatedAlone,
     Collator,
+    hub_options,
     is_sft_config,
     load_model,
     models_language,
     only_pads,
     options_of,
     trl_kind,
+    trusts_remote_code,
     wants_router_loss,
 )
 from hf_pack.compat.collator import DataCollatorForPacking
@@ -30,8 +40,9 @@ from hf_pack.core.options import PackingOptions
 from hf_pack.core.pack import Batch
 from hf_pack.core.traits import Traits
 from hf_pack.data.chat.template import date_in
+from hf_pack.data.images import holds_images
 from hf_pack.data.labels import adopt_label_names
-from hf_pack.data.options import DataOptions, named_columns
+from hf_pack.data.options import DataOptions, named_columns, tokenizer_of
 from hf_pack.data.overlong import frame_ids
 from hf_pack.data.pairs import holds_pairs
 from hf_pack.data.parse import LABELS
@@ -39,10 +50,11 @@ from hf_pack.data.records import Record, is_stream, named_datasets
 from hf_pack.data.schemas import Masker, MaskingRates, Schema
 from hf_pack.evaluation import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics, refuse_unforeseen_metric
-from hf_pack.model.adapters import adapter_config, add_adapters, add_tokens
+from hf_pack.model.adapters import adapter_config, add_adapters, add_tokens, set_up_tower
 from hf_pack.model.experts import warn_of_whole_experts
 from hf_pack.model.inputs import Compiler
 from hf_pack.model.inspection import ROUTES, backbones, read_traits, text_config, unwrap
+from hf_pack.model.loading import load_processor, load_tokenizer, sight_in
 from hf_pack.objectives import choose_objective
 from hf_pack.objectives.objective import Objective, held_by, models_of
 from hf_pack.objectives.reference import Reference
@@ -105,6 +117,7 @@ class Setup:
         late = set() if "compute_loss" in overrides else (_SETTABLE & vars(trainer).keys()) - set(read_in_step)
         self._late = {name: vars(trainer)[name] for name in late}
         self._formatter = self._late.get("formatting_func", given.formatting_func)
+        given.cache.decodes_images = bool(self._formatter or given.objective) or not only_pads(given.collator)
         self.objective = self._choose_objective(dataset)
         if trainer.train_dataset is not None:
             adapted = adapter_config(self.model) is not None
@@ -122,7 +135,7 @@ class Setup:
     def collator(self) -> DataCollatorForPacking:
         """What a script finds as `trainer.data_collator`."""
         collator = DataCollatorForPacking.__new__(DataCollatorForPacking)
-        collator._set_up(self.inputs.tokenizer, self.model, replace(self.inputs.packer, seed=None))
+        collator._set_up(self.inputs.data_options, self.model, replace(self.inputs.packer, seed=None))
         return collator
 
     def training_loader(self) -> PackLoader:
@@ -186,7 +199,11 @@ class Setup:
             else given.reference.given
         )
         if ref_model is not given.reference.given:
-            trainer.ref_model = load_model(ref_model, self.args, "dpo") if isinstance(ref_model, str) else ref_model
+            trainer.ref_model = (
+                load_model(ref_model, self.args, "dpo", self.traits.sight is not None)
+                if isinstance(ref_model, str)
+                else ref_model
+            )
             given.reference = Reference(trainer.ref_model, trainer.accelerator.autocast)
         late = self._late.get("objective")  # a hyperparameter search keeps its score there
         chosen = late if isinstance(late, Objective) else given.objective
@@ -233,7 +250,7 @@ class Setup:
         args, options, objective, given = self.args, self.options, self.objective, self._given
         traits, processor = self._traits_of_all_models(), self._trainer.processing_class
         overridden = self.loss.override is not None
-        collated = _Collated.of(given.collator, traits, options, getattr(processor, "tokenizer", processor), args)
+        collated = _Collated.of(given.collator, traits, options, tokenizer_of(processor), args)
         if collated.rates != _rates_of(options) and options.eval_mlm_probability == PackingOptions.eval_mlm_probability:
             options = replace(options, eval_mlm_probability=collated.rates.selected)  # it masks alike in evaluation
         transforms: list[Callable[[Record], Record]] = []
@@ -275,7 +292,8 @@ class Setup:
         template = getattr(tokenizer, "chat_template", None) or getattr(processor, "chat_template", None)
         today = date_in(tokenizer, template)
         return replace(
-            DataOptions.of(self.options, schema, tokenizer),
+            DataOptions.of(self.options, schema, processor),
+            tokenizer=tokenizer,
             progress=not args.disable_tqdm and args.local_process_index == 0,
             assistant_only=args.assistant_only_loss if is_sft_config(args) else None,
             chat_template=template,
@@ -321,7 +339,16 @@ class _Collated(NamedTuple):
             multiple, chunk = collator.pad_to_multiple_of, collator.logits_chunk_tokens
             asked = cls(tokenizer, collator._packer.rates, multiple or asked.multiple, chunk or asked.chunk_tokens)
         elif not models_language(collator):
-            read = (*traits.uncarried, *traits.arguments, "input_ids", "attention_mask", "token_type_ids", *LABELS)
+            seen = () if traits.sight is None else (*traits.sight.inputs, str(traits.sight.types))
+            read = (
+                *seen,
+                *traits.uncarried,
+                *traits.arguments,
+                "input_ids",
+                "attention_mask",
+                "token_type_ids",
+                *LABELS,
+            )
             alone = (
                 None if only_pads(collator) else CollatedAlone(collator, read if args.remove_unused_columns else None)
             )
@@ -335,6 +362,24 @@ class _Collated(NamedTuple):
         else:
             asked = asked._replace(unlabelled_id=collator.tokenizer.pad_token_id)
         return asked._replace(tokenizer=collator.tokenizer) if tokenizer is None else asked
+
+
+def load_by_name(
+    name: str, reader: Any, args: TrainingArguments, options: PackingOptions, data: Any
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | ProcessorMixin]:
+    """With the `reader` that was given, or its own. For data with images, it has its tower and its processor."""
+    where = hub_options(args) | {"trust_remote_code": trusts_remote_code(args)}
+    datasets = (
+        []
+        if data is None
+        else list(data.values())
+        if isinstance(data, Mapping)
+        else list((named_datasets(data) or {"": data}).values())
+    )
+    can_see = sight_in(AutoConfig.from_pretrained(name, **where)) is not None
+    sees = can_see and any(holds_images(dataset, named_columns(options)) for dataset in datasets)
+    reader = reader or (load_processor if sees else load_tokenizer)(name, **where)
+    return load_model(name, args, options.objective, sees), reader
 
 
 def set_up_model(
@@ -356,9 +401,17 @@ def set_up_model(
             raise ValueError("freeze_embeddings would leave add_tokens untrained. Drop one, or train adapters.")
         for backbone in backbones(unwrap(model)):
             backbone.get_input_embeddings().requires_grad_(False)
+    set_up_tower(
+        unwrap(model),
+        options.vision_tower,
+        with_adapters=peft_config is not None,
+        has_adapters=adapter_config(model) is not None,
+    )
     if peft_config is not None:
         revision = (getattr(args, "model_init_kwargs", None) or {}).get("revision")
-        model = add_adapters(model, peft_config, args.mixed_precision != "no", new_tokens, revision)
+        model = add_adapters(
+            model, peft_config, args.mixed_precision != "no", new_tokens, revision, options.vision_tower
+        )
     warn_of_whole_experts(inner := unwrap(model))
     vars(inner)[ROUTES] = wants_router_loss(args, text_config(inner))
     prepare(model)

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from hf_pack.core.example import DECODER, Example
+from hf_pack.core.example import DECODER, Example, TokenSequence
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.core.pack import Pack
+from hf_pack.core.pictures import key_of
 from hf_pack.core.text import GIB
 from hf_pack.data.overlong import Overlong, stretched
 from hf_pack.model.inspection import read_traits, text_config
@@ -98,14 +99,28 @@ def most_tokens(peak: Callable[[int], float], room: float, low: int, high: int) 
 def worst_pack(example: Example, tokens: int) -> list[Example]:
     """`tokens` tokens in copies of `example`, with every position of a causal sequence a target."""
     sequences = {
-        name: replace(sequence, labels=sequence.input_ids) if sequence.causal else sequence
+        name: replace(sequence, labels=_as_targets(sequence)) if sequence.causal else sequence
         for name, sequence in example.sequences.items()
     }
     example = replace(example, sequences=sequences, weight=1.0)
     whole, rest = divmod(tokens, example.tokens)
     length = rest // len(sequences)
     even = example if len(sequences) == 1 or DECODER in sequences else stretched(example, example.longest)
-    return [example] * whole + ([Overlong("truncate", length).truncated(even)] if length else [])
+    copies = [example] * whole + ([Overlong("truncate", length).truncated(even)] if length else [])
+    return (
+        [one.with_each(partial(_with_other_keys, at)) for at, one in enumerate(copies)] if example.pictures else copies
+    )
+
+
+def _as_targets(sequence: TokenSequence) -> np.ndarray:
+    """A placeholder's id may be outside the vocabulary."""
+    return sequence.input_ids if sequence.picture_rows is None else sequence.input_ids * (sequence.picture_rows < 0)
+
+
+def _with_other_keys(number: int, sequence: TokenSequence) -> TokenSequence:
+    """So that the tower runs for each copy."""
+    pictures = (replace(picture, key=key_of(picture.key, np.array([number]))) for picture in sequence.pictures)
+    return replace(sequence, pictures=tuple(pictures))
 
 
 def worst_shared_pack(example: Example, tokens: int, vocabulary: int) -> list[Example]:

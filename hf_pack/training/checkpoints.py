@@ -269,11 +269,15 @@ def _adapted_layers(checkpoint: Path, model: nn.Module) -> tuple[set[str], set[s
     if not (file := checkpoint / "adapter_model.safetensors").is_file() or not isinstance(model, PeftModel):
         return set(), set()
     with safe_open(file, "pt") as weights:
-        stored = {name.partition(".lora_")[0] for name in weights.keys() if ".lora_" in name}  # noqa: SIM118
+        names = [name for name in weights.keys() if ".lora_" in name]  # noqa: SIM118
+        learned = [
+            name for name in names if is_for_media(name) and ".lora_B" in name and weights.get_tensor(name).any()
+        ]
+    stored = {name.partition(".lora_")[0] for name in names}
     names = [name for name, _ in model.named_parameters() if ".lora_" in name and ".default" in name]
     now = {name.partition(".lora_")[0] for name in names}
     idle = set(bypassed_layers(model))  # which earlier releases adapted, as they did towers
-    idle |= set(filter(is_for_media, stored | now))
+    idle |= set(filter(is_for_media, stored - now)) - {name.partition(".lora_")[0] for name in learned}
     return stored - idle, now - idle
 
 

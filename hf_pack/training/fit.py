@@ -3,7 +3,7 @@
 import copy
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -22,8 +22,10 @@ from hf_pack.core.pack import Pack, RunOptions, row_tensors
 from hf_pack.core.progress import progress as progress_bar
 from hf_pack.core.text import GIB, format_size, format_table, parse_size
 from hf_pack.data.overlong import stretched
-from hf_pack.model.adapters import add_adapters
+from hf_pack.model import towers
+from hf_pack.model.adapters import add_adapters, set_up_tower
 from hf_pack.model.experts import is_stacked, stacks_of
+from hf_pack.model.features import TOKENS_AT_A_TIME
 from hf_pack.model.head import default_chunk_tokens
 from hf_pack.model.inputs import Layout, Strategy
 from hf_pack.model.inspection import text_config, unwrap
@@ -135,6 +137,8 @@ def estimate_fit(
     trust_remote_code: bool = False,
     lora_dropout: float = 0.0,
     optim: str = "adamw_torch",
+    pictures: Sequence[int] = (),
+    vision_tower: str | None = None,
     progress: bool = False,
 ) -> Fit:
     """Counts the real packed forward and backward pass on fake tensors, with every position a target.
@@ -150,6 +154,8 @@ def estimate_fit(
         device: "cuda" or "cpu", whose kernels keep different tensors.
         compare: Also estimate the other methods, with and without checkpointing.
         optim: As in `TrainingArguments`.
+        pictures: The tokens of each image, or tile, of an example. The tower's memory then follows from its widths.
+        vision_tower: As in `PackingArguments`. Default: frozen.
         progress: Show a bar on standard error.
     """
     if method not in METHODS or dtype not in ("bfloat16", "float16", "float32") or device not in ("cuda", "cpu"):
@@ -170,7 +176,7 @@ def estimate_fit(
     @cache
     def build(adapters: bool) -> MetaModel:
         lora = LoraConfig(r=lora_r, lora_dropout=lora_dropout, target_modules="all-linear") if adapters else None
-        kind = partial(MetaModel, task=task, trust_remote_code=trust_remote_code)
+        kind = partial(MetaModel, task=task, trust_remote_code=trust_remote_code, pictures=pictures, tower=vision_tower)
         with _blaming_the_config():
             weights = getattr(torch, dtype)
             return kind(config, lora, weights, device=device, max_length=max_length, min_length=min_length)
@@ -189,6 +195,11 @@ def estimate_fit(
     order = [name for name in dict.fromkeys([method, "lora", "qlora"]) if name in longest and longest[name].tokens]
     if best := next((name for name in order if longest[name].tokens >= length), order[-1] if order else None):
         flags = _flags(best, dtype, lora_r=lora_r, lora_dropout=lora_dropout, optim=optim)
+        flags += (
+            f" --vision_tower {'full' if (best, vision_tower) == ('full', 'lora') else vision_tower}"
+            if vision_tower
+            else ""
+        )
         flags += f" --memory_limit {str(memory_limit).replace(' ', '')}"
         command = f"hf-pack train --model_name_or_path {shlex.quote(_name_of(model))} --dataset FILE {flags}"
         if max_length or longest[best].tokens < length:  # the run finds its passes, and its longest example, itself
@@ -256,12 +267,17 @@ class MetaModel:
         min_length: int | None = None,
         task: str | None = None,
         trust_remote_code: bool = False,
+        pictures: Sequence[int] = (),
+        tower: str | None = None,
     ) -> None:
         """Frozen weights are in `dtype`, and trained ones in fp32."""
         options = {"dtype": dtype if lora else torch.float32, "trust_remote_code": trust_remote_code}
         with torch.device("meta"):
-            module = auto_class(config, task).from_config(copy.deepcopy(config), **options)
-            module = add_adapters(module, lora, True) if lora else module
+            module = auto_class(config, task, bool(pictures or tower)).from_config(copy.deepcopy(config), **options)
+            tower = "full" if tower == "lora" and not lora else tower or ("frozen" if pictures else None)
+            set_up_tower(module, tower, with_adapters=bool(lora), has_adapters=False)
+            module = add_adapters(module, lora, True, tower=tower) if lora else module
+        self._pictures, self._device = pictures, device
         self.module, self._dtype = module, dtype
         self.traits = prepare(module)
         self.max_length = max_length or min(2048, self.traits.context or 2048)
@@ -277,7 +293,15 @@ class MetaModel:
     def peak(self, level: MemoryLevel, tokens: int, lengths: tuple[int, ...], in_4bit: bool = False) -> int:
         """Of a pass full of examples of one of these `lengths`; without any, of one example."""
         level, in_4bit = level._replace(host_embedding=False), in_4bit and bool(_stacks(self.module))
-        return max(self._count(level, tokens, min(length, tokens), in_4bit) for length in lengths or [tokens])
+        text = max(self._count(level, tokens, min(length, tokens), in_4bit) for length in lengths or [tokens])
+        if not self._pictures or (sight := self.traits.sight) is None:
+            return text
+        shown = min(tokens, sum(self._pictures) * (-(-tokens // self.max_length) if lengths else 1))
+        at_once = min(shown, max(*self._pictures, TOKENS_AT_A_TIME.get(self._device, TOKENS_AT_A_TIME["other"])))
+        working, kept = towers.bytes_per_token(sight, self._runner.model.config, self._dtype.itemsize)
+        if not towers.learns(self._runner.model):
+            return max(text, at_once * working)
+        return text + (at_once if level.recomputed else shown) * kept
 
     def logit_bytes(self, tokens: int) -> int:
         width, size = 0 if self.traits.pooled else self.traits.outputs or 0, self._dtype.itemsize
@@ -300,7 +324,9 @@ class MetaModel:
         """What QLoRA holds in 4 bits."""
         layers = [layer.get_base_layer() for layer in self.module.modules() if isinstance(layer, LoraLayer)]
         layers += filter(_is_frozen, unwrap(self.module).base_model.modules())
-        return [*{layer.weight for layer in layers}, *_stacks(self.module)]
+        tower = towers.tower_parts(self.module) if self._pictures else {}
+        whole = {weight for part in tower.values() for weight in part.parameters()}
+        return [*{layer.weight for layer in layers} - whole, *_stacks(self.module)]
 
     @property
     def unpacked_bytes(self) -> int:

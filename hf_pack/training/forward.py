@@ -32,6 +32,7 @@ from hf_pack.objectives.usual import usual_objective
 
 _INSTALLED = "_hf_pack_forwards"
 STANDS_FOR = "_hf_pack_stands_for"  # on a function that calls one: its class
+RAW_COLUMNS = "_hf_pack_raw_columns"  # on a model whose collator reads raw records: the names that they may have
 SAMPLED_WEIGHTS = 1021
 _LABELS = ("labels", "start_positions", "end_positions")
 _OPTIONAL_OUTPUTS = ("loss", "logits", "hidden_states", "attentions", "aux_loss", "cache", "past_key_values")
@@ -120,6 +121,7 @@ class PackedForward(Installed):
         columns = [
             name for name in PER_TOKEN if name not in (*signature.parameters, "attention_mask", "token_type_ids")
         ]
+        columns += [name for name in vars(self.runner.model).get(RAW_COLUMNS, ()) if name not in signature.parameters]
         added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in columns]
         return signature.replace(parameters=[*named, *added, *list(signature.parameters.values())[len(named) :]])
 

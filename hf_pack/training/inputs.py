@@ -16,6 +16,7 @@ from hf_pack.data.options import DataOptions, DatasetSpec
 from hf_pack.data.records import (
     Data,
     RecordStream,
+    as_written,
     is_of_datasets,
     is_stream,
     named_datasets,
@@ -44,6 +45,7 @@ class DatasetCache:
     firsts: dict[int, object] = field(default_factory=dict)  # records of streams, which may be used up by now
     corpora: dict[int, tuple[object, Corpus]] = field(default_factory=dict)  # of Arrow tables, which cannot change
     warned: set[str] = field(default_factory=set)
+    decodes_images: bool = False  # for a user's transform
 
     @property
     def datasets(self) -> list[Data]:
@@ -61,19 +63,19 @@ class DatasetCache:
     def first_record(self, dataset: Data) -> object:
         """None if it has none, or if looking would use it up."""
         if not is_stream(dataset):
-            return dataset[0] if len(dataset) else None
+            return as_written(dataset, self.decodes_images)[0] if len(dataset) else None
         if self.holds(dataset):
             self.firsts[id(dataset)] = next(iter(self.records_of(dataset).head(1)), self.firsts.get(id(dataset)))
             return self.firsts[id(dataset)]
-        return next(iter(dataset), None) if is_of_datasets(dataset) else None
+        return next(iter(as_written(dataset, self.decodes_images)), None) if is_of_datasets(dataset) else None
 
     def records_of(self, stream: Data) -> RecordStream:
         """A generator that is evaluated again and again has to be kept whole."""
         if not self.holds(stream):
-            return RecordStream(stream)
+            return RecordStream(stream, self.decodes_images)
         if id(stream) not in self.streams:
             repeated = isinstance(stream, Iterator) and id(stream) in map(id, self.evaluated)
-            self.streams[id(stream)] = RecordStream(list(stream) if repeated else stream)
+            self.streams[id(stream)] = RecordStream(list(stream) if repeated else stream, self.decodes_images)
         return self.streams[id(stream)]
 
 
@@ -198,7 +200,13 @@ class Inputs:
 
     def _cached_corpus(self, dataset: Data, options: DataOptions) -> Corpus:
         tokenizer = [getattr(self.tokenizer, name, None) for name in ("chat_template", "special_tokens_map")]
-        key = dataset._fingerprint, options, tokenizer, len(self.tokenizer or ())
+        key = (
+            dataset._fingerprint,
+            options,
+            tokenizer,
+            len(self.tokenizer or ()),
+            repr(getattr(options.processor, "image_processor", None)),
+        )
         before, corpus = self.cache.corpora.get(id(dataset), (None, None))
         if corpus is None or before != key:
             with self.args.main_process_first(desc="tokenising"):

@@ -196,7 +196,7 @@ class StreamBatches(IterableDataset[Batch]):
         examples = chain(head, examples)
         if batching.order == BY_PREFIX:
             examples = grouped_by_prefix(
-                examples, lambda example: example.opening, replace(batching, ranks=ranks), self.buffer_size, epoch
+                examples, lambda example: example.grouped_by, replace(batching, ranks=ranks), self.buffer_size, epoch
             )
         packs = pack_stream(examples, self.packer.schema.size, batching, self.buffer_size, epoch)
         while True:

@@ -1,13 +1,13 @@
 """Examples to batches: masks, shared prefixes, dummy batches, and the passes of a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from math import inf
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from hf_pack.core.example import Example, TokenSequence
 from hf_pack.core.pack import Batch, Pack, PackedIds, RunOptions, column_of, row_tensors
@@ -60,6 +60,7 @@ class Packer:
     def batch(self, examples: Sequence[Example], epoch: int = 0, dummy: bool = False, limit: float = inf) -> Batch:
         examples, traits = [self.masked(example, epoch) for example in examples], self.schema.traits
         sequences = [sequence for example in examples for sequence in example.input_sequences.values()]
+        decode_in_a_worker(examples)
         pack = Pack(
             examples,
             filler=0 if dummy else -sum(map(len, sequences)) % (self.pad_to_multiple_of or 1),
@@ -81,6 +82,7 @@ class Packer:
 
     def dummy(self, like: Example) -> Batch:
         """A few tokens that count for nothing, for a rank that has to stay in step."""
+        like = like.with_each(TokenSequence.without_pictures)
         return self.batch([Overlong("truncate", DUMMY_TOKENS, self.frame_ids).truncated(like)], dummy=True)
 
     def needed(self, example: Example) -> Example:
@@ -119,19 +121,27 @@ class Packer:
         def kind(example: Example) -> tuple[int, float]:
             return self._rescales(example), by_weight * example.weight
 
-        passes = []
+        passes: list[list[Example]] = []
         for _, group in groupby(sorted(examples, key=kind), key=kind):
-            alike = list(group)
-            openings = [example.opening for example in alike] if self.shares else None
-            planned = split_into_passes(np.array(list(map(self.tokens, alike))), limit, openings)
-            passes += [[alike[position] for position in positions] for positions in planned]
+            # The examples on one picture share a pass, or else have passes that follow each other.
+            bundles: list[list[Example]] = []
+            for bundle in _by_first_picture(group):
+                parts = self._passes_of([[example] for example in bundle], limit) if bundle[1:] else [bundle]
+                (passes if parts[1:] else bundles).extend(parts)
+            passes += self._passes_of(bundles, limit) if bundles else []
         return passes
 
-    def tokens(self, example: Example) -> int:
-        """Those that are computed when it runs alone."""
-        if not self.shares or len(example.sequences) == 1:
-            return example.tokens
-        return distinct_tokens([sequence.inputs for sequence in example.sequences.values()])
+    def _passes_of(self, bundles: list[list[Example]], limit: int) -> list[list[Example]]:
+        openings = [bundle[0].opening for bundle in bundles] if self.shares else None
+        planned = split_into_passes(np.array([self.tokens(*bundle) for bundle in bundles]), limit, openings)
+        return [[example for position in positions for example in bundles[position]] for positions in planned]
+
+    def tokens(self, *examples: Example) -> int:
+        """Those that are computed when they run by themselves."""
+        sequences = [sequence for example in examples for sequence in example.sequences.values()]
+        if not self.shares or len(sequences) == 1:
+            return sum(map(len, sequences))
+        return distinct_tokens([sequence.inputs for sequence in sequences])
 
     def _rescales(self, example: Example) -> int:
         """Its length, if that decides its rotary frequencies."""
@@ -145,6 +155,20 @@ def examples_of(batches: Sequence[Batch]) -> list[Example]:
 def joined(examples: Sequence[Example]) -> Batch:
     """A batch without tensors, which only has to be divided into passes."""
     return Batch(pack=Pack(examples))
+
+
+def decode_in_a_worker(examples: Iterable[Example]) -> None:
+    """In the main process, an image waits until the tower needs it."""
+    done: dict[object, object] = {}
+    for picture in (picture for example in examples for picture in example.pictures) if get_worker_info() else ():
+        picture.image.decode(done)
+
+
+def _by_first_picture(examples: Iterable[Example]) -> Iterable[list[Example]]:
+    bundles: dict[object, list[Example]] = {}
+    for number, example in enumerate(examples):
+        bundles.setdefault(next((picture.key for picture in example.pictures), number), []).append(example)
+    return bundles.values()
 
 
 def _named(example: Example, names: tuple[str, ...]) -> dict[str, object]:

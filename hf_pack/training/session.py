@@ -104,7 +104,7 @@ class Session:
         self.summary = ""
         self._say(partial(summary.of_the_run, loader, loss, inputs.args, steps=steps, optimizer=optimizer))
         with progress(CHECKING, quiet=inputs.args.disable_tqdm):
-            sizing.verify_in_place(loss, packer, loader.source.first, inputs.args.device)
+            sizing.verify_in_place(loss, packer, loader.source, inputs.args.device)
         self.report = weakest([runner.last for runner in runners if runner.last is not None])
         # One draw of dropout for a shared prefix serves a sum over targets, but not a loss that compares sequences.
         if dropout and not self._no_dropout and not (loss.objective._sums_targets and loss.rules().all_ours):

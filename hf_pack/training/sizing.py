@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from hf_pack.attention.portable import KEPT_SCORES
-from hf_pack.core.example import Example
+from hf_pack.core.example import Example, TokenSequence
 from hf_pack.core.hooks import has_users_code
 from hf_pack.core.machine import free_host_bytes
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
@@ -21,6 +21,8 @@ from hf_pack.core.pack import RunOptions
 from hf_pack.core.patches import patched
 from hf_pack.core.text import format_size
 from hf_pack.data.overlong import stretched
+from hf_pack.data.source import Source
+from hf_pack.model import towers
 from hf_pack.model.inspection import backbones, evaluating, unwrap
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.recompute import FLAG, enable_checkpointing, layers_of, without_checkpointing
@@ -50,11 +52,19 @@ HOST_SHARE = 0.8  # of the free RAM, that checkpoints may pin
 BALANCING_ROOM = 1.25  # evening out compute gives a rank with short examples more tokens than a batch's worth
 
 
-def verify_in_place(loss: Loss, packer: Packer, first: Example, device: torch.device, announces: bool = False) -> None:
+def verify_in_place(loss: Loss, packer: Packer, source: Source, device: torch.device, announces: bool = False) -> None:
     """Through an ordinary call, so that verification runs beneath the same wrappers and autocast as the real ones."""
-    model, dummy = loss.model, packer.dummy(first).replace(options=RunOptions(announces=announces))
+    model, pictured = loss.model, source.most_pictured()
+    batches = [packer.dummy(source.first)]
+    if Parallel.of(model).agree(any, pictured is not None) and loss.traits.sight is not None:
+        for runner in runners_in(model):
+            runner.sees = True
+        if pictured is not None and loss.traits.sight.form is None:  # only the model can tell whether its tensors fit
+            batches.append(packer.batch([pictured], dummy=True))
     with evaluating(model, device):
-        loss.read(model, loss.to_device(dummy), lambda states: states.pack)
+        for batch in batches:
+            batch = batch.replace(options=RunOptions(announces=announces))
+            loss.read(model, loss.to_device(batch), lambda states: states.pack)
     if not (reports := [runner.last for runner in runners_in(model) if runner.last is not None]):
         raise ValueError("The module takes `pack` but never passes it to encode_pack, so its examples could mix.")
     packer.model_shares = all(report.strategy.sharing for report in reports)
@@ -67,7 +77,8 @@ def size_passes(
     model, rules, agree = loss.model, loss.rules(), Parallel.of(loss.model).agree
     if others := models_of(loss.objective):  # they are verified at their first call, which must not be measured
         with evaluating(model, device):
-            loss.dry_run(loader.packer.batch(worst_pack(loader.source.first, 2 * loader.source.first.tokens)))
+            like = loader.source.most_pictured() or loader.source.first
+            loss.dry_run(loader.packer.batch(worst_pack(like, 2 * like.tokens)))
     given = None if isinstance(options.max_tokens_per_forward, str) else int(options.max_tokens_per_forward)
     longest, wanted = agree(max, _longest(loader, rules)), agree(max, _wanted(loader, rules, given, device))
     reads_values = not rules.all_ours or any(routed_parts(one) or has_users_code(one) for one in (model, *others))
@@ -77,7 +88,9 @@ def size_passes(
     lone, crowded = _worst_steps(loader, loss, rules)
     remark = _of_own_checkpointing(meter.work, lone[0], wanted)
     whole = agree(max, _whole_batch(loader, rules))
-    if meter.has_plenty(max(wanted, longest, 2 * whole)):  # twice, for a loss that reads all logits
+    if not _trains_a_tower(model, loader) and meter.has_plenty(
+        max(wanted, longest, 2 * whole)
+    ):  # twice, for a loss that reads all logits
         return Budget(given or wanted, "given" if given else "well within memory", plan, remark)
 
     release_memory()  # garbage would be measured too
@@ -85,7 +98,7 @@ def size_passes(
     tokens, fits = size_memory_plan(plan, *shares, longest=longest, wanted=wanted, efficient=efficient_pass(device))
     fits = fits or meter.share(lone[0], plan.levels[-1], longest) * meter.margin <= 1
     if not fits and options.auto_checkpointing and len(plan.levels) == 1 and _checkpoint_throughout(model):
-        verify_in_place(loss, loader.packer, loader.source.first, device)
+        verify_in_place(loss, loader.packer, loader.source, device)
         return replace(size_passes(loss, optimizer, loader, options, device), remark="is turned on for all passes")
     skips = options.skip_oom_examples and device.type != "cpu"
     if not fits and not skips:
@@ -103,6 +116,11 @@ def size_passes(
     elif given:
         budget.basis = f"fewer than given, to fit; {budget.basis}"
     return budget
+
+
+def _trains_a_tower(model: nn.Module, loader: PackLoader) -> bool:
+    """It keeps the states of many patches for each token, which no bound by tokens allows for."""
+    return Parallel.of(model).agree(any, towers.learns(unwrap(model)) and loader.source.has_pictures)
 
 
 def _memory_plan(model: nn.Module, longest: int, host: int, rules: BatchRules) -> MemoryPlan:
@@ -130,11 +148,25 @@ def _worst_steps(loader: PackLoader, loss: Loss, rules: BatchRules) -> tuple[lis
 
     lone = [step(partial(worst_pack, longest))]
     crowded = [step(lambda tokens: worst_pack(source.short(tokens), tokens))]
+    if Parallel.of(loss.model).agree(any, source.has_pictures):
+        pictured = source.most_pictured() or longest
+        lone.append(
+            step(lambda tokens: worst_pack(stretched(pictured, max(1, tokens // len(pictured.sequences))), tokens))
+        )
+        shortest = max(sequence.shortest for sequence in pictured.sequences.values())
+        crowded.append(step(partial(worst_pack, stretched(pictured, shortest + 1))))
     reports = [runner.last for runner in runners_in(loss.model) if runner.last is not None]
     if longest.longest > KEPT_SCORES and any("varlen" not in report.kernel for report in reports):
         crowded.append(step(partial(worst_pack, stretched(longest, KEPT_SCORES))))
     if packer.shares:
-        shared = step(partial(worst_shared_pack, longest, vocabulary=loss.traits.vocab_size or 1), shares=True)
+        shared = step(
+            partial(
+                worst_shared_pack,
+                longest.with_each(TokenSequence.without_pictures),
+                vocabulary=loss.traits.vocab_size or 1,
+            ),
+            shares=True,
+        )
         (lone if len(longest.sequences) > 1 else crowded).append(shared)
     return lone, crowded
 

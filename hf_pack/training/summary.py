@@ -24,6 +24,7 @@ from hf_pack.data.pairs import Pairs
 from hf_pack.data.records import remarks_of
 from hf_pack.data.schemas import preview
 from hf_pack.data.source import Corpus, Source, Stream
+from hf_pack.model import towers
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.inspection import size_of, unwrap
 from hf_pack.model.loading import base_names, public_name
@@ -52,6 +53,7 @@ def of_the_run(
 ) -> str:
     source, batching, group = loader.source, loader.batching, optimizer.param_groups[0]
     lines = _model_lines(loss.model, loss.traits, args) | _reading_lines(source)
+    lines["images"] = _images_line(loss.model, source)
     if isinstance(source, Corpus):
         lines |= _corpus_lines(source, loader, args, steps, loss.objective._sums_targets)
     else:
@@ -129,6 +131,16 @@ def _model_lines(model: nn.Module, traits: Traits, args: TrainingArguments) -> d
     if traits.head_kind.named_classes:
         lines["labels"] = _labels_line(traits)
     return lines
+
+
+def _images_line(model: nn.Module, source: Source) -> str:
+    if not source.has_pictures:
+        return ""
+    tower = "the tower is trained" if towers.learns(unwrap(model)) else "the tower is frozen"
+    if not isinstance(source, Corpus):
+        return tower
+    count, share = np.count_nonzero(source.placeholders), source.placeholders.sum() / source.lengths.sum()
+    return f"in {counted(int(count), 'example')}, and {share:.0%} of all tokens; {tower}"
 
 
 def _labels_line(traits: Traits) -> str:
@@ -310,7 +322,7 @@ def savings(corpus: Corpus, sampler: PackSampler, packer: Packer, limit: int, me
     if batching.order == BY_PREFIX:
         return Savings(shared, None, None)
     count = max(1, int(np.searchsorted(np.cumsum(corpus.lengths[:SURVEYED_EXAMPLES]), SURVEYED_TOKENS)))
-    hashes = Hashes.of(corpus.openings(np.arange(count)))
+    hashes = Hashes.of(corpus.openings(np.arange(count), grouping=True))
     plan = PackSampler(corpus.lengths[:count], replace(batching, order=BY_PREFIX, drop_last=False), hashes).plan(0)
     return Savings(
         shared, _saved(corpus, plan, batching, packer, limit, merged), count if count < len(corpus) else None

@@ -11,7 +11,7 @@ are averaged once all ranks are through.
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -19,10 +19,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from hf_pack.core.example import Example
+from hf_pack.core.example import Example, TokenSequence
 from hf_pack.core.machine import gather, world_size
 from hf_pack.core.modes import random_state_kept
-from hf_pack.core.pack import Batch, Pack, RunOptions, on_device, row_tensors
+from hf_pack.core.pack import Batch, Carried, Pack, RunOptions, on_device, row_tensors
+from hf_pack.model import towers
+from hf_pack.model.inspection import unwrap
 from hf_pack.model.parallel import Backward, Parallel
 from hf_pack.model.routing import slopes_of
 from hf_pack.model.states import States
@@ -112,6 +114,13 @@ class PassRunner:
     def _plan(self, batch: Batch, rules: BatchRules, targets_only: bool) -> list[Batch]:
         options = RunOptions(memory_plan=self.budget.memory_plan, targets_only=targets_only)
         passes = self.loss.passes(batch, self.packer, self.budget.tokens, rules, options)
+        keys = [{picture.key for picture in inputs["pack"].pictures} for inputs in passes]
+        if rules.all_ours and any(keys):  # other code may call the model again, with other weights
+            carried = Carried(keys, {})
+            each = (
+                inputs["pack"].options._replace(carried=carried._replace(number=at)) for at, inputs in enumerate(passes)
+            )
+            passes = [inputs.replace(options=options) for inputs, options in zip(passes, each, strict=True)]
         return self.parallel.even_out(passes, partial(self.packer.dummy, batch["pack"].examples[0]))
 
     def _attempt(self, run: Callable[[], T], pack: Pack) -> list[T]:
@@ -175,12 +184,14 @@ class Update:
         if last:
             if self._runner.recovers:
                 self._settle(model)
-            self._runner.parallel.finish_update(reduced=not self._runner.recovers)
+            self._runner.parallel.finish_update(reduced=self._overlaps)
         return torch.stack(losses).sum() if losses else torch.zeros((), device=next(model.parameters()).device)
 
     def _start(self) -> None:
         """After the callbacks that begin a step. One rank alone may have a hook, and all have to act alike."""
         self.started, self._rules = True, self._runner.loss.rules()
+        # DDP would wait for a tower that the last pass has no picture for.
+        self._overlaps = not (self._runner.recovers or towers.learns(unwrap(self._runner.model)))
         on_ranks = gather((self._rules.regroups, self._rules.trims))
         divides = all(regroups for regroups, _ in on_ranks)
         self._regroups = divides and not self._options.keeps_steps
@@ -234,7 +245,7 @@ class Update:
             if self._router_slopes is not None and self._rules.whole_for is None:
                 inputs = inputs.replace(options=inputs["pack"].options._replace(router_slopes=self._router_slopes))
             forward = partial(self._share_of_loss, model, inputs)
-            return runner.parallel.backward(forward, self._options.backward, last and last_pass and not runner.recovers)
+            return runner.parallel.backward(forward, self._options.backward, last and last_pass and self._overlaps)
 
         def undo() -> list[Batch]:
             model.zero_grad()
@@ -304,8 +315,14 @@ def _is_edited(batch: Batch, packer: Packer) -> bool:
 
 def _dealt_anew(mine: list[Example], packer: Packer, batching: Batching) -> list[Example]:
     """The sampler knew only lengths. The examples themselves travel, as a rank may be alone in having read them."""
-    examples = [example for of_a_rank in gather(mine) for example in of_a_rank]
+    on_ranks = gather([example.with_each(_undecoded) if example.pictures else example for example in mine])
+    on_ranks[batching.rank] = mine
+    examples = [example for of_a_rank in on_ranks for example in of_a_rank]
     lengths = np.array([packer.tokens(example) for example in examples], dtype=np.int64)
     openings = [example.opening for example in examples]
     hands = deal_to_ranks(compute_cost(lengths, batching.hidden_size), openings, lengths, batching.ranks)
     return mine if hands is None else [examples[position] for position in hands[batching.rank]]
+
+
+def _undecoded(sequence: TokenSequence) -> TokenSequence:
+    return replace(sequence, pictures=tuple(picture.undecoded() for picture in sequence.pictures))

@@ -27,7 +27,8 @@ _LONGEST_LITERAL = 2**21
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _PARTS = {"text": "text", "input_text": "text", "output_text": "text", "tool_call": "call"}
 _PARTS |= {"reasoning": "reasoning", "thinking": "reasoning"}
-_MEDIA = ("image", "image_url", "video", "audio", "input_audio", "input_image", "file")
+IMAGE, IMAGE_PARTS = "<image>", ("image", "image_url", "input_image")  # in a message's text, and as its parts
+_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio", "file")
 
 
 def read_messages(value: object, padded: bool = False) -> list[Message]:
@@ -173,15 +174,18 @@ def _read_turn(given: Message) -> Message:
 
 def _is_part(part: object) -> bool:
     """A tool's result may be a list of anything."""
-    return isinstance(part, Mapping) and part.get("type") in (*_PARTS, *_MEDIA)
+    return isinstance(part, Mapping) and part.get("type") in (*_PARTS, *IMAGE_PARTS, *_MEDIA)
 
 
 def _read_parts(parts: list[Any]) -> dict[str, list[Any]]:
     texts: dict[str, list[Any]] = {kind: [] for kind in _PARTS.values()}
     for part in ({"type": "text", "text": part} if isinstance(part, str) else part for part in parts):
         name = str(part.get("type", "text" if "text" in part else "")) if isinstance(part, Mapping) else ""
+        if name in IMAGE_PARTS:
+            texts["text"].append(IMAGE)
+            continue
         if (kind := _PARTS.get(name)) is None:
-            raise ValueError("a message holds an image or another part that is not text. hf_pack packs text only.")
+            raise ValueError(f"a message holds a part of the type {name!r}. hf_pack packs text and images only.")
         text = next((part[key] for key in ("text", "value", "content", name) if part.get(key) is not None), None)
         if not isinstance(text, str) and (kind != "call" or text is None):
             raise ValueError(f"a part of a message has the keys {list(part)}. Put its text under 'text'.")

@@ -65,9 +65,10 @@ class Chat:
         *,
         date: str | None = None,
         trains_all: bool = False,
+        with_images: bool = False,
     ) -> None:
         """Unless `separate` says, turns are separated where the whole conversation would lose any part of a reply."""
-        self._tokenizer, self._source, self._date = tokenizer, source, date
+        self._tokenizer, self._source, self._date, self._with_images = tokenizer, source, date, with_images
         self.separate, self._trains_all = separate, trains_all
         self._templates: dict[str, Template] = {}
 
@@ -80,7 +81,9 @@ class Chat:
         if not self._source:
             raise ValueError(NO_TEMPLATE)
         if (key := json.dumps(kwargs, sort_keys=True, default=repr)) not in self._templates:
-            self._templates[key] = Template(self._tokenizer, self._source, kwargs, date=self._date)
+            self._templates[key] = Template(
+                self._tokenizer, self._source, kwargs, date=self._date, with_images=self._with_images
+            )
         return self._templates[key]
 
     def render(self, messages: list[Message], tools: Tools, kwargs: Mapping[str, Any]) -> Rendered:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_pack.data.chat.messages import REASONING, Message, Tools, as_json, turn
+from hf_pack.data.chat.messages import IMAGE, REASONING, Message, Tools, as_json, turn
 
 TemplateSource = str | dict[str, str]  # Jinja text, or several by name
 
@@ -61,11 +61,12 @@ class Template:
         kwargs: Mapping[str, Any],
         *,
         date: str | None = None,
+        with_images: bool = False,
     ) -> None:
-        """Given a `date`, that is its today."""
+        """Given a `date`, that is its today. `with_images`, each `IMAGE` in a message is a part of its own."""
         if reserved := [name for name in kwargs if name in _OURS]:
             raise ValueError(f"chat_template_kwargs holds {reserved[0]!r}, which hf_pack sets itself. Remove it.")
-        self.tokenizer, self.kwargs = tokenizer, kwargs
+        self.tokenizer, self.kwargs, self._with_images = tokenizer, kwargs, with_images
         sources = {"default": source} if isinstance(source, str) else source
         self._sources = {name: _on_day(text, date) for name, text in sources.items()} if date else sources
         self.text = "\n".join(sources.values())
@@ -73,7 +74,8 @@ class Template:
         added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in self.text]
         self._token = re.compile(f"{_any_of([*named, *added])}|{_TAG}")
         self._piece = re.compile(rf"{self._token.pattern}|\w+|.", re.DOTALL)
-        self.tags = re.compile(f"({_any_of(re.findall(f'{_TAG}|{_SWITCH}', self.text))})")  # which it may look for
+        tags = re.findall(f"{_TAG}|{_SWITCH}", self.text) + [IMAGE] * with_images
+        self.tags = re.compile(f"({_any_of(tags)})")  # which it may look for
         self.in_parts = self.arguments_as_text = False
         if not self.shows("probe_reply", [USER, REPLY]):
             self.in_parts = True
@@ -216,6 +218,13 @@ class Template:
         return bool(not starts[0] and header and text.endswith(header))  # nothing marks a system message
 
     @cached_property
+    def image_text(self) -> str:
+        """What it writes for an image, with the tokens round it."""
+        texts = [self._try([USER | {"content": start + USER["content"]}]) for start in (IMAGE, "")]
+        shown, plain = (text.partition(USER["content"])[0] for text in texts)
+        return shown.removeprefix(self.common_start(shown, plain))
+
+    @cached_property
     def closing(self) -> str:
         """What follows the last reply, up to and with its stop token."""
         before, stop, _ = self._after("probe_reply", [USER, REPLY]).partition(self.stops.reply or "\0")
@@ -266,7 +275,11 @@ class Template:
             return ""
 
     def _shaped(self, message: Message) -> Message:
-        if self.in_parts:
+        if self._with_images and IMAGE in message["content"]:
+            pieces = filter(None, re.split(f"({IMAGE})", message["content"]))
+            parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+            message = message | {"content": parts}
+        elif self.in_parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if self.arguments_as_text and "tool_calls" in message:
             calls = [

@@ -12,6 +12,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,7 +31,7 @@ from hf_pack.data.files.formats import (
 )
 from hf_pack.data.files.tables import read_table
 from hf_pack.data.records import BadExample, Data
-from hf_pack.data.shapes import splits_named_by
+from hf_pack.data.shapes import IMAGES, splits_named_by
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict, IterableDataset
@@ -75,15 +76,17 @@ def load_examples(
     """
     import datasets
 
-    from hf_pack.data.files.cache import load_parsed, read_exactly
+    from hf_pack.data.files.cache import load_parsed, read_exactly, undecoded
 
     source = os.path.expanduser(os.fspath(path_or_hub_name))
     if any(Path(source, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
-        dataset = _from_rows(read_exactly(_pick_split(datasets.load_from_disk(source), split, source)), source)
+        dataset = _from_rows(
+            read_exactly(undecoded(_pick_split(datasets.load_from_disk(source), split, source))), source
+        )
     elif not (paths := _find_files(source, split)):
-        return _from_rows(_load_from_hub(source, name, split=split, streaming=streaming), source)
+        return _from_rows(undecoded(_load_from_hub(source, name, split=split, streaming=streaming)), source)
     elif (kind := _format_of(paths, format)) == "parquet":
-        return _from_files(_load_parquet(paths, streaming), paths, kind)
+        return _from_files(undecoded(_load_parquet(paths, streaming)), paths, kind)
     elif kind == "bin":
         if tokenizer is None or tokenizer.eos_token_id is None:
             raise ValueError(f"{source} is cut into documents at EOS. Pass a tokenizer that has an EOS token.")
@@ -95,7 +98,7 @@ def load_examples(
             dataset = datasets.IterableDataset.from_generator(_records, gen_kwargs=options)
         else:
             fingerprint = _fingerprint(paths, kind, encoding)
-            dataset = load_parsed(paths, READERS[kind], encoding=encoding, fingerprint=fingerprint)
+            dataset = load_parsed(paths, partial(_read, kind), encoding=encoding, fingerprint=fingerprint)
         return _from_files(dataset, paths, kind, encoding=encoding)
     return dataset.to_iterable_dataset() if streaming else dataset
 
@@ -202,9 +205,22 @@ def _fingerprint(paths: list[Path], *options: object) -> str:
     return hashlib.sha256(repr((__version__, state, options)).encode()).hexdigest()[:32]
 
 
+def _read(kind: str, file: TextFile) -> Records:
+    """An image that is found from the file's folder gets its whole path, which holds wherever the record goes."""
+    folder = file.path.absolute().parent
+
+    def located(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(located, value))
+        return str(folder / value) if isinstance(value, str) and os.path.isfile(folder / value) else value
+
+    for line, record in READERS[kind](file):
+        yield line, record | {name: located(record[name]) for name in IMAGES if name in record}
+
+
 def _records(files: tuple[TextFile, ...], kind: str) -> Iterator[Record]:
     for file in files:
-        yield from (record for _, record in READERS[kind](file))
+        yield from (record for _, record in _read(kind, file))
 
 
 def _load_parquet(paths: list[Path], streaming: bool) -> Data:
@@ -287,7 +303,7 @@ def _places(path: Path, source: dict[str, str]) -> Iterator[tuple[str, Record]]:
 
         rows = (row for batch in ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
         return ((f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
-    records = READERS[source["format"]](TextFile.open(path, source["encoding"]))
+    records = _read(source["format"], TextFile.open(path, source["encoding"]))
     return ((f"{path}, line {line}", record) for line, record in records)
 
 

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from datasets import Dataset, Features, IterableDataset, Json, List, Value, config
+from datasets import Dataset, Features, Image, IterableDataset, Json, List, Value, config
+from datasets.arrow_dataset import update_metadata_with_features
 from filelock import FileLock
 
 from hf_pack.data.files.formats import Records, TextFile
@@ -129,6 +130,20 @@ def read_exactly(dataset: Dataset | IterableDataset) -> Dataset | IterableDatase
         if type(feature) is Json:
             feature.__class__ = ExactJson
     return exact
+
+
+def undecoded(dataset: Dataset | IterableDataset) -> Dataset | IterableDataset:
+    """The same rows, with each image as its path or its bytes."""
+    if not any(isinstance(feature, Image) and feature.decode for feature in _parts(dataset.features)):
+        return dataset
+    plain = copy.copy(dataset)
+    plain._info = dataset.info.copy()
+    for feature in _parts(plain._info.features):
+        if isinstance(feature, Image):
+            feature.decode = False
+    if isinstance(plain, Dataset):
+        plain._data = update_metadata_with_features(plain._data, plain._info.features)
+    return plain
 
 
 class ExactJson(Json):

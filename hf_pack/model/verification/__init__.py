@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from hf_pack.attention import Attended, portable, varlen
 from hf_pack.attention.varlen import check_kernel, check_sdpa
 from hf_pack.core.example import IGNORE, Example
+from hf_pack.core.hooks import is_library_code
 from hf_pack.core.memory import MemoryLevel, MemoryPlan
 from hf_pack.core.modes import checked_indices, running
 from hf_pack.core.pack import Pack, RunOptions, on_device
@@ -25,12 +26,14 @@ from hf_pack.core.patches import Forward, Patch, as_they_are, patched
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.continuing import goes_on_from_states
+from hf_pack.model.features import Features, probe_features
 from hf_pack.model.inputs import Call, Layout, Strategy
 from hf_pack.model.inspection import evaluating
 from hf_pack.model.recompute import layers_of
 from hf_pack.model.running import run
 from hf_pack.model.states import States
 from hf_pack.model.verification.baseline import (
+    PICTURE_TOKENS,
     Attention,
     Baseline,
     attending,
@@ -40,6 +43,7 @@ from hf_pack.model.verification.baseline import (
     run_alone,
     shortened_settings,
     swapping,
+    with_pictures,
 )
 from hf_pack.model.verification.gradients import GradientCheck, raised
 from hf_pack.model.verification.losses import has_usual_loss, may_have_own_loss
@@ -69,12 +73,14 @@ class Verification:
     finite: bool = field(default=True, repr=False)  # False: there was nothing to compare with
     compared: tuple[str, ...] = ()  # nothing where every example does run alone
     untested: str | None = None
+    sees: bool = field(default=False, repr=False)  # its tower can run apart from the rest, picture by picture
 
     def in_brief(self) -> str:
         """What was compared is left out where all is as usual."""
         if not (self.finite and self.exact and self.compared) or self.untested:
             return str(self)
-        line = f"{self.kernel}; matches the examples run alone (error {self.error:.1e}, tolerance {self.tolerance:.1e})"
+        alone = "run alone, images included" if self.sees else "run alone"
+        line = f"{self.kernel}; matches the examples {alone} (error {self.error:.1e}, tolerance {self.tolerance:.1e})"
         return f"{line}; {self.reason}" if self.reason else line
 
     def __str__(self) -> str:
@@ -89,14 +95,40 @@ class Verification:
 
 
 @running()
-def verify(model: PreTrainedModel, forward: Forward, traits: Traits, device: torch.device) -> Verification:
-    """Leaves weights, gradients, modes and random state as they were."""
+def verify(
+    model: PreTrainedModel, forward: Forward, traits: Traits, device: torch.device, sees: bool = False
+) -> Verification:
+    """If it `sees`, the probe has pictures. Leaves weights, gradients, modes and random state as they were."""
     if getattr(getattr(model, "config", None), "model_type", None) in families.ALWAYS_ALONE:
-        strategy = Strategy(Layout.SINGLE, split_head=False, own_loss=may_have_own_loss(model, forward))
-        reason = "its attention depends on the length of the row"
-        return Verification(exact=True, packed=False, kernel=_KERNELS[Layout.SINGLE], reason=reason, strategy=strategy)
+        return _alone(model, forward, "its attention depends on the length of the row")
+    if not sees:
+        return _compared(model, forward, traits, device, None)
+    assert traits.sight is not None
+    if traits.sight.form is None or not is_library_code(type(model.base_model).forward):
+        return _alone(model, forward, "hf_pack cannot pack the images of this family")
+    try:
+        with torch.inference_mode(False), evaluating(model, device), checked_indices(device):
+            features = probe_features(model, traits.sight, device, PICTURE_TOKENS)
+        report = _compared(model, forward, traits, device, features)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as problem:
+        return _alone(model, forward, f"running its tower apart {raised(problem)}")
+    return replace(report, sees=True, compared=(*report.compared, "with images"))
+
+
+def _alone(model: PreTrainedModel, forward: Forward, reason: str) -> Verification:
+    strategy = Strategy(Layout.SINGLE, split_head=False, own_loss=may_have_own_loss(model, forward))
+    return Verification(exact=True, packed=False, kernel=_KERNELS[Layout.SINGLE], reason=reason, strategy=strategy)
+
+
+def _compared(
+    model: PreTrainedModel, forward: Forward, traits: Traits, device: torch.device, features: Features | None
+) -> Verification:
     with torch.inference_mode(False), evaluating(model, device, _kept(model, traits)), checked_indices(device):
-        call = probe_call(model, forward, traits, examples=probe_examples(model, traits), device=device)
+        examples = probe_examples(model, traits)
+        examples = examples if features is None else with_pictures(examples, features, traits)
+        call = replace(probe_call(model, forward, traits, examples=examples, device=device), features=features)
         if traits.pooled and _can_be_flat(call):  # one row of logits says little
             call.options["output_hidden_states"] = True
             if not _returns_hidden_states(call):
@@ -339,7 +371,7 @@ def _strategies(call: Call, own_loss: bool) -> Iterator[Strategy]:
             for use_varlen in [True, False] if varlen.runs_on(call.device) else [False]:
                 if attends_through_interface(call.model):
                     yield Strategy(Layout.FLAT, use_varlen, split_head)
-            if not traits.has_decoder:
+            if not traits.has_decoder and call.features is None:
                 yield Strategy(Layout.ISOLATED, split_head=split_head)
     for layout in (Layout.PADDED, Layout.SINGLE):
         for split_head in [False] if traits.pooled or own_loss else splits:

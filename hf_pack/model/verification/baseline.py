@@ -6,6 +6,7 @@ The tolerance follows from the arithmetic that the model is seen to use, and fro
 import re
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from math import inf, isfinite
 from typing import Any
 
@@ -18,13 +19,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from hf_pack.core.example import DECODER, MAIN, Example, TokenSequence
+from hf_pack.core.example import DECODER, IGNORE, MAIN, Example, TokenSequence
 from hf_pack.core.modes import autocast_dtype
 from hf_pack.core.pack import Pack
 from hf_pack.core.patches import Forward, Patch, override, patched
+from hf_pack.core.pictures import Ahead, Picture, Tensors
 from hf_pack.core.traits import Traits
 from hf_pack.model import families
 from hf_pack.model.families import PROBE_SETTINGS
+from hf_pack.model.features import Features
 from hf_pack.model.inputs import Call, flat_tensors
 from hf_pack.model.inspection import loss_and_logits, text_config
 from hf_pack.model.wiring import use_attention
@@ -33,6 +36,7 @@ from hf_pack.planning.prefixes import find_sharing
 LENGTHS = (7, 3, 12, 9)
 TARGET_LENGTHS = (4, 8, 2, 6)
 SHARED_PREFIX = 5  # the last two examples open alike
+PICTURE_TOKENS = 6
 NEAR_ZERO = 1e-3
 STAND_IN_SIZE = 0.02
 LARGEST_COPIED_BUFFER = 2**22
@@ -178,6 +182,24 @@ def _example(text: np.ndarray, length: int, ordinary: np.ndarray, traits: Traits
     return Example(sequences, np.array(rng.integers(2, size=outputs if outputs > 1 else None), dtype=np.float32))
 
 
+def with_pictures(examples: list[Example], features: Features, traits: Traits) -> list[Example]:
+    """The probe, with one picture in the prefix that is shared, another after it, and an example that has none."""
+    sight = traits.sight
+    assert sight is not None
+    first, second = (Picture(key, len(seen.rows), Tensors([])) for key, seen in features.seen.items())
+    plans = [{2: second}, {}, {1: first, 8: second}, {1: first}]
+
+    def shown(pictures: dict[int, Picture], sequence: TokenSequence) -> TokenSequence:
+        places = np.repeat(list(pictures), [picture.tokens for picture in pictures.values()]).astype(np.int64)
+        ids = np.insert(sequence.input_ids, places, sight.token)
+        labels = None if sequence.labels is None else np.insert(sequence.labels, places, IGNORE)
+        types = np.arange(len(ids)) > first.tokens + 2 if sight.ahead is Ahead.PROMPT else ids == sight.token
+        typed = replace(sequence, input_ids=ids, labels=labels, token_type_ids=types.astype(np.int64))
+        return (typed if sight.types else replace(typed, token_type_ids=None)).showing(list(pictures.values()), sight)
+
+    return [example.with_each(partial(shown, plan)) for example, plan in zip(examples, plans, strict=True)]
+
+
 def probe_call(
     model: PreTrainedModel, forward: Forward, traits: Traits, examples: list[Example], device: torch.device
 ) -> Call:
@@ -197,7 +219,9 @@ def run_alone(call: Call) -> list[ModelOutput]:
         if call.traits.has_decoder:
             columns["labels"] = example.sequences[DECODER].input_ids
         tensors = {name: torch.tensor(values[None], device=call.device) for name, values in columns.items()}
-        outputs.append(call.forward(**call.arguments(**tensors)))
+        pictures, seeing = call.pictures([sequence])
+        with patched(seeing):
+            outputs.append(call.forward(**call.arguments(**tensors), **pictures))
     return outputs
 
 

@@ -19,6 +19,8 @@ from hf_pack.core.example import IGNORE
 from hf_pack.core.modes import inner_backward
 from hf_pack.core.pack import on_device
 from hf_pack.core.patches import Patch, patched
+from hf_pack.model.families import is_for_media
+from hf_pack.model.features import as_leaves
 from hf_pack.model.inputs import Call
 from hf_pack.model.recompute import layers_sharing_keys, without_checkpointing
 from hf_pack.model.states import States
@@ -62,6 +64,7 @@ class GradientCheck:
         self._call = probe_call(
             call.model, call.forward, call.traits, examples=list(call.pack.examples[-2:]), device=call.device
         )
+        self._call.features = call.features and as_leaves(call.features)
         self._baseline = baseline
         self._model = call.model
         self._untested = untested
@@ -110,7 +113,11 @@ class GradientCheck:
         return F.mse_loss(states.values.float(), wanted.float())
 
     def _gradients(self, loss_of: Callable[[], torch.Tensor], patches: list[Patch]) -> _Gradients:
-        with inner_backward(), _training(self._model, patches) as weights:
+        features = [seen.rows for seen in self._call.features.seen.values()] if self._call.features else []
+        for rows in features:
+            rows.grad = None
+        with inner_backward(), _training(self._model, patches) as stand_ins:
+            weights = stand_ins + features
             loss = loss_of()
             if loss.requires_grad:
                 with torch.autocast(loss.device.type, enabled=False):
@@ -138,7 +145,8 @@ def _training(model: nn.Module, patches: list[Patch]) -> Iterator[list[torch.Ten
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     stand_ins: dict[torch.Tensor, torch.Tensor] = {}
     left = COMPARED_WEIGHTS
-    for parameter in filter(is_plain, trained or model.parameters()):
+    of_text = [parameter for name, parameter in model.named_parameters() if not is_for_media(name)]
+    for parameter in filter(is_plain, [one for one in of_text if one.requires_grad] or of_text):
         if parameter.numel() <= left:
             stand_ins[parameter] = nn.Parameter(parameter.detach())
             left -= parameter.numel()
