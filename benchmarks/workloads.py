@@ -126,6 +126,7 @@ _ESM = {
     "hidden_dropout_prob": 0.0,
     "attention_probs_dropout_prob": 0.0,
 }
+_SMOLVLM_TOWER = {"hidden_size": 768, "num_attention_heads": 12, "image_size": 512, "patch_size": 16}
 # Well-known models, so that they can be built without a download.
 SHAPES = {
     "Llama-3.2-1B": _shape("llama", (128_256, 2048, 8192, 16, 32, 131_072), **_GQA, tie_word_embeddings=True),
@@ -146,6 +147,13 @@ SHAPES = {
     ),
     "gpt-oss-20b": _shape("gpt_oss", (201_088, 2880, 2880, 24, 64, 131_072), **_GQA, num_local_experts=32),
     "Qwen3.5-35B-A3B": transformers.AutoConfig.for_model("qwen3_5_moe_text", max_position_embeddings=262_144),
+    "SmolVLM-256M": transformers.Idefics3Config(
+        text_config=_shape("llama", (49_280, 576, 1536, 30, 9, 8192), num_key_value_heads=3),
+        vision_config=_SMOLVLM_TOWER,
+        image_token_id=49_190,
+        pad_token_id=2,
+        scale_factor=4,
+    ),
     "XLM-R large": _shape("xlm-roberta", (250_002, 1024, 4096, 24, 16, 514), type_vocab_size=1),
     "XLM-R XL": _shape("xlm-roberta-xl", (250_880, 2560, 10_240, 36, 32, 514)),
     "ESM-2 650M": _shape("esm", (33, 1280, 5120, 33, 20, 1026), **_ESM),

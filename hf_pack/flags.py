@@ -55,7 +55,7 @@ _PATHS = {
     "output_dir",
 }
 _MAY_BE_LISTS = ("report_to", "fsdp", "debug", "optim_target_modules")  # though their flags take one word
-_OBJECTS = {*TrainingArguments._VALID_DICT_FIELDS, "chat_template_kwargs", "lora_config"}
+_OBJECTS = {*TrainingArguments._VALID_DICT_FIELDS, "chat_template_kwargs", "lora_config", "processor_kwargs"}
 _YES_OR_NO = {"true": "yes", "on": "yes", "false": "no", "off": "no"}
 MAX_BYTES = 2**17  # of a config file
 MAX_NESTING = 32

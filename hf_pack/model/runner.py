@@ -97,6 +97,21 @@ class Runner:
             self.has_router_loss = states.routing is not None or not call.routes
             return states
 
+    def report(self) -> Verification:
+        """Verifies anew: on text, and with images if the model is of a family whose images can be packed."""
+        self.forget()
+        device, sees, self.sees = next(self.model.parameters()).device, self.sees, False
+        try:
+            traits, report = self.verified(device, announces=False)
+            if traits.sight is None:
+                return report
+            if traits.sight.form is None:
+                return replace(report, untested="images, with which this family runs one example at a time")
+            self.sees = True
+            return self.verified(device, announces=False)[1]
+        finally:
+            self.sees = sees
+
     def compare(self, examples: list[Example]) -> tuple[bool, float]:
         """Whether a pack of these gives what they give alone, pixels and tower included; and its error."""
         device, traits = next(self.model.parameters()).device, read_traits(self.model)
@@ -151,13 +166,7 @@ def verify_packing(model: nn.Module) -> Verification:
 
     For a custom module, the report is that of its least packable backbone.
     """
-    reports = []
-    for runner in runners_in(model):
-        runner.forget()
-        sees, runner.sees = runner.sees, read_traits(runner.model).sight is not None
-        reports.append(runner.verified(next(runner.model.parameters()).device, announces=False)[1])
-        runner.sees = sees
-    return weakest(reports)
+    return weakest([runner.report() for runner in runners_in(model)])
 
 
 def weakest(reports: list[Verification]) -> Verification:

@@ -89,7 +89,8 @@ def sample_pixels(sight: Sight, config: Any) -> Pixels:
 def bytes_per_token(sight: Sight, config: Any, size: int) -> tuple[int, int]:
     """For each placeholder: what a frozen tower works in, and what a trained one keeps, in numbers of that `size`.
 
-    A tower reads the values of its input, so it cannot be counted on fake tensors. These follow from its widths.
+    A tower reads the values of its input, so it cannot be counted on fake tensors. These follow from its widths,
+    for layers with a gated MLP, which keep the most.
     """
     if sight.form is None:
         raise ValueError("The memory of this family's tower cannot be estimated. PackingTrainer measures it.")
@@ -99,9 +100,8 @@ def bytes_per_token(sight: Sight, config: Any, size: int) -> tuple[int, int]:
     inner = getattr(vision, "intermediate_size", None) or 4 * width
     patches = (sight.side if sight.form in (Form.GRIDS, Form.PATCHES) else sight.side // patch) ** 2
     pixels = 3 * getattr(vision, "temporal_patch_size", 1) * patch**2 * (4 + size)
-    return patches * (pixels + size * (6 * width + 3 * inner)), patches * (
-        pixels + layers * size * (10 * width + 3 * inner)
-    )
+    working, kept = 6 * width + 3 * inner, layers * (14 * width + 4 * inner)
+    return patches * (pixels + size * working), patches * (pixels + size * kept)
 
 
 def tower_parts(model: nn.Module) -> dict[str, nn.Module]:

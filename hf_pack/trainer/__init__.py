@@ -567,7 +567,8 @@ class PackingTrainer(Trainer):
         setup.prepare_stop_tokens()
         self._base_digest = checkpoints.base_digest(self.model)
         if resumed.folder:
-            checkpoints.refuse_another_model(resumed, self.model, self._base_digest)
+            saw = (RunRecord.read(str(resumed.folder)) or RunRecord()).images
+            checkpoints.refuse_another_model(resumed, self.model, self._base_digest, saw)
             checkpoints.refuse_another_optimizer(resumed, self.args)
 
     def _start_session(self, loader: PackLoader, steps: int) -> None:

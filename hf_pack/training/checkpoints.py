@@ -228,7 +228,8 @@ def base_digest(model: nn.Module) -> str | None:
     return gather(f"{zlib.crc32(b''.join(samples)):08x}" if samples else None)[0]
 
 
-def refuse_another_model(resumed: Resumed, model: nn.Module, digest: str | None) -> None:
+def refuse_another_model(resumed: Resumed, model: nn.Module, digest: str | None, saw: bool) -> None:
+    """Adapters on a tower count if the run `saw` images."""
     assert resumed.folder is not None
     config, file = adapter_config(model), resumed.folder / "adapter_config.json"
     if config is None and file.is_file():
@@ -243,7 +244,7 @@ def refuse_another_model(resumed: Resumed, model: nn.Module, digest: str | None)
         for name in _ADAPTER
         if name in stored and name in now and stored[name] != now[name]
     ]
-    if untrained := _adapted_in_only_one(resumed.folder, model):
+    if untrained := _adapted_in_only_one(resumed.folder, model, saw):
         changes.append(f"the adapters are on other layers, such as {untrained}")
     names = [str(values.get("base_model_name_or_path") or "") for values in (stored, now)]
     if digest and resumed.state.get("base"):
@@ -259,25 +260,21 @@ def refuse_another_model(resumed: Resumed, model: nn.Module, digest: str | None)
         )
 
 
-def _adapted_in_only_one(checkpoint: Path, model: nn.Module) -> str | None:
+def _adapted_in_only_one(checkpoint: Path, model: nn.Module, saw: bool = False) -> str | None:
     """A layer that has an adapter in only one of the two."""
-    stored, now = _adapted_layers(checkpoint, model)
+    stored, now = _adapted_layers(checkpoint, model, saw)
     return min(stored ^ now, default=None)
 
 
-def _adapted_layers(checkpoint: Path, model: nn.Module) -> tuple[set[str], set[str]]:
+def _adapted_layers(checkpoint: Path, model: nn.Module, saw: bool = False) -> tuple[set[str], set[str]]:
     if not (file := checkpoint / "adapter_model.safetensors").is_file() or not isinstance(model, PeftModel):
         return set(), set()
     with safe_open(file, "pt") as weights:
-        names = [name for name in weights.keys() if ".lora_" in name]  # noqa: SIM118
-        learned = [
-            name for name in names if is_for_media(name) and ".lora_B" in name and weights.get_tensor(name).any()
-        ]
-    stored = {name.partition(".lora_")[0] for name in names}
+        stored = {name.partition(".lora_")[0] for name in weights.keys() if ".lora_" in name}  # noqa: SIM118
     names = [name for name, _ in model.named_parameters() if ".lora_" in name and ".default" in name]
     now = {name.partition(".lora_")[0] for name in names}
     idle = set(bypassed_layers(model))  # which earlier releases adapted, as they did towers
-    idle |= set(filter(is_for_media, stored - now)) - {name.partition(".lora_")[0] for name in learned}
+    idle |= set() if saw else set(filter(is_for_media, stored | now))
     return stored - idle, now - idle
 
 

@@ -274,7 +274,7 @@ def test_many_short_examples_share_attention_calls(monkeypatch):
         ([{"input_ids": [5, 6], "labels": [5]}], "labels has length 1 but input_ids has length 2"),
         ([{"input_ids": [5, 96]}], "token id 96 is outside the model's vocabulary of 96.*resize_token_embeddings"),
         ([{"input_ids": [5, 6], "labels": [5, -1]}], "label -1 is outside"),
-        ([{"input_ids": [5], "pixel_values": [0.5]}], "'pixel_values' cannot be packed.*stock Trainer"),
+        ([{"input_ids": [5], "pixel_values": [0.5]}], "'pixel_values' cannot be packed.*AutoModelForImageTextToText"),
         ([{"text": "hello"}], "no input_ids.*Tokenise"),
     ],
 )

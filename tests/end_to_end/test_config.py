@@ -108,9 +108,10 @@ def test_a_mistake_is_named(text, words, message, tmp_path):
 def test_each_recipe_fits_its_card(recipe):
     flags, args = parse(Flags, PackingArguments, {}, ["--config", str(recipe)])
     shape = copy.deepcopy(SHAPES[flags.model_name_or_path.partition("/")[2].removesuffix("-Instruct")])
-    tokens = args.max_length * (2 if args.objective == "dpo" else 1)
-    shape.max_position_embeddings = min(shape.max_position_embeddings, tokens)  # no search for longer examples
+    tokens, text = args.max_length * (2 if args.objective == "dpo" else 1), shape.get_text_config()
+    text.max_position_embeddings = min(text.max_position_embeddings, tokens)  # no search for longer examples
     options = {"method": "qlora" if flags.load_in_4bit else "lora", "lora_r": flags.lora_r, "max_length": tokens}
+    options |= {"pictures": [64]} if flags.processor_kwargs else {}
     fit = estimate_fit(shape, args.memory_limit, compare=False, **options)
     assert fit.longest_example >= tokens and fit.longest[0].total + fit.allowance <= 24 * 2**30
 

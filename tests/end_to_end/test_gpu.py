@@ -7,6 +7,7 @@ import faults
 import numpy as np
 import pytest
 import reference
+import seeing
 import tiny
 import torch
 import transformers
@@ -173,6 +174,21 @@ def test_fused_adapters_give_pefts_gradients(quantised, dropout):
         gradients.append(reference.gradients(model, loss()))
     assert_equal(*gradients, 1e-3)
     assert verify_packing(model).strategy.fused
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "idefics3"])
+@pytest.mark.parametrize("tower", ["frozen", "full"])
+def test_images_in_mixed_precision_give_the_update_of_each_example_alone(family, tower):
+    reader, records, model = seeing.processor(family), seeing.records(family), seeing.model(family)
+    wanted = reference.gradients(model, seeing.mean_loss(model, [seeing.processed(reader, one) for one in records]))
+    options = reference.in_order(8, max_tokens_per_forward=80, vision_tower=tower, use_cpu=ON_CPU, **MIXED)
+    before = reference.weights(model)
+    reference.trainer(model, records, given={"processing_class": reader}, **options).train()
+    names = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    steps = torch.cat([(before[name] - model.get_parameter(name).detach().cpu()).flatten() for name in names])
+    truth = reference.LEARNING_RATE * torch.cat([wanted[name].flatten() for name in names])
+    assert (steps - truth).norm() < 0.1 * truth.norm()
+    assert "with images" in (report := verify_packing(model)).compared and report.packed
 
 
 def test_offloaded_logits_equal_those_on_the_device():

@@ -89,3 +89,8 @@ def test_generated_texts_are_those_of_each_prompt_alone(family):
     with torch.no_grad():
         loss = seeing.mean_loss(model, [seeing.processed(reader, record) for record in records])
     reference.assert_equal(output.metrics["test_loss"], float(loss))
+
+
+def test_another_family_packs_text_and_says_that_it_does_not_pack_images():
+    report = verify_packing(seeing.model(UNKNOWN))
+    assert report.packed and "with images" not in report.compared and "images" in report.untested

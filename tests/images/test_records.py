@@ -111,7 +111,7 @@ def test_each_separate_turn_has_the_images_before_it(family):
     reader.chat_template = reader.chat_template.replace(
         "{{ part.text }}", "{{ part.text if message is sameas messages[-1] else part.text.removeprefix('A ') }}"
     )
-    (example,) = read([{"images": [FIRST, SECOND], "messages": turns}], family, reader)
+    (example,) = read([{"images": [FIRST, SECOND], "messages": turns}], family, reader, separate_turns=True)
     for count, sequence in enumerate(example.sequences.values(), 1):
         text = reader.apply_chat_template(turns[: 2 * count])
         ids = reader(text=[text], images=[[FIRST, SECOND][:count]], add_special_tokens=False)["input_ids"][0]

@@ -134,7 +134,7 @@ def read_exactly(dataset: Dataset | IterableDataset) -> Dataset | IterableDatase
 
 def undecoded(dataset: Dataset | IterableDataset) -> Dataset | IterableDataset:
     """The same rows, with each image as its path or its bytes."""
-    if not any(isinstance(feature, Image) and feature.decode for feature in _parts(dataset.features)):
+    if not any(isinstance(feature, Image) and feature.decode for feature in _parts(getattr(dataset, "features", None))):
         return dataset
     plain = copy.copy(dataset)
     plain._info = dataset.info.copy()
