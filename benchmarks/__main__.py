@@ -12,7 +12,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chats, host, images, jobs, memory, one_line, pages, startup, support, tools, training
+from benchmarks import chats, host, images, jobs, memory, one_line, pages, ranks, startup, support, tools, training
 from benchmarks.harness import ROUNDS, save
 from benchmarks.workloads import HEADLINES, WORKLOADS
 
@@ -33,6 +33,7 @@ NEED_DATA: dict[str, Callable[[Path], object]] = {
     "evaluation": memory.evaluation,
     "evaluation_memory": memory.evaluation_memory,
     "planning": host.planning,
+    "ranks": ranks.measure,
     "reading": host.reading,
 }
 NEED_NO_DATA: dict[str, Callable[[], object]] = {

@@ -71,7 +71,8 @@ class Update:
 
     def _trainer(self, folder: str) -> transformers.Trainer:
         name, size = self.set_up
-        settings = ONE_EPOCH | {"output_dir": folder, "per_device_train_batch_size": size, "learning_rate": 0.0}
+        settings: dict[str, Any] = {"output_dir": folder, "per_device_train_batch_size": size, "learning_rate": 0.0}
+        settings |= ONE_EPOCH
         settings["gradient_accumulation_steps"] = PER_UPDATE // size
         model, given = twin(self.model), {"train_dataset": self.records, "processing_class": self.processor}
         if self.set_up.is_ours:
@@ -153,8 +154,8 @@ def _start(file: Path) -> Run:
     processor, stopwatch = transformers.AutoProcessor.from_pretrained(MODEL), Stopwatch()
     with quiet_folder() as folder, anonymous_peak() as peak:
         stopwatch.on_train_begin()
-        settings = {"per_device_train_batch_size": PER_UPDATE, "max_steps": 4, "vision_tower": "frozen"}
-        args = PackingArguments(folder, **ONE_EPOCH, **settings)
+        settings: dict[str, Any] = ONE_EPOCH | {"per_device_train_batch_size": PER_UPDATE, "max_steps": 4}
+        args = PackingArguments(folder, vision_tower="frozen", **settings)
         PackingTrainer(model, args, train_dataset=load_examples(file), processing_class=processor).train()
         stopwatch.on_train_end()
     return {"peak_gib": peak[0], "seconds": stopwatch.seconds}

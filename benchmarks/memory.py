@@ -264,5 +264,5 @@ def _estimates(name: str, method: str, model: PreTrainedModel, counted: MetaMode
 
 def fits() -> dict[str, Run]:
     """What the estimate says of well-known models on a 24 GiB card."""
-    names = [name for name in workloads.SHAPES if name not in ("Llama-3.2-1B", "SmolVLM-256M")]
+    names = [name for name in workloads.SHAPES if name not in ("Llama-3.2-1B", "Llama-3.3-70B", "SmolVLM-256M")]
     return {name: asdict(estimate_fit(workloads.SHAPES[name], "24GiB")) for name in names}

@@ -406,6 +406,25 @@ def planning(result: Run) -> str:
     )
 
 
+def ranks(result: Run) -> str:
+    traffic = [
+        [
+            engine,
+            *(f"{run['collectives']:,.0f}" for run in runs.values()),
+            *(f"{run['bytes'] / 1e6:.2f}" for run in runs.values()),
+        ]
+        for engine, runs in result["traffic"].items()
+    ]
+    balance = defaultdict(list)
+    for run in result["balance"]:
+        balance[run["examples"]].append(f"{run[OURS]:.1%} ({run['stock']:.0%})")
+    counts = dict.fromkeys(f"{run['ranks']} ranks" for run in result["balance"])
+    return _paragraphs(
+        table(["", "collectives, stock", OURS, "MB, stock", OURS], traffic),
+        table(["examples per rank", *counts], [[examples, *cells] for examples, cells in balance.items()]),
+    )
+
+
 def reading(result: Run) -> str:
     growth = []
     for name, run in result["growth"].items():
@@ -506,7 +525,7 @@ TIMED = _by_name(long_tail, one_line, techniques, evaluation, host, overheads, p
 TIMED |= _by_name(tools, startup, images, image_records) | dict.fromkeys(["trl_dpo", "trl_grpo"], in_trl)
 TIMED |= {name: partial(training, name) for name in WORKLOADS}
 UNTIMED = _by_name(update_sizes, default_batches, adapters, objectives, evaluation_memory, estimate, fits, templates)
-UNTIMED |= _by_name(support_jobs)
+UNTIMED |= _by_name(support_jobs, ranks)
 # These read what they need themselves.
 SUMMARIES = _by_name(machine, headlines, support, flags, arguments, columns, metrics, elsewhere)
 

@@ -131,6 +131,7 @@ _SMOLVLM_TOWER = {"hidden_size": 768, "num_attention_heads": 12, "image_size": 5
 SHAPES = {
     "Llama-3.2-1B": _shape("llama", (128_256, 2048, 8192, 16, 32, 131_072), **_GQA, tie_word_embeddings=True),
     "Llama-3.1-8B": _shape("llama", (128_256, 4096, 14_336, 32, 32, 131_072), **_GQA),
+    "Llama-3.3-70B": _shape("llama", (128_256, 8192, 28_672, 80, 64, 131_072), **_GQA),
     "Mistral-7B": _shape("mistral", (32_768, 4096, 14_336, 32, 32, 32_768), **_GQA, sliding_window=None),
     "Qwen3-8B": _shape("qwen3", (151_936, 4096, 12_288, 36, 32, 40_960), **_GQA, head_dim=128),
     "Qwen3-14B": _shape("qwen3", (151_936, 5120, 17_408, 40, 40, 40_960), **_GQA, head_dim=128),

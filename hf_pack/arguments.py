@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from transformers import TrainingArguments
 
@@ -29,6 +30,7 @@ class PackingArguments(PackingOptions, TrainingArguments):
     def __post_init__(self) -> None:
         self.validate()
         direction_given = self.greater_is_better is not None
+        self.fsdp: Any = {"true": True, "false": False}.get(str(self.fsdp).lower(), self.fsdp)  # as switches are typed
         super().__post_init__()
         self._guessed_direction = None if direction_given else self.greater_is_better
         settle_direction(self)

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 
 import torch
 import yaml
+from accelerate.utils import parse_flag_from_env
 from peft import LoraConfig
 from transformers import HfArgumentParser, TrainingArguments
 from transformers.hf_argparser import string_to_bool
@@ -97,7 +98,8 @@ def parse(
     if typed.get("bf16") or typed.get("fp16"):
         filed = {name: value for name, value in filed.items() if name not in ("bf16", "fp16")}
     on_cpu = not torch.accelerator.is_available()  # several processes and bf16 on a CPU both need use_cpu
-    machine = {"use_cpu": on_cpu, "dataloader_pin_memory": not on_cpu}
+    has_engine = (filed | typed).get("deepspeed") or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
+    machine = {"use_cpu": on_cpu and not has_engine, "dataloader_pin_memory": not on_cpu}
     settings = {"logging_steps": 10} | machine | dict(defaults) | filed
     if (settings | typed)["use_cpu"] and (threads := idle_cores()):
         torch.set_num_threads(threads)
@@ -174,6 +176,7 @@ class _Hardware:
     """The flags that have to be known before the arguments are made."""
 
     config: str | None = None
+    deepspeed: str | None = None
     bf16: bool = False
     fp16: bool = False
     tf32: bool = False

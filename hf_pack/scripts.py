@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import signal
 import sys
 import warnings
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from hf_pack.data.records import Data
 
 
+_RANK_IS_GONE = "(?i)connection (closed|reset) by peer|gloo.*(broken pipe|timed out)|remote process exit"
+
+
 @contextmanager
 def plain_errors(program: str) -> Iterator[None]:
     """A user's mistake ends in one message and exit status 1. HF_PACK_TRACEBACK=1 shows where it was raised."""
@@ -36,8 +40,14 @@ def plain_errors(program: str) -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
         expected = isinstance(error, ValueError | OSError | ImportError) or type(error).__name__ == "OutOfMemoryError"
-        if not expected or os.environ.get("HF_PACK_TRACEBACK"):
+        is_alone = isinstance(error, RuntimeError) and re.search(_RANK_IS_GONE, str(error))
+        if not (expected or is_alone) or os.environ.get("HF_PACK_TRACEBACK"):
             raise
+        if is_alone:
+            sys.exit(
+                f"{program}: error: another process of this run has ended, or cannot be reached. Its output says why. "
+                "--resume_from_checkpoint true goes on from the last checkpoint."
+            )
         sys.exit(f"{program}: error: {printable(str(error))}")
     finally:
         warnings.formatwarning = formatter

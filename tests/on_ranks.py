@@ -6,8 +6,10 @@ import gc
 import itertools
 import json
 import os
+import signal
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -35,14 +37,18 @@ from training.test_updates import questions, train
 from training.test_users_code import Unfreeze
 
 from hf_pack.core.machine import gather
+from hf_pack.model import slices
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.towers import tower_parts
 from hf_pack.planning.prefixes import distinct_tokens
+from hf_pack.scripts import plain_errors
 from hf_pack.training.checkpoints import damage
 
 FOLDER = Path(sys.argv[1]) if __name__ == "__main__" else None
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 FIVE = (2, 8, 33, 80, 12)
+BEYOND_LLAMA = [("mixtral", "causal"), ("qwen3_5_text", "causal"), ("bert", "masked"), ("bert", "sequence")]
+BEYOND_LLAMA += [("t5", "seq2seq")]
 
 
 def assert_trains_as_one_process(model, stock, examples, head="causal", per_batch=1, accumulation=2, **options):
@@ -51,11 +57,7 @@ def assert_trains_as_one_process(model, stock, examples, head="causal", per_batc
     )
     metrics = trainer.train().metrics
     losses = reference.descend(stock, reference.chunks(examples, per_batch * accumulation * RANKS), head)
-    whole = {
-        name: getattr(weight, "full_tensor", weight.clone)()
-        for name, weight in reference.weights(trainer.model).items()
-    }
-    assert_equal(whole, reference.weights(stock), 1e-4)
+    assert_equal(reference.whole_weights(trainer.model), reference.weights(stock), 1e-4)
     assert reference.logged(trainer) == pytest.approx(losses, rel=1e-4) and metrics["train_examples"] == len(examples)
     return trainer
 
@@ -90,6 +92,24 @@ def whatever_ran_before_gradients_are_joined():
 
 def every_command():
     whole_commands.run_all(FOLDER, RANKS)
+
+
+def on_nodes_with_their_own_disks():
+    """Each rank is the only one of its node."""
+    whole_commands.run(FOLDER / f"node{RANK}", "lora", "spread")
+    whole_commands.run(FOLDER / f"node{RANK}", "lora", "resumed", *whole_commands.resuming("lora"))
+
+
+def a_rank_dies():
+    class Die(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if RANK:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    with plain_errors("script"):
+        reference.trainer(
+            tiny.model(), tiny.examples(FIVE * 2), given={"callbacks": [Die]}, **reference.in_order(1)
+        ).train()
 
 
 def ranks_that_nothing_joins_are_refused():
@@ -232,7 +252,7 @@ def fsdp_updates_and_evaluation():
         )
 
 
-def _assert_sees_as_one_process(family, model, stock, order, **options):
+def assert_sees_as_one_process(family, model, stock, order, **options):
     """Of two ranks, one has a pass without a picture, or has none at all."""
     reader, records = seeing.processor(family), [seeing.records(family)[at] for at in order]
     options = reference.in_order(len(order) // 2, max_tokens_per_forward=50, **options)
@@ -243,8 +263,7 @@ def _assert_sees_as_one_process(family, model, stock, order, **options):
     examples = [seeing.processed(reader, record) for record in records]
     for name, gradient in reference.gradients(stock, seeing.mean_loss(stock, examples)).items():
         stock.get_parameter(name).data -= reference.LEARNING_RATE * gradient
-    whole = {name: getattr(one, "full_tensor", one.clone)() for name, one in reference.weights(trainer.model).items()}
-    assert_equal(whole, reference.weights(stock), 1e-4)
+    assert_equal(reference.whole_weights(trainer.model), reference.weights(stock), 1e-4)
     assert trainer.evaluate(records)["eval_loss"] == pytest.approx(seeing.mean_loss(stock, examples).item(), rel=1e-4)
 
 
@@ -252,7 +271,7 @@ def images():
     for order, options in itertools.product(
         [range(8), (0, 3)], [{}, {"recover_from_oom": False, "ddp_find_unused_parameters": False}]
     ):
-        _assert_sees_as_one_process("qwen3_vl", seeing.model("qwen3_vl"), seeing.model("qwen3_vl"), order, **options)
+        assert_sees_as_one_process("qwen3_vl", seeing.model("qwen3_vl"), seeing.model("qwen3_vl"), order, **options)
 
 
 def fsdp_images():
@@ -271,7 +290,7 @@ def fsdp_images():
         for part in (*layers, model):
             fully_shard(part, mesh=mesh)
         model._is_distributed_loading_by_transformers = True
-        _assert_sees_as_one_process(family, model, seeing.model(family), order, vision_tower=tower)
+        assert_sees_as_one_process(family, model, seeing.model(family), order, vision_tower=tower)
 
 
 def every_level_in_one_update():
@@ -329,7 +348,8 @@ def _accelerate_shards_on_a_cpu():
     def with_the_plugin(self, *args, fsdp_plugin=None, **kwargs):
         start(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
-            fsdp_plugin.set_mixed_precision(self.mixed_precision)
+            if self.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self.mixed_precision)
             self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
             self.fsdp_plugin = fsdp_plugin
 
@@ -370,6 +390,39 @@ def fsdp_in_bf16_as_accelerate_prepares_it():
         Parallel.of(trainer.model).reshard()
         got, wanted = (change(reference.weights(own), before) for own in (trainer.model, stock))
         assert (got - wanted).norm() < 0.08 * wanted.norm(), (lora, tied, (got - wanted).norm() / wanted.norm())
+
+
+def fsdp_beyond_llama():
+    for family, head in BEYOND_LLAMA:
+        model, stock, examples = tiny.model(family, head), tiny.model(family, head), tiny.examples(FIVE, head)
+        with _accelerate_shards_on_a_cpu():
+            options = {"fsdp": True, "max_tokens_per_forward": 20, "per_batch": 2, "accumulation": 1}
+            trainer = assert_trains_as_one_process(model, stock, examples, head, **options)
+            wanted = reference.mean_loss(stock, examples, head).item()
+            assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(wanted, rel=1e-4)
+        assert len(Parallel.of(model).units) > 2 and trainer._session.report.packed
+    with _accelerate_shards_on_a_cpu():
+        assert_sees_as_one_process("gemma3", seeing.model("gemma3"), seeing.model("gemma3"), range(8), fsdp=True)
+
+
+def fsdp_command(job, **config):
+    flags = ("--fsdp", "true", "--fsdp_config", json.dumps(config))
+    with _accelerate_shards_on_a_cpu(), mock.patch.object(torch.Tensor, "pin_memory", lambda own, **_: own):
+        whole_commands.run(FOLDER, job, "spread", *flags)
+        whole_commands.run(FOLDER, job, "resumed", *flags, *whole_commands.resuming(job))
+
+
+def fsdp_qlora_command():
+    """`whole_commands` has run it in one process."""
+    held, keep = [], slices.keep_a_slice
+
+    def noting(weight):
+        keep(weight)
+        held.append(weight.nbytes / (weight.quant_state.shape.numel() / 2))
+
+    with mock.patch("hf_pack.model.quantising.keep_a_slice", noting):
+        fsdp_command("qlora")
+    assert held and max(held) < 1 / RANKS + 0.01
 
 
 def ddp_reduces_without_another_pass():
@@ -529,7 +582,10 @@ def generation():
 def fsdp_generation():
     for lora in (False, True):
         model, stock = _sharded(tied=lora, lora=lora)
-        assert_generates_as_alone(stock, prompted(5), reference.trainer(model, **GENERATES))
+        trainer = reference.trainer(model, generation_batch_limit=2, **GENERATES)
+        with mock.patch.object(model, "generate", wraps=model.generate) as generate:
+            assert_generates_as_alone(stock, prompted(11), trainer)
+        assert sum(len(call.kwargs["input_ids"]) for call in generate.call_args_list) < 11
 
 
 def evaluation():
@@ -575,18 +631,24 @@ def tokenising_happens_once():
     assert [count >= 100 for count in gather(len(calls))] == [True, False]
 
 
-if __name__ == "__main__":
-    reference.stock_arguments(ddp_timeout=60).device  # noqa: B018  starts the process group
+def run(scenarios):
     assert dist.get_world_size() == RANKS > 1
     gc.freeze()
     mock.patch("hf_pack.model.runner.verify", remembering_verify).start()
     outcomes = {}
     for name in sys.argv[2:]:
         try:
-            outcomes[name] = globals()[name]()
+            outcomes[name] = scenarios[name]()
         except BaseException:
             outcomes[name] = traceback.format_exc()
             raise
         finally:
-            (FOLDER / f"rank{RANK}.json").write_text(json.dumps(outcomes))
+            Path(sys.argv[1], f"rank{RANK}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    reference.stock_arguments(ddp_timeout=60).device  # noqa: B018  starts the process group
+    ways = {"fsdp": {}, "shards": {"state_dict_type": "SHARDED_STATE_DICT"}, "offload": {"cpu_offload": True}}
+    jobs = itertools.product(whole_commands.JOBS, ways)
+    run(globals() | {f"{job}-{way}": partial(fsdp_command, job, **ways[way]) for job, way in jobs})

@@ -1,5 +1,6 @@
 """The slow, obvious way: each example alone, unpadded, through the unmodified model."""
 
+import sys
 import tempfile
 from functools import partial
 
@@ -71,6 +72,14 @@ def descend(model, updates, head="causal", smoothing=0.0):
 
 def weights(model):
     return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+
+def whole_weights(model):
+    """Of a model that may be sharded. Every rank must ask."""
+    if not (partitioned := [one for one in model.parameters() if hasattr(one, "ds_id")]):
+        return {name: getattr(one, "full_tensor", one.clone)() for name, one in weights(model).items()}
+    with sys.modules["deepspeed"].zero.GatheredParameters(partitioned):
+        return weights(model)
 
 
 def assert_equal(got, wanted, tolerance=3e-5):

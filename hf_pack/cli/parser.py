@@ -153,6 +153,7 @@ def _fit(command: argparse.ArgumentParser) -> None:
     add = _adder(command)
     add("model", metavar="MODEL", help="a hub name, a folder or a config.json")
     add("--memory_limit", default="24GB", help="the card's memory (default: 24GB)")
+    add("--cards", type=_positive, default=1, help="how many there are; it then says how to spread the model")
     add("--max_length", type=_positive, help="the longest example (default: 2048)")
     add("--method", default="lora", choices=("full", "lora", "qlora"), help="the one to try first (default: lora)")
     add("--compare", action=argparse.BooleanOptionalAction, default=True, help="show all methods")

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import yaml
-from transformers import BitsAndBytesConfig, PrinterCallback, ProcessorMixin
+from transformers import PrinterCallback, ProcessorMixin
 
 from hf_pack.arguments import PackingArguments
 from hf_pack.core.machine import has_bf16
@@ -113,8 +113,7 @@ class Saved:
             self.device, self.dtype, getattr(self.flags, "load_in_4bit", False), self.processor is not None
         )
         if self.stored.adapter is not None and self.record.quantization:
-            settings = {name: value for name, value in self.record.quantization.items() if not name.startswith("_")}
-            options |= {"device_map": {"": self.device}, "quantization_config": BitsAndBytesConfig(**settings)}
+            options |= {"device_map": {"": self.device}, "quantization_config": self.record.bitsandbytes}
             options["whole_experts"] = self.record.whole_experts
         return self._load(self.name, None, options)
 

@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from hf_pack.core.patches import FORWARD_HOOKS, Patch
 
 _TABLES = (*FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
-_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "liger_kernel", "hf_pack")
+_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "deepspeed", "bitsandbytes", "liger_kernel", "hf_pack")
 
 
 def users_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., Any]]:

@@ -4,11 +4,12 @@ Every rank must make the same calls of `gather` in the same order.
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import torch
@@ -44,6 +45,13 @@ def gather(value: T) -> list[T]:
     values = [value] * world_size()
     dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD, _timeout))
     return values
+
+
+def broadcast(make: Callable[[], T], source: int) -> T:
+    """What `make` returns on the rank `source`, on every rank."""
+    values: list[Any] = [make() if dist.get_rank() == source else None]
+    dist.broadcast_object_list(values, source, _host_group(dist.group.WORLD, _timeout))
+    return values[0]
 
 
 def set_timeout(seconds: float) -> None:

@@ -1,7 +1,7 @@
 """The modes of PyTorch and of this thread: asked about, set for a moment, or brought back for a backward pass."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
@@ -79,15 +79,20 @@ def random_state_kept(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def without_gradient_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Those of `register_hook`. Autograd holds each tensor's table itself, so it is emptied and not replaced."""
-    tables = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
+def without_gradient_hooks(tensors: Sequence[torch.Tensor], accumulated: bool = False) -> Iterator[None]:
+    """Those of `register_hook`, and if asked those that follow accumulation.
+
+    Autograd holds each tensor's table itself, so it is emptied and not replaced.
+    """
+    names = ["_backward_hooks", *["_post_accumulate_grad_hooks"] * accumulated]
+    tables = [(hooks, dict(hooks)) for tensor in tensors for name in names if (hooks := getattr(tensor, name))]
     for hooks, _ in tables:
         hooks.clear()
     try:
         yield
     finally:
         for hooks, before in tables:
+            hooks.clear()
             hooks.update(before)
 
 

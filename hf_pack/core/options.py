@@ -61,7 +61,9 @@ class PackingOptions:
     completion_column: str | None = _option(None, "The column of completions.")
     messages_column: str | None = _option(None, "The column of conversations.")
     label_column: str | None = _option(None, "The column of labels, scores or tags.")
-    image_column: str | None = _option(None, "The column of images: paths, bytes or PIL images, one or a list.")
+    image_column: str | None = _option(
+        None, "The column of images, or several with commas: paths, bytes or PIL images."
+    )
     fetch_image_urls: bool = _option(False, "Download the images that records give as URLs.")
     unused_columns: list[str] | None = _option(None, "Columns to leave out, though they hold text or a verdict.")
     completion_only_loss: bool = _option(True, "Train on completions and assistant turns only, not on prompts.")

@@ -25,8 +25,8 @@ from hf_pack import __version__
 from hf_pack.core.example import IGNORE
 from hf_pack.core.machine import world_size
 from hf_pack.core.pictures import NO_SIGHT
-from hf_pack.data.chat.messages import as_json
-from hf_pack.data.images import has_image_parts, holds_images
+from hf_pack.data.chat.messages import IMAGE, as_json
+from hf_pack.data.images import has_image_parts, holds_images, mismatch, unread_images
 from hf_pack.data.labels import encode_class, encode_label, read_label
 from hf_pack.data.options import DataOptions, DatasetSpec
 from hf_pack.data.parse import PART_SUFFIX, SHOWN, TURNS
@@ -210,6 +210,14 @@ def _check(spec: DatasetSpec, record: Record) -> None:
         )
     if spec.images is None and any(map(has_image_parts, spec.columns.values(record))):
         raise ValueError(f"a message holds an image, which this model cannot be trained on. {NO_SIGHT}")
+    if spec.schema.takes_images and (unread := unread_images(record, spec.unused_columns, spec.options.columns)):
+        raise ValueError(
+            f"its {unread[0]!r} holds an image, which would be left unread. Set image_column={','.join(unread)!r}, or "
+            f"unused_columns={unread}."
+        )
+    expects_images = spec.schema.takes_images and hasattr(spec.options.processor, "image_token")
+    if expects_images and spec.images is None and (places := str(spec.columns.values(record)).count(IMAGE)):
+        raise ValueError(mismatch(places, 0))
     spec.unread.check(record, spec.columns)
 
 

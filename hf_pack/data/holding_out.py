@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from hf_pack.core.example import IGNORE
 from hf_pack.core.pictures import key_of
 from hf_pack.data import shapes
 from hf_pack.data.chat.messages import as_turns, read_messages
-from hf_pack.data.images import sources_in
+from hf_pack.data.images import folders_of, sources_in
+from hf_pack.data.images.files import key_of_file
 from hf_pack.data.parse import TARGET_MASKS, is_tokenised, per_token_values
 from hf_pack.data.records import Data, Record, as_written, reads_plainly
 from hf_pack.data.shapes import ColumnMatcher, Columns
@@ -48,26 +50,28 @@ def hold_out_before_0_4(data: Data) -> Halves:
         found = len(list(data.take(MOST_OF_A_STREAM + 1)))
         size = MOST_OF_A_STREAM if found > MOST_OF_A_STREAM else max(1, found // 10)
         return data.skip(size), data.take(size)
-    keyed = _Keyed(data, _record_key, np.arange(len(data)))
+    keyed = _Keyed(data, _whole_record, np.arange(len(data)), {})
     return keyed.divided(frozenset(keyed.chosen()))
 
 
 @dataclass
 class _Keyed:
     data: Data
-    key: Callable[[Record], int]  # records with the same one stay together
-    keys: np.ndarray  # of every record, or of a stream's head
+    key: Callable[[Record], list[int]]  # records that have one in common stay together
+    keys: np.ndarray  # that of its group, for every record or for a stream's head
+    groups: dict[int, int]  # where a record has several keys: each one's group
 
     @classmethod
     def of(cls, data: Data, named: Columns, head: int) -> "_Keyed":
         """By the first key under which the held-out part need not be much of the data."""
         data = as_written(data, decodes_images=True)
-        for key in (partial(_prompt_key, named, 1), partial(_prompt_key, named, None), _record_key):
-            keys = np.fromiter(map(key, _rows(as_written(data), head)), np.int64)
+        prompts = partial(_prompt_keys, named, folders_of(data))
+        for key in (partial(prompts, 1), partial(prompts, None), partial(_whole_record)):
+            keys, groups = _grouped(map(key, _rows(as_written(data), head)))
             smallest_group = np.unique(keys, return_counts=True)[1].min(initial=len(keys))
             if smallest_group <= max(1, min(len(keys) // 4, LARGEST_GROUP)):
                 break
-        return cls(data, key, keys)
+        return cls(data, key, keys, groups)
 
     def chosen(self, amount: float | None = None) -> list[int]:
         """The first keys whose records are no more than `amount`, or a tenth; or else the one that has the fewest."""
@@ -88,10 +92,15 @@ class _Keyed:
                 chosen.append(int(distinct[at]))
                 if not (size := size - counts[at]):
                     break
-        return chosen or [int(distinct[counts.argmin()])]
+        return self._whole_groups(chosen or [int(distinct[counts.argmin()])])
+
+    def _whole_groups(self, keys: Iterable[int]) -> list[int]:
+        groups = {self.groups.get(key, key) for key in keys}
+        return [*groups, *(key for key, group in self.groups.items() if group in groups)]
 
     def divided(self, held: frozenset[int]) -> Halves:
         """Beyond a stream's head, records that have a held-out prompt are left out."""
+        held = frozenset(self._whole_groups(held))
         data, is_held = self.data, np.isin(self.keys, list(held))
         train, evaluation = np.flatnonzero(~is_held), np.flatnonzero(is_held)
         if not len(evaluation):
@@ -105,8 +114,23 @@ class _Keyed:
         return data.select(train), data.select(evaluation)
 
 
-def _is_on_side(key: Callable[[Record], int], held: frozenset[int], side: bool, record: Record) -> bool:
-    return (key(record) in held) == side
+def _is_on_side(key: Callable[[Record], list[int]], held: frozenset[int], side: bool, record: Record) -> bool:
+    return held.isdisjoint(key(record)) != side
+
+
+def _grouped(keys_of_records: Iterable[list[int]]) -> tuple[np.ndarray, dict[int, int]]:
+    firsts, joined = [], dict[int, int]()
+
+    def group_of(key: int) -> int:
+        while (other := joined.get(key, key)) != key:
+            joined[key] = key = joined.get(other, other)
+        return key
+
+    for first, *others in keys_of_records:
+        firsts.append(first)
+        for other in others:
+            joined[group_of(other)] = group_of(first)
+    return np.fromiter(map(group_of, firsts), np.int64), {key: group_of(key) for key in list(joined)}
 
 
 def _rows(data: Data, head: int) -> Iterator[Record]:
@@ -122,22 +146,28 @@ def _record_key(record: Record) -> int:
     return _digest(value for name, value in record.items() if not is_an_id(name))
 
 
-def _prompt_key(named: Columns, questions: int | None, record: Record) -> int:
+def _whole_record(record: Record) -> list[int]:
+    return [_record_key(record)]
+
+
+def _prompt_keys(named: Columns, folders: Sequence[Path], questions: int | None, record: Record) -> list[int]:
     """Of a chat, so many of the user's messages count. A system message does not.
 
     Questions on one image stay together, and the same question on another image is another prompt.
     """
     with suppress(ValueError):  # reading the data will say what is wrong, and where
-        if images := sources_in(record, named):
-            return _digest([*map(_content_of, images), "" if questions else _text_key(named, None, record)])
-    return _text_key(named, questions, record)
+        if images := [_content_of(image, folders) for image in sources_in(record, named)]:
+            if questions:
+                return [_digest([image]) for image in images]
+            return [_digest([*images, _text_key(named, None, record)])]
+    return [_text_key(named, questions, record)]
 
 
-def _content_of(image: Any) -> object:
+def _content_of(image: Any, folders: Sequence[Path]) -> object:
     if isinstance(image, Mapping):
         image = image.get("bytes") or image.get("path") or image.get("url")
     if isinstance(image, str | os.PathLike):
-        return key_of(os.fsencode(image)).hex()
+        return key_of_file(os.fspath(image), folders).hex()
     is_ragged = isinstance(image, np.ndarray) and image.dtype.hasobject
     return key_of(
         image if isinstance(image, bytes) else str(image).encode() if is_ragged else np.ascontiguousarray(image)

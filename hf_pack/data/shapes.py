@@ -44,7 +44,8 @@ SIDES = {
     "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_completion"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_completion"),
 }
-IMAGES = ("image", "images", "image_path", "image_paths", "image_file", "img")
+IMAGE_PATHS = ("image_path", "image_paths", "image_file")
+IMAGES = ("image", "images", "img", *IMAGE_PATHS)
 WORDS = ("tokens", "words")
 TAGS = ("tags", "ner_tags", "ner", "labels", "label")
 BESIDE_TURNS = {

@@ -199,6 +199,9 @@ class Generation:
         assert runner.last is not None
         self._tolerance = runner.last.tolerance
         self._parallel = Parallel.of(self.model)
+        # A sharded rank calls the model for as long as any other, and a tower whenever any other does.
+        rooms = {self._new_tokens(at) for at in range(len(self.prompts.rows))}
+        self._divides = self._parallel.can_retry or (len(rooms) < 2 and not any(row.shown for row in self.prompts.rows))
         plain = runner.last.strategy.layout is Layout.FLAT and "mixers" not in runner.last.kernel
         counts_padding = [name for name in _SEE_PADDING if self._traits.causal or "encoder" in name]
         alone = any(getattr(self.config, name, None) for name in (*counts_padding, "do_sample", "stop_strings"))
@@ -225,7 +228,7 @@ class Generation:
                 "than alone. generation_batch_limit=1 generates from each prompt alone.",
                 stacklevel=2,
             )
-        mine = self._parallel.share_of(batches)
+        mine = self._parallel.share_of(batches) if self._divides else batches
         with (
             evaluating(self.model, self.device),
             self._parallel.generating() as self._options,
@@ -239,6 +242,10 @@ class Generation:
                         for key in [key for key in held if last[key] is batch]:
                             del held[key]
                     bar.update(len(batch))
+                while self._divides and self._parallel.agree(
+                    any, False
+                ):  # sharded ranks that are at work need this one
+                    self._generate_now(batches[-1][-1:], False)
             except torch.OutOfMemoryError as error:
                 failure = str(error)
         outcomes = gather((results, failure))
@@ -356,9 +363,15 @@ class Generation:
             given = given | {sight.types: torch.from_numpy(types)}
         return {name: values.to(self.device) for name, values in given.items()}, patches
 
-    @without_cudnn_attention()
     def _generate(self, batch: list[int], finds_ties: bool = False) -> tuple[list[np.ndarray], list[bool]]:
         """The texts, and whether each held a near tie."""
+        if not self._divides:
+            return self._parallel.agree(itemgetter(0), self._generate_now(batch, finds_ties))
+        self._parallel.agree(any, True)
+        return self._generate_now(batch, finds_ties)
+
+    @without_cudnn_attention()
+    def _generate_now(self, batch: list[int], finds_ties: bool) -> tuple[list[np.ndarray], list[bool]]:
         rows, causal = [self.prompts.rows[at].ids for at in batch], self._traits.causal
         # Padding repeats a token of the prompt, so that a repetition penalty finds nothing new in it.
         words = (
@@ -389,7 +402,7 @@ class Generation:
         close = [bool((row[:end] < 2 * self._tolerance).any()) for row, end in zip(least, ends, strict=True)]
         starts = output[:, : 0 if causal else 1].cpu().numpy()
         texts = [np.r_[start, row[:end]] for start, row, end in zip(starts, new, ends, strict=True)]
-        return self._parallel.agree(itemgetter(0), (texts, close))
+        return texts, close
 
 
 def _common_beginning(prompts: list[np.ndarray]) -> np.ndarray | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from peft import PeftModel
 from transformers import EarlyStoppingCallback, PreTrainedModel, set_seed
 
@@ -104,7 +105,9 @@ class Job:
     def load_model(self) -> Model:
         set_seed(self.args.seed)  # for a new head
         name, head = self.flags.model_name_or_path, self._head
-        model = self._load(name, head.task, self.flags.lora, trainable=True, **hub_options(self.args), **head.options)
+        sharded = bool(self.args.fsdp) or parse_flag_from_env("ACCELERATE_USE_FSDP")
+        options = hub_options(self.args) | head.options
+        model = self._load(name, head.task, self.flags.lora, trainable=True, sharded=sharded, **options)
         if head.task == "causal" and looks_ahead(model):  # it would see each token that it predicts
             raise ValueError(tasks.NOT_A_GENERATOR.format(name, "reads its text in both directions"))
         config = model.config.get_text_config()

@@ -14,7 +14,7 @@ from hf_pack.core.text import one_line
 from hf_pack.data.chat.messages import as_turns, read_messages
 from hf_pack.data.encode import as_text, prompt_of
 from hf_pack.data.options import DatasetSpec
-from hf_pack.data.records import Record
+from hf_pack.data.records import Data, Record, is_of_datasets
 from hf_pack.evaluation.metrics import refuse_missing_metric
 from hf_pack.finetuning.data import listed
 from hf_pack.finetuning.predictions import PREDICTION, PROBABILITY, class_names, predictions
@@ -84,20 +84,22 @@ def figures(
 
 def sample_of(trainer: PackingTrainer) -> Sample | None:
     """None for a model whose outputs say little one at a time. Whatever fails here, the run goes on."""
-    records = list(islice(listed(trainer.eval_dataset)[0], CANDIDATES))
+    records = list(islice(data := listed(trainer.eval_dataset)[0], CANDIDATES))
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _sample(trainer, min(records, key=lambda record: len(str(record))))
+            at = min(range(len(records)), key=lambda at: len(str(records[at])))
+            alone = data.skip(at).take(1) if is_of_datasets(data) else [records[at]]  # which knows its images' folder
+            return _sample(trainer, records[at], alone)
     except Exception as error:
         warnings.warn(f"hf_pack: no held-out example is shown, as this failed: {error}", stacklevel=2)
         return None
 
 
-def _sample(trainer: PackingTrainer, record: Record) -> Sample | None:
+def _sample(trainer: PackingTrainer, record: Record, alone: Data) -> Sample | None:
     options, traits = trainer._setup.inputs.data_options, trainer._setup.traits
     spec = DatasetSpec.of(options, options.transformed(record))
     if traits.causal or traits.has_decoder:
-        texts = trainer._evaluator().texts([record], OPENING_TOKENS, max_new_tokens=REPLY_TOKENS)
+        texts = trainer._evaluator().texts(alone, OPENING_TOKENS, max_new_tokens=REPLY_TOKENS)
         prompt = _question(record, spec) or spec.tokenizer.decode(texts.prompts[0].ids, skip_special_tokens=True)
         return Sample(prompt, texts.text(0) + ("" if texts.has_stopped(0) else " ..."), texts.reference(0))
     if not (spec.raw and spec.columns.label):

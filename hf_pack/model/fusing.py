@@ -53,7 +53,7 @@ def is_lora(module: nn.Module) -> bool:
 
 
 def _gains_from_onednn(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and module.weight.is_cpu and fused.has_onednn_gain()
+    return type(module) is nn.Linear and fused.has_onednn_gain() and next(module.parameters()).is_cpu
 
 
 def is_gated_mlp(module: nn.Module) -> bool:
@@ -169,7 +169,7 @@ def _adapter(layer: Any) -> Any:
 
 def _quantised(base: Any, autocast: torch.dtype | None) -> Quantised | None:
     """None until the layer has settled on a precision, and for a weight that was repacked for inference."""
-    state = getattr(base.weight, "quant_state", None)
+    state = getattr(base.weight, "quant_state", None) or base.quant_state  # FSDP gathers a weight without it
     if state is None or not base.compute_type_is_set or base.compute_dtype is None:
         return None
     if getattr(state, "packing_format_for_cpu", False) or tuple(state.shape) != (base.out_features, base.in_features):

@@ -93,15 +93,15 @@ def read_traits(model: nn.Module) -> Traits:
 
 
 def unwrap(model: nn.Module) -> PreTrainedModel:
-    """The model beneath DDP, torch.compile and PEFT. Raises for a wrapper that cannot run a pack."""
+    """The model beneath DDP, DeepSpeed, torch.compile and PEFT. Raises for a wrapper that cannot run a pack."""
     while True:
         if isinstance(model, nn.DataParallel):
             raise ValueError(DATA_PARALLEL)
         for config in (vars(model).get("peft_config") or vars(model).get("_peft_config") or {}).values():
             if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
                 raise ValueError(f"This {type(config).__name__} adapter is a kind of prompt tuning: it {PROMPT_TUNING}")
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            model = model.module
+        if isinstance(model, nn.parallel.DistributedDataParallel) or type(model).__name__ == "DeepSpeedEngine":
+            model = model.get_submodule("module")
         elif isinstance(model, PeftModel):
             model = model.get_base_model()
         elif "_orig_mod" in model._modules:
@@ -346,6 +346,11 @@ def _walk(module: nn.Module, name: str, top: bool = False) -> Iterator[tuple[str
             yield from _walk(child, f"{name}.{key}" if name else key)
 
 
+def local_part(weight: torch.Tensor) -> torch.Tensor:
+    """Of a sharded weight, what this rank holds. Of any other, the weight."""
+    return getattr(weight, "_local_tensor", getattr(weight, "ds_tensor", weight))
+
+
 def size_of(weight: torch.Tensor) -> int:
     """Its number of parameters. One in 4 bits holds two in each byte."""
-    return math.prod(getattr(getattr(weight, "quant_state", None), "shape", weight.shape))
+    return math.prod(getattr(getattr(weight, "quant_state", None), "shape", getattr(weight, "ds_shape", weight.shape)))

@@ -3,6 +3,7 @@
 import json
 import logging
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +20,13 @@ from peft import (
 from torch import nn
 from transformers.utils import cached_file, find_adapter_config_file, is_bitsandbytes_available
 
+from hf_pack.core.machine import world_size
 from hf_pack.core.pictures import Sight
 from hf_pack.model.experts import warn_of_whole_experts
 from hf_pack.model.families import MEDIA
 from hf_pack.model.inspection import backbones, unwrap
 from hf_pack.model.towers import sight_of
+from hf_pack.model.zero import loading_whole
 
 HEADS = {
     "causal": "CausalLM",
@@ -88,12 +91,14 @@ def load_pretrained(
     trainable: bool = False,
     whole_experts: bool = False,
     sees: bool = False,
+    sharded: bool = False,
     **options: Any,
 ) -> transformers.PreTrainedModel:
     """A model, or an adapter on its base model. Without a `task`, it has the head that it was saved with.
 
     `options` are those of `from_pretrained`. A `quantization_config` for 4 bits also quantises the experts of a
     mixture, unless `whole_experts` is set. If it `sees`, it has its tower also where a causal LM would go without.
+    If it is to be `sharded` by FSDP2 in a `PackingTrainer`, each process keeps only its share of what it quantises.
     """
     where = {key: options.pop(key) for key in _WHERE if key in options}
     stored = Stored.of(name, trust_remote_code, **where)
@@ -108,8 +113,9 @@ def load_pretrained(
         options = _base_options(name, **where) | {"ignore_mismatched_sizes": True} | options
     options = stored.base_options | options
     if not whole_experts:
-        options = with_experts(stored.base, stored.config, options, trains=trainable or adapter is not None)
-    model = _from_pretrained(kind, stored.base, **options)
+        options = with_experts(stored.base, stored.config, options, trainable or adapter is not None, sharded)
+    with loading_whole() if "quantization_config" in options else nullcontext():  # ZeRO 3 partitions it afterwards
+        model = _from_pretrained(kind, stored.base, **options)
     warn_of_whole_experts(model, "They were so in training." if whole_experts else None)
     if adapter is not None:
         model = _with_adapter(model, name, stored, task, weights, trainable=trainable, **where)
@@ -118,7 +124,7 @@ def load_pretrained(
 
 
 def with_experts(
-    name: str, config: transformers.PreTrainedConfig, options: dict[str, Any], trains: bool
+    name: str, config: transformers.PreTrainedConfig, options: dict[str, Any], trains: bool, sliced: bool = False
 ) -> dict[str, Any]:
     """`options` for `from_pretrained`, such that 4 bits include the experts. MXFP4 is unpacked if it `trains`."""
     asked, stored = options.get("quantization_config"), getattr(config, "quantization_config", None)
@@ -138,7 +144,7 @@ def with_experts(
         config, unused = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **settings)
         del config.quantization_config
         options = {key: value for key, value in unused.items() if key in options} | kept | {"config": config}
-    return options | {"quantization_config": WithExperts(asked, from_mxfp4=is_mxfp4)}
+    return options | {"quantization_config": WithExperts(asked, is_mxfp4, sliced and world_size() > 1)}
 
 
 def _from_pretrained(kind: type[transformers.AutoModel], name: str, **options: Any) -> transformers.PreTrainedModel:

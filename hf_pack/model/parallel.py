@@ -1,4 +1,4 @@
-"""How a model is spread over processes: not at all, as replicas under DDP, or as shards under FSDP2.
+"""How a model is spread over processes: not at all, as replicas under DDP, as shards under FSDP2, or by DeepSpeed.
 
 The rest of the package asks `Parallel.of(model)` to do a thing, and never which of these it is. Every rank must make
 the same calls in the same order.
@@ -6,7 +6,7 @@ the same calls in the same order.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from hf_pack.core.machine import gather, world_size
 from hf_pack.core.modes import without_gradient_hooks
 from hf_pack.core.patches import Patch
-from hf_pack.model.inspection import Inventory, inventory_of
+from hf_pack.model import zero
+from hf_pack.model.inspection import Inventory, inventory_of, size_of
 
 T = TypeVar("T")
 Backward = Callable[[torch.Tensor], None]
@@ -39,14 +40,21 @@ class Parallel:
         """`model` is as the training loop calls it, in any wrapper."""
         if isinstance(model, DistributedDataParallel):
             return Replicas(model)
+        if zero.is_engine(model):
+            return Engine(model)
         return Parallel.within(inventory_of(model))
 
     @staticmethod
     def within(inventory: Inventory) -> "Parallel":
-        """For code inside the model's forward, which DDP does not concern."""
+        """For code inside the model's forward, which no wrapper concerns."""
         model = inventory.model
         units = inventory.cached("units", lambda: [part for part in model.modules() if isinstance(part, FSDPModule)])
-        return Shards(model, units) if units else Parallel(model)
+        if units:
+            return Shards(model, units)
+        optimizer = zero.optimizer_of(model)
+        if zero.is_partitioned(model):
+            return Partitions(model, optimizer)
+        return Parallel(model) if optimizer is None else SplitStates(model, optimizer)
 
     def agree(self, choose: Callable[[list[T]], T], value: T) -> T:
         """For a value that decides how often the model is called. Where that has to be alike, all ranks get one."""
@@ -99,6 +107,26 @@ class Parallel:
     def whole(self, weights: Iterable[T]) -> list[T]:
         """Those that stay in one piece between calls."""
         return list(weights)
+
+    @contextmanager
+    def trial(self, trained: list[nn.Parameter]) -> Iterator[None]:
+        """Inside, backward leaves no trace. The weights have gradients, as in a later micro-batch."""
+        gradients = [weight.grad for weight in trained]
+        with without_gradient_hooks(trained, accumulated=True):
+            try:
+                self._begin_trial(trained)
+                yield
+            finally:
+                for weight, gradient in zip(trained, gradients, strict=True):
+                    weight.grad = gradient
+
+    def _begin_trial(self, trained: list[nn.Parameter]) -> None:
+        for weight in trained:
+            weight.grad = torch.zeros_like(weight)
+
+    def state_to_come(self, trained: list[nn.Parameter], whole: Callable[[], int]) -> int:
+        """The bytes that the optimizer has yet to allocate for these. `whole` gives them for a plain optimizer."""
+        return whole()
 
 
 class Replicas(Parallel):
@@ -156,9 +184,6 @@ class Shards(Parallel):
     def agree(self, choose: Callable[[list[T]], T], value: T) -> T:
         return choose(gather(value))
 
-    def share_of(self, work: list[T]) -> list[T]:
-        return work
-
     @contextmanager
     def generating(self) -> Iterator[dict[str, bool]]:
         outermost = self.units[0]
@@ -174,7 +199,7 @@ class Shards(Parallel):
         return [[member for group in groups for member in group]]
 
     def allow_uneven_calls(self, reason: str) -> None:
-        raise ValueError(f"{reason}, which FSDP cannot keep in step. Use DDP.")
+        raise ValueError(f"{reason}, which sharded ranks cannot keep in step. Use DDP, or ZeRO 1 or 2.")
 
     def keep_gathered(self, modules: Collection[nn.Module]) -> list[Patch]:
         for unit in self.units:
@@ -186,6 +211,70 @@ class Shards(Parallel):
         return value + anchor[:0].sum(dtype=torch.float32).to(value)
 
     def whole(self, weights: Iterable[T]) -> list[T]:
+        return []
+
+
+class Engine(Parallel):
+    """DeepSpeed, from outside. Backward may communicate in every pass, and the last one also ends the update."""
+
+    model: Any
+    can_retry = False
+    joins_gradients = True
+
+    def agree(self, choose: Callable[[list[T]], T], value: T) -> T:
+        return choose(gather(value))
+
+    def backward(self, forward: Callable[[], torch.Tensor], backward: Backward, last: bool) -> torch.Tensor:
+        self.model.set_gradient_accumulation_boundary(last)
+        return super().backward(forward, partial(self.model.backward, scale_wrt_gas=False), last)
+
+    def finish_update(self, reduced: bool) -> None:
+        self.model.step()
+
+    def check_frozen(self) -> None:
+        raise ValueError("DeepSpeed trains only what was trainable when the run began. Start a new run for the rest.")
+
+    def reshard(self) -> None:
+        Parallel.of(self.model.module).reshard()
+
+
+class SplitStates(Parallel):
+    """Inside ZeRO 1 or 2. The weights are whole, so only backward communicates."""
+
+    def __init__(self, model: nn.Module, optimizer: Any) -> None:
+        super().__init__(model)
+        self._optimizer = optimizer
+
+    def _begin_trial(self, trained: list[nn.Parameter]) -> None:
+        if not getattr(self._optimizer, "partition_gradients", True):
+            super()._begin_trial(trained)
+            return
+        for weight in trained:  # where DeepSpeed would have taken it
+            weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+
+    def state_to_come(self, trained: list[nn.Parameter], whole: Callable[[], int]) -> int:
+        return zero.bytes_to_come(self._optimizer, sum(map(size_of, trained)), trained[0].element_size())
+
+
+class Partitions(SplitStates, Shards):
+    """Inside ZeRO 3. A layer's weights exist only in its call."""
+
+    def __init__(self, model: nn.Module, optimizer: Any) -> None:
+        self.model, self._optimizer = model, optimizer
+        zero.gather_by_layer(model)
+
+    @cached_property
+    def units(self) -> list[nn.Module]:  # type: ignore[override]
+        return [self.model, *zero.layers_in(self.model)]
+
+    @contextmanager
+    def generating(self) -> Iterator[dict[str, bool]]:
+        yield {"synced_gpus": True}
+
+    def reshard(self) -> None:
+        zero.release(self.model)
+
+    def keep_gathered(self, modules: Collection[nn.Module]) -> list[Patch]:
         return []
 
 

@@ -21,6 +21,7 @@ from transformers.quantizers.quantizers_utils import get_module_from_name, shoul
 
 from hf_pack.model.experts import is_stacked, quantised_stacks, run_one_at_a_time, stacks_of, unpacked
 from hf_pack.model.families import NEVER_QUANTISED
+from hf_pack.model.slices import keep_a_slice
 
 METHOD = "hf_pack_4bit"
 BLOCK, BLOCK_OF_SCALES = 64, 256  # as in bitsandbytes' linear layers
@@ -29,10 +30,10 @@ BLOCK, BLOCK_OF_SCALES = 64, 256  # as in bitsandbytes' linear layers
 class WithExperts(BitsAndBytesConfig):
     """Has `from_pretrained` choose our quantiser."""
 
-    def __init__(self, plain: BitsAndBytesConfig | None = None, from_mxfp4: bool = False) -> None:
+    def __init__(self, plain: BitsAndBytesConfig | None = None, from_mxfp4: bool = False, sliced: bool = False) -> None:
         self.__dict__.update(vars(plain or BitsAndBytesConfig(load_in_4bit=True)))
         self.quant_method: Any = METHOD
-        self.from_mxfp4 = from_mxfp4
+        self.from_mxfp4, self.sliced = from_mxfp4, sliced
 
 
 class Params4bit(bnb.nn.Params4bit):
@@ -49,7 +50,7 @@ class Params4bit(bnb.nn.Params4bit):
 class _Quantiser(Bnb4BitHfQuantizer):
     def __init__(self, quantization_config: WithExperts, **kwargs: Any) -> None:
         super().__init__(BitsAndBytesConfig.from_dict(_settings_of(quantization_config)), **kwargs)
-        self._from_mxfp4 = quantization_config.from_mxfp4
+        self._from_mxfp4, self.sliced = quantization_config.from_mxfp4, quantization_config.sliced
         self._stacks: set[str] = set()
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
@@ -83,7 +84,7 @@ class _Quantiser(Bnb4BitHfQuantizer):
 
 
 def _settings_of(config: WithExperts) -> dict[str, Any]:
-    ours = ("quant_method", "from_mxfp4")
+    ours = ("quant_method", "from_mxfp4", "sliced")
     return {name.removeprefix("_"): value for name, value in vars(config).items() if name not in ours}
 
 
@@ -103,7 +104,9 @@ class _Quantise(Bnb4bitQuantize):
                     raise ValueError(f"{name} is {list(stack.shape)} in the file, and {list(shape)} by the config.")
                 converted[name] = quantised_stack(stack, experts.is_transposed, self.hf_quantizer.quantization_config)
             else:
-                converted |= super().convert({name: value}, *args, model=model, **kwargs)
+                converted |= (matrices := super().convert({name: value}, *args, model=model, **kwargs))
+                for matrix in matrices.values() if self.hf_quantizer.sliced else ():
+                    keep_a_slice(matrix)
         return converted
 
 

@@ -23,7 +23,7 @@ from tqdm.auto import tqdm
 from hf_pack.core.example import Example
 from hf_pack.core.machine import gather
 from hf_pack.data.source import Corpus, Source
-from hf_pack.model.inspection import read_traits
+from hf_pack.model.inspection import local_part, read_traits
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import runners_in
 from hf_pack.model.states import States
@@ -120,9 +120,8 @@ class InitialWeights:
             yield at + 1
 
     def _weights(self) -> list[torch.Tensor]:
-        """Of a sharded one, this rank's part."""
         weights = dict(self.model.named_parameters())
-        return [getattr(weights[name], "_local_tensor", weights[name]).detach() for name in self._names]
+        return [local_part(weights[name]).detach() for name in self._names]
 
 
 class Reference:
@@ -241,7 +240,9 @@ class Reference:
             return
         given, home = self.given, next(self.given.parameters()).device
         _refuse_mismatch(given, run.model, run.source.overlong.limit)
-        placed = getattr(given, "hf_device_map", None) or getattr(given, "is_quantized", False)
+        placed = (
+            getattr(given, "hf_device_map", None) or getattr(given, "is_quantized", False) or Parallel.of(given).units
+        )
         try:
             with self._autocast():
                 yield given if placed else given.to(run.args.device)

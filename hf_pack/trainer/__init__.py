@@ -21,6 +21,7 @@ from transformers import (
     TrainerControl,
     TrainingArguments,
 )
+from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
 
@@ -41,12 +42,14 @@ from hf_pack.data.records import is_stream, without_frames
 from hf_pack.evaluation import Evaluator
 from hf_pack.evaluation.metrics import search_objective
 from hf_pack.evaluation.results import Prediction
+from hf_pack.model.adapters import adapter_config
 from hf_pack.model.inspection import read_traits
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.objective import Objective
 from hf_pack.objectives.reference import Reference
 from hf_pack.trainer.callbacks import name_the_bar, saving_on_interrupt
+from hf_pack.trainer.engine import Engines, adapt_sharding, saving_whole
 from hf_pack.trainer.model_files import processor_files
 from hf_pack.trainer.record import RunRecord
 from hf_pack.trainer.refusals import (
@@ -165,6 +168,7 @@ class PackingTrainer(Trainer):
             adds_adapters=peft_config is not None,
             collator=data_collator,
         )
+        self._engines = Engines(args)
         self._unlogged: dict[str, float] = {}
         self._generation: dict[str, Any] = {}
         self._stock_optimizer: torch.optim.Optimizer | None = None
@@ -183,6 +187,7 @@ class PackingTrainer(Trainer):
         has_processor = isinstance(processing_class, ProcessorMixin)
         self._saver = Saver(self, {} if has_processor else processor_files(self.model, hub_options(args)))
         refuse_setup(args, self.accelerator, self.model)
+        adapt_sharding(self.accelerator)
         if args.use_liger_kernel:  # its fused loss would replace the forward in which ours runs
             args.liger_kernel_config = (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
         ref_model = (
@@ -205,6 +210,10 @@ class PackingTrainer(Trainer):
         """
         self._place_model()
         return self._evaluator(dataset := without_frames(dataset)).iter_predictions(dataset)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with saving_whole(self.accelerator):
+            super().save_model(output_dir, _internal_call)
 
     def save_merged_model(self, output_dir: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
         """Saves the model with its adapters merged in, for plain transformers to load. Training can go on.
@@ -298,7 +307,13 @@ class PackingTrainer(Trainer):
         if args.world_size > 1 and self.model_wrapped is self.model and not parallel.joins_gradients:
             # An evaluation or another trainer has left this mark, and accelerate puts no marked model in DDP.
             self.model.__dict__.pop("_is_accelerate_prepared", None)
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        self._engines.before_training(self)
+        self._engines.place(self, setup.other_models)
+        if self.is_deepspeed_enabled and resume_from_checkpoint:  # the stock way would pass by `_load_from_checkpoint`
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
+            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        else:
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         refuse_unjoined_ranks(self.model_wrapped)
         if self.model_init is not None:  # a prepared model is a reference cycle, so the last one is still in memory
             release_memory()
@@ -343,6 +358,9 @@ class PackingTrainer(Trainer):
                 hooks.enter_context(
                     optimizer.register_load_state_dict_pre_hook(old_checkpoints.without_idle_parameters)
                 )
+            if self.is_deepspeed_enabled and checkpoint:  # it loads the weights too
+                self._setup.remember_the_start(resuming=True)
+                deepspeed_load_checkpoint(self.deepspeed, checkpoint, adapter_config(self.model) is None)
             super()._load_optimizer_and_scheduler(checkpoint)
         restored = checkpoints.learning_rates(optimizer)
         if gives_a_learning_rate(self.args):
@@ -491,6 +509,9 @@ class PackingTrainer(Trainer):
         """The stock loop over no batches: it places, wraps and casts the model, and does nothing else."""
         if self.accelerator.is_fsdp2 and _SHARDS_ONLY_WITH_AN_OPTIMIZER and not Parallel.of(self.model).joins_gradients:
             self.accelerator._prepare_fsdp2(self.model)
+        if self.is_deepspeed_enabled:
+            self._engines.place(self, [self.model, *self._setup.other_models])
+            return
         casts = [name for name in ("bf16_full_eval", "fp16_full_eval") if getattr(self.args, name)]
         casts = casts if self.train_dataset is not None and not self._saver.is_training else []
         for name in casts:
@@ -596,6 +617,8 @@ class PackingTrainer(Trainer):
         self._given.limits.training = session.passes.budget
 
     def _adopt_unfrozen(self, warns: bool = True) -> None:
+        if self.is_deepspeed_enabled:  # its optimizer holds copies, and is made anew for each run
+            return
         optimizer = self._unwrapped_optimizer
         if optimizer is self._stock_optimizer and len(optimizer.param_groups) == 2:
             adopt_unfrozen(optimizer, self.model, self.get_decay_parameter_names(self.model))

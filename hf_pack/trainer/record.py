@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from transformers import BitsAndBytesConfig
 from transformers.utils import cached_file
 
 from hf_pack.arguments import CONFIG_TEXT, HELD_OUT_DIGEST, without_secrets
@@ -94,6 +95,13 @@ class RunRecord:
             held_out=getattr(args, HELD_OUT_DIGEST, None),
             base=next(map(digest_of_weights, base_names(model)), None) if is_adapter else None,
             images=source.has_pictures,
+        )
+
+    @property
+    def bitsandbytes(self) -> BitsAndBytesConfig:
+        """For loading the base model as the run had it."""
+        return BitsAndBytesConfig(
+            **{name: value for name, value in (self.quantization or {}).items() if name[0] != "_"}
         )
 
     def refuse_another_base(self, name: str, stored: Stored) -> None:

@@ -1,6 +1,5 @@
 """Inherited options that cannot mean what they meant unpacked. Each is refused by name, never ignored."""
 
-import os
 from collections.abc import Iterable
 
 import torch
@@ -18,7 +17,7 @@ FOREIGN_LOADER = (
 )
 # Inherited options that are refused or have no effect, and so are not listed by `--help all`.
 UNLISTED = frozenset(
-    {"deepspeed", "parallelism_config", "auto_find_batch_size", "average_tokens_across_devices", "dataloader_in_order"}
+    {"parallelism_config", "auto_find_batch_size", "average_tokens_across_devices", "dataloader_in_order"}
     | {"ddp_static_graph", "label_names", "do_predict", "eval_accumulation_steps", "eval_use_gather_object"}
     | {"length_column_name", "remove_unused_columns", "local_rank"}
 )
@@ -51,10 +50,6 @@ def refuse_arguments(args: TrainingArguments) -> None:
     optimizer = str(getattr(args.optim, "value", args.optim))
     sharded_by_position = [kind for kind in ("tp", "cp", "sp") if getattr(parallel, f"{kind}_size", 1) > 1]
     refusals = [
-        (
-            args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true",
-            "deepspeed is not supported: it counts passes as accumulation steps. Use DDP or FSDP2.",
-        ),
         (
             sharded_by_position,
             f"parallelism_config with {'/'.join(sharded_by_position)}_size above 1 (tensor, context or sequence "
@@ -111,7 +106,12 @@ def refuse_setup(args: TrainingArguments, accelerator: Accelerator, model: torch
     ]
     if max(sizes) > 1:
         raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP or FSDP2.")
-    if args.mixed_precision == "fp16" and any(p.requires_grad and p.dtype == torch.float16 for p in model.parameters()):
+    if args.deepspeed_plugin is not None:  # which keeps its own copy of the trained weights in float32
+        if accelerator.state.deepspeed_plugin is None:
+            raise ValueError("With use_cpu=True, deepspeed would be ignored. Remove one of them.")
+    elif args.mixed_precision == "fp16" and any(
+        p.requires_grad and p.dtype == torch.float16 for p in model.parameters()
+    ):
         raise ValueError(
             "fp16=True needs the trained weights in float32. Load the model in float32, or train adapters."
         )
@@ -121,6 +121,6 @@ def refuse_unjoined_ranks(wrapped: torch.nn.Module) -> None:
     """Each process would train a copy on its own share, and only the first one's would be saved."""
     if world_size() > 1 and not Parallel.of(wrapped).joins_gradients:
         raise ValueError(
-            f"There are {world_size()} processes, but the model is in neither DDP nor FSDP, so nothing would join "
+            f"There are {world_size()} processes, but the model is in no engine, such as DDP, so nothing would join "
             "their gradients. Give the trainer an unwrapped model with trainable weights, and on CPUs set use_cpu=True."
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -22,10 +23,12 @@ from hf_pack.data.source import Source
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.experts import quantised_stacks
 from hf_pack.model.inspection import read_traits, unwrap
-from hf_pack.model.loading import LOADED_FROM
+from hf_pack.model.loading import LOADED_FROM, load_pretrained
 from hf_pack.model.merging import merged_bytes, merged_copy
 from hf_pack.model.parallel import Parallel
+from hf_pack.model.zero import loading_whole
 from hf_pack.trainer.earlier import outputs_of, public_uploads
+from hf_pack.trainer.engine import saving_whole
 from hf_pack.trainer.model_files import (
     CARD,
     adapter_usage,
@@ -97,7 +100,7 @@ class Saver:
         self._outputs.after_checkpoint(folder / name)
         if args.push_to_hub:
             trainer._push_from_checkpoint(str(folder / name))
-        if args.should_save:
+        for _ in checkpoints.on_each_disk(args):
             checkpoints.rotate(folder, args.save_total_limit, state.best_model_checkpoint)
 
     @contextmanager
@@ -117,18 +120,45 @@ class Saver:
         self._refuse_merging(folder)
         if self.session is None:  # the adapter was trained elsewhere
             stops.adopt_stop_tokens(self.model, None, getattr(processor, "tokenizer", processor))
-        if self.args.should_save:
+        if (whole := self._whole_model()) is not None:
             with (
                 self._staged(folder, "model.safetensors") as staging,
                 progress("Merging the adapter", quiet=self.args.disable_tqdm),
+                loading_whole(),
             ):
-                merged = merged_copy(self.model, staging, dtype)
+                merged = merged_copy(whole, staging, dtype)
                 with with_saved_template(processor, self._trained_on):
                     with with_generation_config(merged, staging):
                         merged.save_pretrained(staging, max_shard_size=SHARD_SIZE)
                     if processor is not None:
                         processor.save_pretrained(staging)
                 self._add_files(staging, folder.resolve().name, usage=None, is_final=True)
+
+    def _whole_model(self) -> PeftModel | None:
+        """On the ranks that save. Of a sharded model, they load the base again, with the adapter as it is now."""
+        if not self._is_sharded:
+            return self.model if self.args.should_save else None
+        whole = None
+        with checkpoints.staging_in(Path(self.args.output_dir), self.args) as staging:
+            self._save_in(staging / "adapter")
+            if self.args.should_save:
+                record = RunRecord.read(str(staging / "adapter")) or RunRecord()
+                options: dict[str, Any] = {"dtype": record.dtype or "auto", "whole_experts": record.whole_experts}
+                if record.quantization:
+                    options |= {"quantization_config": record.bitsandbytes, "device_map": {"": "cpu"}}
+                with loading_whole():
+                    whole = load_pretrained(str(staging / "adapter"), token=self.args.hub_token, **options)
+                whole.get_base_model().generation_config = getattr(self.model, "generation_config", None)
+        return whole
+
+    def _save_in(self, folder: Path) -> None:
+        """Past any override of a user's."""
+        with saving_whole(self._trainer.accelerator):
+            Trainer.save_model(self._trainer, str(folder), _internal_call=True)
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self._trainer.is_fsdp_enabled or bool(Parallel.of(self.model).units)
 
     def prepare(self, run: Path, checkpoint: str | None) -> None:
         """For a run that is about to take its first step."""
@@ -153,7 +183,7 @@ class Saver:
         with checkpoints.staging_in(folder, self.args) as staging:
             try:
                 with failures_named(staging, folder, self._weights_file):
-                    Trainer.save_model(self._trainer, str(staging / "rehearsal"), _internal_call=True)
+                    self._save_in(staging / "rehearsal")
             except OSError:
                 raise
             except Exception as error:
@@ -170,18 +200,16 @@ class Saver:
     def rehearse_merging(self, folder: Path) -> None:
         """LoRA always merges. Whether another kind of adapter does is tried."""
         self._refuse_merging(folder)
-        if self.model.active_peft_config.peft_type != "LORA":
+        if self.model.active_peft_config.peft_type != "LORA" and not self._is_sharded:
             with checkpoints.staging_in(Path(self.args.output_dir), self.args) as staging:
                 staging.mkdir(parents=True, exist_ok=True)
                 merged_copy(self.model, scratch=staging)
 
     def _refuse_merging(self, folder: Path) -> None:
-        if (
-            not isinstance(self.model, PeftModel)
-            or not Parallel.of(self.model).can_retry
-            or self._trainer.is_fsdp_enabled
-        ):
-            raise ValueError("Merging needs an unsharded model with adapters. Save it, and run hf-pack merge later.")
+        if not isinstance(self.model, PeftModel):
+            raise ValueError("Merging needs a model with adapters. This one is whole, so save_model saves all of it.")
+        if self._is_sharded and not self.model.active_peft_config.base_model_name_or_path:
+            raise ValueError("Merging a sharded model loads its base again, so that has to come from from_pretrained.")
         if folder.resolve() in self._outputs.bases:
             raise ValueError(
                 f"{folder} is the base model of the adapter, which would be applied twice if the merged model took its "

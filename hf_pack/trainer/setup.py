@@ -50,6 +50,7 @@ from hf_pack.data.records import Record, is_stream, named_datasets
 from hf_pack.data.schemas import Masker, MaskingRates, Schema
 from hf_pack.evaluation import Evaluator, Limits
 from hf_pack.evaluation.metrics import load_metrics, refuse_unforeseen_metric
+from hf_pack.model import zero
 from hf_pack.model.adapters import adapter_config, add_adapters, add_tokens, set_up_tower
 from hf_pack.model.experts import warn_of_whole_experts
 from hf_pack.model.inputs import Compiler
@@ -156,6 +157,11 @@ class Setup:
             preprocess=trainer.preprocess_logits_for_metrics,
             generation=generation,
         )
+
+    @property
+    def other_models(self) -> list[nn.Module]:
+        """Those that only run forward, such as a teacher or a given reference."""
+        return [*models_of(self.objective), *filter(None, [self._given.reference.given])]
 
     def remember_the_start(self, resuming: bool) -> None:
         streams = any(map(is_stream, self.train_datasets))
@@ -391,6 +397,7 @@ def set_up_model(
     dataset: Any,
 ) -> nn.Module:
     """`dataset` is where a classifier's labels get their names."""
+    zero.make_outside_whole(model)
     if (schema := schema_for(read_traits(model))).names_classes:
         adopt_label_names(unwrap(model), schema, dataset, named=named_columns(options))
     if options.add_tokens or peft_config is not None:
@@ -443,7 +450,7 @@ def _place_other_models(objective: Objective, model: nn.Module, device: torch.de
         if not objective._built_in and trainable - ours:
             raise ValueError(_UNTRAINED.format(f"a {type(other).__name__}"))
         placed = getattr(other, "hf_device_map", None) or getattr(other, "is_quantized", False)
-        if not placed and ours.isdisjoint(other.parameters()):
+        if not (placed or zero.is_partitioned(other)) and ours.isdisjoint(other.parameters()):
             other.to(device)
         if objective._built_in:
             other.eval()

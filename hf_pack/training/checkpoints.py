@@ -29,6 +29,7 @@ from hf_pack.model.experts import quantised_stacks
 from hf_pack.model.families import bypassed_layers, is_for_media
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.targets import routed_parts
+from hf_pack.training.nodes import share_files
 from hf_pack.training.old_checkpoints import usual_files
 from hf_pack.training.resume import Resumed
 
@@ -46,7 +47,8 @@ def staged(folder: Path, name: str, args: TrainingArguments, make_room: Callable
     with staging_in(folder, args) as staging:
         yield staging
         gather(None)
-        for _ in _on_each_disk(args):
+        share_files(staging / name, args.local_process_index == 0)
+        for _ in on_each_disk(args):
             if (staging / name).is_dir():
                 _write_manifest(staging / name, 1 + max(map(_number, by_age(folder)), default=0))
                 make_room(staging / name, folder)
@@ -59,7 +61,7 @@ def staged(folder: Path, name: str, args: TrainingArguments, make_room: Callable
 def staging_in(folder: Path, args: TrainingArguments) -> Iterator[Path]:
     """A folder for unfinished files, which is gone afterwards. Every rank must enter."""
     staging = folder / STAGING
-    for _ in _on_each_disk(args):
+    for _ in on_each_disk(args):
         shutil.rmtree(staging, ignore_errors=True)
     try:
         yield staging
@@ -67,8 +69,17 @@ def staging_in(folder: Path, args: TrainingArguments) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
         raise
     gather(None)
-    for _ in _on_each_disk(args):
+    for _ in on_each_disk(args):
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def has_one_disk(args: TrainingArguments) -> bool:
+    """Whether all ranks see the same `output_dir`. Every rank must ask."""
+    with staging_in(Path(args.output_dir), args) as staging:
+        if args.process_index == 0:
+            staging.mkdir(parents=True)
+        gather(None)
+        return all(gather(staging.is_dir()))
 
 
 def rotate(folder: Path, limit: int | None, best: str | None) -> None:
@@ -156,7 +167,7 @@ def _opens(path: Path) -> bool:
     return path.suffix not in (".pt", ".pth", ".bin") or zipfile.is_zipfile(path)
 
 
-def _on_each_disk(args: TrainingArguments) -> Iterator[None]:
+def on_each_disk(args: TrainingArguments) -> Iterator[None]:
     """The main process goes first. Then each machine's first, which finds nothing to do if the disk is shared."""
     for mine in (args.process_index == 0, args.process_index > 0 and args.local_process_index == 0):
         if mine:
@@ -250,6 +261,8 @@ def refuse_another_model(resumed: Resumed, model: nn.Module, digest: str | None,
     if digest and resumed.state.get("base"):
         if digest != resumed.state["base"]:
             changes.append(f"the base model {names[1]} has other weights, or another quantisation, than {names[0]} had")
+            if saw:
+                changes[-1] += " (or vision_tower has changed)"
             if quantised_stacks(model):
                 changes[-1] += " (if its experts were unquantised, load it with from_pretrained)"
     elif all(names) and Path(names[0]).resolve() != Path(names[1]).resolve():

@@ -25,7 +25,7 @@ from hf_pack.core.modes import is_on_host
 from hf_pack.core.patches import Forward, Patch, override, patched
 from hf_pack.model.experts import is_stacked, run_experts
 from hf_pack.model.families import is_mixer, uses_interface
-from hf_pack.model.inspection import is_layer
+from hf_pack.model.inspection import is_layer, local_part
 from hf_pack.training.faking import Faker
 
 SHORT_RUNS = (128, 256)  # tokens; whole chunks of the recurrences that loop over chunks
@@ -35,7 +35,7 @@ _COPIES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1, "lion": 1, "ade
 
 def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """Of a sharded tensor, this rank's part."""
-    return sum(getattr(tensor, "_local_tensor", tensor).numel() * tensor.element_size() for tensor in tensors)
+    return sum(local_part(tensor).numel() * tensor.element_size() for tensor in tensors)
 
 
 def state_bytes(name: str, model: nn.Module, parameters: Sequence[torch.Tensor], momentum: bool = False) -> int:

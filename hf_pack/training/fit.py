@@ -3,7 +3,7 @@
 import copy
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -43,6 +43,13 @@ METHODS = ("full", "lora", "qlora")
 _NAMES = {"full": "full finetuning", "lora": "LoRA", "qlora": "QLoRA"}
 NF4_BYTES = (4 + 8 / 64 + 32 / (64 * 256)) / 8  # per weight, with double quantisation
 SCALE_BYTES = 4 / 64  # per weight of a stack of experts, whose scales are unpacked together
+SPREADS = {  # by their traffic, each with its flags for accelerate launch and for hf-pack train
+    "DDP": ("", ""),
+    "ZeRO-2": (" --use_deepspeed --zero_stage 2", ""),
+    "FSDP2": ("", " --fsdp true"),
+    "FSDP2 with its shards in RAM": ("", """ --fsdp true --fsdp_config '{"cpu_offload": true}'"""),
+}
+ZERO_BUCKETS = 2 * 10**9  # bytes, by default
 SMALLEST_PASS, PROBE, LARGEST_PASS, LONGEST_EXAMPLE = 128, 8192, 2**17, 2**20
 
 
@@ -76,6 +83,7 @@ class Longest:
     total: int  # bytes on the device
     host_memory: int
     added_work: float  # by recomputation, as a share of the weights' matmuls without it
+    spread: str | None = None  # how several cards share the work: the way with the least traffic that fits
 
     def cells(self) -> list[str]:
         if not self.tokens:
@@ -139,6 +147,7 @@ def estimate_fit(
     optim: str = "adamw_torch",
     pictures: Sequence[int] = (),
     vision_tower: str | None = None,
+    cards: int = 1,
     progress: bool = False,
 ) -> Fit:
     """Counts the real packed forward and backward pass on fake tensors, with every position a target.
@@ -156,12 +165,13 @@ def estimate_fit(
         optim: As in `TrainingArguments`.
         pictures: The tokens of each image, or tile, of an example. The tower's memory then follows from its widths.
         vision_tower: As in `PackingArguments`. Default: frozen.
+        cards: How many there are, each of `memory_limit`. All figures are for one of them.
         progress: Show a bar on standard error.
     """
     if method not in METHODS or dtype not in ("bfloat16", "float16", "float32") or device not in ("cuda", "cpu"):
         raise ValueError(f"method is one of {METHODS}, dtype bfloat16, float16 or float32, and device cuda or cpu.")
-    if min(lora_r, max_length or 1, 1 if min_length is None else min_length, tokens or 1) < 1:
-        raise ValueError("lora_r, max_length, min_length and tokens must be positive.")
+    if min(lora_r, max_length or 1, 1 if min_length is None else min_length, tokens or 1, cards) < 1:
+        raise ValueError("lora_r, max_length, min_length, tokens and cards must be positive.")
     if not 0 <= lora_dropout < 1:
         raise ValueError(f"lora_dropout must be at least 0 and below 1, not {lora_dropout}.")
     optim = OptimizerNames(optim).value
@@ -184,7 +194,12 @@ def estimate_fit(
     rows, longest = dict[tuple[str, bool], FitRow](), dict[str, Longest]()
     for name in METHODS if compare else [method]:
         with progress_bar(f"Counting the memory of {_NAMES[name]}", quiet=not progress):
-            estimate = _Estimate(build(name != "full"), name, optim=optim, usable=usable)
+            for spread in SPREADS if cards > 1 else [None]:
+                estimate = _Estimate(
+                    build(name != "full"), name, optim=optim, usable=usable, cards=cards, spread=spread
+                )
+                if cards > 1 and estimate.holds(estimate.model.max_length):
+                    break
             for recomputes in (False, True) if compare else [checkpointing]:
                 rows[name, recomputes] = estimate.row(recomputes, tokens)
             longest[name] = estimate.longest()
@@ -201,7 +216,11 @@ def estimate_fit(
             else ""
         )
         flags += f" --memory_limit {str(memory_limit).replace(' ', '')}"
-        command = f"hf-pack train --model_name_or_path {shlex.quote(_name_of(model))} --dataset FILE {flags}"
+        start = "hf-pack"
+        if spread := longest[best].spread:
+            start = f"accelerate launch --num_processes {cards}{SPREADS[spread][0]} -m hf_pack"
+            flags += SPREADS[spread][1]
+        command = f"{start} train --model_name_or_path {shlex.quote(_name_of(model))} --dataset FILE {flags}"
         if max_length or longest[best].tokens < length:  # the run finds its passes, and its longest example, itself
             command += f" --max_length {min(length, longest[best].tokens)}"
         flags += f" --max_length {min(length, longest[best].tokens)}"
@@ -209,7 +228,7 @@ def estimate_fit(
             flags += f" --max_tokens_per_forward {size}"
     sizes = rows[method, checkpointing].max_tokens_per_forward, flags, limit, limit - usable, length
     examples = longest[method].tokens, tuple(longest.values()), at_max_length, context
-    return Fit(*sizes, tuple(rows.values()), *examples, _verdict(longest, best, limit, length), command)
+    return Fit(*sizes, tuple(rows.values()), *examples, _verdict(longest, best, limit, length, cards), command)
 
 
 @contextmanager
@@ -230,18 +249,22 @@ def _name_of(model: str | PreTrainedConfig) -> str:
     return "MODEL" if isinstance(model, PreTrainedConfig) or Path(model).is_file() else str(model)
 
 
-def _verdict(longest: dict[str, Longest], best: str | None, limit: int, length: int) -> str:
+def _verdict(longest: dict[str, Longest], best: str | None, limit: int, length: int, cards: int) -> str:
+    def named(name: str) -> str:
+        return f"{_NAMES[name]} under {spread}" if (spread := longest[name].spread) else _NAMES[name]
+
     def outcome(name: str) -> str:
         tokens = longest[name].tokens
-        return f"{_NAMES[name]} " + (f"fits examples of up to {tokens:,} tokens." if tokens else "does not fit.")
+        return f"{named(name)} " + (f"fits examples of up to {tokens:,} tokens." if tokens else "does not fit.")
 
     card = f"{limit / GIB:g} GB" if limit % GIB == 0 else format_size(limit)
+    card = f"{cards} cards of {card}" if cards > 1 else card
     if best is None:
         first = f"It does not fit in {card}. Choose a smaller model, or a card with more memory."
     elif longest[best].tokens < length:
-        first = f"It fits in {card} with {_NAMES[best]}, but not with examples of {length:,} tokens."
+        first = f"It fits in {card} with {named(best)}, but not with examples of {length:,} tokens."
     else:
-        first = f"It fits in {card} with {_NAMES[best]}."
+        first = f"It fits in {card} with {named(best)}."
     return "\n".join([first, *(f"  {outcome(name)}" for name in longest)])
 
 
@@ -334,6 +357,20 @@ class MetaModel:
         sizes = (one.nbytes if one.ndim == 2 else one[0].nbytes + one.numel() * SCALE_BYTES for one in self.quantised)
         return int(max(sizes))
 
+    def gathered_bytes(self, quantised: list[nn.Parameter]) -> int:
+        """What FSDP2 has whole at once: all outside the layers, and two layers, each with a buffer or a gradient."""
+        packed, layers = set(quantised), [list(layer.parameters()) for layer in layers_of(self._runner.model)]
+
+        def size(weights: Iterable[nn.Parameter]) -> int:
+            each = (
+                one.numel() * (0.5 if one in packed else self._dtype.itemsize + 4 * one.requires_grad)
+                for one in weights
+                if one.ndim < 3 or one not in packed
+            )
+            return int(sum(each))
+
+        return size(self.module.parameters()) - sum(map(size, layers)) + 4 * max(map(size, layers), default=0)
+
     @cached_property
     def _counter(self) -> Counter:
         return Counter(self.module)
@@ -370,8 +407,11 @@ def _is_frozen(layer: nn.Module) -> bool:
 class _Estimate:
     """Of one method. Without experts, LoRA and QLoRA have the same passes, and share their counts."""
 
-    def __init__(self, model: MetaModel, method: str, *, optim: str, usable: int) -> None:
-        self.model, self._method, self._memory_plan = model, method, model.memory_plan
+    def __init__(
+        self, model: MetaModel, method: str, *, optim: str, usable: int, cards: int, spread: str | None
+    ) -> None:
+        self.model, self._method, self._memory_plan, self._spread = model, method, model.memory_plan, spread
+        self._in_host = 0
         self._peak = partial(model.peak, in_4bit=method == "qlora")
         trained = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
         self._gradients = tensor_bytes(trained)
@@ -381,8 +421,32 @@ class _Estimate:
         self._unpacked = model.unpacked_bytes if method == "qlora" else 0
         if method == "qlora":
             self._weights += int(sum(map(torch.numel, model.quantised)) * NF4_BYTES) - tensor_bytes(model.quantised)
+        if spread not in (None, "DDP"):
+            self._divide(cards)
         self._fixed = self._weights + self._adapters + self._gradients + self._optimizer + self._unpacked
         self._usable = usable
+
+    def _divide(self, cards: int) -> None:
+        self._gradients, self._optimizer = self._gradients // cards, self._optimizer // cards
+        if self._spread == "ZeRO-2":  # the trained weights are whole in half precision, and divided in float32
+            trained = self._gradients * cards
+            self._weights, self._adapters = (
+                (self._weights - trained // 2, 0) if self._method == "full" else (self._weights, trained // 2)
+            )
+            self._optimizer += self._gradients + ZERO_BUCKETS
+            return
+        quantised = self.model.quantised if self._method == "qlora" else []
+        whole = int(sum(one.numel() * (NF4_BYTES - 0.5 * (one.ndim == 2)) for one in quantised))  # scales and experts
+        shards = (self._weights - whole) // cards
+        self._adapters //= cards
+        if self._spread != "FSDP2":
+            self._in_host = shards + self._adapters + self._gradients + self._optimizer
+            shards = self._adapters = self._gradients = self._optimizer = 0
+        self._weights = whole + shards + self.model.gathered_bytes(quantised)
+
+    def holds(self, tokens: int) -> bool:
+        level = self._memory_plan.levels[-1]
+        return self._left(level) > 0 and self._peak(level, tokens, ()) <= self._left(level)
 
     def row(self, checkpointing: bool, tokens: int | None) -> FitRow:
         level = MemoryLevel(self._memory_plan.layers if checkpointing else 0)
@@ -407,11 +471,13 @@ class _Estimate:
         levels = self._memory_plan.levels
         level = levels[budget.cheapest([share], self._memory_plan, tokens, len(levels) - 1 if fills else 0) or 0]
         total = self._usable - self._left(level) + self._peak(level, tokens, ())
-        host = budget.host_bytes(self.model.module, level, tokens)
+        host = budget.host_bytes(self.model.module, level, tokens) + self._in_host
         described = level.describe(self._memory_plan.layers)
-        return Longest(self._method, tokens, described, total, host, self.model.added_work(level))
+        return Longest(self._method, tokens, described, total, host, self.model.added_work(level), self._spread)
 
     def _left(self, level: MemoryLevel) -> int:
+        if self._spread not in (None, "DDP", "ZeRO-2"):  # a sharded embedding is not moved
+            return self._usable - self._fixed
         return self._usable - self._fixed + budget.host_bytes(self.model.module, level._replace(offloaded=0), 0)
 
     def _most(self, level: MemoryLevel, lengths: tuple[int, ...], high: int) -> int:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import nn
 
 from hf_pack.core.machine import free_host_bytes
 from hf_pack.core.memory import MemoryLevel
-from hf_pack.core.modes import random_state_kept, without_gradient_hooks
+from hf_pack.core.modes import random_state_kept
 from hf_pack.core.patches import patched
 from hf_pack.core.text import GIB
 from hf_pack.model.families import is_attention
@@ -200,31 +201,25 @@ class MemoryMeter:
         work = self.work
         self._parallel.reshard()
         parameters, devices = work.trained, devices_of(work.model, work.device)
-        stepped, gradients = getattr(work.optimizer, "state", {}), [parameter.grad for parameter in parameters]
+        stepped = getattr(work.optimizer, "state", {})
 
         def attempt() -> None:
             ballast = []
             for device in {parameter.device for parameter in parameters}:
-                to_come = [weight for weight in parameters if weight.device == device and weight not in stepped]
-                size = optimizer_bytes(work.optimizer, work.model, to_come)
+                trained = [weight for weight in parameters if weight.device == device]
+                new = [weight for weight in trained if weight not in stepped]
+                size = self._parallel.state_to_come(trained, partial(optimizer_bytes, work.optimizer, work.model, new))
                 ballast.append(torch.empty(size, dtype=torch.uint8, device=device))
-            for parameter in parameters:  # as in a later micro-batch
-                parameter.grad = torch.zeros_like(parameter)
-            step(level, tokens)
+            with self._parallel.trial(parameters):
+                step(level, tokens)
 
-        with (
-            placed_for(work.model, level),
-            _training_in_private(work.model, devices),
-            without_gradient_hooks(parameters),
-        ):
+        with placed_for(work.model, level), _training_in_private(work.model, devices):
             try:
                 return self._share_used(devices, attempt)
             except RuntimeError as error:
                 if not (is_out_of_memory(error) and self._parallel.can_retry):
                     raise
             finally:
-                for parameter, gradient in zip(parameters, gradients, strict=True):
-                    parameter.grad = gradient
                 release_memory(collect=False)
         release_memory()
         return inf

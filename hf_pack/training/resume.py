@@ -48,6 +48,8 @@ class DataOrder(dict[str, Any]):
             "masking rates": list(vars(loader.packer.rates).values()),
             "stream_buffer_size": None if isinstance(source, Corpus) else loader.buffer_size,
         }
+        for images in filter(None, (part.spec.images for part in source.parts.values())):
+            order |= {f"the processor's {name}": value for name, value in images.processing.settings.items()}
         return cls(order)
 
     @property
@@ -143,8 +145,8 @@ def _changes(resumed: Resumed, loader: "PackLoader", length_given: bool) -> list
         _warn_of_other_tokens(resumed)
         if not length_given and before.rows_per_batch == now.rows_per_batch:
             free |= {"max_length", _TOKENS}  # which follow from the lengths
-    changed = [name for name in before if name not in free and before[name] != now[name]]
-    changes = [f"{name} changed from {before[name]} to {now[name]}" for name in changed]
+    changed = [name for name in before if name not in free and before[name] != now.get(name)]
+    changes = [f"{name} changed from {before[name]} to {now.get(name)}" for name in changed]
     return [f"{_DATA} changed", *changes] if data_changed else changes
 
 

@@ -21,6 +21,7 @@ from hf_pack.core.pack import Batch
 from hf_pack.core.patches import patched
 from hf_pack.core.progress import CHECKING, progress
 from hf_pack.data.source import Stream
+from hf_pack.model.inspection import size_of
 from hf_pack.model.parallel import Backward
 from hf_pack.model.runner import runners_in, weakest
 from hf_pack.model.verification.baseline import without_dropout
@@ -115,7 +116,7 @@ class Session:
         self._options = UpdateOptions(backward, inputs.options.skip_oom_examples, keeps_steps, balance)
         self.meter = Meter()
         layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
-        self.matmul_parameters = sum(parameter.numel() for layer in layers for parameter in layer.parameters(False))
+        self.matmul_parameters = sum(size_of(parameter) for layer in layers for parameter in layer.parameters(False))
         self._awaits_targets = isinstance(loader.source, Stream) and not packer.schema.masks
         self._skipped_examples = 0
 

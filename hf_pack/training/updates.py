@@ -191,7 +191,8 @@ class Update:
         """After the callbacks that begin a step. One rank alone may have a hook, and all have to act alike."""
         self.started, self._rules = True, self._runner.loss.rules()
         # DDP would wait for a tower that the last pass has no picture for.
-        self._overlaps = not (self._runner.recovers or towers.learns(unwrap(self._runner.model)))
+        may_miss = self._runner.parallel.can_retry and towers.learns(unwrap(self._runner.model))
+        self._overlaps = not (self._runner.recovers or may_miss)
         on_ranks = gather((self._rules.regroups, self._rules.trims))
         divides = all(regroups for regroups, _ in on_ranks)
         self._regroups = divides and not self._options.keeps_steps

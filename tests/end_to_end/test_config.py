@@ -112,6 +112,7 @@ def test_each_recipe_fits_its_card(recipe):
     text.max_position_embeddings = min(text.max_position_embeddings, tokens)  # no search for longer examples
     options = {"method": "qlora" if flags.load_in_4bit else "lora", "lora_r": flags.lora_r, "max_length": tokens}
     options |= {"pictures": [64]} if flags.processor_kwargs else {}
+    options |= {"cards": 2} if args.fsdp else {}
     fit = estimate_fit(shape, args.memory_limit, compare=False, **options)
     assert fit.longest_example >= tokens and fit.longest[0].total + fit.allowance <= 24 * 2**30
 

@@ -76,11 +76,11 @@ for rank in range(ranks):
     if child := os.fork():
         children.append(child)
         continue
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % int(os.environ["LOCAL_WORLD_SIZE"])))
     log = os.open(f"{sys.argv[1]}/log{rank}", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1), os.dup2(log, 2)
     dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", datetime.timedelta(seconds=60), ranks, rank)
-    runpy.run_path("on_ranks.py", run_name="__main__")
+    runpy.run_path(os.environ["SCENARIOS"], run_name="__main__")
     sys.exit()
 sys.exit(any([os.waitpid(child, 0)[1] for child in children]))
 """
@@ -112,10 +112,41 @@ def test_every_command_saves_the_same_weights_on_one_process_and_on_two(tmp_path
     whole_commands.assert_the_first_is_plain_descent(tmp_path)
 
 
-def launch(ranks, scenarios, tmp_path):
+def test_qlora_under_fsdp_is_loaded_in_slices_resumes_and_merges(tmp_path):
+    whole_commands.prepare(tmp_path)
+    launch(2, ["fsdp_qlora_command"], tmp_path)
+    whole_commands.assert_as_in_one_process(tmp_path, "qlora")
+
+
+def test_nodes_without_a_common_disk_each_have_whole_checkpoints(tmp_path):
+    for node in (nodes := [tmp_path / "node0", tmp_path / "node1"]):
+        whole_commands.prepare(node)
+    launch(2, ["on_nodes_with_their_own_disks"], tmp_path, nodes=2)
+    whole_commands.assert_as_in_one_process(nodes[0], "lora")
+    first, second = (
+        {path.name: path.read_bytes() for path in node.glob("lora-spread/checkpoint-2/*")} for node in nodes
+    )
+    assert first == second and {"rng_state_0.pth", "rng_state_1.pth", "optimizer.pt"} < set(first)
+
+
+def test_when_a_rank_dies_the_other_ends_and_says_so(tmp_path):
+    assert run_ranks(2, ["a_rank_dies"], tmp_path, nodes=2)
+    assert "error: another process of this run has ended" in (tmp_path / "log0").read_text()
+
+
+def launch(ranks, scenarios, tmp_path, script="on_ranks.py", nodes=1):
+    code = run_ranks(ranks, scenarios, tmp_path, script, nodes)
+    assert code == 0, "\n".join(log.read_text()[-3000:] for log in sorted(tmp_path.glob("log?")))
+    for rank in range(ranks):
+        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == dict.fromkeys(scenarios)
+
+
+def run_ranks(ranks, scenarios, tmp_path, script="on_ranks.py", nodes=1):
     common = {
+        "SCENARIOS": script,
+        "DS_ACCELERATOR": "cpu",
         "WORLD_SIZE": ranks,
-        "LOCAL_WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks // nodes,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": 0,
         "OMP_NUM_THREADS": 1,
@@ -131,10 +162,7 @@ def launch(ranks, scenarios, tmp_path):
         command, env=environment, cwd=Path(__file__).parent.parent, start_new_session=True
     ) as process:
         try:
-            code = process.wait(timeout=600)
+            return process.wait(timeout=600)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    assert code == 0, "\n".join(log.read_text()[-3000:] for log in sorted(tmp_path.glob("log?")))
-    for rank in range(ranks):
-        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == dict.fromkeys(scenarios)

@@ -376,7 +376,7 @@ def test_the_help_is_one_screen_of_flags_that_exist_and_needs_no_torch(capsys):
     pytest.raises(SystemExit, main, ["train", "--help", "all"])
     listed = {word for word in capsys.readouterr().out.split() if word.startswith("--")}
     named = {word.strip(",;") for word in help.TRAIN.split() if word.startswith("--")} - {"--help"}
-    assert named < listed and "--weight_decay" in listed and "--deepspeed" not in listed
+    assert named < listed and "--weight_decay" in listed and "--parallelism_config" not in listed
 
 
 def test_the_verdicts_come_first_and_their_commands_run(run):

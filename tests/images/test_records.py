@@ -16,7 +16,9 @@ import tiny
 from PIL import Image, ImageOps
 
 from hf_pack import load_examples
+from hf_pack.data.images import holds_images
 from hf_pack.data.images.files import as_shown
+from hf_pack.data.shapes import Columns
 from hf_pack.scripts import held_out
 
 FIRST, SECOND = seeing.image(0), seeing.image(1, (16, 32))
@@ -64,6 +66,8 @@ def test_every_way_to_write_an_image_gives_the_same_example(tmp_path):
         {"images": str([str(path)]), "conversations": turns},
         {"Image Path": str(path), "conversations": json.dumps(turns)},
         {"messages": asking({"type": "image", "image": FIRST})},
+        {"messages": [{"role": "user", "content": "What is it?", "images": [str(path)]}, REPLY]},
+        {"image_path": "moved.png", "image": FIRST, "file_name": "a.png", "conversations": turns},
         {"messages": asking({"type": "image_url", "image_url": {"url": uri}})},
     ]
     for record in records:
@@ -109,11 +113,11 @@ def test_each_separate_turn_has_the_images_before_it(family):
     turns = seeing.messages(PLAIN) + seeing.messages(PLAIN | {"question": "And <image>?"})
     reader = seeing.processor(family)  # which shows an earlier reply without its first word
     reader.chat_template = reader.chat_template.replace(
-        "{{ part.text }}", "{{ part.text if message is sameas messages[-1] else part.text.removeprefix('A ') }}"
+        "{{ message.content }}", "{{ message.content if loop.last else message.content.removeprefix('A ') }}"
     )
     (example,) = read([{"images": [FIRST, SECOND], "messages": turns}], family, reader, separate_turns=True)
     for count, sequence in enumerate(example.sequences.values(), 1):
-        text = reader.apply_chat_template(turns[: 2 * count])
+        text = reader.apply_chat_template([turns[0], REPLY, turns[2], REPLY][: 2 * count])
         ids = reader(text=[text], images=[[FIRST, SECOND][:count]], add_special_tokens=False)["input_ids"][0]
         assert sequence.input_ids.tolist() == list(ids) and len(sequence.pictures) == count
     assert count == 2
@@ -216,3 +220,55 @@ def test_whole_images_are_held_out():
     records = [{"image": seeing.image(at % 10), "question": f"{at // 10}?", "answer": "a"} for at in range(60)]
     train, evaluation = ({record["image"].tobytes() for record in half} for half in held_out(records))
     assert (len(train), len(evaluation)) == (9, 1) and not train & evaluation
+
+
+def test_held_out_images_are_known_by_content_and_take_their_companions_along(tmp_path):
+    for at in range(60):
+        seeing.image(at % 20).save(tmp_path / f"{at}.png")
+    names = [[at, at + 1] if at in range(0, 20, 2) else [at] for at in range(60)]
+    records = [{"images": [f"{at}.png" for at in one], "question": "?", "answer": str(one)} for one in names]
+    for streaming in (False, True):
+        halves = held_out(load_examples(written(tmp_path / "a.jsonl", records), streaming=streaming))
+        train, held = ({at % 20 for record in half for at in json.loads(record["answer"])} for half in halves)
+        assert (len(train), len(held)) == (18, 2)
+
+
+@pytest.mark.parametrize("kind", [list, datasets.Dataset.from_list])
+@pytest.mark.parametrize("value", [FIRST, "my charts/a.PNG", [encoded(FIRST)]], ids=["image", "path", "bytes"])
+def test_an_image_in_a_column_of_another_name_is_not_passed_over(kind, value):
+    data = kind([{"picture": value, "question": "What is it?", "answer": "A tide."}])
+    assert holds_images(data, Columns()) and not holds_images(data, Columns(unused=("picture",)))
+    pytest.raises(ValueError, read, data).match("image_column='picture'")
+    assert not read(data, unused_columns=["picture"])[0].pictures
+    if not isinstance(value, str):
+        assert_is(*read(data, image_column="picture"), PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"question": "<image>What?", "answer": "A tide."}, "1 places for an image, and it has 0"),
+        ({"images": [FIRST], "messages": asking({"type": "image", "index": 1})}, "Count them from 0"),
+        ({"messages": [{"role": "user", "content": "What?", "audio": "a.wav"}, REPLY]}, "the key 'audio'"),
+    ],
+)
+def test_a_place_or_a_sound_without_a_reading_is_refused(record, message):
+    pytest.raises(ValueError, read, [record]).match(message)
+
+
+def test_deep_grey_keeps_its_brightness():
+    grey = np.arange(256).reshape(16, 16)
+    for deep in (grey.astype("i4"), grey.astype("i4") * 257, grey.astype("u2") * 257, grey.astype("f4") / 255):
+        assert np.array_equal(np.array(as_shown(encoded(Image.fromarray(deep), "TIFF")))[..., 0], grey)
+    clear = encoded(Image.fromarray(grey.astype("u2")), transparency=0)
+    assert np.array(as_shown(clear))[0, :2, 0].tolist() == [255, 0]
+
+
+def test_a_run_does_not_resume_with_another_processor(tmp_path):
+    def trainer(**settings):
+        vars((reader := seeing.processor("llava")).image_processor).update(settings)
+        options = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "output_dir": tmp_path}
+        return reference.trainer(seeing.model("llava"), [PLAIN], given={"processing_class": reader}, **options)
+
+    trainer().train()
+    pytest.raises(ValueError, trainer(resample=0).train, True).match("the processor's resample changed from 3 to 0")

@@ -89,8 +89,7 @@ def assert_follows_the_formula(loss, model, stock, ranks=1, data=None, **options
     records = pairs(8 * ranks)
     (trainer := trainer_for(loss, model, records if data is None else data(records), **options)).train()
     wanted = descend(loss, stock, reference.chunks(records, 4 * ranks))
-    whole = {name: getattr(own, "full_tensor", own.clone)() for name, own in reference.weights(trainer.model).items()}
-    assert_equal(whole, reference.weights(stock), 1e-4)
+    assert_equal(reference.whole_weights(trainer.model), reference.weights(stock), 1e-4)
     assert reference.logged(trainer) == pytest.approx(wanted, rel=2e-4)
     return trainer
 

@@ -443,7 +443,7 @@ def test_options_that_cannot_work_are_refused_by_name(options):
     ("name", "value", "message"),
     [
         ("_n_gpu", 2, "DataParallel.*accelerate launch"),
-        ("deepspeed", "ds.json", "deepspeed"),
+        ("deepspeed", {"tensor_parallel": {"autotp_size": 2}}, "only ZeRO.*tensor_parallel"),
         ("parallelism_config", type("Config", (), {"cp_size": 2}), "cp_size"),
     ],
 )

@@ -153,6 +153,11 @@ def as_json(value: object) -> str:
 
 def _read_turn(given: Message) -> Message:
     """`given` holds no null."""
+    if media := [key for key in given if given[key] and key.removesuffix("s") in ("image", "audio", "video")]:
+        raise ValueError(
+            f"a message has the key {media[0]!r}, which would be left unread. Give an image as a part of its content. "
+            "hf_pack packs text and images only."
+        )
     role = str(given.pop("role", None) or given.pop("from", "")).lower()
     content = next((given.pop(key) for key in _CONTENT if key in given), "")
     reasoning = next((given[key] for key in REASONING if given.get(key)), given.get(REASONING[0]))

@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 from hf_pack.core.example import IGNORE, TokenSequence
 from hf_pack.core.pictures import VALUES, Ahead, Form, Picture, Sight, Tensors, key_of
 from hf_pack.data.chat.messages import IMAGE, IMAGE_PARTS, decoded, spells_turns
-from hf_pack.data.images.files import Original
+from hf_pack.data.images.files import Original, looks_like_an_image
 from hf_pack.data.images.processing import Processing, Shown
 from hf_pack.data.parse import SHOWN
-from hf_pack.data.records import Data, Record, is_nan, is_of_datasets, is_stream, reads_plainly
-from hf_pack.data.shapes import IMAGES, MESSAGES, PROMPT, SIDES, Columns, normal_name
+from hf_pack.data.records import Data, Record, as_written, is_nan, is_of_datasets, is_stream, reads_plainly
+from hf_pack.data.shapes import IMAGE_PATHS, IMAGES, MESSAGES, PROMPT, SIDES, Columns, normal_name
 from hf_pack.data.tokens import Text
 
 FEWEST_PLACEHOLDERS = 4  # in a row. No image has fewer, and a text may spell one out.
-LOOKED_AT_IN_A_STREAM = 256
+LOOKED_AT = 256  # records of a stream, and of columns with other names
 _SOURCES = ("image", "image_url", "url", "path", "bytes")
 
 
@@ -69,9 +69,11 @@ class Images:
 
     def _of_a_part(self, part: Record, listed: list[Original]) -> Original | None:
         """None where it only marks the place of the next in the column."""
-        if isinstance(index := part.get("index"), int) and index < len(listed):
+        index, source = part.get("index"), _source_of(part)
+        if isinstance(index, int) and 0 <= index < len(listed):
             return listed[index]
-        source = _source_of(part)
+        if index is not None and source is None:
+            raise ValueError(f"a message asks for image {index!r}, and it has {len(listed)}. Count them from 0.")
         return None if source is None else self._original(source)
 
 
@@ -83,8 +85,9 @@ def folders_of(dataset: Data) -> tuple[Path, ...]:
 
 
 def image_column(names: Sequence[str], named: Columns) -> str | None:
-    wanted, unused = [normal_name(named.images)] if named.images else IMAGES, set(map(normal_name, named.unused))
-    return ",".join(name for name in names if normal_name(name) in set(wanted) - unused) or None
+    wanted, unused = named.images.split(",") if named.images else IMAGES, set(map(normal_name, named.unused))
+    found = (name for one in map(normal_name, wanted) for name in names if normal_name(name) == one not in unused)
+    return ",".join(found) or None
 
 
 def holds_images(dataset: Data, named: Columns) -> bool:
@@ -92,20 +95,32 @@ def holds_images(dataset: Data, named: Columns) -> bool:
     if image_column(names := getattr(dataset, "column_names", None) or (), named) or VALUES in names:
         return True
     records: Iterable[Any]
+    dataset = as_written(dataset)
     if is_stream(dataset):
-        records = islice(dataset, LOOKED_AT_IN_A_STREAM if is_of_datasets(dataset) else 0)
+        records = islice(dataset, LOOKED_AT if is_of_datasets(dataset) else 0)
     elif reads_plainly(dataset):
         names = [
             name for name in names if normal_name(name) in (*MESSAGES, *PROMPT, *SIDES, named.messages, named.prompt)
         ]
-        records = dataset.select_columns(names).with_format(None) if names else ()
+        head = dataset.with_format(None).take(min(LOOKED_AT, len(dataset)))
+        records = chain(head, dataset.select_columns(names).with_format(None) if names else ())
     else:
         records = (dataset[row] for row in range(len(dataset)))
     return any(
-        VALUES in record or image_column(list(record), named) or any(map(has_image_parts, record.values()))
+        VALUES in record
+        or image_column(list(record), named)
+        or any(map(has_image_parts, record.values()))
+        or unread_images(record, record, named)
         for record in records
         if isinstance(record, Mapping)
     )
+
+
+def unread_images(record: Record, spare: Iterable[str], named: Columns) -> list[str]:
+    """The `spare` columns that hold one. Beside a record's own images, a file's name only says where they are from."""
+    counts_names = not (SHOWN in record and record[SHOWN].texts)
+    found = (name for name in spare if looks_like_an_image(record.get(name), counts_names))
+    return [name for name in found if normal_name(name) not in map(normal_name, named.unused)]
 
 
 def sources_in(record: Record, named: Columns) -> list[object]:
@@ -116,8 +131,10 @@ def sources_in(record: Record, named: Columns) -> list[object]:
 
 
 def listed_in(record: Record, columns: str | None) -> list[object]:
+    """A column of paths beside one of images says where those are from."""
     images: list[object] = []
-    for value in map(record.get, (columns or "").split(",")):
+    for name in (columns or "").split(","):
+        value = None if images and normal_name(name) in IMAGE_PATHS else record.get(name)
         value = (
             decoded(value, "the list of images") if isinstance(value, str) and value.lstrip().startswith("[") else value
         )
@@ -129,8 +146,7 @@ def listed_in(record: Record, columns: str | None) -> list[object]:
 def image_parts(turns: object) -> Iterator[Record]:
     turns = [turns] if isinstance(turns, Mapping) else turns
     for turn in turns if isinstance(turns, list) and turns and isinstance(turns[0], Mapping) else ():
-        content = turn.get("content") if isinstance(turn, Mapping) else None
-        yield from filter(_is_an_image, content if isinstance(content, list) else ())
+        yield from filter(_is_an_image, _parts_of(turn))
 
 
 def has_image_parts(value: object) -> bool:
@@ -271,6 +287,17 @@ def _source_of(part: Record) -> object:
 
 
 def _without_images(turn: Any) -> Any:
-    if not (isinstance(turn, Mapping) and isinstance(turn.get("content"), list)):
+    if not (parts := _parts_of(turn)):
         return turn
-    return {**turn, "content": [{"type": "image"} if _is_an_image(part) else part for part in turn["content"]]}
+    rest = {key: value for key, value in turn.items() if key not in IMAGES[:2]}
+    return rest | {"content": [{"type": "image"} if _is_an_image(part) else part for part in parts]}
+
+
+def _parts_of(turn: object) -> list[Any]:
+    """Images that are a key of the message, as for Ollama, come before its text."""
+    if not isinstance(turn, Mapping):
+        return []
+    content = turn.get("content")
+    if isinstance(content, str) and (attached := listed_in(turn, ",".join(IMAGES[:2]))):
+        return [*({"type": "image", "image": one} for one in attached), {"type": "text", "text": content}]
+    return content if isinstance(content, list) else []

@@ -21,6 +21,8 @@ from hf_pack.core.pictures import key_of
 
 Size = tuple[int, int]
 TIMEOUT = 60  # seconds
+_AN_IMAGES_NAME = re.compile(r"(?i)data:image/.*|(\S+ ){0,3}\S+\.(png|jpe?g|webp|gif|bmp|tiff?|avif|heic)(\?\S*)?")
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"II*\0", b"MM\0*")
 _SIZES: dict[bytes, Size] = {}  # of the files that have been decoded whole, by their keys
 
 
@@ -75,8 +77,8 @@ def as_shown(content: Any, source: object = None) -> Any:
         raise ValueError(
             f"{name} cannot be read ({cause}). Save it again as PNG or JPEG, or remove the record."
         ) from None
-    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
-        image = library.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip
+        image = library.fromarray(_in_8_bits(np.asarray(image), image.info.get("transparency")))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):
             return ImageCms.profileToProfile(
@@ -85,6 +87,33 @@ def as_shown(content: Any, source: object = None) -> Any:
     if image.has_transparency_data:
         image = library.alpha_composite(library.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def looks_like_an_image(value: object, counts_names: bool) -> bool:
+    """Without opening anything."""
+    if isinstance(value, list | tuple):
+        return bool(value) and looks_like_an_image(value[0], counts_names)
+    if isinstance(value, str | os.PathLike):
+        return counts_names and bool(_AN_IMAGES_NAME.fullmatch(os.fspath(value)[:2000]))
+    if isinstance(value, Mapping):
+        return looks_like_an_image(value.get("bytes") or value.get("path") or value.get("url"), counts_names)
+    return value.startswith(_SIGNATURES) if isinstance(value, bytes) else type(value).__module__.startswith("PIL.")
+
+
+def key_of_file(name: str, folders: Sequence[Path]) -> bytes:
+    """Of its contents if it is found, and else of its name."""
+    try:
+        return key_of(_bytes_of(_found(name, folders)))
+    except ValueError:
+        return key_of(os.fsencode(name))
+
+
+def _in_8_bits(grey: np.ndarray, transparent: int | None) -> np.ndarray:
+    """Only 16 bits say what white is. Wider numbers get the least of the usual ranges that holds them."""
+    usual = [65535] if grey.itemsize == 2 else [1, 255, 65535][grey.dtype.kind != "f" :]
+    grey = np.nan_to_num(grey, posinf=0)
+    white = next((top for top in usual if grey.max() <= top), grey.max())
+    return np.where(grey == transparent, 255, grey * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
 
 def _located(value: object, folders: Sequence[Path], fetches: bool) -> Any:

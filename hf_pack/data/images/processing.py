@@ -4,6 +4,7 @@ Its placeholders follow from its size alone, so they are found on a blank one, o
 a tower needs them.
 """
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -84,6 +85,12 @@ class Processing:
     def token(self) -> str:
         """What stands for an image in a rendered text."""
         return str(self.processor.image_token)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that decide an image's pixels."""
+        settings = json.loads(self.processor.image_processor.to_json_string())
+        return {name: value for name, value in settings.items() if not name.endswith(("_type", "_class"))}
 
     def shown(self, originals: Sequence[Original]) -> Shown:
         """A family that we do not know may treat an image by those beside it."""
