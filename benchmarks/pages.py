@@ -407,21 +407,21 @@ def planning(result: Run) -> str:
 
 
 def ranks(result: Run) -> str:
+    def sent(run: Run, kind: str = "") -> str:
+        return f"{run.get(f'{kind}collectives', 0):,.0f}, with {run.get(f'{kind}bytes', 0) / 1e6:.2f} MB"
+
     traffic = [
-        [
-            engine,
-            *(f"{run['collectives']:,.0f}" for run in runs.values()),
-            *(f"{run['bytes'] / 1e6:.2f}" for run in runs.values()),
-        ]
+        [engine, sent(runs["stock"]), sent(runs[OURS]), sent(runs[OURS], "host_")]
         for engine, runs in result["traffic"].items()
     ]
-    balance = defaultdict(list)
-    for run in result["balance"]:
-        balance[run["examples"]].append(f"{run[OURS]:.1%} ({run['stock']:.0%})")
-    counts = dict.fromkeys(f"{run['ranks']} ranks" for run in result["balance"])
+    balance = [
+        [run["ranks"], run["examples"], *(f"{run[name]:.1%}" for name in ("stock", OURS, "least"))]
+        for run in result["balance"]
+    ]
     return _paragraphs(
-        table(["", "collectives, stock", OURS, "MB, stock", OURS], traffic),
-        table(["examples per rank", *counts], [[examples, *cells] for examples, cells in balance.items()]),
+        table(["collectives", "stock Trainer", OURS, f"{OURS}, host"], traffic),
+        "The slowest rank's work over the mean, simulated on Dolly's lengths. No dealing beats the longest example:",
+        table(["ranks", "examples each", "stock Trainer", OURS, "the longest example"], balance),
     )
 
 

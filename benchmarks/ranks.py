@@ -3,6 +3,7 @@
 import json
 import os
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from multiprocessing import get_context
@@ -25,8 +26,8 @@ from hf_pack.planning.passes import compute_cost
 from hf_pack.planning.sampler import Batching, PackSampler
 
 ENGINES = ("DDP", "FSDP2", "ZeRO-1", "ZeRO-2", "ZeRO-3")
-BATCH, ACCUMULATION, UPDATES, WARM_UP = 2, 2, 8, 4
-RANKS, PER_RANK, HIDDEN_SIZE = (8, 64, 512), (4, 8, 16, 32), 4096
+BATCH, ACCUMULATION, UPDATES, WARM_UP = 2, 2, 6, 3
+RANKS, PER_RANK, HIDDEN_SIZE = (8, 64, 512), (4, 8, 16), 4096
 
 
 def measure(folder: Path) -> Run:
@@ -39,15 +40,20 @@ def measure(folder: Path) -> Run:
     }
 
 
-def _balance(sample: np.ndarray, ranks: int, examples: int, updates: int = 10) -> Run:
-    """The slowest rank's cost over the mean, as the sampler deals an update, and as the stock one does."""
+def _balance(sample: np.ndarray, ranks: int, examples: int, updates: int = 5) -> Run:
+    """The slowest rank's cost over the mean, as the sampler deals an update, and as the stock one does.
+
+    No dealing has less than the longest example alone.
+    """
     lengths = np.random.default_rng(0).choice(sample, updates * ranks * examples)
     costs, result = compute_cost(lengths, HIDDEN_SIZE), {"ranks": ranks, "examples": examples}
     for name in ("stock", OURS):
         batching = partial(Batching, 1024, examples, ranks=ranks, hidden_size=HIDDEN_SIZE, balance=name == OURS)
-        samplers = (PackSampler(lengths, batching(rank=rank)) for rank in range(ranks))
-        work = np.array([[costs[draw.indices].sum() for draw in sampler] for sampler in samplers])
+        draws = [list(PackSampler(lengths, batching(rank=rank))) for rank in range(ranks)]
+        work = np.array([[costs[draw.indices].sum() for draw in of_a_rank] for of_a_rank in draws])
         result[name] = (work.max(0) / work.mean(0)).mean() - 1
+    dealt = (np.concatenate([draw.indices for draw in update]) for update in zip(*draws, strict=True))
+    result["least"] = np.mean([max(0, costs[update].max() * ranks / costs[update].sum() - 1) for update in dealt])
     return result
 
 
@@ -56,7 +62,13 @@ class _Traffic(TorchDispatchMode, transformers.TrainerCallback):
 
     def __init__(self) -> None:
         super().__init__()
-        self.counts, self._counting = Counter[str](), False
+        self.counts, self._counting, self._kind = Counter[str](), False, ""
+
+    def of_the_host(self, gather: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Objects go through a group of their own, and use no link between cards."""
+        self._kind = "host_"
+        gather(*args, **kwargs)
+        self._kind = ""
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._counting = WARM_UP <= state.global_step < UPDATES
@@ -64,7 +76,7 @@ class _Traffic(TorchDispatchMode, transformers.TrainerCallback):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._counting and "c10d" in func.namespace and "wait" not in func.__name__:
             sides = ([leaf.nbytes for leaf in tree_leaves(side) if isinstance(leaf, torch.Tensor)] for side in args)
-            self.counts.update(collectives=1, bytes=max(map(sum, sides)))
+            self.counts.update({f"{self._kind}collectives": 1, f"{self._kind}bytes": max(map(sum, sides))})
         return func(*args, **(kwargs or {}))
 
 
@@ -86,19 +98,18 @@ def _rank(rank: int, folder: str, records: list[Record], engine: str, name: str)
     settings: dict[str, Any] = {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": ACCUMULATION}
     settings |= {"max_steps": UPDATES, "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 8, "num_attention_heads": 4}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=1024, **sizes)).save_pretrained(
-        f"{folder}/{rank}"
-    )
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=1024, **sizes)).save_pretrained(folder)
+    dist.barrier()
     settings |= _zero(int(engine[-1])) if "ZeRO" in engine else {"use_cpu": True}
-    args = (PackingArguments if name == OURS else transformers.TrainingArguments)(folder, **settings)
+    args = (PackingArguments if name == OURS else transformers.TrainingArguments)(f"{folder}/run", **settings)
     sharded = {"distributed_config": transformers.DistributedConfig(fsdp_size=2)} if engine == "FSDP2" else {}
-    model = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/{rank}", **sharded)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **sharded)
     rows = [{"input_ids": (ids := [token % 1024 for token in one["input_ids"]]), "labels": ids} for one in records]
     given: dict[str, Any] = {"train_dataset": rows, "callbacks": [traffic := _Traffic()]}
     trainer = (
         PackingTrainer(model, args, **given) if name == OURS else transformers.Trainer(model, args, _padded, **given)
     )
-    with traffic:
+    with traffic, mock.patch.object(dist, "all_gather_object", partial(traffic.of_the_host, dist.all_gather_object)):
         trainer.train()
     if rank == 0:
         counts = {what: count / (UPDATES - WARM_UP) for what, count in traffic.counts.items()}

@@ -1,4 +1,4 @@
-# QLoRA on a 70B model, sharded by FSDP2. The shards wait in about 45 GiB of RAM, and each card gathers a layer at a time.
+# QLoRA on a 70B model, sharded by FSDP2. The shards wait in about 40 GiB of RAM, and each card gathers a layer at a time.
 # For two 24 GB cards: accelerate launch --num_processes 2 -m hf_pack train qlora-70b-two-cards.yaml --dataset YOURS
 model_name_or_path: meta-llama/Llama-3.3-70B-Instruct
 dataset: trl-lib/Capybara

@@ -43,11 +43,12 @@ METHODS = ("full", "lora", "qlora")
 _NAMES = {"full": "full finetuning", "lora": "LoRA", "qlora": "QLoRA"}
 NF4_BYTES = (4 + 8 / 64 + 32 / (64 * 256)) / 8  # per weight, with double quantisation
 SCALE_BYTES = 4 / 64  # per weight of a stack of experts, whose scales are unpacked together
+IN_RAM = "FSDP2 with its shards in RAM"
 SPREADS = {  # by their traffic, each with its flags for accelerate launch and for hf-pack train
     "DDP": ("", ""),
     "ZeRO-2": (" --use_deepspeed --zero_stage 2", ""),
     "FSDP2": ("", " --fsdp true"),
-    "FSDP2 with its shards in RAM": ("", """ --fsdp true --fsdp_config '{"cpu_offload": true}'"""),
+    IN_RAM: ("", """ --fsdp true --fsdp_config '{"cpu_offload": true}'"""),
 }
 ZERO_BUCKETS = 2 * 10**9  # bytes, by default
 SMALLEST_PASS, PROBE, LARGEST_PASS, LONGEST_EXAMPLE = 128, 8192, 2**17, 2**20
@@ -191,7 +192,7 @@ def estimate_fit(
             weights = getattr(torch, dtype)
             return kind(config, lora, weights, device=device, max_length=max_length, min_length=min_length)
 
-    rows, longest = dict[tuple[str, bool], FitRow](), dict[str, Longest]()
+    rows, longest, in_ram = dict[tuple[str, bool], FitRow](), dict[str, Longest](), dict[str, int]()
     for name in METHODS if compare else [method]:
         with progress_bar(f"Counting the memory of {_NAMES[name]}", quiet=not progress):
             for spread in SPREADS if cards > 1 else [None]:
@@ -203,11 +204,17 @@ def estimate_fit(
             for recomputes in (False, True) if compare else [checkpointing]:
                 rows[name, recomputes] = estimate.row(recomputes, tokens)
             longest[name] = estimate.longest()
+            if spread == IN_RAM:
+                in_ram[name] = (
+                    cards * estimate.example(min(estimate.model.max_length, longest[name].tokens)).host_memory
+                )
         if name == method:
             length, context = estimate.model.max_length, estimate.model.traits.context
             at_max_length = estimate.example(length) if 0 < length < longest[name].tokens else None
     flags, command = "none: it does not fit", None
     order = [name for name in dict.fromkeys([method, "lora", "qlora"]) if name in longest and longest[name].tokens]
+    if method == "lora" and "lora" in in_ram:  # 4 bits need a quarter of that RAM, or none
+        order.reverse()
     if best := next((name for name in order if longest[name].tokens >= length), order[-1] if order else None):
         flags = _flags(best, dtype, lora_r=lora_r, lora_dropout=lora_dropout, optim=optim)
         flags += (
@@ -228,7 +235,9 @@ def estimate_fit(
             flags += f" --max_tokens_per_forward {size}"
     sizes = rows[method, checkpointing].max_tokens_per_forward, flags, limit, limit - usable, length
     examples = longest[method].tokens, tuple(longest.values()), at_max_length, context
-    return Fit(*sizes, tuple(rows.values()), *examples, _verdict(longest, best, limit, length, cards), command)
+    verdict = _verdict(longest, best, limit, length, cards)
+    verdict += f"\nWith {_NAMES[best]}, the run needs {in_ram[best] / GIB:.0f} GiB of RAM." if best in in_ram else ""
+    return Fit(*sizes, tuple(rows.values()), *examples, verdict, command)
 
 
 @contextmanager
@@ -435,6 +444,8 @@ class _Estimate:
             )
             self._optimizer += self._gradients + ZERO_BUCKETS
             return
+        most = self._memory_plan.levels[-1]
+        self._memory_plan = MemoryPlan.of(most.recomputed, most.offloaded, most.tiled)  # a sharded embedding stays
         quantised = self.model.quantised if self._method == "qlora" else []
         whole = int(sum(one.numel() * (NF4_BYTES - 0.5 * (one.ndim == 2)) for one in quantised))  # scales and experts
         shards = (self._weights - whole) // cards
@@ -476,8 +487,6 @@ class _Estimate:
         return Longest(self._method, tokens, described, total, host, self.model.added_work(level), self._spread)
 
     def _left(self, level: MemoryLevel) -> int:
-        if self._spread not in (None, "DDP", "ZeRO-2"):  # a sharded embedding is not moved
-            return self._usable - self._fixed
         return self._usable - self._fixed + budget.host_bytes(self.model.module, level._replace(offloaded=0), 0)
 
     def _most(self, level: MemoryLevel, lengths: tuple[int, ...], high: int) -> int:

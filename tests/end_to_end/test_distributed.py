@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -63,7 +64,7 @@ RUNS = {
             "fsdp_sizes_its_passes_alike",
         ],
     ),
-    "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it"]),
+    "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it", "fsdp_beyond_llama"]),
     "three": (3, ["evaluation", "predictions", "ddp_lora_with_checkpointing"]),
 }
 # The ranks are forked once the libraries are imported, which takes longer than most scenarios. A launcher's store would
@@ -110,6 +111,36 @@ def test_every_command_saves_the_same_weights_on_one_process_and_on_two(tmp_path
             > 2
         )
     whole_commands.assert_the_first_is_plain_descent(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "script", "scenarios"),
+    [
+        (2, "on_deepspeed.py", "updates families images partitioned_as_they_load stock_trainers lora-3"),
+        *(
+            pytest.param(ranks, *run, marks=pytest.mark.exhaustive)
+            for ranks in (2, 3)
+            for run in [
+                ("on_deepspeed.py", "all-1 pairs-2 qlora-3"),
+                ("on_deepspeed.py", "lora-1 qlora-2 all-3"),
+                ("on_deepspeed.py", "all-2 pairs-3"),
+                ("on_ranks.py", "all-fsdp lora-shards pairs-fsdp qlora-offload"),
+            ]
+        ),
+        pytest.param(
+            2,
+            "on_deepspeed.py",
+            "every_stage sizing preferences auto_values_follow_the_defaults",
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+)
+def test_each_engine_does_what_one_process_does(ranks, script, scenarios, tmp_path):
+    """A name such as "lora-3" is a whole command, and then the same resumed."""
+    whole_commands.prepare(tmp_path)
+    launch(ranks, scenarios.split(), tmp_path, script)
+    for job in re.findall(r"(\w+)-", scenarios):
+        whole_commands.assert_as_in_one_process(tmp_path, job)
 
 
 def test_qlora_under_fsdp_is_loaded_in_slices_resumes_and_merges(tmp_path):
