@@ -3,12 +3,13 @@
 import copy
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from math import inf
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig
@@ -36,21 +37,13 @@ from hf_pack.model.verification import attends_through_interface
 from hf_pack.objectives.usual import schema_for
 from hf_pack.training import budget
 from hf_pack.training.budget import PRECISION, most_tokens, usable_bytes, worst_pack
+from hf_pack.training.cards import DDP, IN_RAM, NF4_BYTES, SPREADS, ZERO_2, Held, gathered_bytes
 from hf_pack.training.counting import Counter, state_bytes, tensor_bytes
 from hf_pack.training.forward import Request, prepare
 
 METHODS = ("full", "lora", "qlora")
 _NAMES = {"full": "full finetuning", "lora": "LoRA", "qlora": "QLoRA"}
-NF4_BYTES = (4 + 8 / 64 + 32 / (64 * 256)) / 8  # per weight, with double quantisation
 SCALE_BYTES = 4 / 64  # per weight of a stack of experts, whose scales are unpacked together
-IN_RAM = "FSDP2 with its shards in RAM"
-SPREADS = {  # by their traffic, each with its flags for accelerate launch and for hf-pack train
-    "DDP": ("", ""),
-    "ZeRO-2": (" --use_deepspeed --zero_stage 2", ""),
-    "FSDP2": ("", " --fsdp true"),
-    IN_RAM: ("", """ --fsdp true --fsdp_config '{"cpu_offload": true}'"""),
-}
-ZERO_BUCKETS = 2 * 10**9  # bytes, by default
 SMALLEST_PASS, PROBE, LARGEST_PASS, LONGEST_EXAMPLE = 128, 8192, 2**17, 2**20
 
 
@@ -185,26 +178,25 @@ def estimate_fit(
             config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
 
     @cache
-    def build(adapters: bool) -> MetaModel:
+    def build(adapters: bool, as_computed: bool = False) -> MetaModel:
         lora = LoraConfig(r=lora_r, lora_dropout=lora_dropout, target_modules="all-linear") if adapters else None
         kind = partial(MetaModel, task=task, trust_remote_code=trust_remote_code, pictures=pictures, tower=vision_tower)
         with _blaming_the_config():
             weights = getattr(torch, dtype)
-            return kind(config, lora, weights, device=device, max_length=max_length, min_length=min_length)
+            lengths: dict[str, Any] = {"max_length": max_length, "min_length": min_length}
+            return kind(config, lora, weights, device=device, as_computed=as_computed, **lengths)
 
     rows, longest, in_ram = dict[tuple[str, bool], FitRow](), dict[str, Longest](), dict[str, int]()
     for name in METHODS if compare else [method]:
         with progress_bar(f"Counting the memory of {_NAMES[name]}", quiet=not progress):
-            for spread in SPREADS if cards > 1 else [None]:
-                estimate = _Estimate(
-                    build(name != "full"), name, optim=optim, usable=usable, cards=cards, spread=spread
-                )
-                if cards > 1 and estimate.holds(estimate.model.max_length):
+            estimate = one = _Estimate(build(name != "full"), name, optim=optim, usable=usable)
+            for spread in SPREADS if cards > 1 else ():
+                if (estimate := one.over(cards, spread, partial(build, False, True))).holds(one.model.max_length):
                     break
             for recomputes in (False, True) if compare else [checkpointing]:
                 rows[name, recomputes] = estimate.row(recomputes, tokens)
             longest[name] = estimate.longest()
-            if spread == IN_RAM:
+            if estimate.spread == IN_RAM:
                 in_ram[name] = (
                     cards * estimate.example(min(estimate.model.max_length, longest[name].tokens)).host_memory
                 )
@@ -224,9 +216,9 @@ def estimate_fit(
         )
         flags += f" --memory_limit {str(memory_limit).replace(' ', '')}"
         start = "hf-pack"
-        if spread := longest[best].spread:
-            start = f"accelerate launch --num_processes {cards}{SPREADS[spread][0]} -m hf_pack"
-            flags += SPREADS[spread][1]
+        if way := longest[best].spread:
+            start = f"accelerate launch --num_processes {cards}{SPREADS[way][0]} -m hf_pack"
+            flags += SPREADS[way][1]
         command = f"{start} train --model_name_or_path {shlex.quote(_name_of(model))} --dataset FILE {flags}"
         if max_length or longest[best].tokens < length:  # the run finds its passes, and its longest example, itself
             command += f" --max_length {min(length, longest[best].tokens)}"
@@ -301,16 +293,17 @@ class MetaModel:
         trust_remote_code: bool = False,
         pictures: Sequence[int] = (),
         tower: str | None = None,
+        as_computed: bool = False,
     ) -> None:
-        """Frozen weights are in `dtype`, and trained ones in fp32."""
-        options = {"dtype": dtype if lora else torch.float32, "trust_remote_code": trust_remote_code}
+        """Frozen weights are in `dtype`, and trained ones in fp32 unless they are `as_computed`."""
+        options = {"dtype": dtype if lora or as_computed else torch.float32, "trust_remote_code": trust_remote_code}
         with torch.device("meta"):
             module = auto_class(config, task, bool(pictures or tower)).from_config(copy.deepcopy(config), **options)
             tower = "full" if tower == "lora" and not lora else tower or ("frozen" if pictures else None)
             set_up_tower(module, tower, with_adapters=bool(lora), has_adapters=False)
             module = add_adapters(module, lora, True, tower=tower) if lora else module
         self._pictures, self._device = pictures, device
-        self.module, self._dtype = module, dtype
+        self.module, self.dtype = module, dtype
         self.traits = prepare(module)
         self.max_length = max_length or min(2048, self.traits.context or 2048)
         self.lengths = tuple({self.max_length, min(min_length or self.max_length, self.max_length)})
@@ -330,13 +323,13 @@ class MetaModel:
             return text
         shown = min(tokens, sum(self._pictures) * (-(-tokens // self.max_length) if lengths else 1))
         at_once = min(shown, max(*self._pictures, TOKENS_AT_A_TIME.get(self._device, TOKENS_AT_A_TIME["other"])))
-        working, kept = towers.bytes_per_token(sight, self._runner.model.config, self._dtype.itemsize)
+        working, kept = towers.bytes_per_token(sight, self._runner.model.config, self.dtype.itemsize)
         if not towers.learns(self._runner.model):
             return max(text, at_once * working)
         return text + (at_once if level.recomputed else shown) * kept
 
     def logit_bytes(self, tokens: int) -> int:
-        width, size = 0 if self.traits.pooled else self.traits.outputs or 0, self._dtype.itemsize
+        width, size = 0 if self.traits.pooled else self.traits.outputs or 0, self.dtype.itemsize
         return min(tokens, self._chunk) * width * (4 + size * (1 + (size < 4)))
 
     def added_work(self, level: MemoryLevel) -> float:
@@ -366,20 +359,6 @@ class MetaModel:
         sizes = (one.nbytes if one.ndim == 2 else one[0].nbytes + one.numel() * SCALE_BYTES for one in self.quantised)
         return int(max(sizes))
 
-    def gathered_bytes(self, quantised: list[nn.Parameter]) -> int:
-        """What FSDP2 has whole at once: all outside the layers, and two layers, each with a buffer or a gradient."""
-        packed, layers = set(quantised), [list(layer.parameters()) for layer in layers_of(self._runner.model)]
-
-        def size(weights: Iterable[nn.Parameter]) -> int:
-            each = (
-                one.numel() * (0.5 if one in packed else self._dtype.itemsize + 4 * one.requires_grad)
-                for one in weights
-                if one.ndim < 3 or one not in packed
-            )
-            return int(sum(each))
-
-        return size(self.module.parameters()) - sum(map(size, layers)) + 4 * max(map(size, layers), default=0)
-
     @cached_property
     def _counter(self) -> Counter:
         return Counter(self.module)
@@ -392,7 +371,7 @@ class MetaModel:
         pack = Pack(examples, options=RunOptions(self._chunk, MemoryPlan.only(level)))
 
         def step() -> None:
-            with torch.autocast("cpu", self._dtype, enabled=self._dtype != torch.float32):
+            with torch.autocast("cpu", self.dtype, enabled=self.dtype != torch.float32):
                 loss = self.module(**row_tensors(pack, self.traits), pack=pack, pack_request=Request())["loss"]
             loss.backward()
 
@@ -416,44 +395,36 @@ def _is_frozen(layer: nn.Module) -> bool:
 class _Estimate:
     """Of one method. Without experts, LoRA and QLoRA have the same passes, and share their counts."""
 
-    def __init__(
-        self, model: MetaModel, method: str, *, optim: str, usable: int, cards: int, spread: str | None
-    ) -> None:
-        self.model, self._method, self._memory_plan, self._spread = model, method, model.memory_plan, spread
-        self._in_host = 0
+    def __init__(self, model: MetaModel, method: str, *, optim: str, usable: int) -> None:
+        self.model, self._method, self._memory_plan = model, method, model.memory_plan
         self._peak = partial(model.peak, in_4bit=method == "qlora")
         trained = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
-        self._gradients = tensor_bytes(trained)
-        self._optimizer = state_bytes(optim, model.module, trained)
-        self._adapters = 0 if method == "full" else self._gradients
-        self._weights = tensor_bytes([*model.module.parameters(), *model.module.buffers()]) - self._adapters
+        gradients = tensor_bytes(trained)
+        adapters = 0 if method == "full" else gradients
+        weights = tensor_bytes([*model.module.parameters(), *model.module.buffers()]) - adapters
+        self._quantised = model.quantised if method == "qlora" else []
         self._unpacked = model.unpacked_bytes if method == "qlora" else 0
-        if method == "qlora":
-            self._weights += int(sum(map(torch.numel, model.quantised)) * NF4_BYTES) - tensor_bytes(model.quantised)
-        if spread not in (None, "DDP"):
-            self._divide(cards)
-        self._fixed = self._weights + self._adapters + self._gradients + self._optimizer + self._unpacked
-        self._usable = usable
+        weights += int(sum(map(torch.numel, self._quantised)) * NF4_BYTES) - tensor_bytes(self._quantised)
+        self._held = Held(weights, adapters, gradients, state_bytes(optim, model.module, trained))
+        self._usable, self._in_host = usable, 0
+        self.spread: str | None = None
 
-    def _divide(self, cards: int) -> None:
-        self._gradients, self._optimizer = self._gradients // cards, self._optimizer // cards
-        if self._spread == "ZeRO-2":  # the trained weights are whole in half precision, and divided in float32
-            trained = self._gradients * cards
-            self._weights, self._adapters = (
-                (self._weights - trained // 2, 0) if self._method == "full" else (self._weights, trained // 2)
-            )
-            self._optimizer += self._gradients + ZERO_BUCKETS
-            return
-        most = self._memory_plan.levels[-1]
-        self._memory_plan = MemoryPlan.of(most.recomputed, most.offloaded, most.tiled)  # a sharded embedding stays
-        quantised = self.model.quantised if self._method == "qlora" else []
-        whole = int(sum(one.numel() * (NF4_BYTES - 0.5 * (one.ndim == 2)) for one in quantised))  # scales and experts
-        shards = (self._weights - whole) // cards
-        self._adapters //= cards
-        if self._spread != "FSDP2":
-            self._in_host = shards + self._adapters + self._gradients + self._optimizer
-            shards = self._adapters = self._gradients = self._optimizer = 0
-        self._weights = whole + shards + self.model.gathered_bytes(quantised)
+    def over(self, cards: int, spread: str, as_computed: Callable[[], MetaModel]) -> "_Estimate":
+        """Beyond DDP, passes run on weights `as_computed`, of which autocast makes no copies."""
+        new, itemsize, most = copy.copy(self), self.model.dtype.itemsize, self._memory_plan.levels[-1]
+        new.spread = spread
+        if spread != DDP and self._method == "full":
+            new._peak = partial(as_computed().peak)
+        if spread == ZERO_2:
+            new._held = self._held.under_zero_2(cards, itemsize)
+        elif spread != DDP:
+            new._memory_plan = MemoryPlan.of(most.recomputed, most.offloaded, most.tiled)  # a sharded embedding stays
+            shards, whole = self._held.shards(cards, self._quantised)
+            if spread == IN_RAM:
+                shards, new._in_host = Held(0, 0, 0, 0), sum(shards)
+            gathered = gathered_bytes(self.model.module, self._quantised, itemsize)
+            new._held = shards._replace(weights=shards.weights + whole + gathered)
+        return new
 
     def holds(self, tokens: int) -> bool:
         level = self._memory_plan.levels[-1]
@@ -465,8 +436,7 @@ class _Estimate:
         shown = tokens or most or SMALLEST_PASS
         live = self._peak(level, shown, self.model.lengths) if tokens or self._left(level) > 0 else 0
         logits = min(live, self.model.logit_bytes(shown))
-        held = self._weights, self._adapters, self._gradients, self._optimizer
-        return FitRow(self._method, checkpointing, most, shown, *held, live - logits + self._unpacked, logits)
+        return FitRow(self._method, checkpointing, most, shown, *self._held, live - logits + self._unpacked, logits)
 
     def longest(self) -> Longest:
         context = self.model.traits.context or LONGEST_EXAMPLE
@@ -484,10 +454,11 @@ class _Estimate:
         total = self._usable - self._left(level) + self._peak(level, tokens, ())
         host = budget.host_bytes(self.model.module, level, tokens) + self._in_host
         described = level.describe(self._memory_plan.layers)
-        return Longest(self._method, tokens, described, total, host, self.model.added_work(level), self._spread)
+        return Longest(self._method, tokens, described, total, host, self.model.added_work(level), self.spread)
 
     def _left(self, level: MemoryLevel) -> int:
-        return self._usable - self._fixed + budget.host_bytes(self.model.module, level._replace(offloaded=0), 0)
+        moved = budget.host_bytes(self.model.module, level._replace(offloaded=0), 0)
+        return self._usable - sum(self._held) - self._unpacked + moved
 
     def _most(self, level: MemoryLevel, lengths: tuple[int, ...], high: int) -> int:
         if (left := self._left(level)) <= 0:

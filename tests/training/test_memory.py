@@ -217,13 +217,13 @@ def test_the_longest_example_by_the_estimate_trains_and_a_longer_one_does_not():
 
 
 def test_several_cards_get_the_way_with_the_least_traffic_that_fits():
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 12, "vocab_size": 1000}
+    sizes = {"hidden_size": 2048, "intermediate_size": 7168, "num_hidden_layers": 48, "vocab_size": 1000}
     config = transformers.LlamaConfig(**sizes, max_position_embeddings=256)  # 2.9B parameters, in 43 GiB
 
     def fit(cards, limit):
         return estimate_fit(config, limit, method="full", compare=False, cards=cards)
 
-    fits = [fit(2, "80GB"), fit(8, "24GB"), fit(16, "12GB"), fit(2, "12GB")]
+    fits = [fit(2, "80GB"), fit(8, "24GB"), fit(8, "12GB"), fit(2, "12GB")]
     assert [one.longest[0].spread for one in fits] == ["DDP", "ZeRO-2", "FSDP2", "FSDP2 with its shards in RAM"]
     assert "needs 44 GiB of RAM" in fits[-1].verdict and "RAM" not in fits[-2].verdict
     assert fits[1].command.startswith("accelerate launch --num_processes 8 --use_deepspeed --zero_stage 2 -m hf_pack")
