@@ -33,6 +33,7 @@ def plain_errors(program: str) -> Iterator[None]:
     formatter = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(_is_of_use)
+    warnings.filterwarnings("ignore", ".*(reduce_scatter|all_gather_into)_tensor.* deprecated")  # by ZeRO, in each step
     try:
         yield
     except KeyboardInterrupt as stop:

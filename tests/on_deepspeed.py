@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import os
 import sys
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,7 @@ import pytest
 import reference
 import seeing
 import tiny
+import torch
 import torch.distributed as dist
 import transformers
 import whole_commands
@@ -103,7 +105,7 @@ def preferences():
 
 
 def partitioned_as_they_load():
-    """A model, a teacher and a reference. The model is evaluated before it is trained, and trained twice."""
+    """A model and a reference. The model is evaluated and saved before it is trained, and trained twice."""
     stock, examples, folder = tiny.model(), tiny.examples(FIVE), FOLDER / "model"
     stock.save_pretrained(folder)
     dist.barrier()
@@ -113,6 +115,8 @@ def partitioned_as_they_load():
         assert not model.lm_head.weight.numel()
         trainer = PackingTrainer(model, args, train_dataset=examples)
         assert_generates_as_alone(stock, prompted(5), trainer)
+        trainer.save_model(str(FOLDER / "early"))
+        assert RANK or (FOLDER / "early/model.safetensors").read_bytes() == (folder / "model.safetensors").read_bytes()
         for _ in range(2):
             trainer.train()
             reference.descend(stock, reference.chunks(examples, 2 * RANKS))
@@ -123,6 +127,39 @@ def partitioned_as_they_load():
     start = tiny.model()
     wanted = [test_preference.formula("dpo", stock, start, pair).item() for pair in pairs]
     assert found == pytest.approx(sum(wanted) / 3, rel=1e-3)
+
+
+def a_teacher_and_a_rank_without_examples():
+    teacher, examples = tiny.model(num_hidden_layers=1), tiny.examples((5, 7, 6))
+    teacher.save_pretrained(FOLDER / "teacher")
+    dist.barrier()
+    with torch.no_grad():
+        got, taught = (reference.all_logits(one, examples)[0].log_softmax(-1) for one in (tiny.model(), teacher))
+    divergences = (taught.exp() * (taught - got)).sum(-1).split([5, 7, 6])
+    wanted, student = torch.cat([one[:-1] for one in divergences]).mean().item(), tiny.model()
+    with under(3) as engine:
+        args = PackingArguments(**reference.settings(**engine, **reference.in_order(1), learning_rate=0))
+        teacher = transformers.AutoModelForCausalLM.from_pretrained(FOLDER / "teacher")
+        records = [{"input_ids": one["input_ids"]} for one in examples]
+        (trainer := PackingTrainer(student, args, train_dataset=records, teacher=teacher)).train()
+        assert trainer.evaluate(records)["eval_loss"] == pytest.approx(wanted, rel=1e-4)
+
+
+def resuming_needs_the_same_engine_and_rate():
+    def trainer(**options):
+        saving = {"save_strategy": "steps", "save_steps": 1, "output_dir": FOLDER / "run", "max_steps": 1}
+        return reference.trainer(tiny.model(), tiny.examples(FIVE), **saving, **options)
+
+    with under(2) as engine:
+        del engine["deepspeed"]["gradient_clipping"]
+        (first := trainer(**engine, max_grad_norm=0.25)).train()
+        assert first.deepspeed.gradient_clipping() == 0.25
+    with under(2) as engine:
+        pytest.raises(ValueError, trainer(**engine, learning_rate=0.5).train, True).match("learning_rate=0.1, not 0.5")
+    with under(3) as engine:
+        pytest.raises(ValueError, trainer(**engine).train, True).match("under ZeRO-2 on 2 processes, and .* ZeRO-3")
+    with under(2), mock.patch.dict(os.environ, ACCELERATE_USE_DEEPSPEED="false"):
+        pytest.raises(ValueError, trainer().train, True).match("this run is without DeepSpeed")
 
 
 def stock_trainers():

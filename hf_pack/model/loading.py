@@ -1,5 +1,6 @@
 """Loading a model by its name: the `AutoModelFor...` class that its config asks for, its adapter, and its tokenizer."""
 
+import copy
 import json
 import logging
 import zlib
@@ -17,6 +18,7 @@ from peft import (
     load_peft_weights,
     set_peft_model_state_dict,
 )
+from safetensors import safe_open
 from torch import nn
 from transformers.utils import cached_file, find_adapter_config_file, is_bitsandbytes_available
 
@@ -25,6 +27,7 @@ from hf_pack.core.pictures import Sight
 from hf_pack.model.experts import warn_of_whole_experts
 from hf_pack.model.families import MEDIA
 from hf_pack.model.inspection import backbones, unwrap
+from hf_pack.model.parallel import Parallel
 from hf_pack.model.towers import sight_of
 from hf_pack.model.zero import loading_whole
 
@@ -121,6 +124,28 @@ def load_pretrained(
         model = _with_adapter(model, name, stored, task, weights, trainable=trainable, **where)
     vars(model)[LOADED_FROM] = name
     return model
+
+
+def load_renamed(checkpoint: Path, model: nn.Module) -> bool:
+    """Loads a whole model's weights if they were saved under other names than it has, and says whether they were.
+
+    transformers saves a mixture's experts, among others, as they were published. The stock Trainer passes over those.
+    """
+    if not isinstance(model, transformers.PreTrainedModel) or Parallel.of(model).units:
+        return False
+    files = [safe_open(file, "pt") for file in checkpoint.glob("model*.safetensors")]
+    stored = {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
+    shapes = {name: list(weight.shape) for name, weight in model.state_dict().items()}
+    as_named = {name for name, weight in stored.items() if weight.get_shape() == shapes.get(name)}
+    if as_named == stored.keys() or any(checkpoint.glob("pytorch_model_fsdp*")):
+        return False
+    dtype = max((weight.dtype for weight in model.parameters()), key=lambda dtype: dtype.itemsize)
+    options = {"config": copy.deepcopy(model.config), "dtype": dtype, "ignore_mismatched_sizes": True}
+    twin = type(model).from_pretrained(checkpoint, **options).state_dict()
+    weights = {name: weight for name, weight in twin.items() if list(weight.shape) == shapes.get(name)}
+    of_a_script = {name: stored[name][...] for name in as_named - weights.keys()}  # such as another head
+    model.load_state_dict(weights | of_a_script)
+    return True
 
 
 def with_experts(

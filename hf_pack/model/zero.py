@@ -12,7 +12,7 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -79,11 +79,24 @@ def gather_by_layer(model: nn.Module) -> None:
 
 def make_outside_whole(model: nn.Module) -> None:
     """A model that was partitioned as it loaded gets plain embeddings and heads, until it has an engine."""
-    for weight in _outside_layers(model) if is_partitioned(model) and not has_hooks(model) else ():
+    make_whole(_outside_layers(model) if is_partitioned(model) and not has_hooks(model) else ())
+
+
+def make_whole(weights: Iterable[Any]) -> None:
+    """For good, on the host. Every rank must call it."""
+    for weight in weights:
         if hasattr(weight, "ds_id"):
             weight.all_gather()
             weight.data = weight.data.cpu().clone()
             weight.__dict__ = {name: value for name, value in vars(weight).items() if name.startswith("_is_hf")}
+
+
+def gathered(model: nn.Module) -> AbstractContextManager[Any]:
+    """Inside, all its weights are whole."""
+    if not is_partitioned(model):
+        return nullcontext()
+    release(model)
+    return sys.modules["deepspeed"].zero.GatheredParameters(list(model.parameters()))
 
 
 def loading_whole() -> AbstractContextManager[Any]:

@@ -44,12 +44,13 @@ from hf_pack.evaluation.metrics import search_objective
 from hf_pack.evaluation.results import Prediction
 from hf_pack.model.adapters import adapter_config
 from hf_pack.model.inspection import read_traits
+from hf_pack.model.loading import load_renamed
 from hf_pack.model.parallel import Parallel
 from hf_pack.model.runner import runners_in
 from hf_pack.objectives.objective import Objective
 from hf_pack.objectives.reference import Reference
 from hf_pack.trainer.callbacks import name_the_bar, saving_on_interrupt
-from hf_pack.trainer.engine import Engines, adapt_sharding, saving_whole
+from hf_pack.trainer.engine import Engines, adapt_sharding, name_of_engine, saving_whole
 from hf_pack.trainer.model_files import processor_files
 from hf_pack.trainer.record import RunRecord
 from hf_pack.trainer.refusals import (
@@ -212,7 +213,7 @@ class PackingTrainer(Trainer):
         return self._evaluator(dataset := without_frames(dataset)).iter_predictions(dataset)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with saving_whole(self.accelerator):
+        with saving_whole(self):
             super().save_model(output_dir, _internal_call)
 
     def save_merged_model(self, output_dir: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
@@ -308,7 +309,7 @@ class PackingTrainer(Trainer):
             # An evaluation or another trainer has left this mark, and accelerate puts no marked model in DDP.
             self.model.__dict__.pop("_is_accelerate_prepared", None)
         self._engines.before_training(self)
-        self._engines.place(self, setup.other_models)
+        self._engines.place(self, [self._given.reference.given])
         if self.is_deepspeed_enabled and resume_from_checkpoint:  # the stock way would pass by `_load_from_checkpoint`
             prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
             self._load_optimizer_and_scheduler(resume_from_checkpoint)
@@ -344,7 +345,12 @@ class PackingTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """These are the last moments of the weights that the run started from."""
         self._setup.remember_the_start(resuming=True)
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        if not load_renamed(Path(resume_from_checkpoint), self.model if model is None else model):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if self.is_deepspeed_enabled or not load_renamed(Path(self.state.best_model_checkpoint), self.model):
+            super()._load_best_model()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Takes groups that have changed, and does not let the checkpoint overrule a given learning rate."""
@@ -510,7 +516,7 @@ class PackingTrainer(Trainer):
         if self.accelerator.is_fsdp2 and _SHARDS_ONLY_WITH_AN_OPTIMIZER and not Parallel.of(self.model).joins_gradients:
             self.accelerator._prepare_fsdp2(self.model)
         if self.is_deepspeed_enabled:
-            self._engines.place(self, [self.model, *self._setup.other_models])
+            self._engines.place(self, [self.model, self._given.reference.given])
             return
         casts = [name for name in ("bf16_full_eval", "fp16_full_eval") if getattr(self.args, name)]
         casts = casts if self.train_dataset is not None and not self._saver.is_training else []
@@ -590,6 +596,7 @@ class PackingTrainer(Trainer):
         if resumed.folder:
             saw = (RunRecord.read(str(resumed.folder)) or RunRecord()).images
             checkpoints.refuse_another_model(resumed, self.model, self._base_digest, saw)
+            checkpoints.refuse_another_engine(resumed, name_of_engine(self))
             checkpoints.refuse_another_optimizer(resumed, self.args)
 
     def _start_session(self, loader: PackLoader, steps: int) -> None:
@@ -632,6 +639,7 @@ class PackingTrainer(Trainer):
             self.args,
             tokens_per_forward=self._running.passes.budget.tokens,
             base=self._base_digest,
+            engine=name_of_engine(self),
             date=self._setup.inputs.data_options.date,
             teaches_stops=self._given.resumed.teaches_stops,
             began_before_0_4=self._given.resumed.began_before_0_4,

@@ -2,8 +2,8 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,7 @@ class Engines:
         if not trainer.is_deepspeed_enabled:
             return
         config = _config_of(trainer)
-        _restore_auto(config.config, self._given)
+        _restore_auto(config.config, {"gradient_clipping": "auto"} | self._given)  # or it would pass by max_grad_norm
         config.mismatches.clear()
         config.trainer_config_process(trainer.args)
         if world_size() > local_processes():  # or it would make its folders on the first node alone
@@ -58,9 +58,9 @@ class Engines:
         vars(trainer.model).pop("_is_accelerate_prepared", None)
         _cast(trainer.model, config.dtype())
 
-    def place(self, trainer: Trainer, models: Iterable[nn.Module]) -> None:
+    def place(self, trainer: Trainer, models: Iterable[nn.Module | None]) -> None:
         """For models that have to run without learning. The stock way would rule out training afterwards."""
-        for model in models if trainer.is_deepspeed_enabled else ():
+        for model in (one for one in models if one is not None and trainer.is_deepspeed_enabled):
             if zero.is_partitioned(model) and not zero.has_hooks(model):
                 _cast(model, _config_of(trainer).dtype())
                 self._for_inference[model] = zero.engine_for_inference(model, _config_of(trainer).config)
@@ -75,10 +75,23 @@ def adapt_sharding(accelerator: Accelerator) -> None:
         accelerator._prepare_fsdp2 = partial(with_4_bits_sharded, prepare, offloads)
 
 
-def saving_whole(accelerator: Accelerator) -> AbstractContextManager[Any]:
-    """Where FSDP's checkpoints are sharded, the stock `save_model` writes nothing."""
-    plugin = getattr(accelerator.state, "fsdp_plugin", None)
-    return patched([Patch(plugin, "state_dict_type", fsdp.StateDictType.FULL_STATE_DICT)] if plugin else [])
+def name_of_engine(trainer: Trainer) -> str | None:
+    """All that has to stay the same for DeepSpeed to load a checkpoint."""
+    if not trainer.is_deepspeed_enabled:
+        return None
+    return f"ZeRO-{_config_of(trainer).get_value('zero_optimization.stage', 0)} on {world_size()} processes"
+
+
+@contextmanager
+def saving_whole(trainer: Trainer) -> Iterator[None]:
+    """The stock `save_model` writes nothing where FSDP's checkpoints are sharded, and needs DeepSpeed's engine."""
+    with ExitStack() as stack:
+        if plugin := getattr(trainer.accelerator.state, "fsdp_plugin", None):
+            stack.enter_context(patched([Patch(plugin, "state_dict_type", fsdp.StateDictType.FULL_STATE_DICT)]))
+        if trainer.is_deepspeed_enabled and trainer.deepspeed is None:
+            stack.enter_context(patched([Patch(trainer, "is_deepspeed_enabled", False)]))
+            stack.enter_context(zero.gathered(trainer.model))
+        yield
 
 
 def _with_shared_weights_together(prepare: Callable[..., Any], *objects: Any) -> Any:

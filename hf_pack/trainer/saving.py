@@ -153,7 +153,7 @@ class Saver:
 
     def _save_in(self, folder: Path) -> None:
         """Past any override of a user's."""
-        with saving_whole(self._trainer.accelerator):
+        with saving_whole(self._trainer):
             Trainer.save_model(self._trainer, str(folder), _internal_call=True)
 
     @property

@@ -158,11 +158,6 @@ class Setup:
             generation=generation,
         )
 
-    @property
-    def other_models(self) -> list[nn.Module]:
-        """Those that only run forward, such as a teacher or a given reference."""
-        return [*models_of(self.objective), *filter(None, [self._given.reference.given])]
-
     def remember_the_start(self, resuming: bool) -> None:
         streams = any(map(is_stream, self.train_datasets))
         self.objective._remember(self.model, self.args.output_dir, streams=streams, resuming=resuming)
@@ -450,7 +445,8 @@ def _place_other_models(objective: Objective, model: nn.Module, device: torch.de
         if not objective._built_in and trainable - ours:
             raise ValueError(_UNTRAINED.format(f"a {type(other).__name__}"))
         placed = getattr(other, "hf_device_map", None) or getattr(other, "is_quantized", False)
-        if not (placed or zero.is_partitioned(other)) and ours.isdisjoint(other.parameters()):
+        if not placed and ours.isdisjoint(other.parameters()):
+            zero.make_whole(other.parameters())  # ranks do not call it equally often
             other.to(device)
         if objective._built_in:
             other.eval()

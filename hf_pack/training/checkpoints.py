@@ -295,6 +295,13 @@ def learning_rates(optimizer: torch.optim.Optimizer) -> list[float | None]:
     return [group.get("initial_lr") for group in optimizer.param_groups]
 
 
+def refuse_another_engine(resumed: Resumed, engine: str | None) -> None:
+    """Only DeepSpeed reads its optimizer's state, and the stock loop would go on without."""
+    if (stored := resumed.state.get("engine")) != engine:
+        was, now = (f"under {name}" if name else "without DeepSpeed" for name in (stored, engine))
+        raise ValueError(f"{resumed.folder} was written {was}, and this run is {now}. Restore that, or {_AFRESH}.")
+
+
 def refuse_another_optimizer(resumed: Resumed, args: TrainingArguments) -> None:
     for name, value in resumed.state.get("optimizer", {}).items():
         if value != getattr(args, name):

@@ -107,13 +107,14 @@ class Resumed:
 def save_state(
     checkpoint: Path, loader: "PackLoader", args: TrainingArguments, *, tokens_per_forward: int, **facts: object
 ) -> None:
+    fixed = (*_OPTIMIZER, "learning_rate") if args.deepspeed_plugin else _OPTIMIZER  # its schedules keep no first rate
     state = {
         "version": FORMAT_VERSION,
         "release": __version__,
         "records": loader.source.records_fingerprint,
         "data_order": DataOrder.of(loader),
         "tokens_per_forward": tokens_per_forward,
-        "optimizer": {name: getattr(args, name) for name in _OPTIMIZER if not args.save_only_model},
+        "optimizer": {name: getattr(args, name) for name in fixed if not args.save_only_model},
     }
     checkpoint.mkdir(parents=True, exist_ok=True)
     (checkpoint / STATE_FILE).write_text(json.dumps(state | facts, indent=2) + "\n")

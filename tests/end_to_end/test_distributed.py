@@ -67,6 +67,8 @@ RUNS = {
     "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it", "fsdp_beyond_llama"]),
     "three": (3, ["evaluation", "predictions", "ddp_lora_with_checkpointing"]),
 }
+UNDER_ZERO = """updates images partitioned_as_they_load a_teacher_and_a_rank_without_examples stock_trainers
+resuming_needs_the_same_engine_and_rate"""
 # The ranks are forked once the libraries are imported, which takes longer than most scenarios. A launcher's store would
 # listen on every interface, so they meet through a file instead.
 START = """
@@ -116,7 +118,7 @@ def test_every_command_saves_the_same_weights_on_one_process_and_on_two(tmp_path
 @pytest.mark.parametrize(
     ("ranks", "script", "scenarios"),
     [
-        (2, "on_deepspeed.py", "updates families images partitioned_as_they_load stock_trainers lora-3"),
+        (2, "on_deepspeed.py", f"{UNDER_ZERO} lora-3"),
         *(
             pytest.param(ranks, *run, marks=pytest.mark.exhaustive)
             for ranks in (2, 3)
@@ -130,7 +132,7 @@ def test_every_command_saves_the_same_weights_on_one_process_and_on_two(tmp_path
         pytest.param(
             2,
             "on_deepspeed.py",
-            "every_stage sizing preferences auto_values_follow_the_defaults",
+            "every_stage families sizing preferences auto_values_follow_the_defaults",
             marks=pytest.mark.exhaustive,
         ),
     ],

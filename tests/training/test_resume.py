@@ -6,10 +6,13 @@ from unittest import mock
 
 import pytest
 import reference
+import seeing
 import tiny
 import torch
+import transformers
 from datasets import Dataset
 from objectives.test_preference import TEMPLATE, turns
+from safetensors.torch import load_file
 from transformers.utils import chat_template_utils
 
 from hf_pack.core.traits import Task, Traits
@@ -170,3 +173,22 @@ def test_a_template_that_writes_the_date_resumes_on_another_day(tmp_path):
     unbroken, tomorrow = run(datetime.datetime(2026, 4, 30), tmp_path), datetime.datetime(2026, 5, 1)
     assert_identical(run(tomorrow, tmp_path / "again", str(tmp_path / "checkpoint-1")), unbroken)
     assert not run(tomorrow, tmp_path / "new").model.lm_head.weight.equal(unbroken.model.lm_head.weight)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "llava"])
+def test_weights_that_are_saved_under_other_names_come_back(family, tmp_path):
+    """To resume, and as the best model, which here is the first."""
+    kind = transformers.AutoModelForCausalLM if family == "mixtral" else transformers.AutoModelForImageTextToText
+    (tiny.model(family) if family == "mixtral" else seeing.model(family)).save_pretrained(tmp_path / "base")
+
+    def trained(name, checkpoint=None, **options):
+        options |= {"save_strategy": "steps", "save_steps": 1, "max_steps": 2, "output_dir": tmp_path / name}
+        model, data = kind.from_pretrained(tmp_path / "base"), [{"input_ids": [5, 6, 7, 8]}]
+        reference.trainer(model, data, given={"eval_dataset": data}, **options).train(checkpoint)
+        return reference.weights(model)
+
+    unbroken, first = trained("run"), tmp_path / "run" / "checkpoint-1"
+    assert not load_file(first / "model.safetensors").keys() <= unbroken.keys()
+    reference.assert_equal(trained("resumed", first), unbroken, 0)
+    best = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True}
+    reference.assert_equal(trained("best", eval_steps=1, **best), reference.weights(kind.from_pretrained(first)), 0)

@@ -134,9 +134,9 @@ def _compared(
             if not _returns_hidden_states(call):
                 call.options.clear()
         if call.parallel.units:  # no stand-in can take the place of a shard
-            report = _with_narrow_windows(call, [], untested="under FSDP")
+            report = _with_narrow_windows(call, [], untested="in shards")
             adapted = vars(model).get("peft_config")
-            return _also_untested(report, "adapters that start at zero, under FSDP") if adapted else report
+            return _also_untested(report, "adapters that start at zero, in shards") if adapted else report
         report = _with_narrow_windows(call, moved := off_zero(model))
         if moved and not report.finite:
             return _also_untested(
