@@ -247,9 +247,9 @@ def images(results: dict[str, list[Run]]) -> str:
             figures = [run.get("failed")]
             if "failed" not in run:
                 figures = [*_speeds(run, runs), *_cells(run, computed=",", tiles=","), f"{run['flops'] / 1e12:.2f}"]
-                figures += _cells(run, loss=".4f", peak_gib=".1f")
+                figures += _cells(run, loss=".4f")
             rows.append([questions if run is runs[0] else "", run["name"], run["batch_size"], *figures])
-    return table(["questions per image", "", "batch", *SPEEDS, "computed", "tiles", "TFLOPs", "loss", "peak GiB"], rows)
+    return table(["questions per image", "", "batch", *SPEEDS, "computed", "tiles", "TFLOPs", "loss"], rows)
 
 
 def image_records(runs: list[Run]) -> str:
