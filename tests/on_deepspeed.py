@@ -176,6 +176,19 @@ def stock_trainers():
             assert_equal(reference.whole_weights(model), reference.weights(stock), 1e-4)
 
 
+def grpo():
+    """TRL gathers all weights to sample, and takes DeepSpeed's hooks off meanwhile."""
+    from compat.test_trl import trained
+
+    for stage, lora in [(2, True), (3, False), (3, True)]:
+        weights = []
+        for line in (None, "before"):
+            with under(stage) as engine:
+                trainer = trained("GRPO", line, lora=lora, gradient_accumulation_steps=2, **engine)
+                weights.append(reference.whole_weights(trainer.model))
+        assert_equal(*weights, 1e-4)
+
+
 def auto_values_follow_the_defaults():
     """The rate for adapters is chosen after the arguments have filled in the config."""
     optimizer = {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}

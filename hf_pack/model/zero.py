@@ -26,7 +26,6 @@ from hf_pack.model.inspection import is_layer
 _HOOKS, _TIMED = "deepspeed.runtime.zero.parameter_offload", "deepspeed.utils.nvtx"  # where a module's hooks are from
 _STAGES_1_AND_2 = "deepspeed.runtime.zero.stage_1_and_2"
 _ENDS = ("reduce_gradients", "overlapping_partition_gradients_reduce_epilogue", "backward_epilogue")  # by stage
-_HELD = -1  # among the modules that use a gathered weight. DeepSpeed forgets them all when it steps.
 
 
 def is_engine(model: nn.Module) -> bool:
@@ -95,7 +94,6 @@ def gathered(model: nn.Module) -> AbstractContextManager[Any]:
     """Inside, all its weights are whole."""
     if not is_partitioned(model):
         return nullcontext()
-    release(model)
     return sys.modules["deepspeed"].zero.GatheredParameters(list(model.parameters()))
 
 
@@ -123,10 +121,8 @@ def release(model: nn.Module) -> None:
     """Afterwards no weight is gathered."""
     if (optimizer := optimizer_of(model)) is not None and is_partitioned(model):
         optimizer.empty_partition_cache()
-    for weight in model.parameters():
-        if _HELD in getattr(weight, "ds_active_sub_modules", ()):
-            weight.ds_active_sub_modules.clear()  # type: ignore[attr-defined]
-            weight.partition()  # type: ignore[attr-defined]
+    for weight in filter(_is_gathered, _outside_layers(model) if is_partitioned(model) else ()):
+        weight.partition()
 
 
 def bytes_to_come(optimizer: Any, entries: int, size: int) -> int:
@@ -158,11 +154,15 @@ def _outside_layers(model: nn.Module) -> list[Any]:
     return [weight for weight in model.parameters() if weight not in inside]
 
 
+def _is_gathered(weight: Any) -> bool:
+    return hasattr(weight, "ds_id") and weight.ds_status.name == "AVAILABLE"
+
+
 def _gather(weights: list[Any], *_: object) -> None:
-    weights = [weight for weight in weights if hasattr(weight, "ds_id") and _HELD not in weight.ds_active_sub_modules]
+    """They stay until DeepSpeed steps, since no hook of its own lets go of them."""
     for weight in weights:
-        weight.all_gather()
-        weight.ds_active_sub_modules.add(_HELD)
+        if hasattr(weight, "ds_id") and not _is_gathered(weight):
+            weight.all_gather()
 
 
 def _origin(hook: object) -> str | None:

@@ -81,6 +81,7 @@ _OVERRIDDEN = (
     "_build_accelerator_args",
     "_finalize_training",
     "_init_training_state",
+    "_load_best_model",
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_save",
