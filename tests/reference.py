@@ -4,6 +4,7 @@ import sys
 import tempfile
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from transformers import TrainingArguments
@@ -143,3 +144,8 @@ def _noting(note, forward, ids, *args, **kwargs):
 
 def on_level(batch, level):
     return batch.replace(options=batch["pack"].options._replace(memory_plan=MemoryPlan.only(level)))
+
+
+def exhaustive(*cases):
+    """Cases of a parametrised test that run only under `pytest -m exhaustive`."""
+    return [pytest.param(*(one if isinstance(one, tuple) else [one]), marks=pytest.mark.exhaustive) for one in cases]

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from reference import exhaustive
 
 from benchmarks import gpu, pages, tools
 from benchmarks.gpu import Bench
@@ -78,7 +79,10 @@ def test_the_gpu_command_saves_what_it_has_when_a_stage_fails(tmp_path, monkeypa
     assert "RuntimeError: the card" in failed[1]["failed"] and passed == [{"second": 2}]
 
 
-@pytest.mark.parametrize("stage", [stage for stage in gpu.STAGES if stage not in (*REPEATED_STAGES, "tools")])
+@pytest.mark.parametrize(
+    "stage",
+    [*exhaustive("tests"), *(stage for stage in gpu.STAGES if stage not in (*REPEATED_STAGES, "tools", "tests"))],
+)
 def test_every_stage_of_the_gpu_command_is_rehearsed(stage, tmp_path, monkeypatch):
     """The first is `test_gpu.py`, as far as it can run on a CPU."""
     monkeypatch.setattr(gpu, "CASES", gpu.CASES[::5])  # LoRA with checkpointing, and QLoRA without
@@ -101,6 +105,7 @@ def environment(folder, command):
     python.chmod(0o755)
 
 
+@pytest.mark.exhaustive
 def test_the_stage_of_other_tools_is_rehearsed_and_reports_those_that_fail(tmp_path, monkeypatch):
     pytest.importorskip("trl")
     (tmp_path / "unsloth.py").write_text(UNSLOTH)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import transformers
 import whole_commands
-from reference import assert_equal
+from reference import assert_equal, exhaustive
 
 OLD_TRAINER = not hasattr(transformers.Trainer, "_defer_fsdp_gradient_reduction")  # transformers 5.17
 RUNS = {
@@ -50,25 +50,24 @@ RUNS = {
     ),
     "fsdp": (
         2,
+        ["fsdp_as_transformers_loads_it", "fsdp_updates_and_evaluation", "fsdp_generation", "fsdp_beyond_llama"],
+    ),
+    "fsdp, with more": (
+        2,
         [
-            "fsdp_as_transformers_loads_it",
-            "fsdp_updates_and_evaluation",
             "fsdp_with_a_users_loss",
             "fsdp_with_a_router_loss",
             "fsdp_unfreezing",
             "fsdp_objectives",
             "fsdp_preferences",
-            "fsdp_generation",
             "fsdp_images",
             "fsdp_on_every_level",
             "fsdp_sizes_its_passes_alike",
         ],
     ),
-    "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it", "fsdp_beyond_llama"]),
+    "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it"]),
     "three": (3, ["evaluation", "predictions", "ddp_lora_with_checkpointing"]),
 }
-UNDER_ZERO = """updates images partitioned_as_they_load a_teacher_and_a_rank_without_examples stock_trainers
-resuming_needs_the_same_engine_and_rate"""
 # The ranks are forked once the libraries are imported, which takes longer than most scenarios. A launcher's store would
 # listen on every interface, so they meet through a file instead.
 START = """
@@ -89,9 +88,9 @@ sys.exit(any([os.waitpid(child, 0)[1] for child in children]))
 """
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", ["ddp", "fsdp", *exhaustive(*list(RUNS)[2:])])
 def test_several_processes_do_what_one_does(run, tmp_path):
-    if run == "fsdp" and OLD_TRAINER:
+    if run.startswith("fsdp") and OLD_TRAINER:
         pytest.skip("this Trainer takes FSDP2 on GPUs only")
     ranks, scenarios = RUNS[run]
     if OLD_TRAINER:  # it cannot load an optimizer onto the device "cpu:0"
@@ -118,22 +117,14 @@ def test_every_command_saves_the_same_weights_on_one_process_and_on_two(tmp_path
 @pytest.mark.parametrize(
     ("ranks", "script", "scenarios"),
     [
-        (2, "on_deepspeed.py", f"{UNDER_ZERO} lora-3"),
-        *(
-            pytest.param(ranks, *run, marks=pytest.mark.exhaustive)
-            for ranks in (2, 3)
-            for run in [
-                ("on_deepspeed.py", "all-1 pairs-2 qlora-3"),
-                ("on_deepspeed.py", "lora-1 qlora-2 all-3"),
-                ("on_deepspeed.py", "all-2 pairs-3"),
-                ("on_ranks.py", "all-fsdp lora-shards pairs-fsdp qlora-offload"),
-            ]
-        ),
-        pytest.param(
-            2,
-            "on_deepspeed.py",
-            "every_stage families sizing preferences auto_values_follow_the_defaults",
-            marks=pytest.mark.exhaustive,
+        (2, "on_deepspeed.py", "updates stock_trainers a_teacher_and_a_rank_without_examples lora-3"),
+        *exhaustive(
+            (2, "on_deepspeed.py", "every_stage families images sizing preferences grpo"),
+            (2, "on_deepspeed.py", "partitioned_as_they_load resuming_needs_the_same_engine_and_rate all-1 qlora-3"),
+            (2, "on_deepspeed.py", "auto_values_follow_the_defaults pairs-2"),
+            (3, "on_deepspeed.py", "lora-1 qlora-2 all-3"),
+            (3, "on_deepspeed.py", "all-2 pairs-3"),
+            *((ranks, "on_ranks.py", "all-fsdp lora-shards pairs-fsdp qlora-offload") for ranks in (2, 3)),
         ),
     ],
 )

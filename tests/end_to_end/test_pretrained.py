@@ -8,6 +8,7 @@ import transformers
 from data.test_records import CHAT, read
 from objectives.test_preference import assert_follows_trl
 from peft import LoraConfig, get_peft_model
+from reference import exhaustive
 
 from hf_pack import DataCollatorForPacking, verify_packing
 
@@ -52,9 +53,9 @@ def assert_takes_the_fastest_path(model):
     [
         (SMOLLM, "causal"),
         ("facebook/esm2_t6_8M_UR50D", "masked"),
-        ("FacebookAI/xlm-roberta-base", "masked"),
-        (MODERNBERT, "masked"),
-        ("google-t5/t5-small", "seq2seq"),
+        *exhaustive(
+            ("FacebookAI/xlm-roberta-base", "masked"), (MODERNBERT, "masked"), ("google-t5/t5-small", "seq2seq")
+        ),
     ],
 )
 def test_a_pretrained_model_matches_its_examples_alone(name, head):
@@ -77,6 +78,7 @@ def test_a_pretrained_model_matches_its_examples_alone(name, head):
         assert_takes_the_fastest_path(model.to(torch.bfloat16))
 
 
+@pytest.mark.exhaustive
 def test_pythia_packs_in_fp16_where_its_eager_attention_overflows():
     report = verify_packing(load(transformers.AutoModelForCausalLM, "EleutherAI/pythia-160m", dtype="float16"))
     assert report.packed and report.reason is None and 0 < report.error <= report.tolerance < 0.01

@@ -210,6 +210,7 @@ def test_raw_questions_and_choices_are_tokenised():
     assert output.predictions[0].argmax() < 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("way", WAYS[:2])
 def test_a_compiled_script_ends_on_the_same_weights(way):
     torch.compiler.reset()

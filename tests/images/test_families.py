@@ -4,6 +4,7 @@ import pytest
 import reference
 import seeing
 import torch
+from reference import exhaustive
 from seeing import FAMILIES, UNKNOWN
 from transformers import TrainerCallback
 
@@ -36,7 +37,7 @@ def test_a_pack_of_raw_or_tokenised_records_gives_the_loss_and_all_gradients(fam
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("side", ["left", *exhaustive("right")])
 @pytest.mark.filterwarnings("error:hf_pack")
 def test_enable_packing_takes_a_processors_batch_and_encodes_each_picture_once(family, side):
     reader, model = seeing.processor(family), enable_packing(seeing.model(family))

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import transformers
 import trl
 from peft import PeftModel
+from reference import exhaustive
 
 from hf_pack import DataCollatorForPacking, enable_packing, estimate_fit
 from hf_pack.cli import main
@@ -41,7 +42,7 @@ def examples_of(family, records=None):
     return [seeing.processed(reader, record) for record in records or seeing.records(family)]
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "paligemma"])
+@pytest.mark.parametrize("family", ["qwen3_vl", *exhaustive("idefics3", "paligemma")])
 @pytest.mark.parametrize("tower", ["frozen", "full"])
 def test_the_tower_sees_an_image_once_in_an_update_of_many_passes(family, tower):
     records = [record for record in seeing.records(family) if len(record["images"]) < 2 or tower == "frozen"]
@@ -60,7 +61,7 @@ def test_the_tower_sees_an_image_once_in_an_update_of_many_passes(family, tower)
     assert sum(calls) == sum(placeholders(model, example) for example in distinct.values())
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma4", "idefics3", "llava"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", *exhaustive("gemma4", "idefics3", "llava")])
 @pytest.mark.parametrize("tower", [None, "lora", "full"])
 def test_adapters_leave_the_tower_alone_unless_asked_and_merge(family, tower, tmp_path):
     given, examples = {"peft_config": tiny.lora_config()}, examples_of(family)
@@ -126,7 +127,7 @@ def test_workers_decode_the_images_and_the_main_process_does_not(monkeypatch):
     reference.assert_equal(steps_of(trainer), {name: gradients[name] * (not is_for_images(name)) for name in gradients})
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", seeing.UNKNOWN])
+@pytest.mark.parametrize("family", ["qwen3_vl", *exhaustive("gemma3", seeing.UNKNOWN)])
 @pytest.mark.parametrize("how", ["measured", "checkpointing", "hook", "whole batch"])
 def test_slower_paths_give_the_same_update(family, how):
     model, options, given = seeing.model(family), {}, {}
@@ -143,6 +144,7 @@ def test_slower_paths_give_the_same_update(family, how):
     reference.assert_equal(steps_of(trainer), wanted(family, examples_of(family))[1])
 
 
+@pytest.mark.exhaustive
 def test_a_trained_tower_makes_passes_smaller():
     def tokens(tower):
         records = [{"image": seeing.image(at, (64, 64)), "question": "?", "answer": "a"} for at in range(64)]

@@ -14,6 +14,7 @@ import reference
 import tiny
 import torch
 import transformers
+from reference import exhaustive
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import support
@@ -307,8 +308,9 @@ print("threads", torch.get_num_threads(), "precision", launched_with_a_precision
     ("flags", "variables", "wanted"),
     [
         ([], {}, 5),
-        (["--mixed_precision", "no"], {"OMP_NUM_THREADS": "1"}, 1),
-        (["--num_cpu_threads_per_process", "1"], {}, 1),
+        *exhaustive(
+            (["--mixed_precision", "no"], {"OMP_NUM_THREADS": "1"}, 1), (["--num_cpu_threads_per_process", "1"], {}, 1)
+        ),
     ],
 )
 def test_what_the_launcher_was_asked_for_is_told_from_its_defaults(flags, variables, wanted, tmp_path):
