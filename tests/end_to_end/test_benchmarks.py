@@ -81,7 +81,10 @@ def test_the_gpu_command_saves_what_it_has_when_a_stage_fails(tmp_path, monkeypa
 
 @pytest.mark.parametrize(
     "stage",
-    [*exhaustive("tests"), *(stage for stage in gpu.STAGES if stage not in (*REPEATED_STAGES, "tools", "tests"))],
+    [
+        *exhaustive("tests", "job"),
+        *(stage for stage in gpu.STAGES if stage not in (*REPEATED_STAGES, "tools", "tests", "job")),
+    ],
 )
 def test_every_stage_of_the_gpu_command_is_rehearsed(stage, tmp_path, monkeypatch):
     """The first is `test_gpu.py`, as far as it can run on a CPU."""

@@ -31,7 +31,6 @@ RUNS = {
             "automatic_packs_make_the_one_process_updates",
             "objectives",
             "preferences",
-            "images",
             "stock_trainer_with_the_collator",
             "stock_trainer_with_enable_packing",
             "unfreezing",
@@ -65,6 +64,7 @@ RUNS = {
             "fsdp_sizes_its_passes_alike",
         ],
     ),
+    "ddp, with images": (2, ["images"]),
     "plugin": (2, ["fsdp_in_bf16_as_accelerate_prepares_it"]),
     "three": (3, ["evaluation", "predictions", "ddp_lora_with_checkpointing"]),
 }
@@ -153,6 +153,7 @@ def test_nodes_without_a_common_disk_each_have_whole_checkpoints(tmp_path):
     assert first == second and {"rng_state_0.pth", "rng_state_1.pth", "optimizer.pt"} < set(first)
 
 
+@pytest.mark.exhaustive
 def test_when_a_rank_dies_the_other_ends_and_says_so(tmp_path):
     assert run_ranks(2, ["a_rank_dies"], tmp_path, nodes=2)
     assert "error: another process of this run has ended" in (tmp_path / "log0").read_text()

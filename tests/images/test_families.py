@@ -61,7 +61,7 @@ class Clearing(TrainerCallback):
         self.calls.clear()
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, UNKNOWN])
+@pytest.mark.parametrize("family", [*FAMILIES[::3], UNKNOWN, *exhaustive(*FAMILIES[1::3], *FAMILIES[2::3])])
 def test_an_update_in_many_passes_trains_the_tower_too(family, capsys):
     reader, records, model = seeing.processor(family), seeing.records(family), seeing.model(family)
     examples, before = [seeing.processed(reader, record) for record in records], reference.weights(model)

@@ -233,6 +233,7 @@ def test_running_out_of_memory_raises_the_memory_level():
     assert trainer._session.passes.budget.memory_plan.level_for(19) == MemoryLevel()
 
 
+@pytest.mark.exhaustive
 def test_host_memory_is_checked_before_the_first_step(monkeypatch, capsys):
     def on_the_device(step):  # a CPU's allocator would count the host's part too
         with LiveBytes(model.parameters()) as live:
